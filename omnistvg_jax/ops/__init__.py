@@ -1,0 +1,1 @@
+"""Geometry, matching and linking."""

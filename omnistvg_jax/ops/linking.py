@@ -1,0 +1,52 @@
+"""From predictions in sampled frames to spans and tubes (paper, section 4.3), in NumPy."""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from omnistvg_jax.ops import boxes
+
+
+def best_span(boundary_logits: np.ndarray, frame_scores: np.ndarray) -> tuple[int, int]:
+    """Returns the first and last frame of the best span, with first <= last.
+
+    Args:
+        boundary_logits: [T, 2] scores of each frame as the start and as the end.
+        frame_scores: [T], added for every frame that the span holds.
+    """
+    total = np.cumsum(frame_scores)
+    starts = boundary_logits[:, 0] - (total - frame_scores)
+    last = int(np.argmax(np.maximum.accumulate(starts) + boundary_logits[:, 1] + total))
+    return int(np.argmax(starts[: last + 1])), last
+
+
+def link(boxes_cxcywh: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Chains queries from frame to frame by Hungarian matching on box and class.
+
+    Args:
+        boxes_cxcywh: [T, Q, 4] fractions of the frame.
+        probabilities: [T, Q, C] class probabilities.
+
+    Returns:
+        [T, Q], the query that belongs to each tube in each frame.
+    """
+    order = [np.arange(boxes_cxcywh.shape[1])]
+    for now in range(1, len(boxes_cxcywh)):
+        tails = now - 1, order[-1]
+        cost = boxes.distance(boxes_cxcywh[tails][:, None], boxes_cxcywh[now])
+        cost += np.abs(probabilities[tails][:, None] - probabilities[now]).sum(-1)
+        order.append(linear_sum_assignment(cost)[1])
+    return np.stack(order)
+
+
+def covered_frames(
+    frame_ids: np.ndarray, first: int, last: int, num_frames: int
+) -> tuple[int, int]:
+    """Returns the frames `[start, end)` whose nearest sample is one of `first` to `last`."""
+    edges = np.concatenate([[0], (frame_ids[:-1] + frame_ids[1:]) // 2 + 1, [num_frames]])
+    return int(edges[first]), int(edges[last + 1])
+
+
+def interpolate(frame_ids: np.ndarray, sampled: np.ndarray, start: int, end: int) -> np.ndarray:
+    """Fills frames `[start, end)` from boxes [T, 4]: linear between samples, still beyond."""
+    frames = np.arange(start, end)
+    return np.stack([np.interp(frames, frame_ids, side) for side in sampled.T], axis=-1)

@@ -1,0 +1,50 @@
+"""Arrays that pass between the pipeline, the models and the losses.
+
+Axes: B videos, T frames, H W pixels, L tokens, Q queries, N targets, K decoder layers,
+C classes, D features. A mask is True for real data, and padding comes last.
+"""
+
+from typing import Any
+
+from flax import struct
+
+# A NumPy array on the host, a JAX array on a device, or a ShapeDtypeStruct.
+Array = Any
+# Parameters by their path, such as "encoder/layer_0/attention/norm/scale".
+Params = dict[str, Array]
+
+
+@struct.dataclass
+class Batch:
+    """What a training step reads. Inference is given `inputs` alone."""
+
+    inputs: Any
+    targets: Any
+    mask: Array  # [B]
+
+
+@struct.dataclass
+class TubeInputs:
+    frames: Array  # [B, T, H, W, 3] uint8 RGB
+    frame_mask: Array  # [B, T]
+    tokens: Array  # [B, L] int32
+    token_mask: Array  # [B, L]
+
+
+@struct.dataclass
+class TubeTargets:
+    boxes_cxcywh: Array  # [B, T, N, 4] fractions of the frame
+    box_mask: Array  # [B, T, N]
+    classes: Array  # [B, N] word position or category
+    span: Array  # [B, 2] first and last sampled frame of the event, both included
+
+
+@struct.dataclass
+class TubeOutputs:
+    """Float32 predictions of every decoder layer."""
+
+    boxes_cxcywh: Array  # [B, K, T, Q, 4]
+    class_logits: Array  # [B, K, T, Q, C + 1]; the last class is "no object"
+    boundary_logits: Array  # [B, K, T, 2] start and end
+    inside_logits: Array  # [B, K, T]
+    cell_logits: Array | None  # [B, T, h, w] text scores of the feature map, with text anchors
