@@ -1,0 +1,1 @@
+"""Image, video and text encoders that take pretrained weights."""

@@ -1,0 +1,1 @@
+"""Transformer parts that all models share."""

@@ -1,0 +1,26 @@
+"""Sine position codes."""
+
+import jax
+import jax.numpy as jnp
+
+
+def sine_code(angle: jax.Array, width: int) -> jax.Array:
+    """Maps [...] to [..., width]: sines and cosines, interleaved, of falling frequency."""
+    phases = angle[..., None] / 10_000 ** (jnp.arange(0, width, 2) / width)
+    return jnp.stack([jnp.sin(phases), jnp.cos(phases)], axis=-1).reshape(*angle.shape, width)
+
+
+def coordinate_code(fractions: jax.Array, width: int) -> jax.Array:
+    """Maps coordinates [..., C] in [0, 1] to [..., C * width]."""
+    return sine_code(2 * jnp.pi * fractions, width).reshape(*fractions.shape[:-1], -1)
+
+
+def grid_code(rows: int, columns: int, width: int) -> jax.Array:
+    """Returns DETR's code of a feature map, [rows * columns, width]: y first, counted from 1."""
+    yx = (jnp.indices((rows, columns)).reshape(2, -1).T + 1) / jnp.array([rows, columns])
+    return coordinate_code(yx, width // 2)
+
+
+def time_code(frames: int, width: int) -> jax.Array:
+    """Returns [frames, width]. It codes the frame's index, so padding does not change it."""
+    return sine_code(jnp.arange(frames, dtype=jnp.float32), width)

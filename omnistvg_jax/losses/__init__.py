@@ -1,0 +1,1 @@
+"""Training objectives. Each returns one float32 value for each video."""

@@ -1,0 +1,131 @@
+"""OmniTube's objective (paper, section 4.4 and appendix E)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from omnistvg_jax.losses import spans
+from omnistvg_jax.ops import boxes
+from omnistvg_jax.ops.matching import Matcher
+from omnistvg_jax.structs import TubeOutputs, TubeTargets
+
+
+@dataclasses.dataclass(frozen=True)
+class TubeLoss:
+    """The fields are those of `config.loss`; docs/configuration.md explains them."""
+
+    giou_weight: float
+    l1_weight: float
+    class_weight: float
+    boundary_weight: float
+    inside_weight: float
+    cell_weight: float
+    smooth_l1_beta: float
+    class_loss: str
+    no_object_weight: float
+    boundary_sigma: float
+    boundary_kl: str
+    outside_weight: float
+    matching: str
+    giou_cost: float
+    l1_cost: float
+    class_cost: float
+
+    def __call__(
+        self, outputs: TubeOutputs, targets: TubeTargets, frame_mask: jax.Array, matcher: Matcher
+    ) -> dict[str, jax.Array]:
+        """Returns the weighted terms, [B] each. A video is normalised by its own boxes."""
+        # Nothing is annotated outside the span, so boxes and classes are not judged there.
+        inside = spans.inside_span(targets.span, frame_mask)
+        box_mask = targets.box_mask & inside[..., None]
+        targets = targets.replace(
+            box_mask=box_mask,
+            boxes_cxcywh=jnp.where(box_mask[..., None], targets.boxes_cxcywh, 0.5),
+            classes=jnp.where(box_mask.any(1), targets.classes, 0),
+        )
+        queries = self._match(outputs, targets, matcher)
+        giou, l1 = self._box_losses(outputs.boxes_cxcywh, targets, queries)
+        classes = self._class_loss(outputs.class_logits, targets, queries, inside)
+        count = jnp.maximum(box_mask.sum((1, 2)), 1)
+        terms = {
+            "giou": self.giou_weight * giou / count,
+            "l1": self.l1_weight * l1 / count,
+            "class": self.class_weight * classes / count,
+        }
+        terms["boundary"] = self.boundary_weight * spans.boundary_loss(
+            outputs.boundary_logits,
+            targets.span,
+            frame_mask,
+            sigma=self.boundary_sigma,
+            reverse=self.boundary_kl == "reverse",
+        )
+        if self.inside_weight:
+            terms["inside"] = self.inside_weight * spans.inside_loss(
+                outputs.inside_logits, targets.span, frame_mask, outside_weight=self.outside_weight
+            )
+        if outputs.cell_logits is not None:
+            terms["cell"] = self.cell_weight * _cell_loss(outputs.cell_logits, targets, inside) / count
+        return terms
+
+    def _match(self, outputs: TubeOutputs, targets: TubeTargets, matcher: Matcher) -> jax.Array:
+        """Returns [B, K, T, N]: each annotated box's query, or -1."""
+        guess = outputs.boxes_cxcywh[..., None, :]
+        truth = targets.boxes_cxcywh[:, None, :, None]
+        probabilities = class_probabilities(outputs.class_logits, self.class_loss)
+        right_class = jnp.take_along_axis(probabilities, targets.classes[:, None, None, None], -1)
+        cost = (
+            self.l1_cost * jnp.abs(guess - truth).sum(-1)
+            - self.giou_cost * boxes.generalized_iou(boxes.to_xyxy(guess), boxes.to_xyxy(truth))
+            - self.class_cost * right_class
+        )
+        mask = jnp.broadcast_to(targets.box_mask[:, None], (*cost.shape[:3], cost.shape[-1]))
+        if self.matching == "frame":
+            return matcher(cost, mask)
+        whole_tube = jnp.where(mask[..., None, :], cost, 0).sum(2)
+        return jnp.where(mask, matcher(whole_tube, mask.any(2))[:, :, None], -1)
+
+    def _box_losses(
+        self, predicted: jax.Array, targets: TubeTargets, queries: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        matched = (queries >= 0)[..., None]
+        guess = jnp.take_along_axis(predicted, queries.clip(min=0)[..., None], axis=3)
+        guess, truth = jnp.where(matched, guess, 0.5), targets.boxes_cxcywh[:, None]
+        giou = 1 - boxes.generalized_iou(boxes.to_xyxy(guess), boxes.to_xyxy(truth))
+        l1 = jnp.abs(guess - truth)
+        if beta := self.smooth_l1_beta:
+            l1 = optax.huber_loss(guess - truth, delta=beta) / beta
+        return (giou * matched[..., 0]).sum((1, 2, 3)), (l1 * matched).sum((1, 2, 3, 4))
+
+    def _class_loss(
+        self, logits: jax.Array, targets: TubeTargets, queries: jax.Array, inside: jax.Array
+    ) -> jax.Array:
+        owns = queries[..., None, :] == jnp.arange(logits.shape[3])[:, None]  # [B, K, T, Q, N]
+        matched, no_object = owns.any(-1), logits.shape[-1] - 1
+        classes = (owns * targets.classes[:, None, None, None]).sum(-1)
+        labels = jax.nn.one_hot(jnp.where(matched, classes, no_object), no_object + 1)
+        judged = inside[:, None, :, None]
+        logits = jnp.where(judged[..., None], logits, 0)
+        weights = jnp.where(matched, 1, self.no_object_weight * judged)
+        if self.class_loss == "sigmoid":
+            error = optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1)
+        else:  # The release averages within each frame first.
+            error = optax.softmax_cross_entropy(logits, labels)
+            weights /= jnp.maximum(matched.sum(-1, keepdims=True), 1)
+        return (weights * error).sum((1, 2, 3))
+
+
+def class_probabilities(logits: jax.Array, class_loss: str) -> jax.Array:
+    return jax.nn.sigmoid(logits) if class_loss == "sigmoid" else jax.nn.softmax(logits)
+
+
+def _cell_loss(logits: jax.Array, targets: TubeTargets, inside: jax.Array) -> jax.Array:
+    """Summed binary cross-entropy of [B, T, h, w] against "a named object's centre is here"."""
+    *leading, rows, columns = logits.shape
+    size = jnp.array([columns, rows])
+    cell = (targets.boxes_cxcywh[..., :2] * size).astype(jnp.int32).clip(0, size - 1)
+    index = jnp.where(targets.box_mask, cell[..., 1] * columns + cell[..., 0], -1)
+    labels = jax.nn.one_hot(index, rows * columns).max(2)
+    logits = jnp.where(inside[..., None], logits.reshape(*leading, -1), 0)
+    return (optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1) * inside).sum(1)

@@ -1,0 +1,121 @@
+"""The spatial and temporal decoders with their heads (paper, section 4.2)."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from omnistvg_jax.layers import positions
+from omnistvg_jax.layers.attention import AttentionBlock, BlockSpec, FeedForwardBlock, layer_norm
+from omnistvg_jax.layers.mlp import MLP
+from omnistvg_jax.models.omnitube.encoder import Tokens
+
+
+class DecoderLayer(nn.Module):
+    """Attends among a frame's queries, along each query over time, then to the query's frame."""
+
+    spec: BlockSpec
+    spatial_block: bool
+    temporal_block: bool
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        position: jax.Array,
+        memory: Tokens,
+        frame_mask: jax.Array,
+        *,
+        train: bool,
+    ) -> jax.Array:
+        """Maps queries [B, T, Q, D] to the same shape."""
+        if self.spatial_block:
+            x = AttentionBlock(self.spec, name="spatial")(x, position, train=train)
+        if self.temporal_block:
+            x = AttentionBlock(self.spec, name="temporal")(
+                x.swapaxes(1, 2),
+                positions.time_code(x.shape[1], self.spec.width),
+                key_mask=frame_mask[:, None],
+                train=train,
+            ).swapaxes(1, 2)
+        x = AttentionBlock(self.spec, name="cross")(
+            x,
+            position,
+            memory=memory.features,
+            memory_position=memory.position,
+            key_mask=memory.mask,
+            train=train,
+        )
+        return FeedForwardBlock(self.spec, name="feedforward")(x, train=train)
+
+
+class SpatialDecoder(nn.Module):
+    """Refines each query's anchor box layer by layer, and names its class."""
+
+    spec: BlockSpec
+    layers: int
+    num_classes: int
+    spatial_block: bool
+    temporal_block: bool
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        anchors_cxcywh: jax.Array,
+        memory: Tokens,
+        frame_mask: jax.Array,
+        *,
+        train: bool,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns boxes [B, K, T, Q, 4] and class logits [B, K, T, Q, C + 1]."""
+        width, dtype = self.spec.width, self.spec.dtype
+        norm = layer_norm(dtype, "norm")
+        anchor_code = MLP(width, 2, dtype=dtype, name="anchor_code")
+        box_head = MLP(4, 3, output_kernel_init=nn.initializers.zeros, dtype=dtype, name="box_head")
+        boxes, states = [], []
+        for index in range(self.layers):
+            position = anchor_code(positions.coordinate_code(anchors_cxcywh, width // 2))
+            layer = DecoderLayer(
+                self.spec, self.spatial_block, self.temporal_block, name=f"layer_{index}"
+            )
+            x = layer(x, position, memory, frame_mask, train=train)
+            states.append(norm(x))
+            anchor_logits = jax.scipy.special.logit(anchors_cxcywh.clip(1e-4, 1 - 1e-4))
+            boxes.append(nn.sigmoid(anchor_logits + box_head(states[-1])))
+            anchors_cxcywh = jax.lax.stop_gradient(boxes[-1])
+        # With this bias the classes' sigmoids start by summing to about one.
+        prior = -math.log(self.num_classes)
+        class_head = MLP(self.num_classes + 1, 3, output_bias=prior, dtype=dtype, name="class_head")
+        return jnp.stack(boxes, axis=1), class_head(jnp.stack(states, axis=1))
+
+
+class TemporalDecoder(nn.Module):
+    """Scores every frame as the start of the event, as its end, and as lying inside it."""
+
+    spec: BlockSpec
+    layers: int
+    temporal_block: bool
+    head_dropout: float
+
+    @nn.compact
+    def __call__(
+        self, content: jax.Array, memory: Tokens, frame_mask: jax.Array, *, train: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """Maps content [B, D] to boundary logits [B, K, T, 2] and inside logits [B, K, T]."""
+        batch, frames = frame_mask.shape
+        x = jnp.broadcast_to(content[:, None, None], (batch, frames, 1, self.spec.width))
+        position = positions.time_code(frames, self.spec.width)[:, None]
+        states = []
+        for index in range(self.layers):
+            layer = DecoderLayer(self.spec, False, self.temporal_block, name=f"layer_{index}")
+            x = layer(x, position, memory, frame_mask, train=train)
+            states.append(x[:, :, 0])
+        stacked = layer_norm(self.spec.dtype, "norm")(jnp.stack(states, axis=1))
+
+        def head(outputs: int, name: str) -> jax.Array:
+            mlp = MLP(outputs, 2, self.head_dropout, dtype=self.spec.dtype, name=name)
+            return mlp(stacked, train=train)
+
+        return head(2, "boundary_head"), head(1, "inside_head")[..., 0]

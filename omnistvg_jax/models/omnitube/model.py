@@ -1,0 +1,114 @@
+"""OmniTube's forward pass."""
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from omnistvg_jax.backbones.resnet import ResNet
+from omnistvg_jax.backbones.roberta import Roberta
+from omnistvg_jax.backbones.video_swin import VideoSwin
+from omnistvg_jax.layers.attention import BlockSpec
+from omnistvg_jax.models.omnitube import decoders, encoder, queries
+from omnistvg_jax.models.omnitube.encoder import Tokens
+from omnistvg_jax.structs import TubeInputs, TubeOutputs
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+
+
+class OmniTube(nn.Module):
+    """Predicts boxes, their classes and the event's span. docs/configuration.md has the fields."""
+
+    appearance: ResNet
+    motion: VideoSwin | None
+    text: Roberta
+    spec: BlockSpec
+    head_dropout: float
+    encoder_layers: int
+    decoder_layers: int
+    num_queries: int
+    num_classes: int
+    top_m: int
+    anchors: str
+    spatial_query_generation: bool
+    spatial_attention: bool
+    spatial_temporal_attention: bool
+    temporal_query_generation: bool
+    temporal_attention: bool
+
+    @nn.compact
+    def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
+        frame_mask = inputs.frame_mask
+        chex.assert_shape(inputs.frames, (*frame_mask.shape, None, None, 3))
+        chex.assert_equal_shape([inputs.tokens, inputs.token_mask])
+
+        modalities, grid = self._extract(inputs, train)
+        fused = encoder.MultimodalEncoder(self.spec, self.encoder_layers, name="encoder")(
+            modalities, train=train
+        )
+        appearance, text = fused["appearance"], fused["text"]
+        motion = fused.get("motion", appearance)
+
+        def content(generate: bool, visual: Tokens, name: str) -> jax.Array:
+            if generate:
+                return queries.pool_by_text(visual, text, frame_mask, self.top_m)
+            learned = self.param(name, nn.initializers.normal(1.0), (1, self.spec.width))
+            return learned.astype(self.spec.dtype)
+
+        shape = (*frame_mask.shape, self.num_queries)
+        x = content(self.spatial_query_generation, appearance, "spatial_query")
+        x = jnp.broadcast_to(x[:, None, None], (*shape, self.spec.width))
+        if self.anchors == "text":
+            select = queries.TextAnchors(self.num_queries, grid, name="anchor_cells")
+            anchors, cell_features, cell_logits = select(appearance, text)
+            x += cell_features
+        else:
+            learned = queries.LearnedAnchors(self.num_queries, name="anchor_boxes")()
+            anchors, cell_logits = jnp.broadcast_to(learned, (*shape, 4)), None
+
+        boxes, class_logits = decoders.SpatialDecoder(
+            self.spec,
+            self.decoder_layers,
+            self.num_classes,
+            self.spatial_attention,
+            self.spatial_temporal_attention,
+            name="spatial_decoder",
+        )(x, anchors, encoder.join(appearance, text), frame_mask, train=train)
+        boundary_logits, inside_logits = decoders.TemporalDecoder(
+            self.spec,
+            self.decoder_layers,
+            self.temporal_attention,
+            self.head_dropout,
+            name="temporal_decoder",
+        )(
+            content(self.temporal_query_generation, motion, "temporal_query"),
+            encoder.join(motion, text),
+            frame_mask,
+            train=train,
+        )
+        return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, cell_logits)
+
+    @nn.nowrap
+    def _extract(
+        self, inputs: TubeInputs, train: bool
+    ) -> tuple[dict[str, Tokens], tuple[int, int]]:
+        """Runs the backbones. Returns their tokens at one width, and the appearance map's size."""
+        dtype = self.spec.dtype
+        batch, frames = inputs.frame_mask.shape
+
+        def project(x: jax.Array, name: str) -> jax.Array:
+            return nn.Dense(self.spec.width, dtype=dtype, name=f"{name}_projection")(x)
+
+        pixels = (inputs.frames / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_DEVIATION)
+        pixels = pixels.astype(dtype)
+        maps = project(self.appearance(pixels.reshape(-1, *pixels.shape[2:])), "appearance")
+        tokens = {"appearance": encoder.map_tokens(maps.reshape(batch, frames, *maps.shape[1:]))}
+        if self.motion is not None:
+            motion = project(self.motion(pixels, inputs.frame_mask), "motion")
+            tokens["motion"] = encoder.map_tokens(motion)
+        text = project(self.text(inputs.tokens, inputs.token_mask, train=train), "text")
+        text = nn.LayerNorm(epsilon=1e-12, dtype=dtype, name="text_norm")(text)  # MDETR's epsilon.
+        text = nn.Dropout(self.spec.dropout, deterministic=not train)(text)
+        tokens["text"] = encoder.text_tokens(text, inputs.token_mask, frames)
+        return tokens, (maps.shape[1], maps.shape[2])

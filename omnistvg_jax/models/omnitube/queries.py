@@ -1,0 +1,120 @@
+"""What the decoders' queries start from: text-guided content (section 4.2), and anchors."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from omnistvg_jax.layers.attention import MASKED_LOGIT
+from omnistvg_jax.models.omnitube.encoder import Tokens
+
+_ANCHOR_SIZE = 0.2
+
+
+def _unit(x: jax.Array) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-12)
+
+
+def _masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """Maps [B, S, D] and [B, S] to float32 [B, D]."""
+    total = jnp.where(mask[..., None], x, 0).sum(1, dtype=jnp.float32)
+    return total / jnp.maximum(mask.sum(1, keepdims=True), 1)
+
+
+def pool_by_text(visual: Tokens, text: Tokens, frame_mask: jax.Array, top_m: int) -> jax.Array:
+    """Returns [B, D]: the mean of the video's `top_m` tokens most like its mean text feature."""
+
+    def flatten(tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+        batch, *_, width = tokens.features.shape
+        mask = frame_mask[:, :, None] & tokens.mask
+        return tokens.features.reshape(batch, -1, width), mask.reshape(batch, -1)
+
+    features, mask = flatten(visual)
+    cosine = jnp.einsum("bsd,bd->bs", _unit(features), _unit(_masked_mean(*flatten(text))))
+    _, best = jax.lax.top_k(jnp.where(mask, cosine, -jnp.inf), min(top_m, mask.shape[1]))
+    chosen = jnp.take_along_axis(features, best[..., None], axis=1)
+    return _masked_mean(chosen, jnp.take_along_axis(mask, best, axis=1)).astype(features.dtype)
+
+
+class LearnedAnchors(nn.Module):
+    """One box for each query, the same in every frame."""
+
+    count: int
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        """Returns [Q, 4] as cxcywh."""
+
+        def scatter(key: jax.Array) -> jax.Array:
+            centres = jax.random.uniform(key, (self.count, 2), minval=0.1, maxval=0.9)
+            sizes = jnp.full_like(centres, _ANCHOR_SIZE)
+            return jax.scipy.special.logit(jnp.concatenate([centres, sizes], axis=-1))
+
+        return nn.sigmoid(self.param("logits", scatter))
+
+
+class TextAnchors(nn.Module):
+    """Starts each query at one of the frame's cells that score highest against the text."""
+
+    count: int
+    grid: tuple[int, int]
+
+    @nn.compact
+    def __call__(self, appearance: Tokens, text: Tokens) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns anchors [B, T, Q, 4], their cells' features [B, T, Q, D] and all scores."""
+        batch, frames, _, width = appearance.features.shape
+        cells = nn.Dense(width, name="cells")(appearance.features)
+        words = nn.Dense(width, name="words")(text.features)
+        similarity = jnp.einsum("btsd,btld->btsl", cells, words) / width**0.5
+        similarity = jnp.where(text.mask[:, :, None], similarity, MASKED_LOGIT)
+        # Few cells hold an object's centre, so the scores start low.
+        scores = nn.logsumexp(similarity, axis=-1) + self.param(
+            "bias", nn.initializers.constant(-6.0), ()
+        )
+        rows, columns = self.grid
+        y, x = jnp.indices(self.grid).reshape(2, -1) + 0.5
+        centres = jnp.stack([x / columns, y / rows], axis=-1)
+
+        def gather(indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+            features = jnp.take_along_axis(appearance.features, indices[..., None], axis=2)
+            return centres[indices], features
+
+        _, best = jax.lax.top_k(scores, self.count)
+        order = follow_over_time(*jax.lax.stop_gradient(gather(best)))
+        chosen, features = gather(jnp.take_along_axis(best, order, axis=-1))
+        anchors = jnp.concatenate([chosen, jnp.full_like(chosen, _ANCHOR_SIZE)], axis=-1)
+        return anchors, features, scores.reshape(batch, frames, rows, columns)
+
+
+def follow_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:
+    """Orders each frame's cells so that one query follows one object.
+
+    Cells come ranked by score, and ranks change from frame to frame, while the temporal block
+    attends along a fixed query. So neighbouring frames are matched by place and look.
+
+    Args:
+        centres: [B, T, Q, 2].
+        features: [B, T, Q, D].
+
+    Returns:
+        [B, T, Q], the cell of each query. A frame's order depends on earlier frames only.
+    """
+    batch, frames, count, _ = centres.shape
+    first = jnp.broadcast_to(jnp.arange(count), (batch, 1, count))
+    if frames == 1:
+        return first
+    look = _unit(features)
+    cost = jnp.linalg.norm(centres[:, :-1, :, None] - centres[:, 1:, None], axis=-1)
+    cost -= jnp.einsum("btqd,btrd->btqr", look[:, :-1], look[:, 1:])
+
+    def successors(matrix: jax.Array) -> jax.Array:
+        rows, columns = optax.assignment.hungarian_algorithm(matrix)
+        return jnp.zeros(count, first.dtype).at[rows].set(columns)
+
+    steps = jax.vmap(jax.vmap(successors))(jnp.nan_to_num(cost))
+    return jax.lax.associative_scan(
+        lambda earlier, later: jnp.take_along_axis(later, earlier, axis=-1),
+        jnp.concatenate([first, steps], axis=1),
+        axis=1,
+    )
