@@ -4,14 +4,23 @@ Axes: B videos, T frames, H W pixels, L tokens, Q queries, N targets, K decoder 
 C classes, D features. A mask is True for real data, and padding comes last.
 """
 
+import fnmatch
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from flax import struct
 
 # A NumPy array on the host, a JAX array on a device, or a ShapeDtypeStruct.
 Array = Any
 # Parameters by their path, such as "encoder/layer_0/attention/norm/scale".
 Params = dict[str, Array]
+
+
+def matches(path: str, patterns: Iterable[str]) -> bool:
+    """Tells whether a parameter's path fits one of the patterns, in which `*` is any text."""
+    return any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)
 
 
 @struct.dataclass
@@ -29,6 +38,7 @@ class TubeInputs:
     frame_mask: Array  # [B, T]
     tokens: Array  # [B, L] int32
     token_mask: Array  # [B, L]
+    view: Array | None = None  # [B, 4] training's crop and flip; see preprocessing/augment.py
 
 
 @struct.dataclass
@@ -48,3 +58,21 @@ class TubeOutputs:
     boundary_logits: Array  # [B, K, T, 2] start and end
     inside_logits: Array  # [B, K, T]
     cell_logits: Array | None  # [B, T, h, w] text scores of the feature map, with text anchors
+
+
+def stack(examples: Sequence[Any], rows: int) -> Any:
+    """Stacks examples into `rows` rows. The spare rows are zeros, so their masks are False."""
+
+    def fill(*leaves: np.ndarray) -> np.ndarray:
+        batch = np.zeros((rows, *leaves[0].shape), leaves[0].dtype)
+        np.stack(leaves, out=batch[: len(leaves)])
+        return batch
+
+    return jax.tree.map(fill, *examples)
+
+
+def pad(array: np.ndarray, *sizes: int) -> np.ndarray:
+    """Appends zeros until the leading axes have these sizes."""
+    padded = np.zeros((*sizes, *array.shape[len(sizes) :]), array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded

@@ -85,5 +85,7 @@ class ResNet(nn.Module):
             for block in range(depth):
                 stride = 2 if stage > 0 and block == 0 else 1
                 name = f"stage{stage + 1}_{block}"
-                x = Bottleneck(self.width << stage, stride, residual_scale, self.dtype, name=name)(x)
+                x = Bottleneck(self.width << stage, stride, residual_scale, self.dtype, name=name)(
+                    x
+                )
         return x

@@ -66,7 +66,9 @@ class TubeLoss:
                 outputs.inside_logits, targets.span, frame_mask, outside_weight=self.outside_weight
             )
         if outputs.cell_logits is not None:
-            terms["cell"] = self.cell_weight * _cell_loss(outputs.cell_logits, targets, inside) / count
+            terms["cell"] = (
+                self.cell_weight * _cell_loss(outputs.cell_logits, targets, inside) / count
+            )
         return terms
 
     def _match(self, outputs: TubeOutputs, targets: TubeTargets, matcher: Matcher) -> jax.Array:

@@ -31,7 +31,9 @@ def map_tokens(feature_map: jax.Array) -> Tokens:
 
 def text_tokens(text: jax.Array, mask: jax.Array, frames: int) -> Tokens:
     """Repeats [B, L, D] for each frame. RoBERTa has already coded the positions."""
-    return Tokens(jnp.repeat(text[:, None], frames, axis=1), jnp.zeros(text.shape[1:]), mask[:, None])
+    return Tokens(
+        jnp.repeat(text[:, None], frames, axis=1), jnp.zeros(text.shape[1:]), mask[:, None]
+    )
 
 
 def join(*parts: Tokens) -> Tokens:

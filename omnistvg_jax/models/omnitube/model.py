@@ -11,6 +11,7 @@ from omnistvg_jax.backbones.video_swin import VideoSwin
 from omnistvg_jax.layers.attention import BlockSpec
 from omnistvg_jax.models.omnitube import decoders, encoder, queries
 from omnistvg_jax.models.omnitube.encoder import Tokens
+from omnistvg_jax.preprocessing import augment
 from omnistvg_jax.structs import TubeInputs, TubeOutputs
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -100,7 +101,10 @@ class OmniTube(nn.Module):
         def project(x: jax.Array, name: str) -> jax.Array:
             return nn.Dense(self.spec.width, dtype=dtype, name=f"{name}_projection")(x)
 
-        pixels = (inputs.frames / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_DEVIATION)
+        pixels = inputs.frames
+        if inputs.view is not None:
+            pixels = jax.vmap(augment.frames_in_view)(pixels, inputs.view)
+        pixels = (pixels / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_DEVIATION)
         pixels = pixels.astype(dtype)
         maps = project(self.appearance(pixels.reshape(-1, *pixels.shape[2:])), "appearance")
         tokens = {"appearance": encoder.map_tokens(maps.reshape(batch, frames, *maps.shape[1:]))}

@@ -1,0 +1,205 @@
+"""OmniTube. docs/configuration.md explains every field, and docs/results.md has the results.
+
+    python train.py --config=configs/omnitube.py[:variant]
+
+paper (default)  the paper's recipe on BOSTVG
+release          the recipe of the authors' released code
+baseline         the paper's "Baseline", without query generation and attention blocks
+demo             a tiny model on generated shapes, with no downloads
+small            pretrained ResNet-50 and RoBERTa at low resolution, for a CPU or little data
+"""
+
+from ml_collections import ConfigDict
+
+from omnistvg_jax.settings import choose_variant
+
+
+def get_config(variant: str = "paper") -> ConfigDict:
+    variants = {f.__name__: f for f in (paper, release, baseline, demo, small)}
+    return choose_variant(variants, variant)
+
+
+def paper() -> ConfigDict:
+    return ConfigDict(
+        {
+            "task": "tubes",
+            "seed": 0,
+            "data": {
+                "builder": "bostvg",
+                "source": "BOSTVG",
+                "generated_videos": 0,
+                "prepared_dir": "",
+                "val_fraction": 0.0,
+                "fps": 2.0,
+                "max_frames": 200,
+                "canvas": (320, 448),
+                "position_base": 0,
+                "buckets": 6,
+            },
+            "augment": {"flip": 0.5, "min_crop": 0.7, "temporal_crop": 0.5},
+            "model": {
+                "dtype": "auto",
+                "appearance": {"depths": (3, 4, 23, 3), "width": 64},
+                "use_motion": True,
+                "motion": {
+                    "width": 96,
+                    "depths": (2, 2, 6, 2),
+                    "heads": (3, 6, 12, 24),
+                    "window": (8, 7, 7),
+                    "patch": 4,
+                },
+                "tokenizer": "FacebookAI/roberta-base",
+                "text": {"vocabulary": 50265, "width": 768, "layers": 12, "heads": 12},
+                "max_words": 100,
+                "width": 256,
+                "heads": 8,
+                "feedforward": 2048,
+                "dropout": 0.1,
+                "head_dropout": 0.3,
+                "encoder_layers": 6,
+                "decoder_layers": 6,
+                "num_queries": 10,
+                "anchors": "learned",
+                "classes": "position",
+                "top_m": 5,
+                "spatial_query_generation": True,
+                "spatial_attention": True,
+                "spatial_temporal_attention": True,
+                "temporal_query_generation": True,
+                "temporal_attention": True,
+            },
+            "weights": {
+                "pretrained": True,
+                "mdetr": "pretrained/pretrained_resnet101_checkpoint.pth",
+                "mdetr_decoder": False,
+                "appearance": "",
+                "motion": "pretrained/swin_tiny_patch244_window877_kinetics400_1k.pth",
+                "text": "",
+            },
+            "loss": {
+                "giou_weight": 6.0,
+                "l1_weight": 10.0,
+                "class_weight": 2.0,
+                "boundary_weight": 1.0,
+                "inside_weight": 0.0,
+                "cell_weight": 2.0,
+                "smooth_l1_beta": 0.1,
+                "class_loss": "sigmoid",
+                "no_object_weight": 0.1,
+                "boundary_sigma": 2.0,
+                "boundary_kl": "forward",
+                "outside_weight": 0.3,
+                "matching": "frame",
+                "giou_cost": 3.0,
+                "l1_cost": 5.0,
+                "class_cost": 1.0,
+            },
+            "optimizer": {
+                "learning_rate": 1e-4,
+                "part_rates": {"appearance": 1e-5, "motion": 1e-5, "text": 1e-5},
+                "frozen": ("appearance/stem/*", "appearance/stage1_*", "motion/*"),
+                "weight_decay": 0.0,
+                "clip_norm": 0.1,
+                "linear_parts": ("text", "temporal_decoder"),
+                "warmup": 0.01,
+                "drop_after": 50 / 90,
+                "ema_decay": 0.9998,
+            },
+            "train": {
+                "batch_size": 32,
+                "epochs": 90,
+                "steps": 0,
+                "log_every": 10,
+                "checkpoint_every": 500,
+                "eval_every": 500,
+                "then_evaluate": False,
+            },
+            "inference": {
+                "videos_per_device": 1,
+                "use_ema": True,
+                "keep_threshold": 0.5,
+                "inside_weight": 0.0,
+            },
+        }
+    )
+
+
+def release() -> ConfigDict:
+    config = paper()
+    config.augment.min_crop = 1.0
+    config.weights.mdetr_decoder = True
+    config.loss.update(
+        giou_weight=4.0,
+        l1_weight=5.0,
+        class_weight=1.0,
+        boundary_weight=10.0,
+        inside_weight=2.0,
+        smooth_l1_beta=0.0,
+        class_loss="softmax",
+        boundary_kl="reverse",
+        giou_cost=1.0,
+        l1_cost=1.0,
+    )
+    config.optimizer.weight_decay = 1e-4
+    config.optimizer.part_rates.update(appearance=2e-5, text=5e-5)
+    return config
+
+
+def baseline() -> ConfigDict:
+    config = paper()
+    config.model.update(
+        spatial_query_generation=False,
+        spatial_attention=False,
+        spatial_temporal_attention=False,
+        temporal_query_generation=False,
+        temporal_attention=False,
+    )
+    return config
+
+
+def demo() -> ConfigDict:
+    config = _short_run()
+    config.data.update(source="", generated_videos=1000, canvas=(64, 64), buckets=1)
+    config.augment.update(min_crop=1.0, temporal_crop=0.0)
+    config.model.update(width=64, feedforward=128, num_queries=6, tokenizer="words", max_words=16)
+    config.model.appearance.update(depths=(1, 1), width=16)
+    config.model.motion.update(width=16, depths=(1,), heads=(1,), window=(2, 2, 2), patch=16)
+    config.model.text.update(vocabulary=64, width=64, layers=1, heads=4)
+    config.optimizer.update(learning_rate=2e-3, frozen=())
+    config.optimizer.part_rates.update(appearance=2e-3, motion=2e-3, text=1e-3)
+    config.train.update(batch_size=8, steps=1500)
+    config.inference.videos_per_device = 8
+    return config
+
+
+def small() -> ConfigDict:
+    config = _short_run()
+    config.data.update(canvas=(128, 224), max_frames=32, buckets=3)
+    config.model.update(width=128, feedforward=256, use_motion=False)
+    config.model.appearance.depths = (3, 4, 6)
+    config.weights.update(appearance="facebook/detr-resnet-50", text="FacebookAI/roberta-base")
+    config.optimizer.update(learning_rate=5e-4, frozen=("appearance/*", "motion/*", "text/*"))
+    config.train.update(batch_size=2, steps=2000)
+    return config
+
+
+def _short_run() -> ConfigDict:
+    """What lets new transformer layers learn to follow the sentence in a few thousand steps."""
+    config = paper()
+    config.model.update(anchors="text", heads=4, encoder_layers=2, decoder_layers=2, dropout=0.0)
+    config.weights.update(mdetr="", motion="")
+    config.loss.update(
+        giou_weight=2.0,
+        l1_weight=5.0,
+        class_weight=1.0,
+        inside_weight=2.0,
+        smooth_l1_beta=0.0,
+        class_loss="softmax",
+        no_object_weight=1.0,
+        boundary_sigma=0.5,
+        outside_weight=1.0,
+    )
+    config.optimizer.update(linear_parts=("*",), warmup=0.05, clip_norm=1.0, ema_decay=0.9)
+    config.train.then_evaluate = True
+    config.inference.inside_weight = 1.0
+    return config

@@ -1,0 +1,28 @@
+"""The `omnistvg` command. Each command's module is imported only when it runs."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from omnistvg_jax.cli import arguments
+from omnistvg_jax.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = arguments.parse(sys.argv[1:] if argv is None else argv)
+    log, handler = logging.getLogger("omnistvg_jax"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        importlib.import_module(f"{__name__}.{args.command}").run(args)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0

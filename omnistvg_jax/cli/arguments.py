@@ -1,0 +1,99 @@
+"""Every command's flags. Nothing slow is imported here, so that --help answers at once."""
+
+import argparse
+import pathlib
+from collections.abc import Callable, Sequence
+
+import omnistvg_jax
+
+_OVERRIDE = "--config."
+_OVERRIDES_HELP = "Set any config field with --config.FIELD=VALUE, as in --config.data.source=DIR."
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Returns the flags, with the `--config.FIELD` ones as the dictionary `overrides`."""
+    parser = _parser()
+    overrides, others, words = {}, [], iter(argv)
+    for word in words:
+        if word.startswith(_OVERRIDE):
+            name, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+            overrides[name] = value if equals else next(words, "--")
+            if not equals and overrides[name].startswith("--"):
+                parser.error(f"{word} needs a value, as in {word}=VALUE")
+        else:
+            others.append(word)
+    args = parser.parse_args(others)
+    if overrides and not args.takes_overrides:
+        parser.error(f"{args.command} takes no --config fields")
+    args.overrides = overrides
+    return args
+
+
+def _whole(low: int, high: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
+        return int(text)
+
+    return number
+
+
+def _path(text: str) -> pathlib.Path:
+    return pathlib.Path(text).expanduser()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="omnistvg", description="Video grounding in JAX.")
+    parser.add_argument("--version", action="version", version=omnistvg_jax.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, *, overrides: bool = False) -> argparse.ArgumentParser:
+        epilog = _OVERRIDES_HELP if overrides else None
+        added = commands.add_parser(
+            name, help=purpose, description=purpose, epilog=epilog, allow_abbrev=False
+        )
+        added.set_defaults(takes_overrides=overrides)
+        return added
+
+    def configured(name: str, purpose: str) -> argparse.ArgumentParser:
+        added = command(name, purpose, overrides=True)
+        added.add_argument(
+            "--config",
+            required=True,
+            help="a path or a name, with a variant if wanted: configs/omnitube.py, omnitube:demo",
+        )
+        return added
+
+    train = configured("train", "Train a model, or continue the run in the workdir.")
+    train.add_argument("--workdir", type=_path, help="default: runs/CONFIG_VARIANT")
+
+    evaluate = command("eval", "Score a run; write predictions and a report.", overrides=True)
+    evaluate.add_argument("--workdir", type=_path, required=True)
+    evaluate.add_argument("--split", default="test", help="default: test")
+    evaluate.add_argument(
+        "--as-published",
+        action="store_true",
+        help="follow the authors' test procedure, in which the labels choose the tubes",
+    )
+    evaluate.add_argument(
+        "--swap-sentences",
+        action="store_true",
+        help="a control: give each video another's sentence, and write to eval_swapped/",
+    )
+
+    prepare = configured("prepare", "Decode the videos ahead of training.")
+    prepare.add_argument("--split", help="default: every split of the source")
+
+    score = command("score", "Score predictions against annotations.")
+    score.add_argument("annotations", type=_path)
+    score.add_argument("predictions", type=_path)
+    score.add_argument("--protocol", choices=("strict", "official"), default="strict")
+    score.add_argument("--json", action="store_true", help="print JSON, with each video's scores")
+
+    generate = command("generate", "Write demo videos of moving shapes in BOSTVG's layout.")
+    generate.add_argument("folder", type=_path)
+    generate.add_argument(
+        "--videos", type=_whole(1, 100_000), default=100, help="in each split; default: 100"
+    )
+    generate.add_argument("--seed", type=_whole(0, 2**32 - 1), default=0)
+    return parser

@@ -1,0 +1,1 @@
+"""TFDS preparation and Grain loading."""

@@ -1,0 +1,65 @@
+"""Which videos, cut how, make each training step: a pure function of the seed and the step."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from omnistvg_jax.ops import buckets
+from omnistvg_jax.splits import Summary
+
+# Steps whose videos are grouped by length together.
+_POOL_STEPS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    summary: Summary
+    window: slice  # The sampled frames that are kept.
+
+    @property
+    def length(self) -> int:
+        return self.window.stop - self.window.start
+
+
+class Schedule:
+    """Runs through one shuffle of the videos after another, so that every batch is full."""
+
+    def __init__(
+        self,
+        summaries: Sequence[Summary],
+        draw_window: Callable[[Summary, np.random.Generator], slice],
+        *,
+        batch_size: int,
+        num_buckets: int,
+        seed: int,
+    ) -> None:
+        self.batch_size, self.seed = batch_size, seed
+        self._summaries, self._draw_window = summaries, draw_window
+        self._pool_steps = min(_POOL_STEPS, max(len(summaries) // batch_size, 1))
+        self._epoch = functools.lru_cache(2)(self._draw_epoch)
+        self._pool = functools.lru_cache(2)(self._draw_pool)
+        longest = max(summary["length"] for summary in summaries)
+        self.buckets = buckets.choose([longest, *(s.length for s in self._epoch(0))], num_buckets)
+
+    def step(self, step: int) -> tuple[list[Slot], int]:
+        """Returns the step's videos and the length to which they are padded."""
+        pool, index = divmod(step, self._pool_steps)
+        slots = self._pool(pool)[index]
+        return slots, self._bucket(slots[-1])
+
+    def _bucket(self, slot: Slot) -> int:
+        return buckets.fit(slot.length, self.buckets)
+
+    def _draw_epoch(self, epoch: int) -> list[Slot]:
+        rng = np.random.default_rng([self.seed, 0, epoch])
+        shuffled = (self._summaries[index] for index in rng.permutation(len(self._summaries)))
+        return [Slot(summary, self._draw_window(summary, rng)) for summary in shuffled]
+
+    def _draw_pool(self, pool: int) -> list[list[Slot]]:
+        size = self._pool_steps * self.batch_size
+        places = (divmod(n, len(self._summaries)) for n in range(pool * size, (pool + 1) * size))
+        slots = sorted((self._epoch(epoch)[index] for epoch, index in places), key=self._bucket)
+        order = np.random.default_rng([self.seed, 1, pool]).permutation(self._pool_steps)
+        return [slots[n * self.batch_size : (n + 1) * self.batch_size] for n in order]

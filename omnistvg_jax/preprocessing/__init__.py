@@ -1,0 +1,1 @@
+"""Frame sampling, augmentation and tokenizing, on the host."""

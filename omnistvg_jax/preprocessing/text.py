@@ -1,0 +1,46 @@
+"""Sentences to token ids. A run keeps its tokenizer as JSON, so evaluation downloads nothing."""
+
+from collections.abc import Iterable
+
+from omnistvg_jax import optional
+from omnistvg_jax.errors import UserError
+
+
+def download_tokenizer(name: str) -> str:
+    """Returns the JSON of the tokenizer of a hub model, or of a folder."""
+    transformers = optional.require("transformers", "A pretrained tokenizer")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str()
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot load the tokenizer {name!r}: {str(error).splitlines()[0]} "
+            "Set --config.model.tokenizer to a hub name, a folder or 'words'."
+        ) from error
+
+
+def fit_tokenizer(sentences: Iterable[str]) -> str:
+    """Returns the JSON of a tokenizer with one token for each word of `sentences`."""
+    tokenizers = optional.require("tokenizers", "Reading sentences")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    trainer = tokenizers.trainers.WordLevelTrainer(
+        vocab_size=2**30, special_tokens=["<unk>"], show_progress=False
+    )
+    tokenizer.train_from_iterator(map(_normalize, sentences), trainer)
+    return tokenizer.to_str()
+
+
+class Tokenizer:
+    def __init__(self, stored: str) -> None:
+        tokenizers = optional.require("tokenizers", "Reading sentences")
+        self._tokenizer = tokenizers.Tokenizer.from_str(stored)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.vocabulary: int = self._tokenizer.get_vocab_size()
+
+    def __call__(self, sentence: str) -> list[int]:
+        return self._tokenizer.encode(_normalize(sentence)).ids
+
+
+def _normalize(sentence: str) -> str:
+    return " ".join(sentence.lower().split())

@@ -1,0 +1,87 @@
+"""Configs: loading by path or name, overrides from the command line, and the saved copy."""
+
+import ast
+import contextlib
+import importlib
+import pathlib
+import pkgutil
+import runpy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from omnistvg_jax import configs, errors, storage
+from omnistvg_jax.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def load(reference: str) -> ConfigDict:
+    """Loads `path/to/config.py[:variant]`, or `name[:variant]` from the shipped configs."""
+    location, _, variant = reference.partition(":")
+    if location.endswith(".py"):
+        if not pathlib.Path(location).is_file():
+            raise UserError(f"There is no config file {location}. Try --config=omnitube:demo.")
+        names = runpy.run_path(location)
+    else:
+        shipped = [module.name for module in pkgutil.iter_modules(configs.__path__)]
+        if location not in shipped:
+            raise errors.unknown("config", location, shipped)
+        names = vars(importlib.import_module(f"{configs.__name__}.{location}"))
+    if "get_config" not in names:
+        raise UserError(f"{location} must define get_config(), which returns a ConfigDict.")
+    return (names["get_config"](variant) if variant else names["get_config"]()).lock()
+
+
+def choose_variant(variants: Mapping[str, Callable[[], ConfigDict]], name: str) -> ConfigDict:
+    if name not in variants:
+        raise errors.unknown("variant", name, variants)
+    return variants[name]()
+
+
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    """Returns every field by its dotted name."""
+    return traverse_util.flatten_dict(config.to_dict(), sep=".")
+
+
+def override(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
+    """Sets fields from text, in place. A field keeps the type of its present value."""
+    fields = flatten(config)
+    for name, text in overrides.items():
+        if name not in fields:
+            raise errors.unknown("config field", name, fields)
+        config.update_from_flattened_dict({name: _parse(name, text, fields[name])})
+    return config
+
+
+def _parse(name: str, text: str, present: Any) -> Any:
+    if isinstance(present, str):
+        return text
+    value = None
+    with contextlib.suppress(ValueError, SyntaxError):
+        value = ast.literal_eval(text.strip().capitalize() if isinstance(present, bool) else text)
+    if isinstance(present, tuple):
+        items = tuple(value) if isinstance(value, list | tuple) else (value,)
+        kind = type(present[0]) if present else str
+        if all(type(item) is kind for item in items):
+            return items
+    elif type(value) is type(present):
+        return value
+    elif isinstance(value, int | float) and abs(value) < 2**53 and type(present)(value) == value:
+        return type(present)(value)
+    kinds = {bool: "true or false", int: "a whole number", float: "a number"}
+    expected = kinds.get(type(present), f'a tuple such as "{present or ("text/*",)}"')
+    raise UserError(f"--config.{name} takes {expected}, not {text!r}.")
+
+
+def save(config: ConfigDict, path: pathlib.Path) -> None:
+    storage.write_json(path, {"format_version": FORMAT_VERSION, **config.to_dict()})
+
+
+def read(path: pathlib.Path) -> ConfigDict:
+    fields = traverse_util.flatten_dict(storage.read_json(path))
+    storage.check_version(fields.pop(("format_version",), None), FORMAT_VERSION, path)
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+    return ConfigDict(traverse_util.unflatten_dict(fields)).lock()

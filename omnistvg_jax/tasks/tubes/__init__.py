@@ -1,0 +1,1 @@
+"""The task of finding a sentence's span and tubes with OmniTube."""

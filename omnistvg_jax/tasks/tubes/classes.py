@@ -1,0 +1,93 @@
+"""What the class head names: a word's position in the sentence, or a category (Table 6)."""
+
+import collections
+import logging
+import string
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.splits import Summary
+
+_log = logging.getLogger(__name__)
+
+
+def bare_words(caption: str) -> list[str]:
+    return [word.strip(string.punctuation) for word in caption.split()]
+
+
+class Positions:
+    """Class n is the sentence's word n, counted from 0."""
+
+    def __init__(self, count: int, base: int) -> None:
+        self.count, self._base = count, base
+
+    def of_objects(self, summary: Summary) -> list[int]:
+        return [position - self._base for position in summary["positions"]]
+
+    def word(self, index: int, caption: str) -> int | None:
+        """Returns the word, counted from 0, that names the class, if the sentence has one."""
+        return index if index < len(caption.split()) else None
+
+    def category(self, index: int) -> str | None:
+        return None
+
+
+class Categories:
+    """Class n is the nth category. It is in a sentence that has a word used for it in training."""
+
+    def __init__(self, words: dict[str, list[str]]) -> None:
+        self.count, self._words, self._names = len(words), words, list(words)
+
+    def of_objects(self, summary: Summary) -> list[int]:
+        return [self._names.index(name) for name in summary["categories"] if name in self._words]
+
+    def word(self, index: int, caption: str) -> int | None:
+        known = self._words[self._names[index]]
+        return next(
+            (n for n, word in enumerate(bare_words(caption.lower())) if word in known), None
+        )
+
+    def category(self, index: int) -> str | None:
+        return self._names[index]
+
+
+Classes = Positions | Categories
+
+
+def check_positions(summaries: Sequence[Summary], config: ConfigDict) -> None:
+    base, most = config.data.position_base, config.model.max_words
+    beyond = []
+    for summary in summaries:
+        for position in summary["positions"]:
+            if not 0 <= position - base < most:
+                raise UserError(
+                    f"Video {summary['key']!r} has position_id {position}, but with "
+                    f"data.position_base={base} and model.max_words={most} it must be from "
+                    f"{base} to {base + most - 1}."
+                )
+            if position - base >= len(summary["caption"].split()):
+                beyond.append(summary["key"])
+    if beyond:
+        _log.warning(
+            "%d objects, the first in %r, have a position_id past the end of their caption. If "
+            "your words count from 1, pass --config.data.position_base=1.",
+            len(beyond),
+            beyond[0],
+        )
+
+
+def fit_categories(summaries: Sequence[Summary], base: int) -> dict[str, list[str]]:
+    """Returns the words that stand for each category."""
+    words: dict[str, set[str]] = collections.defaultdict(set)
+    for summary in summaries:
+        caption = bare_words(summary["caption"].lower())
+        for position, category in zip(summary["positions"], summary["categories"], strict=True):
+            if category is None:
+                raise UserError(
+                    f"model.classes=category needs a 'category' on every object, but video "
+                    f"{summary['key']!r} has an object without one."
+                )
+            words[category].update([category.lower(), *caption[position - base :][:1]])
+    return {category: sorted(words[category]) for category in sorted(words)}

@@ -1,0 +1,80 @@
+"""From the model's outputs to a span and tubes (paper, section 4.3). No label is used here."""
+
+import dataclasses
+
+import numpy as np
+from flax import struct
+
+from omnistvg_jax.annotations import Grounding, Tube
+from omnistvg_jax.ops import boxes, linking
+from omnistvg_jax.preprocessing.sampling import Clip
+from omnistvg_jax.structs import Array
+from omnistvg_jax.tasks.tubes.classes import Classes, bare_words
+
+
+@struct.dataclass
+class FrameOutputs:
+    """The last decoder layer's outputs for one video."""
+
+    boxes_cxcywh: Array  # [T, Q, 4]
+    class_logits: Array  # [T, Q, C + 1]
+    probabilities: Array  # [T, Q, C + 1]
+    boundary_logits: Array  # [T, 2]
+    inside_logits: Array  # [T]
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    classes: Classes
+    position_base: int
+    keep_threshold: float
+    inside_weight: float
+
+    def __call__(self, outputs: FrameOutputs, clip: Clip) -> Grounding:
+        first, last = self.span(outputs)
+        frames = np.arange(first, last + 1)
+        order = linking.link(outputs.boxes_cxcywh[frames], outputs.probabilities[frames])
+        tubes = []
+        for queries in order.T:
+            probabilities = outputs.probabilities[frames, queries]
+            absent, index = probabilities[:, -1], int(probabilities[:, :-1].mean(0).argmax())
+            word = self.classes.word(index, clip.caption)
+            if absent.mean() < self.keep_threshold and word is not None:
+                # An object may enter after the event starts, or leave before it ends.
+                seen = np.flatnonzero(absent < self.keep_threshold)
+                kept = slice(seen[0], seen[-1] + 1)
+                samples = frames[kept]
+                extent = linking.covered_frames(clip.frame_ids, *samples[[0, -1]], clip.num_frames)
+                cxcywh = outputs.boxes_cxcywh[samples, queries[kept]]
+                tube = Tube(
+                    position_id=word + self.position_base,
+                    start=extent[0],
+                    boxes_xyxy=pixel_boxes(clip, clip.frame_ids[samples], cxcywh, *extent),
+                    category=self.classes.category(index),
+                    phrase=bare_words(clip.caption)[word],
+                    score=round(1 - float(absent.mean()), 4),
+                )
+                tubes.append(tube)
+        start, end = linking.covered_frames(clip.frame_ids, first, last, clip.num_frames)
+        return grounding(clip, start, end, tubes)
+
+    def span(self, outputs: FrameOutputs) -> tuple[int, int]:
+        return linking.best_span(
+            outputs.boundary_logits, self.inside_weight * outputs.inside_logits
+        )
+
+
+def pixel_boxes(
+    clip: Clip, frame_ids: np.ndarray, cxcywh: np.ndarray, start: int, end: int
+) -> np.ndarray:
+    """Returns an xyxy box for every frame of `[start, end)`, from those of `frame_ids`."""
+    xyxy = boxes.to_xyxy(cxcywh).clip(0, 1) * ([clip.width, clip.height] * 2)
+    # Rounded as in a file, so that scoring the saved predictions gives the same figures.
+    return linking.interpolate(frame_ids, xyxy, start, end).round(2)
+
+
+def grounding(clip: Clip, start: int, end: int, tubes: list[Tube]) -> Grounding:
+    ordered = tuple(sorted(tubes, key=lambda tube: tube.position_id))
+    return Grounding(
+        clip.caption, clip.width, clip.height, clip.fps, clip.num_frames, start, end, ordered
+    )

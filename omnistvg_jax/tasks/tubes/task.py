@@ -1,0 +1,181 @@
+"""OmniTube behind the `Task` protocol."""
+
+import logging
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from omnistvg_jax import annotations
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.losses.tubes import TubeLoss, class_probabilities
+from omnistvg_jax.metrics import tubes as metrics
+from omnistvg_jax.ops.matching import Matcher
+from omnistvg_jax.preprocessing import augment, text
+from omnistvg_jax.report import page
+from omnistvg_jax.splits import Split, Summary
+from omnistvg_jax.structs import Batch, Params, TubeInputs, TubeOutputs, stack
+from omnistvg_jax.tasks.base import Assets, Evaluation, Forward
+from omnistvg_jax.tasks.tubes import building, classes, decoding, predicting, published, rules
+from omnistvg_jax.tasks.tubes.examples import Examples
+
+_log = logging.getLogger(__name__)
+
+
+class TubeTask:
+    constants: tuple[str, ...] = ("appearance/*/norm/*",)
+    check = staticmethod(rules.check)
+    locate_weights = staticmethod(building.locate_weights)
+
+    def __init__(self, config: ConfigDict, assets: Assets) -> None:
+        self._config = config
+        self._classes: classes.Classes = (
+            classes.Categories(assets["categories"])
+            if "categories" in assets
+            else classes.Positions(config.model.max_words, config.data.position_base)
+        )
+        self._examples = Examples(config, assets.get("tokenizer", ""))
+        self._loss = TubeLoss(**config.loss)
+        self.model = building.build_model(config.model, self._classes.count)
+
+    @staticmethod
+    def fit_assets(config: ConfigDict, train: Split) -> Assets:
+        model, summaries = config.model, train.summaries
+        if model.tokenizer == "words":
+            captions = [summary["caption"] for summary in summaries]
+            tokenizer = text.fit_tokenizer([*captions, *map(augment.mirror_sentence, captions)])
+        else:
+            tokenizer = text.download_tokenizer(model.tokenizer)
+        examples = Examples(config, tokenizer)
+        if (needed := examples.tokenize.vocabulary) > model.text.vocabulary:
+            raise UserError(
+                f"The tokenizer has {needed} tokens, but the text encoder has room for "
+                f"{model.text.vocabulary}. Pass --config.model.text.vocabulary={needed}."
+            )
+        examples.token_length(summaries)
+        classes.check_positions(summaries, config)
+        if crowded := [s["key"] for s in summaries if len(s["positions"]) > model.num_queries]:
+            _log.warning(
+                "%d videos, the first %r, have more objects than model.num_queries=%d. Training "
+                "uses those that are seen for longest.",
+                len(crowded),
+                crowded[0],
+                model.num_queries,
+            )
+        assets: Assets = {"tokenizer": tokenizer}
+        if model.classes == "category":
+            assets["categories"] = classes.fit_categories(summaries, config.data.position_base)
+        return assets
+
+    def init(self, key: jax.Array) -> Params:
+        inputs = self.random_batch(np.random.default_rng(0), 1, 1).inputs
+        shapes = jax.eval_shape(lambda: inputs)
+        return traverse_util.flatten_dict(self.model.lazy_init(key, shapes)["params"], sep="/")
+
+    def pretrained(self, expected: Params) -> Params:
+        return building.load_weights(self._config, expected)
+
+    def _apply(self, params: Params, inputs: TubeInputs, key: jax.Array | None) -> TubeOutputs:
+        variables = {"params": traverse_util.unflatten_dict(params, sep="/")}
+        rngs = None if key is None else {"dropout": key}
+        return self.model.apply(variables, inputs, train=key is not None, rngs=rngs)
+
+    def loss(
+        self, params: Params, batch: Batch, key: jax.Array, matcher: Matcher
+    ) -> dict[str, jax.Array]:
+        outputs = self._apply(params, batch.inputs, key)
+        return self._loss(outputs, batch.targets, batch.inputs.frame_mask, matcher)
+
+    def infer(self, params: Params, inputs: TubeInputs) -> decoding.FrameOutputs:
+        outputs = self._apply(params, inputs, None)
+        return decoding.FrameOutputs(
+            outputs.boxes_cxcywh[:, -1],
+            outputs.class_logits[:, -1],
+            class_probabilities(outputs.class_logits[:, -1], self._loss.class_loss),
+            outputs.boundary_logits[:, -1],
+            outputs.inside_logits[:, -1],
+        )
+
+    def random_batch(self, rng: np.random.Generator, videos: int, frames: int) -> Batch:
+        return stack([self._examples.noise(rng, frames) for _ in range(videos)], videos)
+
+    def token_length(self, summaries: Sequence[Summary]) -> int:
+        return self._examples.token_length(summaries)
+
+    def draw_window(self, summary: Summary, rng: np.random.Generator) -> slice:
+        if rng.random() < self._config.augment.temporal_crop:
+            return augment.crop_in_time(summary["length"], summary["span"], rng)
+        return slice(0, summary["length"])
+
+    def training_example(
+        self,
+        record: dict[str, Any],
+        summary: Summary,
+        window: slice,
+        rng: np.random.Generator,
+        frames: int,
+        tokens: int,
+    ) -> Batch:
+        labels = self._classes.of_objects(summary)
+        return self._examples.training(record, labels, window, rng, frames, tokens)
+
+    @staticmethod
+    def published_data(data: ConfigDict) -> ConfigDict:
+        return ConfigDict(
+            {**data.to_dict(), "fps": 2 * data.fps, "max_frames": 2 * data.max_frames}
+        )
+
+    def evaluate(
+        self, split: Split, forward: Forward, *, as_published: bool = False, swap: bool = False
+    ) -> Evaluation:
+        data, inference = self._config.data, self._config.inference
+        decoder = decoding.Decoder(
+            self._classes, data.position_base, inference.keep_threshold, inference.inside_weight
+        )
+        runs = predicting.run(
+            predicting.swap_sentences(split) if swap else split,
+            self._examples,
+            forward,
+            data.buckets,
+            published.passes if as_published else lambda _: [slice(None)],
+        )
+        predictions = {
+            summary["key"]: published.decode(
+                outputs, clip, self._classes.of_objects(summary), decoder
+            )
+            if as_published
+            else decoder(outputs[0], clip)
+            for summary, clip, outputs in runs
+        }
+        everything = annotations.read_groundings(split.annotation_path)
+        truths = {key: everything[key] for key in split.keys}
+        if as_published:
+            truths = {k: t for k, t in truths.items() if k in predictions and t.num_frames}
+        scores = {name: metrics.score(truths, predictions, name) for name in metrics.PROTOCOLS}
+        predictions = {key: predictions[key] for key in truths if key in predictions}
+        table = metrics.format_table(scores)
+        return Evaluation(truths, predictions, scores, scores["strict"]["all"], table)
+
+    def write_results(
+        self,
+        folder: pathlib.Path,
+        evaluation: Evaluation,
+        split: Split,
+        notes: Sequence[str],
+        history: list[dict[str, float]],
+    ) -> None:
+        annotations.write_groundings(folder / "predictions.json", evaluation.predictions)
+        page.write(
+            folder / "report.html",
+            annotations=evaluation.annotations,
+            predictions=evaluation.predictions,
+            scores=evaluation.scores,
+            videos=split.annotation_path.parents[1] / "videos",
+            position_base=self._config.data.position_base,
+            notes=notes,
+            history=history,
+        )

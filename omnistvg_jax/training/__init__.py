@@ -1,0 +1,1 @@
+"""The trainer. It knows a model only through its `Task`."""

@@ -1,0 +1,56 @@
+"""Adam with a rate and a schedule for each part of the model, and the weights' moving average."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+from ml_collections import ConfigDict
+
+from omnistvg_jax.structs import Params, matches
+
+_EMA_BATCH = 32  # The batch size for which `ema_decay` is given.
+
+
+def part_of(path: str) -> str:
+    return path.partition("/")[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    settings: ConfigDict
+    steps: int
+    batch_size: int
+
+    def rate(self, part: str, step: jax.Array) -> jax.Array:
+        """Returns the learning rate of update number `step`, counted from 0."""
+        settings = self.settings
+        peak = settings.part_rates.get(part, settings.learning_rate)
+        if not matches(part, settings.linear_parts):
+            return peak * jnp.where(step < settings.drop_after * self.steps, 1.0, 0.1)
+        warm = settings.warmup * self.steps
+        return peak * jnp.minimum(
+            (step + 1) / (warm + 1), (self.steps - step) / (self.steps - warm)
+        )
+
+    def update(
+        self, params: Params, gradients: Params, moments: tuple[Params, Params], step: jax.Array
+    ) -> tuple[Params, tuple[Params, Params]]:
+        """Returns the new parameters, and Adam's new first and second moments."""
+        settings = self.settings
+        clip = optax.clip_by_global_norm(settings.clip_norm)
+        gradients, _ = clip.update(gradients, optax.EmptyState())
+        updates, adam = optax.scale_by_adam().update(
+            gradients, optax.ScaleByAdamState(step, *moments)
+        )
+        decay = optax.add_decayed_weights(settings.weight_decay)
+        updates, _ = decay.update(updates, optax.EmptyState(), params)
+        rates = {part: self.rate(part, step) for part in set(map(part_of, params))}
+        updates = {path: -rates[part_of(path)] * update for path, update in updates.items()}
+        return optax.apply_updates(params, updates), (adam.mu, adam.nu)
+
+    def average(self, ema: Params, params: Params, step: jax.Array) -> Params:
+        """Spans the same number of videos at any batch size, and soon forgets the first weights."""
+        steady = self.settings.ema_decay ** (self.batch_size / _EMA_BATCH)
+        decay = jnp.minimum(steady, (1 + step) / (10 + step))
+        return optax.incremental_update(params, ema, 1 - decay)

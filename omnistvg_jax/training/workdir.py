@@ -1,0 +1,64 @@
+"""The folder of one run."""
+
+import dataclasses
+import pathlib
+
+from ml_collections import ConfigDict
+
+from omnistvg_jax import settings, storage
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.structs import matches
+from omnistvg_jax.tasks.base import Assets
+
+ASSETS_VERSION = 1
+# Fields that may differ when a run continues.
+_FREE_FIELDS = (
+    "train.steps",
+    "train.epochs",
+    "train.*_every",
+    "train.then_evaluate",
+    "inference.*",
+    "data.prepared_dir",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workdir:
+    path: pathlib.Path
+
+    @property
+    def checkpoints(self) -> pathlib.Path:
+        return self.path / "checkpoints"
+
+    def has_checkpoint(self) -> bool:
+        return any(entry.name.isdigit() for entry in self.checkpoints.glob("*"))
+
+    def read_config(self) -> ConfigDict:
+        if not (self.path / "config.json").is_file():
+            raise UserError(
+                f"{self.path} has no config.json. Pass the --workdir of a training run."
+            )
+        return settings.read(self.path / "config.json")
+
+    def read_assets(self) -> Assets:
+        assets = storage.read_json(path := self.path / "assets.json")
+        storage.check_version(assets.pop("format_version", None), ASSETS_VERSION, path)
+        return assets
+
+    def write(self, config: ConfigDict, assets: Assets) -> None:
+        storage.write_json(self.path / "assets.json", {"format_version": ASSETS_VERSION, **assets})
+        settings.save(config, self.path / "config.json")
+
+    def check_continues(self, config: ConfigDict) -> None:
+        """Refuses a config that would turn the run in this folder into another one."""
+        saved, given = settings.flatten(self.read_config()), settings.flatten(config)
+        changes = [
+            f"\n  {name}: {saved.get(name)!r} there, {given.get(name)!r} now"
+            for name in sorted(saved.keys() | given.keys())
+            if saved.get(name) != given.get(name) and not matches(name, _FREE_FIELDS)
+        ]
+        if changes:
+            raise UserError(
+                f"{self.path} holds a run with another config. Choose another --workdir, or undo "
+                f"these changes to continue it:{''.join(changes)}"
+            )

@@ -1,0 +1,1 @@
+"""Pretrained checkpoints to Flax parameters."""

@@ -1,0 +1,57 @@
+"""Reads PyTorch-named tensors from a file, a folder or the Hugging Face hub."""
+
+import argparse
+import pathlib
+import pickle
+
+import huggingface_hub
+import ml_dtypes  # noqa: F401  Lets NumPy, and so safetensors, read bfloat16.
+import numpy as np
+import safetensors.numpy
+
+from omnistvg_jax import optional
+from omnistvg_jax.errors import UserError
+
+Tensors = dict[str, np.ndarray]
+_NAMES = ("model.safetensors", "pytorch_model.bin")
+_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
+
+
+def locate(source: str) -> pathlib.Path:
+    """Returns the weights file, downloading it if `source` is a hub name."""
+    path = pathlib.Path(source).expanduser()
+    for candidate in (path, *(path / name for name in _NAMES)):
+        if candidate.is_file():
+            return candidate
+    if path.is_dir():
+        raise UserError(f"{source} holds neither {' nor '.join(_NAMES)}.")
+    if path.suffix in _SUFFIXES or path.is_absolute():
+        raise UserError(f"There is no file {source}.")
+    try:
+        return pathlib.Path(huggingface_hub.hf_hub_download(source, _NAMES[0]))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{source} is no file, and the Hugging Face hub gave no {_NAMES[0]} for that name "
+            f"({str(error).splitlines()[0]})."
+        ) from error
+
+
+def read(path: pathlib.Path) -> Tensors:
+    if path.suffix == ".safetensors":
+        try:
+            return safetensors.numpy.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged or incomplete: {error}.") from error
+    torch = optional.require("torch", f"Reading {path.name}")
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):  # MDETR stores its flags.
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError) as error:
+        raise UserError(
+            f"{path} is not a whole PyTorch checkpoint of plain tensors; download it again."
+        ) from error
+    for name in ("model_ema", "model", "state_dict"):
+        if content.get(name):
+            content = content[name]
+            break
+    return {k: v.detach().float().numpy() for k, v in content.items() if torch.is_tensor(v)}
