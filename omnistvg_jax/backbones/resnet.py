@@ -24,7 +24,7 @@ class FrozenNorm(nn.Module):
 
 
 class ConvNorm(nn.Module):
-    """A convolution and its frozen batch norm."""
+    """A convolution with its frozen batch norm folded in."""
 
     channels: int
     size: int
@@ -35,8 +35,9 @@ class ConvNorm(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (self.size, self.size, x.shape[-1], self.channels)
-        kernel = self.param("kernel", nn.initializers.he_normal(), shape).astype(self.dtype)
+        kernel = self.param("kernel", nn.initializers.he_normal(), shape)
         scale, shift = FrozenNorm(self.initial_scale, name="norm")(self.channels)
+        kernel = (kernel * scale).astype(self.dtype)
         if self.size == 1:  # As a matrix product, whose gradient is much faster on a CPU.
             x = x[:, :: self.stride, :: self.stride] @ kernel[0, 0]
         else:
@@ -47,7 +48,7 @@ class ConvNorm(nn.Module):
                 padding=[(self.size // 2, self.size // 2)] * 2,
                 dimension_numbers=("NHWC", "HWIO", "NHWC"),
             )
-        return x * scale.astype(self.dtype) + shift.astype(self.dtype)
+        return x + shift.astype(self.dtype)
 
 
 class Bottleneck(nn.Module):

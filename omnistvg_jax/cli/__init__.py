@@ -15,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    logging.getLogger("absl").addFilter(_errors_only)
     try:
         importlib.import_module(f"{__name__}.{args.command}").run(args)
     except (UserError, OSError) as error:
@@ -26,3 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
     return 0
+
+
+def _errors_only(record: logging.LogRecord) -> bool:
+    """TFDS and Orbax warn about ordinary use, such as a data set that is not yet prepared."""
+    return record.levelno >= logging.ERROR

@@ -70,7 +70,7 @@ def generate(folder: pathlib.Path, videos: Mapping[str, int], seed: int) -> None
 
 def _write_video(folder: pathlib.Path, seed: int, split: str, index: int) -> tuple[str, Grounding]:
     rng = np.random.default_rng([seed, index, *split.encode()])
-    length = int(rng.choice([33, 37, 41]))
+    length = int(rng.choice([29, 33]))
     groups = _draw_groups(length, rng)
     episodes = _draw_episodes(length, len(groups), rng)
     frames = [
@@ -100,10 +100,10 @@ def _draw_tracks(count: int, length: int, rng: np.random.Generator) -> list[np.n
     tracks = []
     others = np.empty((0, length, 2))
     for _ in range(count):
-        radius = rng.integers(10, 15)
+        radius = rng.integers(11, 16)
         start, end = rng.uniform(radius, _SIZE - radius, (2, 40, 2))
         tries = np.linspace(start, start + 0.6 * (end - start), length, axis=1).round()
-        gaps = np.abs(tries[:, None] - others).max(-1).min((1, 2), initial=30)
+        gaps = np.abs(tries[:, None] - others).max(-1).min((1, 2), initial=32)
         centres = tries[gaps.argmax()]
         others = np.concatenate([others, centres[None]])
         tracks.append(np.concatenate([centres - radius, centres + radius], axis=-1))
@@ -111,7 +111,7 @@ def _draw_tracks(count: int, length: int, rng: np.random.Generator) -> list[np.n
 
 
 def _draw_episodes(length: int, groups: int, rng: np.random.Generator) -> list[_Episode]:
-    shortest = _FPS
+    shortest = 7
     cuts = np.sort(rng.integers(length - 3 * shortest + 1, size=2)) + shortest * np.arange(1, 3)
     edges = [0, *cuts.tolist(), length]
     return [

@@ -20,6 +20,11 @@ class TrainState:
     moments: tuple[Params, Params]
 
 
+def root_key(seed: int) -> jax.Array:
+    """XLA's own generator compiles and runs faster than JAX's default, Threefry."""
+    return jax.random.key(seed, impl="rbg")
+
+
 def separate(params: Params, task: Task, config: ConfigDict) -> tuple[Params, Params]:
     """Returns the trained and the frozen parameters."""
     patterns = config.optimizer.frozen
@@ -42,4 +47,4 @@ def start(params: Params) -> TrainState:
 
 def shapes(task: Task, config: ConfigDict) -> tuple[Params, Params]:
     """Returns the shapes of the trained and the frozen parameters."""
-    return separate(jax.eval_shape(task.init, jax.random.key(0)), task, config)
+    return separate(jax.eval_shape(task.init, root_key(0)), task, config)

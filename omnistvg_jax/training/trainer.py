@@ -65,7 +65,7 @@ class Trainer:
                 self._loop(state, frozen, stream, first, logs, checkpoints)
 
     def _start(self) -> tuple[TrainState, Params]:
-        params = self._task.init(jax.random.key(self._config.seed))
+        params = self._task.init(states.root_key(self._config.seed))
         params = jax.device_put(params | self._task.pretrained(params), self._devices.replicated)
         trained, frozen = states.separate(params, self._task, self._config)
         return jax.device_put(states.start(trained), self._devices.replicated), frozen

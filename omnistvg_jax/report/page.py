@@ -1,0 +1,102 @@
+"""Writes the evaluation report: one HTML file that needs no network."""
+
+import base64
+import functools
+import io
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from omnistvg_jax.annotations import Grounding, Tube
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.media import video
+from omnistvg_jax.metrics import tubes as metrics
+from omnistvg_jax.preprocessing import sampling
+from omnistvg_jax.report import curves
+
+_CASES = 4  # Of the best, and of the worst.
+_LONGEST_SIDE = 480
+_MOST_FPS = 12
+_MOST_FRAMES = 360
+
+
+def write(
+    path: pathlib.Path,
+    *,
+    annotations: Mapping[str, Grounding],
+    predictions: Mapping[str, Grounding],
+    scores: Mapping[str, Any],
+    videos: pathlib.Path,
+    position_base: int,
+    notes: Sequence[str],
+    history: Sequence[Mapping[str, float]],
+) -> None:
+    by_video = scores["strict"]["videos"]
+    ranked = sorted(predictions, key=lambda key: -by_video[key]["vIoU"])
+    best = ranked[: min(_CASES, (len(ranked) + 1) // 2)]
+    sections = {"Best cases": best, "Worst cases": ranked[len(best) :][::-1][:_CASES]}
+
+    def case(key: str) -> dict[str, Any]:
+        shown = _case(videos / key, annotations[key], predictions[key], position_base)
+        return {"key": key, "scores": by_video[key], **shown}
+
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    page = templates.get_template("report.html").render(
+        notes=notes,
+        scores=scores,
+        groups=metrics.GROUPS,
+        metrics=metrics.METRICS,
+        sections={title: list(map(case, keys)) for title, keys in sections.items() if keys},
+        charts=curves.charts(history),
+    )
+    path.write_text(page, encoding="utf-8")
+
+
+def _case(path: pathlib.Path, truth: Grounding, guess: Grounding, base: int) -> dict[str, Any]:
+    named = sorted({tube.position_id for tube in (*truth.tubes, *guess.tubes)})
+    colours = {position: f"hsl({(25 + 137 * n) % 360} 90% 62%)" for n, position in enumerate(named)}
+    scale = min(_LONGEST_SIDE / max(truth.width, truth.height), 1)
+    size = [2 * max(round(side * scale / 2), 1) for side in (truth.height, truth.width)]
+    choose = functools.partial(sampling.choose_frames, rate=_MOST_FPS, most=_MOST_FRAMES)
+    try:
+        sampled = video.read_frames(path, choose, size)
+    except UserError as error:
+        return {"error": str(error)}
+    clip_fps = len(sampled.frames) / sampled.num_frames * sampled.fps
+    clip = io.BytesIO()
+    video.write_mp4(clip, sampled.frames, clip_fps, crf=26)
+
+    def drawn(grounding: Grounding) -> dict[str, Any]:
+        words = grounding.caption.split()
+        tubes = [
+            {
+                "colour": colours[tube.position_id],
+                "label": "".join(words[tube.position_id - base :][:1]),
+                "boxes": _shown_boxes(tube, grounding, sampled.frame_ids),
+            }
+            for tube in grounding.tubes
+        ]
+        start, end = (min(frame, sampled.num_frames) for frame in (grounding.start, grounding.end))
+        return {
+            "tubes": tubes,
+            "seconds": [start / sampled.fps, end / sampled.fps],
+            "left": 100 * start / sampled.num_frames,
+            "width": 100 * (end - start) / sampled.num_frames,
+        }
+
+    return {
+        "words": [(word, colours.get(n + base)) for n, word in enumerate(guess.caption.split())],
+        "mp4": base64.b64encode(clip.getvalue()).decode(),
+        "aspect": size[1] / size[0],
+        "overlay": {"fps": clip_fps, "true": drawn(truth), "predicted": drawn(guess)},
+    }
+
+
+def _shown_boxes(tube: Tube, grounding: Grounding, frame_ids: np.ndarray) -> list[Any]:
+    """Returns the box, in fractions, or None, for each frame of the clip."""
+    fractions = (tube.boxes_xyxy / ([grounding.width, grounding.height] * 2)).round(4)
+    start, end = max(tube.start, grounding.start), min(tube.end, grounding.end)
+    return [fractions[n - tube.start].tolist() if start <= n < end else None for n in frame_ids]
