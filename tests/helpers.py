@@ -1,0 +1,84 @@
+import json
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from omnistvg_jax import settings
+
+TINY = {
+    "model.width": "16",
+    "model.feedforward": "16",
+    "model.encoder_layers": "1",
+    "model.decoder_layers": "1",
+    "model.appearance.width": "4",
+    "model.text.width": "16",
+    "train.batch_size": "3",
+    "train.steps": "40",
+    "train.log_every": "5",
+    "train.eval_every": "20",
+    "train.checkpoint_every": "20",
+    "inference.videos_per_device": "2",
+    "inference.keep_threshold": "1",
+}
+
+
+def tiny_config(**overrides):
+    renamed = {name.replace("__", "."): str(value) for name, value in overrides.items()}
+    return settings.override(settings.load("omnitube:demo"), TINY | renamed)
+
+
+def train_command(source, workdir):
+    fields = TINY | {"data.source": source, "data.val_fraction": 0.25}
+    flags = [f"--config.{name}={value}" for name, value in fields.items()]
+    return ["train", "--config=omnitube:demo", f"--workdir={workdir}", *flags]
+
+
+def record(objects=(((0, 0, 10, 10),) * 4,), start=0, **fields):
+    """An annotation whose span is as long as its first object."""
+    return {
+        "width": 100,
+        "height": 50,
+        "img_num": 20,
+        "fps": 10.0,
+        "st_frame": start + 1,
+        "end_frame": start + len(objects[0]),
+        "caption": "A man feeds two dogs",
+        "bbox": [
+            {"position_id": 1, "temp": [start, start + len(boxes)], "bbox": list(map(list, boxes))}
+            for boxes in objects
+        ],
+        **fields,
+    }
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def parameter_shapes(module, part, *inputs):
+    variables = jax.eval_shape(module.init, jax.random.key(0), *inputs)
+    return traverse_util.flatten_dict({part: variables["params"]}, sep="/")
+
+
+def apply(module, params, part, *inputs):
+    variables = {"params": traverse_util.unflatten_dict(params, sep="/")[part]}
+    return np.asarray(jax.jit(module.apply)(variables, *inputs))
+
+
+def noise_like(shapes, seed=0):
+    """Parameters with no zeros to hide a fault behind, drawn without compiling anything."""
+    rng = np.random.default_rng(seed)
+
+    def draw(path, shape):
+        if path.endswith(("scale", "variance")):
+            return rng.uniform(0.5, 1, shape)
+        return rng.normal(size=shape) / np.sqrt(np.prod(shape[:-1]) if len(shape) > 1 else 10)
+
+    return {path: draw(path, value.shape).astype(np.float32) for path, value in shapes.items()}
+
+
+def relative_error(actual, expected):
+    return np.abs(actual - expected).max() / np.abs(expected).max()

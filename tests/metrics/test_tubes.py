@@ -1,0 +1,58 @@
+import json
+
+import pytest
+from flax import traverse_util
+
+from omnistvg_jax import cli
+from tests.helpers import record
+
+BOX, HALF, FAR = (0, 0, 10, 10), (0, 0, 10, 5), (50, 20, 60, 30)
+
+
+@pytest.fixture
+def score(tmp_path, capsys):
+    def run(truth, guess, protocol="strict"):
+        paths = [tmp_path / "truth.json", tmp_path / "guess.json"]
+        for path, content in zip(paths, (truth, guess), strict=True):
+            path.write_text(json.dumps({"v.mp4": content} if content else {}))
+        assert cli.main(["score", *map(str, paths), "--protocol", protocol, "--json"]) == 0
+        scores = json.loads(capsys.readouterr().out)["all"]
+        return pytest.approx((scores["m_tIoU"], scores["m_vIoU"]), abs=1e-3)
+
+    return run
+
+
+@pytest.mark.parametrize("protocol", ["strict", "official"])
+def test_every_reference_figure(shared, capsys, protocol):
+    folder = shared / "golden" / "bostvg"
+    files = [str(folder / name) for name in ("annotations.json", "predictions.json")]
+    assert cli.main(["score", *files, "--protocol", protocol, "--json"]) == 0
+    actual = traverse_util.flatten_dict(json.loads(capsys.readouterr().out))
+    expected = json.loads((folder / "expected.json").read_text())[protocol]
+    assert actual == pytest.approx(traverse_util.flatten_dict(expected), abs=0.01)
+
+
+def test_annotations_score_100_against_themselves_but_official_loses_a_frame(score):
+    assert score(record(), record()) == (100, 100)
+    assert score(record(), record(), "official") == (75, 75)
+
+
+def test_a_shifted_span_and_a_half_box(score):
+    assert score(record([[BOX] * 4]), record([[HALF] * 4], start=2)) == (100 / 3, 100 / 6)
+
+
+def test_only_strict_charges_for_a_spare_tube(score):
+    truth, guess = record([[BOX] * 4]), record([[BOX] * 4, [FAR] * 4])
+    assert score(truth, guess) == (100, 50)
+    assert score(truth, guess, "official") == (75, 75)
+
+
+def test_only_strict_charges_for_an_identity_swap(score):
+    truth = record([[BOX] * 4, [FAR] * 4])
+    guess = record([[BOX, BOX, BOX, FAR], [FAR, FAR, FAR, BOX]])
+    assert score(truth, guess) == (100, 75)
+    assert score(truth, guess, "official") == (75, 75)
+
+
+def test_a_video_with_no_prediction_scores_zero(score):
+    assert score(record(), None) == (0, 0)

@@ -1,0 +1,106 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from omnistvg_jax import settings, tasks
+from omnistvg_jax.models.omnitube import queries
+from omnistvg_jax.models.omnitube.encoder import Tokens
+from omnistvg_jax.ops.matching import match_on_host
+from omnistvg_jax.training import state
+from tests import helpers
+
+
+def build(config):
+    task = tasks.for_config(config)(config, {})
+    trained, frozen = state.shapes(task, config)
+    return task, trained | frozen
+
+
+@pytest.mark.parametrize("anchors", ["learned", "text"])
+def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anchors):
+    swin = {"model__motion__depths": "2,", "model__motion__window": "4,2,2"}
+    task, shapes = build(helpers.tiny_config(model__anchors=anchors, **swin))
+    params, rng = helpers.noise_like(shapes), np.random.default_rng(0)
+    padded = task.random_batch(rng, 2, 9)  # Its noise stays in what is masked.
+    padded.inputs.frame_mask[0, 3:] = padded.inputs.token_mask[0, 7:] = False
+    padded.targets.span[0] = 1, 2
+    padded.targets.box_mask[0] = False
+    padded.targets.box_mask[0, 1:3, :2] = True
+    padded.targets.boxes_cxcywh[0, :, 2:] = np.nan
+
+    first = jax.tree.map(lambda x: x[:1], padded)
+    inputs, targets = first.inputs, first.targets
+    alone = first.replace(
+        inputs=inputs.replace(
+            frames=inputs.frames[:, :3],
+            frame_mask=inputs.frame_mask[:, :3],
+            tokens=inputs.tokens[:, :7],
+            token_mask=inputs.token_mask[:, :7],
+        ),
+        targets=targets.replace(
+            boxes_cxcywh=targets.boxes_cxcywh[:, :3, :2],
+            box_mask=targets.box_mask[:, :3, :2],
+            classes=targets.classes[:, :2],
+        ),
+    )
+
+    @jax.jit
+    def run(params, batch):
+        outputs = jax.tree.map(lambda x: x[0, :3], task.infer(params, batch.inputs))
+        terms = task.loss(params, batch, jax.random.key(0), match_on_host)
+        return outputs, jax.tree.map(lambda x: x[0], terms)
+
+    close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-5, equal_nan=False)
+    jax.tree.map(close, run(params, padded), run(params, alone))
+
+
+def test_bfloat16_compute_keeps_float32_parameters_and_stays_near_float32():
+    outputs = {}
+    for dtype in ("float32", "bfloat16"):
+        config = helpers.tiny_config(model__dtype=dtype, model__anchors="learned", model__top_m=999)
+        task, shapes = build(config)
+        inputs = task.random_batch(np.random.default_rng(0), 1, 4).inputs
+        outputs[dtype] = jax.jit(task.infer)(helpers.noise_like(shapes), inputs)
+        assert {x.dtype.name for x in jax.tree.leaves((shapes, outputs[dtype]))} == {"float32"}
+    error = np.abs(outputs["bfloat16"].boxes_cxcywh - outputs["float32"].boxes_cxcywh).max()
+    assert 0 < error < 0.02
+
+
+@pytest.mark.parametrize(
+    ("switch", "changed"),
+    [
+        ("spatial_query_generation", "spatial_query"),
+        ("temporal_query_generation", "temporal_query"),
+        ("spatial_attention", "spatial_decoder/layer_0/spatial/"),
+        ("spatial_temporal_attention", "spatial_decoder/layer_0/temporal/"),
+        ("temporal_attention", "temporal_decoder/layer_0/temporal/"),
+        ("use_motion", "motion"),
+    ],
+)
+def test_an_ablation_changes_its_own_parameters_only(switch, changed):
+    _, full = build(helpers.tiny_config())
+    _, ablated = build(settings.override(helpers.tiny_config(), {f"model.{switch}": "false"}))
+    difference = full.keys() ^ ablated.keys()
+    assert difference and all(changed in path for path in difference)
+
+
+def test_queries_pool_the_real_tokens_most_like_the_text():
+    visual = np.float32([[[[9, 1], [0, 5]], [[1, 0], [-1, 0]], [[7, 0], [7, 0]]]])
+    text = np.broadcast_to(np.float32([[1, 0], [0, 99]]), (1, 3, 2, 2))
+    pooled = queries.pool_by_text(
+        Tokens(visual, None, np.ones((1, 1, 2), bool)),
+        Tokens(text, None, np.array([[[True, False]]])),
+        np.array([[True, True, False]]),
+        top_m=2,
+    )
+    np.testing.assert_allclose(pooled, [[5, 0.5]])
+
+
+def test_a_text_anchor_follows_one_object_however_the_cells_are_ranked():
+    rng = np.random.default_rng(0)
+    ranks = np.stack([rng.permutation(4) for _ in range(6)])
+    centres = rng.random((4, 2))[ranks] + 0.01 * np.arange(6)[:, None, None]
+    order = jax.jit(queries.follow_over_time)(centres[None], np.eye(4)[ranks][None])[0]
+    np.testing.assert_array_equal(np.take_along_axis(ranks, order, 1), np.tile(ranks[0], (6, 1)))

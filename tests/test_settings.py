@@ -1,0 +1,52 @@
+import pytest
+
+from omnistvg_jax import settings, tasks
+from omnistvg_jax.errors import UserError
+
+
+@pytest.mark.parametrize("variant", ["", ":release", ":baseline", ":demo", ":small"])
+def test_every_variant_is_valid_and_survives_saving(variant, tmp_path):
+    config = settings.load(f"configs/omnitube.py{variant}")
+    tasks.for_config(config)
+    settings.save(config, tmp_path / "config.json")
+    assert settings.read(tmp_path / "config.json") == config == settings.load(f"omnitube{variant}")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("train.steps", "1e3", 1000),
+        ("model.dropout", "0", 0.0),
+        ("model.use_motion", "FALSE", False),
+        ("model.use_motion", "0", False),
+        ("data.canvas", "(64, 96)", (64, 96)),
+        ("data.canvas", "64,96", (64, 96)),
+        ("optimizer.frozen", "()", ()),
+        ("data.source", "2024", "2024"),
+    ],
+)
+def test_overrides_keep_the_field_type(name, text, value):
+    actual = settings.override(settings.load("omnitube"), {name: text})[name]
+    assert (actual, type(actual)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("train.batchsize", "2", "did you mean 'train.batch_size'"),
+        ("train.steps", "1.5", "a whole number"),
+        ("model.use_motion", "maybe", "true or false"),
+        ("train.batch_size", "0", "train.batch_size must be from 1"),
+        ("model.anchors", "grid", "one of learned, text"),
+        ("model.heads", "7", "multiple of 28"),
+        ("data.canvas", "64", "2 whole numbers"),
+    ],
+)
+def test_bad_overrides_are_explained(name, text, message):
+    with pytest.raises(UserError, match=message):
+        tasks.for_config(settings.override(settings.load("omnitube"), {name: text}))
+
+
+def test_a_mistyped_variant_gets_the_nearest():
+    with pytest.raises(UserError, match="did you mean 'demo'"):
+        settings.load("omnitube:dmeo")
