@@ -165,8 +165,8 @@ def demo() -> ConfigDict:
     config.model.appearance.update(depths=(1, 1), width=16)
     config.model.motion.update(width=16, depths=(1,), heads=(1,), window=(2, 2, 2), patch=24)
     config.model.text.update(vocabulary=64, width=64, layers=1, heads=4)
-    config.optimizer.update(learning_rate=2e-3, frozen=("appearance/stem/*",))
-    config.optimizer.part_rates.update(appearance=2e-3, motion=2e-3, text=1e-3)
+    config.optimizer.update(learning_rate=1e-3, frozen=("appearance/stem/*",))
+    config.optimizer.part_rates.update(appearance=1e-3, motion=1e-3, text=1e-3)
     config.train.update(batch_size=8, steps=1500)
     config.inference.videos_per_device = 8
     return config

@@ -50,6 +50,14 @@ class TubeTargets:
 
 
 @struct.dataclass
+class Proposals:
+    """What each cell of the appearance map offers as an anchor."""
+
+    logits: Array  # [B, T, h, w] "the centre of a named object is here"
+    boxes_cxcywh: Array  # [B, T, h, w, 4]
+
+
+@struct.dataclass
 class TubeOutputs:
     """Float32 predictions of every decoder layer."""
 
@@ -57,7 +65,7 @@ class TubeOutputs:
     class_logits: Array  # [B, K, T, Q, C + 1]; the last class is "no object"
     boundary_logits: Array  # [B, K, T, 2] start and end
     inside_logits: Array  # [B, K, T]
-    cell_logits: Array | None  # [B, T, h, w] text scores of the feature map, with text anchors
+    proposals: Proposals | None  # Only with text anchors.
 
 
 def stack(examples: Sequence[Any], rows: int) -> Any:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from omnistvg_jax.losses import spans
-from omnistvg_jax.ops import boxes
+from omnistvg_jax.ops import boxes, cells
 from omnistvg_jax.ops.matching import Matcher
-from omnistvg_jax.structs import TubeOutputs, TubeTargets
+from omnistvg_jax.structs import Proposals, TubeOutputs, TubeTargets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +65,9 @@ class TubeLoss:
             terms["inside"] = self.inside_weight * spans.inside_loss(
                 outputs.inside_logits, targets.span, frame_mask, outside_weight=self.outside_weight
             )
-        if outputs.cell_logits is not None:
-            terms["cell"] = (
-                self.cell_weight * _cell_loss(outputs.cell_logits, targets, inside) / count
-            )
+        if outputs.proposals is not None:
+            score, box = self._proposal_losses(outputs.proposals, targets, inside)
+            terms["cell"], terms["cell_box"] = self.cell_weight * score / count, box / count
         return terms
 
     def _match(self, outputs: TubeOutputs, targets: TubeTargets, matcher: Matcher) -> jax.Array:
@@ -100,6 +99,20 @@ class TubeLoss:
             l1 = optax.huber_loss(guess - truth, delta=beta) / beta
         return (giou * matched[..., 0]).sum((1, 2, 3)), (l1 * matched).sum((1, 2, 3, 4))
 
+    def _proposal_losses(
+        self, proposals: Proposals, targets: TubeTargets, inside: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The cell nearest an object's centre should score high and propose the object's box."""
+        batch, frames, rows, columns = proposals.logits.shape
+        owner = cells.nearest(targets.boxes_cxcywh[..., :2], rows, columns)
+        owner = jnp.where(targets.box_mask, owner, -1)
+        logits = jnp.where(inside[..., None], proposals.logits.reshape(batch, frames, -1), 0)
+        labels = jax.nn.one_hot(owner, rows * columns).max(2)
+        score = (optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1) * inside).sum(1)
+        proposed = proposals.boxes_cxcywh.reshape(batch, 1, frames, -1, 4)
+        giou, l1 = self._box_losses(proposed, targets, owner[:, None])
+        return score, self.giou_weight * giou + self.l1_weight * l1
+
     def _class_loss(
         self, logits: jax.Array, targets: TubeTargets, queries: jax.Array, inside: jax.Array
     ) -> jax.Array:
@@ -120,14 +133,3 @@ class TubeLoss:
 
 def class_probabilities(logits: jax.Array, class_loss: str) -> jax.Array:
     return jax.nn.sigmoid(logits) if class_loss == "sigmoid" else jax.nn.softmax(logits)
-
-
-def _cell_loss(logits: jax.Array, targets: TubeTargets, inside: jax.Array) -> jax.Array:
-    """Summed binary cross-entropy of [B, T, h, w] against "a named object's centre is here"."""
-    *leading, rows, columns = logits.shape
-    size = jnp.array([columns, rows])
-    cell = (targets.boxes_cxcywh[..., :2] * size).astype(jnp.int32).clip(0, size - 1)
-    index = jnp.where(targets.box_mask, cell[..., 1] * columns + cell[..., 0], -1)
-    labels = jax.nn.one_hot(index, rows * columns).max(2)
-    logits = jnp.where(inside[..., None], logits.reshape(*leading, -1), 0)
-    return (optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1) * inside).sum(1)

@@ -23,6 +23,9 @@ from omnistvg_jax.media import video
 VERSION = 1
 _SIZE = 128
 _FPS = 8
+# ImageNet's mean, which the model normalises to zero. With frozen batch norm and random weights,
+# any other background adds an offset to all features that slows learning several times.
+_BACKGROUND = (124, 116, 104)
 _COLOURS = {
     "red": (230, 50, 50),
     "green": (50, 200, 70),
@@ -37,7 +40,7 @@ _EVENTS = {
     "glow": ("glows", "glow"),
     "hollow": ("turns hollow", "turn hollow"),
     "spark": ("sparkles", "sparkle"),
-    "fade": ("fades", "fade"),
+    "fade": ("darkens", "darken"),
 }
 _COUNTS = {2: "two", 3: "three"}
 _MOST_SHAPES, _MOST_NAMED = 6, 4
@@ -141,7 +144,7 @@ def _describe(
 
 
 def _render(groups: list[_Group], episode: _Episode, frame: int) -> np.ndarray:
-    image = Image.new("RGB", (_SIZE, _SIZE), (20, 20, 24))
+    image = Image.new("RGB", (_SIZE, _SIZE), _BACKGROUND)
     pen = ImageDraw.Draw(image)
     for index, group in enumerate(groups):
         event = episode.event if index in episode.actors else None

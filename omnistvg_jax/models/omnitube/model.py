@@ -62,11 +62,11 @@ class OmniTube(nn.Module):
         x = jnp.broadcast_to(x[:, None, None], (*shape, self.spec.width))
         if self.anchors == "text":
             select = queries.TextAnchors(self.num_queries, grid, name="anchor_cells")
-            anchors, cell_features, cell_logits = select(appearance, text)
+            anchors, cell_features, proposals = select(appearance, text)
             x += cell_features
         else:
             learned = queries.LearnedAnchors(self.num_queries, name="anchor_boxes")()
-            anchors, cell_logits = jnp.broadcast_to(learned, (*shape, 4)), None
+            anchors, proposals = jnp.broadcast_to(learned, (*shape, 4)), None
 
         boxes, class_logits = decoders.SpatialDecoder(
             self.spec,
@@ -88,7 +88,7 @@ class OmniTube(nn.Module):
             frame_mask,
             train=train,
         )
-        return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, cell_logits)
+        return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals)
 
     @nn.nowrap
     def _extract(

@@ -1,5 +1,7 @@
 """What the decoders' queries start from: text-guided content (section 4.2), and anchors."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,8 @@ import optax
 
 from omnistvg_jax.layers.attention import MASKED_LOGIT
 from omnistvg_jax.models.omnitube.encoder import Tokens
+from omnistvg_jax.ops import cells
+from omnistvg_jax.structs import Proposals
 
 _ANCHOR_SIZE = 0.2
 
@@ -14,6 +18,11 @@ _ANCHOR_SIZE = 0.2
 def _unit(x: jax.Array) -> jax.Array:
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-12)
+
+
+def _anchor_logits(centres: jax.Array) -> jax.Array:
+    sizes = jnp.full_like(centres, _ANCHOR_SIZE)
+    return jax.scipy.special.logit(jnp.concatenate([centres, sizes], axis=-1))
 
 
 def _masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -47,44 +56,42 @@ class LearnedAnchors(nn.Module):
         """Returns [Q, 4] as cxcywh."""
 
         def scatter(key: jax.Array) -> jax.Array:
-            centres = jax.random.uniform(key, (self.count, 2), minval=0.1, maxval=0.9)
-            sizes = jnp.full_like(centres, _ANCHOR_SIZE)
-            return jax.scipy.special.logit(jnp.concatenate([centres, sizes], axis=-1))
+            return _anchor_logits(jax.random.uniform(key, (self.count, 2), minval=0.1, maxval=0.9))
 
         return nn.sigmoid(self.param("logits", scatter))
 
 
 class TextAnchors(nn.Module):
-    """Starts each query at one of the frame's cells that score highest against the text."""
+    """Each cell proposes a box. Queries start at the cells that score highest against the text."""
 
     count: int
     grid: tuple[int, int]
 
     @nn.compact
-    def __call__(self, appearance: Tokens, text: Tokens) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Returns anchors [B, T, Q, 4], their cells' features [B, T, Q, D] and all scores."""
-        batch, frames, _, width = appearance.features.shape
-        cells = nn.Dense(width, name="cells")(appearance.features)
+    def __call__(self, appearance: Tokens, text: Tokens) -> tuple[jax.Array, jax.Array, Proposals]:
+        """Returns anchors [B, T, Q, 4], their cells' features [B, T, Q, D] and all proposals."""
+        features = appearance.features
+        batch, frames, _, width = features.shape
+        looks = nn.Dense(width, name="cells")(features)
         words = nn.Dense(width, name="words")(text.features)
-        similarity = jnp.einsum("btsd,btld->btsl", cells, words) / width**0.5
+        similarity = jnp.einsum("btsd,btld->btsl", looks, words) / width**0.5
         similarity = jnp.where(text.mask[:, :, None], similarity, MASKED_LOGIT)
         # Few cells hold an object's centre, so the scores start low.
-        scores = nn.logsumexp(similarity, axis=-1) + self.param(
-            "bias", nn.initializers.constant(-6.0), ()
-        )
-        rows, columns = self.grid
-        y, x = jnp.indices(self.grid).reshape(2, -1) + 0.5
-        centres = jnp.stack([x / columns, y / rows], axis=-1)
+        bias = self.param("bias", nn.initializers.constant(-6.0), ())
+        scores = nn.logsumexp(similarity, axis=-1) + bias
+        offsets = nn.Dense(4, kernel_init=nn.initializers.zeros, name="boxes")(features)
+        boxes = nn.sigmoid(_anchor_logits(cells.centres(*self.grid)) + offsets)
 
         def gather(indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-            features = jnp.take_along_axis(appearance.features, indices[..., None], axis=2)
-            return centres[indices], features
+            take = functools.partial(jnp.take_along_axis, indices=indices[..., None], axis=2)
+            return take(jax.lax.stop_gradient(boxes)), take(features)
 
         _, best = jax.lax.top_k(scores, self.count)
-        order = follow_over_time(*jax.lax.stop_gradient(gather(best)))
-        chosen, features = gather(jnp.take_along_axis(best, order, axis=-1))
-        anchors = jnp.concatenate([chosen, jnp.full_like(chosen, _ANCHOR_SIZE)], axis=-1)
-        return anchors, features, scores.reshape(batch, frames, rows, columns)
+        ranked, look = jax.lax.stop_gradient(gather(best))
+        order = follow_over_time(ranked[..., :2], look)
+        shape = batch, frames, *self.grid
+        proposals = Proposals(scores.reshape(shape), boxes.reshape(*shape, 4))
+        return *gather(jnp.take_along_axis(best, order, axis=-1)), proposals
 
 
 def follow_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:

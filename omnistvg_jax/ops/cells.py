@@ -1,0 +1,21 @@
+"""Where a feature map's cells lie in the frame.
+
+A ResNet pads evenly before each stride, so its cell (i, j) looks at the top left corner of the
+patch that it stands for, not at the patch's middle.
+"""
+
+import jax
+import jax.numpy as jnp
+
+
+def centres(rows: int, columns: int) -> jax.Array:
+    """Returns [rows * columns, 2] as fractions x, y, all inside the frame."""
+    y, x = jnp.maximum(jnp.indices((rows, columns)).reshape(2, -1), 0.25)
+    return jnp.stack([x / columns, y / rows], axis=-1)
+
+
+def nearest(points_xy: jax.Array, rows: int, columns: int) -> jax.Array:
+    """Maps fractions [..., 2] to the index in `centres` of each point's cell."""
+    size = jnp.array([columns, rows])
+    cell = (points_xy * size).round().astype(jnp.int32).clip(0, size - 1)
+    return cell[..., 1] * columns + cell[..., 0]
