@@ -161,7 +161,9 @@ def demo() -> ConfigDict:
     config = _short_run()
     config.data.update(source="", generated_videos=1500, canvas=(48, 48), buckets=1)
     config.augment.update(min_crop=1.0, temporal_crop=0.0)
-    config.model.update(width=64, heads=2, feedforward=128, num_queries=6, tokenizer="words", max_words=16)
+    config.model.update(
+        width=64, heads=2, feedforward=128, num_queries=6, tokenizer="words", max_words=16
+    )
     config.model.appearance.update(depths=(1, 1), width=16)
     config.model.motion.update(width=16, depths=(1,), heads=(1,), window=(2, 2, 2), patch=24)
     config.model.text.update(vocabulary=64, width=64, layers=1, heads=4)

@@ -33,7 +33,9 @@ def test_what_is_written_reads_back(read, tmp_path):
 def test_a_file_as_windows_tools_save_it(read):
     text = json.dumps({"v": record(st_frame=1.0, caption="é")}, indent=1, ensure_ascii=False)
     saved = read(text.replace("\n", "\r\n").encode("utf-8-sig"))["v"]
-    assert annotations.to_record(saved) == annotations.to_record(read({"v": record(caption="é")})["v"])
+    assert annotations.to_record(saved) == annotations.to_record(
+        read({"v": record(caption="é")})["v"]
+    )
 
 
 @pytest.mark.parametrize(

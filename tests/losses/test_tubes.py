@@ -24,7 +24,9 @@ def terms(predicted, truth, recipe="omnitube", **changes):
     )
     loss = dataclasses.replace(TubeLoss(**settings.load(recipe).loss), **changes)
     compiled = jax.jit(loss, static_argnums=3)
-    found = compiled(TubeOutputs(predicted, *zeros, None), targets, np.ones((1, frames), bool), match_on_host)
+    found = compiled(
+        TubeOutputs(predicted, *zeros, None), targets, np.ones((1, frames), bool), match_on_host
+    )
     return {name: float(value[0]) for name, value in found.items()}
 
 

@@ -31,7 +31,9 @@ def test_the_matcher_finds_the_cheapest_assignment_of_real_targets():
 def test_the_best_span_is_the_best_of_all_ordered_pairs(length, seed):
     logits = np.random.default_rng(seed).normal(size=(length, 3))
     pairs = itertools.combinations_with_replacement(range(length), 2)
-    best = max(pairs, key=lambda p: logits[p[0], 0] + logits[p[1], 1] + logits[p[0] : p[1] + 1, 2].sum())
+    best = max(
+        pairs, key=lambda p: logits[p[0], 0] + logits[p[1], 1] + logits[p[0] : p[1] + 1, 2].sum()
+    )
     assert linking.best_span(logits[:, :2], logits[:, 2]) == best
 
 

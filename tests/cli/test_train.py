@@ -1,0 +1,85 @@
+import json
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from omnistvg_jax import cli
+from omnistvg_jax.training import logs
+from tests import helpers
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+def test_a_run_learns_and_logs(run):
+    history = logs.read_history(run)
+    assert [row["step"] for row in history] == list(range(5, 41, 5))
+    assert history[-1]["loss"] < 0.9 * history[0]["loss"]
+    assert [row["step"] for row in history if "val/m_vIoU" in row] == [20, 40]
+    assert json.loads((run / "config.json").read_text())["train"]["batch_size"] == 3
+    assert any((run / "tensorboard").glob("events.*"))
+
+
+def test_a_killed_run_continues_to_the_same_result_without_tensorflow(run, shapes, tmp_path):
+    workdir = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("40", "eval"))
+    with (workdir / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4')
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    shutil.copy(ROOT / "train.py", tmp_path)
+    flags = helpers.train_command(shapes, workdir)[1:]
+    done = subprocess.run([sys.executable, tmp_path / "train.py", *flags], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert b"from step 20" in done.stderr and b"report.html" in done.stdout
+    losses = [[row["loss"] for row in logs.read_history(folder)] for folder in (run, workdir)]
+    assert losses[0] == losses[1]
+    predictions = [(folder / "eval/predictions.json").read_text() for folder in (run, workdir)]
+    assert predictions[0] == predictions[1]
+
+
+def test_another_config_cannot_continue_a_run(run, shapes, capsys):
+    before = (run / "config.json").read_text()
+    assert cli.main([*helpers.train_command(shapes, run), "--config.seed=1"]) == 1
+    assert "seed: 0 there, 1 now" in capsys.readouterr().err
+    assert (run / "config.json").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--config=omnitube"], "omnitube:demo"),
+        (["--config=omnitube:smal"], "did you mean 'small'"),
+        (["--config=omnitube:demo", "--config.train.step=1"], "did you mean 'train.steps'"),
+        (["--config=omnitube:demo", "--config.train.batch_size=0"], "from 1 to"),
+        (["--config=omnitube", "--config.data.source={shapes}"], "weights.pretrained=false"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(
+    flags, message, shapes, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["train", *(flag.format(shapes=shapes) for flag in flags)]) == 1
+    assert message in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_papers_model_trains_on_real_video(shared, tmp_path):
+    fields = {
+        "data.source": shared / "data/real_tubes",
+        "data.max_frames": 2,
+        "augment.temporal_crop": 0,
+        "weights.pretrained": False,
+        "train.batch_size": 2,
+        "train.steps": 2,
+        "train.log_every": 1,
+    }
+    flags = [f"--config.{name}={value}" for name, value in fields.items()]
+    assert cli.main(["train", "--config=omnitube", f"--workdir={tmp_path}", *flags]) == 0
+    shutil.rmtree(tmp_path / "checkpoints")  # Three gigabytes.
+    last = logs.read_history(tmp_path)[-1]
+    norms = {n.removeprefix("gradient_norm/"): v for n, v in last.items() if "gradient_norm" in n}
+    assert np.isfinite(last["loss"]) and min(norms.values()) > 0
+    assert {"appearance", "text", "encoder", "spatial_decoder", "temporal_decoder"} < norms.keys()
+    assert "motion" not in norms

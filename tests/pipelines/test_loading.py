@@ -1,0 +1,45 @@
+import collections
+
+import chex
+import numpy as np
+
+from omnistvg_jax.pipelines import sources
+from omnistvg_jax.pipelines.loader import Loader
+from omnistvg_jax.pipelines.schedule import Schedule
+from omnistvg_jax.tasks.tubes.task import TubeTask
+
+
+def schedule(lengths, batch_size, seed=0):
+    summaries = [{"key": n, "length": int(length)} for n, length in enumerate(lengths)]
+    return Schedule(
+        summaries,
+        lambda s, _: slice(0, s["length"]),
+        batch_size=batch_size,
+        num_buckets=6,
+        seed=seed,
+    )
+
+
+def test_every_video_is_seen_equally_often_in_full_batches():
+    steps = [schedule(range(2, 12), 4).step(step) for step in range(10)]
+    seen = collections.Counter(slot.summary["key"] for slots, _ in steps for slot in slots)
+    assert seen == dict.fromkeys(range(10), 4)
+    assert all(slot.length <= frames for slots, frames in steps for slot in slots)
+
+
+def test_the_seed_changes_the_order():
+    assert schedule([5] * 50, 8, seed=0).step(0) != schedule([5] * 50, 8, seed=1).step(0)
+
+
+def test_batches_depend_on_the_step_alone_and_spare_rows_are_masked(config):
+    config.augment.update(min_crop=0.7, temporal_crop=0.5)
+    split = sources.open_split(config.data, "train")
+    task = TubeTask(config, TubeTask.fit_assets(config, split))
+    whole = list(Loader(task, split, config).batches(0, 6, rows=4))
+    chex.assert_trees_all_equal(list(Loader(task, split, config).batches(4, 6, rows=4)), whole[4:])
+    assert len({batch.inputs.view.tobytes() for batch in whole}) == 6
+    for batch in whole:
+        assert batch.mask.tolist() == batch.inputs.frame_mask.any(1).tolist() == [1, 1, 1, 0]
+        frames = np.arange(batch.inputs.frame_mask.shape[1])
+        first, last = batch.targets.span[:3].T[..., None]
+        assert (batch.targets.box_mask[:3, :, 0] == (frames >= first) & (frames <= last)).all()

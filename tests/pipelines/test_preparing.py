@@ -1,0 +1,107 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from omnistvg_jax import annotations
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.media import video
+from omnistvg_jax.pipelines import sources
+from tests import helpers
+
+
+@pytest.fixture
+def source(shapes, config, tmp_path):
+    config.data.source = str(shutil.copytree(shapes, tmp_path / "copy"))
+    config.data.prepared_dir = str(tmp_path / "prepared")
+    return tmp_path / "copy"
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The names of the videos decoded so far."""
+    names, read = [], video.read_frames
+
+    def counting(path, *args):
+        names.append(path.name)
+        return read(path, *args)
+
+    monkeypatch.setattr(video, "read_frames", counting)
+    return names
+
+
+def test_records_hold_the_annotated_boxes_at_the_sampled_frames(config, shapes):
+    split = sources.open_split(config.data, "train")
+    truths = annotations.read_groundings(shapes / "annos/train.json")
+    assert split.keys == list(truths)
+    for summary in split.summaries:
+        record, truth = split.read(summary), truths[summary["key"]]
+        frame_ids = record["frame_ids"]
+        inside = (frame_ids >= truth.start) & (frame_ids < truth.end)
+        assert len(record["frames"]) == len(frame_ids) == summary["length"]
+        assert (record["box_mask"] == inside[:, None]).all()
+        xyxy = truth.tubes[-1].boxes_xyxy[frame_ids[inside] - truth.start] / truth.width
+        np.testing.assert_allclose(
+            record["boxes_cxcywh"][inside, -1, 2:], xyxy[:, 2:] - xyxy[:, :2]
+        )
+
+
+def test_videos_are_decoded_once_and_changes_are_noticed(config, source, decoded):
+    def first():
+        split = sources.open_split(config.data, "train")
+        return split.read(split.summaries[0])
+
+    before = first()
+    assert first()["frames"][0] == before["frames"][0]
+    assert len(decoded) == 8
+    helpers.edit_json(
+        source / "annos/train.json", lambda a: a["train-00000.mp4"].update(caption="x")
+    )
+    assert first()["caption"] == b"x"
+    shutil.copy(source / "videos/train-00001.mp4", source / "videos/train-00000.mp4")
+    assert first()["frames"][0] != before["frames"][0]
+    config.data.fps = 4.0
+    assert len(first()["frames"]) > len(before["frames"])
+
+
+def test_preparing_continues_after_an_interruption(config, source, decoded, monkeypatch):
+    read = video.read_frames
+
+    def interrupted(path, *args):
+        if path.name >= "train-00005":
+            raise KeyboardInterrupt
+        return read(path, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(video, "read_frames", interrupted)
+        sources.open_split(config.data, "train")
+    assert len(sources.open_split(config.data, "train").summaries) == 8
+    assert sorted(decoded) == [f"train-0000{n}.mp4" for n in range(8)]
+
+
+def test_unusable_records_are_skipped_with_their_reasons(config, source):
+    (source / "videos/train-00001.mp4").unlink()
+    (source / "videos/train-00002.mp4").write_text("not a video")
+    helpers.edit_json(
+        source / "annos/train.json", lambda a: a["train-00003.mp4"].update(caption="")
+    )
+    split = sources.open_split(config.data, "train")
+    assert len(split.summaries) == 5 and len(split.keys) == 8
+    for reason, word in zip(split.skipped.values(), ("missing", "be read", "empty"), strict=True):
+        assert word in reason
+
+
+def test_a_split_without_videos_is_refused(config, source):
+    shutil.rmtree(source / "videos")
+    with pytest.raises(UserError, match=r"no usable record.*missing"):
+        sources.open_split(config.data, "train")
+
+
+def test_validation_videos_are_held_out_whatever_the_files_order(config, source):
+    config.data.val_fraction = 0.25
+    train, val = (sources.open_split(config.data, name).keys for name in ("train", "val"))
+    assert len(val) == 2 and len({*train, *val}) == len(train) + 2 == 8
+    path = source / "annos/train.json"
+    path.write_text(json.dumps(dict(reversed(json.loads(path.read_text()).items()))))
+    assert sources.open_split(config.data, "val").keys == val[::-1]

@@ -1,0 +1,53 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from omnistvg_jax import settings
+from omnistvg_jax.training.optimizer import Optimizer
+
+torch = pytest.importorskip("torch")
+
+
+def optimizer(variant="paper", batch_size=32):
+    return Optimizer(settings.load(f"omnitube:{variant}").optimizer, 900, batch_size)
+
+
+@pytest.mark.parametrize(
+    ("part", "rates"),
+    [
+        ("encoder", {0: 1e-4, 499: 1e-4, 500: 1e-5}),
+        ("appearance", {0: 1e-5, 899: 1e-6}),
+        ("text", {0: 1e-6, 9: 1e-5, 603: 1e-5 / 3}),
+    ],
+)
+def test_each_part_follows_its_schedule(part, rates):
+    assert {n: float(optimizer().rate(part, jnp.int32(n))) for n in rates} == pytest.approx(rates)
+
+
+def test_updates_are_those_of_pytorchs_adamw_with_clipping():
+    ours, rng = optimizer("release"), np.random.default_rng(0)
+    ours.settings.weight_decay = 0.5
+    rates = {"encoder/w": 1e-4, "appearance/w": 2e-5}
+    params = {path: 0.01 * rng.normal(size=5).astype(np.float32) for path in rates}
+    moments = ({path: np.zeros(5, np.float32) for path in rates},) * 2
+    tensors = {path: torch.tensor(value, requires_grad=True) for path, value in params.items()}
+    groups = [{"params": [tensors[path]], "lr": rate} for path, rate in rates.items()]
+    theirs = torch.optim.AdamW(groups, weight_decay=0.5)
+    for step, scale in enumerate((1, 0.01, 100)):
+        gradients = {path: scale * rng.normal(size=5).astype(np.float32) for path in rates}
+        params, moments = ours.update(params, gradients, moments, jnp.int32(step))
+        for path, tensor in tensors.items():
+            tensor.grad = torch.tensor(gradients[path])
+        torch.nn.utils.clip_grad_norm_(tensors.values(), 0.1)
+        theirs.step()
+    for path, tensor in tensors.items():
+        np.testing.assert_allclose(params[path], tensor.detach(), atol=1e-8)
+
+
+def test_the_average_spans_the_same_videos_at_any_batch_size():
+    def kept(batch_size, step):
+        return float(optimizer(batch_size=batch_size).average(1.0, 0.0, jnp.int32(step)))
+
+    assert kept(32, 0) == pytest.approx(0.1)
+    assert kept(32, 10**6) == pytest.approx(0.9998)
+    assert kept(64, 10**6) == pytest.approx(0.9998**2)

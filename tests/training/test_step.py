@@ -1,0 +1,47 @@
+import jax
+import numpy as np
+import pytest
+
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.ops import matching
+from omnistvg_jax.structs import pad
+from omnistvg_jax.tasks.tubes.task import TubeTask
+from omnistvg_jax.training import state as states
+from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.parallel import Devices
+from tests import helpers
+
+
+def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch):
+    config = helpers.tiny_config()
+    task, calls, solve = TubeTask(config, {}), [], matching._solve
+    monkeypatch.setattr(matching, "_solve", lambda *a: calls.append(len(a[0])) or solve(*a))
+    trained, frozen = map(helpers.noise_like, states.shapes(task, config))
+    batch = task.random_batch(np.random.default_rng(0), 3, 4)
+
+    def step(devices):
+        train = devices.compile_training(task, Optimizer(config.optimizer, 10, 3), seed=0)
+        rows = jax.tree.map(lambda leaf: pad(leaf, devices.rows(3)), batch)
+        return jax.device_get(train(states.start(trained), frozen, rows))
+
+    alone, alone_scalars = step(Devices(jax.devices()[:1]))
+    shared, shared_scalars = step(Devices())
+    assert calls == [3, 2, 2]  # One call for each shard, with that shard's videos.
+    assert shared_scalars == pytest.approx(alone_scalars, rel=1e-3)
+    for path, gradient in alone.moments[0].items():
+        np.testing.assert_allclose(shared.moments[0][path], gradient, atol=1e-5, err_msg=path)
+
+
+def test_frozen_parameters_have_no_optimiser_state():
+    config = helpers.tiny_config(optimizer__frozen=("text/*",))
+    trained, frozen = states.shapes(TubeTask(config, {}), config)
+    state = jax.eval_shape(states.start, trained)
+    assert "text/words/embedding" in frozen and "appearance/stem/norm/mean" in frozen
+    assert "appearance/stem/kernel" in trained
+    assert not frozen.keys() & {*state.params, *state.ema, *state.moments[0], *state.moments[1]}
+
+
+def test_a_frozen_pattern_that_matches_nothing_is_refused():
+    config = helpers.tiny_config(optimizer__frozen=("roberta/*",))
+    with pytest.raises(UserError, match="matches no parameter"):
+        states.shapes(TubeTask(config, {}), config)
