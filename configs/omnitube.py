@@ -39,6 +39,8 @@ def paper() -> ConfigDict:
             "augment": {"flip": 0.5, "min_crop": 0.7, "temporal_crop": 0.5},
             "model": {
                 "dtype": "auto",
+                "fused_attention": True,
+                "remat": False,
                 "appearance": {"depths": (3, 4, 23, 3), "width": 64},
                 "use_motion": True,
                 "motion": {

@@ -23,8 +23,7 @@ def matches(path: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)
 
 
-@struct.dataclass
-class Batch:
+class Batch(struct.PyTreeNode):
     """What a training step reads. Inference is given `inputs` alone."""
 
     inputs: Any
@@ -32,8 +31,7 @@ class Batch:
     mask: Array  # [B]
 
 
-@struct.dataclass
-class TubeInputs:
+class TubeInputs(struct.PyTreeNode):
     frames: Array  # [B, T, H, W, 3] uint8 RGB
     frame_mask: Array  # [B, T]
     tokens: Array  # [B, L] int32
@@ -41,24 +39,21 @@ class TubeInputs:
     view: Array | None = None  # [B, 4] training's crop and flip; see preprocessing/augment.py
 
 
-@struct.dataclass
-class TubeTargets:
+class TubeTargets(struct.PyTreeNode):
     boxes_cxcywh: Array  # [B, T, N, 4] fractions of the frame
     box_mask: Array  # [B, T, N]
     classes: Array  # [B, N] word position or category
     span: Array  # [B, 2] first and last sampled frame of the event, both included
 
 
-@struct.dataclass
-class Proposals:
+class Proposals(struct.PyTreeNode):
     """What each cell of the appearance map offers as an anchor."""
 
     logits: Array  # [B, T, h, w] "the centre of a named object is here"
     boxes_cxcywh: Array  # [B, T, h, w, 4]
 
 
-@struct.dataclass
-class TubeOutputs:
+class TubeOutputs(struct.PyTreeNode):
     """Float32 predictions of every decoder layer."""
 
     boxes_cxcywh: Array  # [B, K, T, Q, 4]

@@ -74,6 +74,7 @@ class ResNet(nn.Module):
     depths: Sequence[int]
     width: int = 64
     dtype: jax.typing.DTypeLike = jnp.float32
+    remat: bool = False
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
@@ -82,11 +83,13 @@ class ResNet(nn.Module):
         x = nn.max_pool(nn.relu(x), (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         # Frozen norms cannot adapt, so random weights need damped branches to stay in range.
         residual_scale = sum(self.depths) ** -0.5
+        block_type = nn.remat(Bottleneck) if self.remat else Bottleneck
         for stage, depth in enumerate(self.depths):
             for block in range(depth):
                 stride = 2 if stage > 0 and block == 0 else 1
                 name = f"stage{stage + 1}_{block}"
-                x = Bottleneck(self.width << stage, stride, residual_scale, self.dtype, name=name)(
-                    x
+                layer = block_type(
+                    self.width << stage, stride, residual_scale, self.dtype, name=name
                 )
+                x = layer(x)
         return x

@@ -47,12 +47,12 @@ def _relative_index(window: Sequence[int]) -> np.ndarray:
 def _regions(frame_mask: jax.Array, shape: Sequence[int], shift: Sequence[int]) -> jax.Array:
     """Labels tokens, [B, T, H, W, 1], so that only those with one label may attend each other.
 
-    A label tells along which axes the cyclic shift wraps the token around. Padding gets -1.
+    A label tells along which axes the cyclic shift wraps the token around. Padding gets 8.
     """
     t, h, w = (np.arange(size) < by for size, by in zip(shape[1:4], shift, strict=True))
     labels = 4 * t[:, None, None] + 2 * jnp.asarray(h)[:, None] + w
     real = jnp.pad(frame_mask, [(0, 0), (0, shape[1] - frame_mask.shape[1])])
-    return jnp.where(real[:, :, None, None], labels, -1)[..., None]
+    return jnp.where(real[:, :, None, None], labels, 8)[..., None]
 
 
 class SwinBlock(nn.Module):
@@ -60,6 +60,7 @@ class SwinBlock(nn.Module):
     window: Sequence[int]
     shifted: bool
     dtype: jax.typing.DTypeLike
+    fused: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, frame_mask: jax.Array) -> jax.Array:
@@ -84,9 +85,10 @@ class SwinBlock(nn.Module):
         # For a shrunken window the reference takes the corner of the full index, and so do we.
         count = math.prod(window)
         bias = table.T[:, _relative_index(self.window)[:count, :count]]
-        mask = (regions == regions.swapaxes(-1, -2))[:, :, None]
-        attention = Attention(BlockSpec(width, self.heads, 0, dtype=self.dtype), name="attention")
-        y = _from_windows(attention(tokens, tokens, tokens, mask=mask, bias=bias), window, x.shape)
+        spec = BlockSpec(width, self.heads, 0, dtype=self.dtype, fused=self.fused)
+        attention = Attention(spec, name="attention")
+        y = attention(tokens, tokens, tokens, bias=bias, groups=regions[..., 0])
+        y = _from_windows(y, window, x.shape)
         return jnp.roll(y, shift.tolist(), _AXES)[:, :frames, :rows, :columns]
 
 
@@ -112,6 +114,8 @@ class VideoSwin(nn.Module):
     window: Sequence[int] = (8, 7, 7)
     patch: int = 4
     dtype: jax.typing.DTypeLike = jnp.float32
+    fused: bool = False
+    remat: bool = False
 
     @nn.compact
     def __call__(self, video: jax.Array, frame_mask: jax.Array) -> jax.Array:
@@ -119,12 +123,13 @@ class VideoSwin(nn.Module):
         patch = self.patch, self.patch
         embed = nn.Conv(self.width, patch, patch, "VALID", dtype=self.dtype, name="patches")
         x = layer_norm(self.dtype, "patch_norm")(embed(_pad_to_multiple(video, (1, *patch))))
+        block_type = nn.remat(SwinBlock) if self.remat else SwinBlock
         for stage, (depth, heads) in enumerate(zip(self.depths, self.heads, strict=True)):
             if stage > 0:
                 x = PatchMerging(self.dtype, name=f"merge{stage - 1}")(x)
             for block in range(depth):
                 name = f"stage{stage}_{block}"
-                x = SwinBlock(heads, self.window, block % 2 == 1, self.dtype, name=name)(
-                    x, frame_mask
-                )
+                shifted = block % 2 == 1
+                layer = block_type(heads, self.window, shifted, self.dtype, self.fused, name=name)
+                x = layer(x, frame_mask)
         return x

@@ -84,6 +84,19 @@ def _parser() -> argparse.ArgumentParser:
     prepare = configured("prepare", "Decode the videos ahead of training.")
     prepare.add_argument("--split", help="default: every split of the source")
 
+    bench = configured("bench", "Measure speed and memory, on random data and weights.")
+    bench.add_argument("--frames", type=_whole(1, 4096), default=64, help="default: 64")
+    bench.add_argument(
+        "--batch", type=_whole(1, 4096), default=1, help="videos on each device; default: 1"
+    )
+    bench.add_argument("--repeats", type=_whole(1, 10_000), default=5, help="default: 5")
+    bench.add_argument("--parts", action="store_true", help="split the training step by part")
+    bench.add_argument("--trace", type=_path, metavar="DIR", help="keep a profiler trace there")
+    bench.add_argument(
+        "--pipeline", action="store_true", help="time the loader on the config's data instead"
+    )
+    bench.add_argument("--json", action="store_true", help="print JSON")
+
     score = command("score", "Score predictions against annotations.")
     score.add_argument("annotations", type=_path)
     score.add_argument("predictions", type=_path)

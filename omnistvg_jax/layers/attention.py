@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 # Finite, so that a row with no real key (a padded video) gives no NaN.
 MASKED_LOGIT = -1e9
+_MOST_GROUPS = 16
+_FEWEST_FUSED_QUERIES = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,7 @@ class BlockSpec:
     dropout: float = 0.0
     activation: Callable[[jax.Array], jax.Array] = nn.relu
     dtype: jax.typing.DTypeLike = jnp.float32
+    fused: bool = False  # Use cuDNN's kernel wherever it fits.
 
 
 def layer_norm(dtype: jax.typing.DTypeLike, name: str) -> nn.LayerNorm:
@@ -43,27 +46,89 @@ class Attention(nn.Module):
         *,
         mask: jax.Array | None = None,
         bias: jax.Array | None = None,
+        groups: jax.Array | None = None,
         train: bool = False,
     ) -> jax.Array:
-        """Takes [..., Q, D] and twice [..., S, D]; mask and bias broadcast to [..., heads, Q, S]."""
+        """Maps a query [..., Q, D] and a key and value [..., S, D] to [..., Q, D].
+
+        Args:
+            mask: broadcasts to [..., 1, Q, S].
+            bias: [heads, Q, S].
+            groups: [..., S] labels below 16, for self-attention among tokens of one label.
+        """
         spec = self.spec
         dense = functools.partial(nn.Dense, spec.width, dtype=spec.dtype)
 
         def heads(x: jax.Array, name: str) -> jax.Array:
-            return dense(name=name)(x).reshape(*x.shape[:-1], spec.heads, -1).swapaxes(-2, -3)
+            return dense(name=name)(x).reshape(*x.shape[:-1], spec.heads, -1)
 
-        scaled = heads(query, "query") * (spec.width // spec.heads) ** -0.5
-        logits = jnp.einsum(
-            "...qd,...sd->...qs", scaled, heads(key, "key"), preferred_element_type=jnp.float32
-        )
-        if bias is not None:
-            logits += bias
-        if mask is not None:
-            logits += jnp.where(mask, 0.0, MASKED_LOGIT)
-        weights = nn.softmax(logits).astype(spec.dtype)
-        weights = nn.Dropout(spec.dropout, deterministic=not train)(weights)
-        mixed = (weights @ heads(value, "value")).swapaxes(-2, -3)
+        depth, queries, keys = spec.width // spec.heads, query.shape[-2], key.shape[-2]
+        split = heads(query, "query") * depth**-0.5, heads(key, "key"), heads(value, "value")
+        fits = depth % 8 == queries % 2 == keys % 2 == 0 and depth + _MOST_GROUPS <= 128
+        # JAX offers the kernel without dropout only.
+        if (
+            spec.fused
+            and fits
+            and queries >= _FEWEST_FUSED_QUERIES
+            and not (train and spec.dropout)
+        ):
+            mixed = _fused_attention(*split, mask, bias, groups)
+        else:
+            dropout = nn.Dropout(spec.dropout, deterministic=not train)
+            mixed = _plain_attention(*split, mask, bias, groups, dropout)
         return dense(name="output")(mixed.reshape(*query.shape[:-1], spec.width))
+
+
+def _plain_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None,
+    bias: jax.Array | None,
+    groups: jax.Array | None,
+    dropout: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))
+    logits = jnp.einsum("...qd,...sd->...qs", query, key, preferred_element_type=jnp.float32)
+    if bias is not None:
+        logits += bias
+    if mask is not None:
+        logits += jnp.where(mask, 0.0, MASKED_LOGIT)
+    if groups is not None:
+        together = groups[..., None, :, None] == groups[..., None, None, :]
+        logits += jnp.where(together, 0.0, MASKED_LOGIT)
+    return (dropout(nn.softmax(logits).astype(value.dtype)) @ value).swapaxes(-2, -3)
+
+
+def _fused_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None,
+    bias: jax.Array | None,
+    groups: jax.Array | None,
+) -> jax.Array:
+    *leading, queries, heads, depth = query.shape
+    if groups is not None:
+        # As a mask, the groups would make cuDNN's bias as large as all the logits. As more
+        # channels, they raise each logit within a group by 256, which leaves the others no weight.
+        code = 16 * jax.nn.one_hot(groups[..., None], _MOST_GROUPS, dtype=query.dtype)
+        code = jnp.broadcast_to(code, (*leading, queries, heads, _MOST_GROUPS))
+        query, key, value = (jnp.concatenate([x, code], -1) for x in (query, key, value))
+    if mask is not None:
+        mask = jax.lax.collapse(
+            jnp.broadcast_to(mask, (*leading, 1, queries, key.shape[-3])), 0, -3
+        )
+    mixed = jax.nn.dot_product_attention(
+        jax.lax.collapse(query, 0, -3),
+        jax.lax.collapse(key, 0, -3),
+        jax.lax.collapse(value, 0, -3),
+        bias=None if bias is None else bias[None].astype(query.dtype),
+        mask=mask,
+        scale=1.0,
+        implementation="cudnn",
+    )
+    return mixed.reshape(query.shape)[..., :depth]
 
 
 class AttentionBlock(nn.Module):

@@ -18,5 +18,5 @@ def decode(jpegs: Sequence[bytes], length: int) -> np.ndarray:
     width, height = Image.open(io.BytesIO(jpegs[0])).size
     frames = np.zeros((length, height, width, 3), np.uint8)
     for index, jpeg in enumerate(jpegs):
-        frames[index] = Image.open(io.BytesIO(jpeg))
+        frames[index] = np.asarray(Image.open(io.BytesIO(jpeg)))
     return frames

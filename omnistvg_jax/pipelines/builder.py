@@ -46,7 +46,7 @@ def locked(folder: pathlib.Path) -> filelock.BaseFileLock:
     return filelock.FileLock(f"{folder}.lock")
 
 
-class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Builds one split. The TFDS config is named after the source, so a change makes a new one."""
 
     def __init__(self, settings: ConfigDict, split: str) -> None:

@@ -49,6 +49,12 @@ class Schedule:
         slots = self._pool(pool)[index]
         return slots, self._bucket(slots[-1])
 
+    def padding_share(self) -> float:
+        """Returns the share of the first epoch's frames that are padding."""
+        steps = [self.step(step) for step in range(-(-len(self._summaries) // self.batch_size))]
+        real = sum(slot.length for slots, _ in steps for slot in slots)
+        return 1 - real / (self.batch_size * sum(frames for _, frames in steps))
+
     def _bucket(self, slot: Slot) -> int:
         return buckets.fit(slot.length, self.buckets)
 

@@ -23,8 +23,8 @@ from omnistvg_jax.media import video
 VERSION = 1
 _SIZE = 128
 _FPS = 8
-# ImageNet's mean, which the model normalises to zero. With frozen batch norm and random weights,
-# any other background adds an offset to all features that slows learning several times.
+# ImageNet's mean, which the model normalises to zero. Any other background would add an offset to
+# all features, which frozen batch norm with random weights cannot remove.
 _BACKGROUND = (124, 116, 104)
 _COLOURS = {
     "red": (230, 50, 50),

@@ -64,6 +64,9 @@ class Task(Protocol):
     def random_batch(self, rng: np.random.Generator, videos: int, frames: int) -> Batch:
         """Returns a training batch of noise."""
 
+    def random_inputs(self, rng: np.random.Generator, videos: int, frames: int) -> Any:
+        """Returns inference's inputs, of noise."""
+
     def token_length(self, summaries: Sequence[Summary]) -> int:
         """Returns the length to which these sentences are padded, or refuses one as too long."""
 

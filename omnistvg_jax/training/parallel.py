@@ -1,7 +1,7 @@
 """Data parallelism: parameters on every device, and each batch shared among them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -42,7 +42,7 @@ class Devices:
             donate_argnums=0,
         )
 
-    def compile_inference(self, task: Task) -> Callable[..., Any]:
+    def compile_inference(self, task: Task) -> Any:
         """Returns `infer(params, inputs)`."""
         shardings = self.replicated, self.by_video
         return jax.jit(task.infer, in_shardings=shardings, out_shardings=self.by_video)

@@ -10,8 +10,7 @@ from omnistvg_jax.structs import Params, matches
 from omnistvg_jax.tasks.base import Task
 
 
-@struct.dataclass
-class TrainState:
+class TrainState(struct.PyTreeNode):
     """Holds the trained parameters only. The frozen ones travel beside it."""
 
     step: jax.Array

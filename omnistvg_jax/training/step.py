@@ -33,8 +33,9 @@ def train_step(
         return jnp.stack(list(means.values())).sum(), means
 
     (loss, scalars), gradients = jax.value_and_grad(objective, has_aux=True)(state.params)
-    params, moments = optimizer.update(state.params, gradients, state.moments, state.step)
-    ema = optimizer.average(state.ema, params, state.step)
+    with jax.named_scope("optimizer"):
+        params, moments = optimizer.update(state.params, gradients, state.moments, state.step)
+        ema = optimizer.average(state.ema, params, state.step)
 
     by_part = collections.defaultdict(list)
     for path, gradient in gradients.items():

@@ -9,12 +9,12 @@ from omnistvg_jax import settings
 from omnistvg_jax.losses import spans
 from omnistvg_jax.losses.tubes import TubeLoss
 from omnistvg_jax.ops.matching import match_on_host
-from omnistvg_jax.structs import TubeOutputs, TubeTargets
+from omnistvg_jax.structs import Proposals, TubeOutputs, TubeTargets
 
 LEFT, RIGHT, SMALL = [0.25, 0.5, 0.2, 0.4], [0.75, 0.5, 0.2, 0.4], [0.25, 0.5, 0.2, 0.2]
 
 
-def terms(predicted, truth, recipe="omnitube", **changes):
+def terms(predicted, truth, recipe="omnitube", proposals=None, **changes):
     """One video and layer: boxes [T, Q, 4] against [T, N, 4], with all logits zero."""
     predicted, truth = np.float32(predicted)[None, None], np.float32(truth)[None]
     frames, queries = predicted.shape[2:4]
@@ -25,7 +25,10 @@ def terms(predicted, truth, recipe="omnitube", **changes):
     loss = dataclasses.replace(TubeLoss(**settings.load(recipe).loss), **changes)
     compiled = jax.jit(loss, static_argnums=3)
     found = compiled(
-        TubeOutputs(predicted, *zeros, None), targets, np.ones((1, frames), bool), match_on_host
+        TubeOutputs(predicted, *zeros, proposals),
+        targets,
+        np.ones((1, frames), bool),
+        match_on_host,
     )
     return {name: float(value[0]) for name, value in found.items()}
 
@@ -67,3 +70,12 @@ def test_the_boundary_loss_is_the_divergence_from_a_gaussian(reverse):
     mask = np.arange(7)[None] < 5
     found = spans.boundary_loss(logits, np.array([[1, 3]]), mask, sigma=2, reverse=reverse)
     assert found[0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_cell_nearest_an_objects_centre_is_taught_to_propose_it():
+    logits, boxes = np.full((1, 1, 2, 4), -30, np.float32), np.tile(RIGHT, (1, 1, 2, 4, 1))
+    missed = terms([[LEFT]], [[LEFT]], proposals=Proposals(logits, boxes))
+    logits[0, 0, 1, 1], boxes[0, 0, 1, 1] = 30, SMALL  # The cell at x 0.25, y 0.5.
+    found = terms([[LEFT]], [[LEFT]], proposals=Proposals(logits, boxes))
+    assert (missed["cell"], found["cell"]) == pytest.approx((2 * 30, 0), abs=1e-4)
+    assert found["cell_box"] == pytest.approx(6 * 0.5 + 10 * 0.15)

@@ -104,3 +104,18 @@ def test_a_text_anchor_follows_one_object_however_the_cells_are_ranked():
     centres = rng.random((4, 2))[ranks] + 0.01 * np.arange(6)[:, None, None]
     order = jax.jit(queries.follow_over_time)(centres[None], np.eye(4)[ranks][None])[0]
     np.testing.assert_array_equal(np.take_along_axis(ranks, order, 1), np.tile(ranks[0], (6, 1)))
+
+
+def test_rematerialisation_changes_no_gradient():
+    gradients = []
+    for remat in (False, True):
+        task, shapes = build(helpers.tiny_config(model__remat=remat, model__dropout=0.1))
+        batch = task.random_batch(np.random.default_rng(0), 1, 2)
+
+        def loss(params, task=task, batch=batch):
+            return sum(task.loss(params, batch, jax.random.key(0), match_on_host).values())[0]
+
+        traced = jax.jit(jax.grad(loss)).trace(params := helpers.noise_like(shapes))
+        assert ("optimization_barrier" in traced.lower().as_text()) == remat
+        gradients.append(traced.lower().compile()(params))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-3), *gradients)

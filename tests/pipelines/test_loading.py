@@ -2,6 +2,7 @@ import collections
 
 import chex
 import numpy as np
+import pytest
 
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.loader import Loader
@@ -43,3 +44,12 @@ def test_batches_depend_on_the_step_alone_and_spare_rows_are_masked(config):
         frames = np.arange(batch.inputs.frame_mask.shape[1])
         first, last = batch.targets.span[:3].T[..., None]
         assert (batch.targets.box_mask[:3, :, 0] == (frames >= first) & (frames <= last)).all()
+
+
+@pytest.mark.parametrize("batch_size", [1, 32])
+def test_six_shapes_waste_under_15_percent_of_frames_at_lengths_like_bostvgs(batch_size):
+    lengths = np.random.default_rng(0).gamma(2.5, 30, 8106).clip(4, 200).astype(int)
+    assert round(lengths.mean()) == 73
+    planned = schedule(lengths, batch_size)
+    assert len(planned.buckets) == 6
+    assert 0 < planned.padding_share() < 0.15

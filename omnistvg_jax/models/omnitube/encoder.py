@@ -10,8 +10,7 @@ from omnistvg_jax.layers import positions
 from omnistvg_jax.layers.attention import BlockSpec, EncoderLayer
 
 
-@struct.dataclass
-class Tokens:
+class Tokens(struct.PyTreeNode):
     """Some tokens of every frame."""
 
     features: jax.Array  # [B, T, S, D]
@@ -49,6 +48,7 @@ class MultimodalEncoder(nn.Module):
 
     spec: BlockSpec
     layers: int
+    remat: bool
 
     @nn.compact
     def __call__(self, modalities: dict[str, Tokens], *, train: bool) -> dict[str, Tokens]:
@@ -57,10 +57,13 @@ class MultimodalEncoder(nn.Module):
             kind = self.param(f"{name}_type", nn.initializers.normal(0.02), (self.spec.width,))
             typed.append(part.replace(features=part.features + kind.astype(self.spec.dtype)))
         tokens = join(*typed)
-        x = tokens.features
+
+        def encode(layer: EncoderLayer, x: jax.Array) -> jax.Array:
+            return layer(x, tokens.position, tokens.mask, train=train)
+
+        x, apply = tokens.features, nn.remat(encode) if self.remat else encode
         for index in range(self.layers):
-            layer = EncoderLayer(self.spec, name=f"layer_{index}")
-            x = layer(x, tokens.position, tokens.mask, train=train)
+            x = apply(EncoderLayer(self.spec, name=f"layer_{index}"), x)
         ends = np.cumsum([len(part.position) for part in typed])
         pieces = jnp.split(x, ends[:-1], axis=2)
         return {

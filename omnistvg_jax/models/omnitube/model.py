@@ -37,6 +37,7 @@ class OmniTube(nn.Module):
     spatial_temporal_attention: bool
     temporal_query_generation: bool
     temporal_attention: bool
+    remat: bool
 
     @nn.compact
     def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
@@ -45,9 +46,8 @@ class OmniTube(nn.Module):
         chex.assert_equal_shape([inputs.tokens, inputs.token_mask])
 
         modalities, grid = self._extract(inputs, train)
-        fused = encoder.MultimodalEncoder(self.spec, self.encoder_layers, name="encoder")(
-            modalities, train=train
-        )
+        fuse = encoder.MultimodalEncoder(self.spec, self.encoder_layers, self.remat, name="encoder")
+        fused = fuse(modalities, train=train)
         appearance, text = fused["appearance"], fused["text"]
         motion = fused.get("motion", appearance)
 

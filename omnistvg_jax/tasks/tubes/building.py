@@ -3,7 +3,6 @@
 import logging
 import pathlib
 
-import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
@@ -11,6 +10,7 @@ from omnistvg_jax.backbones.resnet import ResNet
 from omnistvg_jax.backbones.roberta import Roberta
 from omnistvg_jax.backbones.video_swin import VideoSwin
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.layers import precision
 from omnistvg_jax.layers.attention import BlockSpec
 from omnistvg_jax.models.omnitube.model import OmniTube
 from omnistvg_jax.structs import Params
@@ -27,13 +27,16 @@ _WHERE = {
 
 
 def build_model(model: ConfigDict, num_classes: int) -> OmniTube:
-    automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    dtype = jnp.dtype(automatic if model.dtype == "auto" else model.dtype)
+    dtype, remat = precision.choose(model.dtype), model.remat
+    fused = model.fused_attention and dtype == jnp.bfloat16 and precision.is_recent_nvidia()
+    motion = VideoSwin(**model.motion, dtype=dtype, fused=fused, remat=remat)
     return OmniTube(
-        appearance=ResNet(**model.appearance, dtype=dtype),
-        motion=VideoSwin(**model.motion, dtype=dtype) if model.use_motion else None,
+        appearance=ResNet(**model.appearance, dtype=dtype, remat=remat),
+        motion=motion if model.use_motion else None,
         text=Roberta(**model.text, dropout=model.dropout, dtype=dtype),
-        spec=BlockSpec(model.width, model.heads, model.feedforward, model.dropout, dtype=dtype),
+        spec=BlockSpec(
+            model.width, model.heads, model.feedforward, model.dropout, dtype=dtype, fused=fused
+        ),
         head_dropout=model.head_dropout if model.dropout else 0.0,
         encoder_layers=model.encoder_layers,
         decoder_layers=model.decoder_layers,
@@ -46,6 +49,7 @@ def build_model(model: ConfigDict, num_classes: int) -> OmniTube:
         spatial_temporal_attention=model.spatial_temporal_attention,
         temporal_query_generation=model.temporal_query_generation,
         temporal_attention=model.temporal_attention,
+        remat=remat,
     )
 
 

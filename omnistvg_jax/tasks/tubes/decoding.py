@@ -12,8 +12,7 @@ from omnistvg_jax.structs import Array
 from omnistvg_jax.tasks.tubes.classes import Classes, bare_words
 
 
-@struct.dataclass
-class FrameOutputs:
+class FrameOutputs(struct.PyTreeNode):
     """The last decoder layer's outputs for one video."""
 
     boxes_cxcywh: Array  # [T, Q, 4]
@@ -44,7 +43,9 @@ class Decoder:
                 seen = np.flatnonzero(absent < self.keep_threshold)
                 kept = slice(seen[0], seen[-1] + 1)
                 samples = frames[kept]
-                extent = linking.covered_frames(clip.frame_ids, *samples[[0, -1]], clip.num_frames)
+                extent = linking.covered_frames(
+                    clip.frame_ids, samples[0], samples[-1], clip.num_frames
+                )
                 cxcywh = outputs.boxes_cxcywh[samples, queries[kept]]
                 tube = Tube(
                     position_id=word + self.position_base,

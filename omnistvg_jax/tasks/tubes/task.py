@@ -3,7 +3,7 @@
 import logging
 import pathlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -28,8 +28,6 @@ _log = logging.getLogger(__name__)
 
 class TubeTask:
     constants: tuple[str, ...] = ("appearance/*/norm/*",)
-    check = staticmethod(rules.check)
-    locate_weights = staticmethod(building.locate_weights)
 
     def __init__(self, config: ConfigDict, assets: Assets) -> None:
         self._config = config
@@ -41,6 +39,14 @@ class TubeTask:
         self._examples = Examples(config, assets.get("tokenizer", ""))
         self._loss = TubeLoss(**config.loss)
         self.model = building.build_model(config.model, self._classes.count)
+
+    @staticmethod
+    def check(config: ConfigDict) -> None:
+        rules.check(config)
+
+    @staticmethod
+    def locate_weights(config: ConfigDict) -> dict[str, pathlib.Path]:
+        return building.locate_weights(config)
 
     @staticmethod
     def fit_assets(config: ConfigDict, train: Split) -> Assets:
@@ -72,7 +78,7 @@ class TubeTask:
         return assets
 
     def init(self, key: jax.Array) -> Params:
-        inputs = self.random_batch(np.random.default_rng(0), 1, 1).inputs
+        inputs = self.random_inputs(np.random.default_rng(0), 1, 1)
         shapes = jax.eval_shape(lambda: inputs)
         return traverse_util.flatten_dict(self.model.lazy_init(key, shapes)["params"], sep="/")
 
@@ -82,13 +88,15 @@ class TubeTask:
     def _apply(self, params: Params, inputs: TubeInputs, key: jax.Array | None) -> TubeOutputs:
         variables = {"params": traverse_util.unflatten_dict(params, sep="/")}
         rngs = None if key is None else {"dropout": key}
-        return self.model.apply(variables, inputs, train=key is not None, rngs=rngs)
+        outputs = self.model.apply(variables, inputs, train=key is not None, rngs=rngs)
+        return cast(TubeOutputs, outputs)
 
     def loss(
         self, params: Params, batch: Batch, key: jax.Array, matcher: Matcher
     ) -> dict[str, jax.Array]:
         outputs = self._apply(params, batch.inputs, key)
-        return self._loss(outputs, batch.targets, batch.inputs.frame_mask, matcher)
+        with jax.named_scope("loss"):
+            return self._loss(outputs, batch.targets, batch.inputs.frame_mask, matcher)
 
     def infer(self, params: Params, inputs: TubeInputs) -> decoding.FrameOutputs:
         outputs = self._apply(params, inputs, None)
@@ -102,6 +110,9 @@ class TubeTask:
 
     def random_batch(self, rng: np.random.Generator, videos: int, frames: int) -> Batch:
         return stack([self._examples.noise(rng, frames) for _ in range(videos)], videos)
+
+    def random_inputs(self, rng: np.random.Generator, videos: int, frames: int) -> TubeInputs:
+        return self.random_batch(rng, videos, frames).inputs.replace(view=None)
 
     def token_length(self, summaries: Sequence[Summary]) -> int:
         return self._examples.token_length(summaries)

@@ -1,0 +1,1 @@
+"""Speed and memory measurements. Only `pipeline` needs TFDS, Grain and PyAV."""

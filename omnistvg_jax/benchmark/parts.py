@@ -1,0 +1,58 @@
+"""Shares a step's arithmetic and its time among the parts of the model."""
+
+import collections
+import math
+import pathlib
+import re
+from collections.abc import Collection
+from typing import Any
+
+import jax
+from jax.extend import core
+
+_INSTRUCTION = re.compile(r'%?([\w.-]+) = .*op_name="([^"]*)"')
+
+
+def _part(scope: str, parts: Collection[str]) -> str:
+    """Finds the outermost part in a scope such as `transpose(jvp(OmniTube))/encoder/layer_0`."""
+    return next((word for word in re.findall(r"\w+", scope) if word in parts), "other")
+
+
+def flops(jaxpr: Any, parts: Collection[str], scope: str = "") -> collections.Counter[str]:
+    """Counts matrix products and convolutions only, as PyTorch's FLOP counter does."""
+    counts: collections.Counter[str] = collections.Counter()
+    for equation in jaxpr.eqns:
+        inner_scope = f"{scope}/{equation.source_info.name_stack}"
+        if terms := _terms_in_each_output(equation):
+            counts[_part(inner_scope, parts)] += round(2 * terms * equation.outvars[0].aval.size)
+        repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+        for inner in core.jaxprs_in_params(equation.params):
+            counts.update({k: repeats * n for k, n in flops(inner, parts, inner_scope).items()})
+    return counts
+
+
+def _terms_in_each_output(equation: Any) -> float:
+    name, params = equation.primitive.name, equation.params
+    if name == "dot_general":
+        (_, summed), _ = params["dimension_numbers"]
+        return math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
+    if name == "conv_general_dilated":
+        _, *summed = params["dimension_numbers"].rhs_spec
+        # A strided convolution's gradient spreads its input out with zeros, which are no work.
+        terms = math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
+        return terms / math.prod(params["lhs_dilation"])
+    return 0
+
+
+def time_shares(trace: pathlib.Path, program: str, parts: Collection[str]) -> dict[str, float]:
+    """Reads the newest profiler trace under `trace`; `program` is the traced step's HLO text."""
+    scopes = dict(_INSTRUCTION.findall(program))
+    profile = jax.profiler.ProfileData.from_file(str(max(trace.rglob("*.xplane.pb"))))
+    nanoseconds: dict[str, float] = collections.defaultdict(float)
+    for plane in profile.planes:
+        for line in plane.lines:
+            for event in line.events:
+                if instruction := dict(event.stats).get("hlo_op"):
+                    nanoseconds[_part(scopes.get(instruction, ""), parts)] += event.duration_ns
+    total = sum(nanoseconds.values())
+    return {part: value / total for part, value in nanoseconds.items()}

@@ -1,0 +1,52 @@
+"""No GPU is needed: XLA stands in for cuDNN's kernel, and the real call is only lowered."""
+
+import jax
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+from omnistvg_jax import settings, tasks
+from omnistvg_jax.layers import precision
+from omnistvg_jax.layers.attention import Attention, BlockSpec
+from omnistvg_jax.training import state as states
+from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.parallel import Devices
+from tests import helpers
+
+
+@pytest.mark.parametrize("restriction", ["mask", "groups"])
+def test_the_fused_kernel_is_asked_for_the_same_attention(restriction, monkeypatch):
+    rng, real, calls = np.random.default_rng(0), jax.nn.dot_product_attention, []
+
+    def stand_in(*arrays, implementation, **options):
+        calls.append(implementation)
+        return real(*arrays, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    x = rng.normal(size=(2, 3, 128, 16)).astype(np.float32)
+    options = {
+        "mask": {"mask": rng.random((2, 1, 1, 1, 128)) < 0.7},
+        "groups": {"groups": rng.integers(9, size=(2, 3, 128)), "bias": rng.random((2, 128, 128))},
+    }[restriction]
+    plain, fused = (Attention(BlockSpec(16, 2, 0, fused=on)) for on in (False, True))
+    variables = plain.init(jax.random.key(0), x, x, x)
+    expected = plain.apply(variables, x, x, x, **options)
+    assert helpers.relative_error(fused.apply(variables, x, x, x, **options), expected) < 1e-4
+    assert calls == ["cudnn"]
+
+
+def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
+    monkeypatch.setattr(precision, "is_recent_nvidia", lambda: True)
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    config, devices = settings.load("omnitube"), Devices()
+    task = tasks.for_config(config)(config, {})
+    trained, frozen = states.shapes(task, config)
+    batch = task.random_batch(np.random.default_rng(0), devices.count, 8)
+    step = devices.compile_training(task, Optimizer(config.optimizer, 10, 2), seed=0)
+    training = step.trace(jax.eval_shape(states.start, trained), frozen, batch)
+    inference = devices.compile_inference(task).trace(trained | frozen, batch.inputs)
+
+    for traced, kernels in [(training, 12), (inference, 12 + 6)]:  # Swin's blocks, the encoder's.
+        program = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert program.count("@CustomSPMDPartitioning") == kernels
+        assert "xbf16>" in program
