@@ -13,6 +13,7 @@ os.environ.update(
 )
 
 import hypothesis
+import jax
 import pytest
 
 from omnistvg_jax import cli, settings
@@ -25,8 +26,10 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_tfds_folder(tmp_path_factory):
+def private_folders(tmp_path_factory):
     os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = str(tmp_path_factory.mktemp("compiled"))
+    jax.config.update("jax_compilation_cache_dir", compiled)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from omnistvg_jax import settings, storage, tasks
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines import sources
-from omnistvg_jax.training import logs, state
+from omnistvg_jax.training import logs, runtime, state
 from omnistvg_jax.training.checkpoints import Checkpoints
 from omnistvg_jax.training.parallel import Devices
 from omnistvg_jax.training.predictor import Predictor
@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 
 
 def run(args: argparse.Namespace) -> None:
+    runtime.keep_compilations()
     workdir = Workdir(args.workdir)
     config = settings.override(workdir.read_config(), args.overrides)
     evaluate(workdir, config, args.split, as_published=args.as_published, swap=args.swap_sentences)

@@ -7,11 +7,13 @@ from omnistvg_jax import settings, tasks
 from omnistvg_jax.cli.eval import evaluate
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.loader import Loader
+from omnistvg_jax.training import runtime
 from omnistvg_jax.training.trainer import Trainer
 from omnistvg_jax.training.workdir import Workdir
 
 
 def run(args: argparse.Namespace) -> None:
+    runtime.keep_compilations()
     config = settings.override(settings.load(args.config), args.overrides)
     task_type = tasks.for_config(config)
     # Whatever can be refused is refused before the videos are decoded.

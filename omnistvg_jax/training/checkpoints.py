@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 from flax import traverse_util
 
 from omnistvg_jax import storage
@@ -55,13 +56,30 @@ class Checkpoints:
         storage.check_version(about["about"].get("format_version"), FORMAT_VERSION, where)
         targets = ocp.args.Composite(**{name: target(item) for name, item in expected.items()})
         try:
+            for name, item in expected.items():
+                _check_shapes(where / name, item)
             items = self._manager.restore(step, args=targets)
+        except UserError:
+            raise
         except ValueError as error:
-            raise UserError(
-                f"{where} is damaged, or does not fit the config: {str(error).splitlines()[0]}"
-            ) from error
+            raise UserError(f"{where} is damaged: {str(error).splitlines()[0]}") from error
         return {name: traverse_util.flatten_dict(items[name], sep="/") for name in expected}
 
     def close(self) -> None:
         """Waits for the last save."""
         self._manager.close()
+
+
+def _check_shapes(item: pathlib.Path, expected: Params) -> None:
+    """Orbax would find a misfit only while reading, and leave its other reads to fail loudly."""
+    stored = ocp.StandardCheckpointHandler().metadata(epath.Path(item.absolute())).tree
+    found, wanted = (
+        {path: tuple(value.shape) for path, value in params.items()}
+        for params in (traverse_util.flatten_dict(stored, sep="/"), expected)
+    )
+    for path in sorted(found.keys() | wanted.keys()):
+        if found.get(path) != wanted.get(path):
+            raise UserError(
+                f"{item} does not fit the config: {path} is {found.get(path, 'absent')} there, "
+                f"and {wanted.get(path, 'absent')} in the config."
+            )

@@ -8,9 +8,9 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from omnistvg_jax import settings, tasks
 from omnistvg_jax.layers import precision
 from omnistvg_jax.layers.attention import Attention, BlockSpec
+from omnistvg_jax.training import parallel
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.optimizer import Optimizer
-from omnistvg_jax.training.parallel import Devices
 from tests import helpers
 
 
@@ -38,7 +38,9 @@ def test_the_fused_kernel_is_asked_for_the_same_attention(restriction, monkeypat
 def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
     monkeypatch.setattr(precision, "is_recent_nvidia", lambda: True)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    config, devices = settings.load("omnitube"), Devices()
+    # A host callback can be lowered only for a platform that is present.
+    monkeypatch.setattr(parallel, "match_on_host", lambda cost, _: cost.argmin(-2))
+    config, devices = settings.load("omnitube"), parallel.Devices()
     task = tasks.for_config(config)(config, {})
     trained, frozen = states.shapes(task, config)
     batch = task.random_batch(np.random.default_rng(0), devices.count, 8)

@@ -48,7 +48,7 @@ def test_batches_depend_on_the_step_alone_and_spare_rows_are_masked(config):
 
 @pytest.mark.parametrize("batch_size", [1, 32])
 def test_six_shapes_waste_under_15_percent_of_frames_at_lengths_like_bostvgs(batch_size):
-    lengths = np.random.default_rng(0).gamma(2.5, 30, 8106).clip(4, 200).astype(int)
+    lengths = np.random.default_rng(0).gamma(2.5, 29.3, 8106).clip(4, 200).astype(int)
     assert round(lengths.mean()) == 73
     planned = schedule(lengths, batch_size)
     assert len(planned.buckets) == 6

@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch)
     alone, alone_scalars = step(Devices(jax.devices()[:1]))
     shared, shared_scalars = step(Devices())
     assert calls == [3, 2, 2]  # One call for each shard, with that shard's videos.
-    assert shared_scalars == pytest.approx(alone_scalars, rel=1e-3)
+    chex.assert_trees_all_close(shared_scalars, alone_scalars, rtol=1e-3)
     for path, gradient in alone.moments[0].items():
         np.testing.assert_allclose(shared.moments[0][path], gradient, atol=1e-5, err_msg=path)
 
