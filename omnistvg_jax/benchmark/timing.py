@@ -1,14 +1,14 @@
 """Clocks, the matrix-product ceiling and peak memory."""
 
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+
+from omnistvg_jax.training import runtime
 
 T = TypeVar("T")
 
@@ -34,7 +34,5 @@ def ceiling(dtype: jax.typing.DTypeLike) -> float:
 
 def peak_memory() -> int:
     """Returns bytes: the first accelerator's peak or, on a CPU, this whole process's."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["peak_bytes_in_use"]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    stats = jax.local_devices()[0].memory_stats()
+    return stats["peak_bytes_in_use"] if stats else runtime.peak_host_memory()

@@ -16,6 +16,7 @@ from omnistvg_jax.errors import UserError
 from omnistvg_jax.splits import Split
 from omnistvg_jax.structs import Batch, Params
 from omnistvg_jax.tasks.base import Task
+from omnistvg_jax.training import runtime
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.checkpoints import Checkpoints
 from omnistvg_jax.training.logs import Logs
@@ -144,4 +145,7 @@ class _Meter:
         rows, self._rows = self._rows, []
         means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
         seconds = time.perf_counter() - self._since
-        return means | {"videos_per_second": len(rows) * batch_size / seconds}
+        return means | {
+            "videos_per_second": len(rows) * batch_size / seconds,
+            "peak_host_gib": runtime.peak_host_memory() / 2**30,
+        }
