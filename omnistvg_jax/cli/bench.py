@@ -8,9 +8,11 @@ from flax import traverse_util
 
 from omnistvg_jax import settings
 from omnistvg_jax.benchmark.steps import StepBenchmark
+from omnistvg_jax.training import runtime
 
 
 def run(args: argparse.Namespace) -> None:
+    runtime.reuse_memory()
     config = settings.override(settings.load(args.config), args.overrides)
     if args.pipeline:
         from omnistvg_jax.benchmark import pipeline  # The steps must run without TFDS and Grain.

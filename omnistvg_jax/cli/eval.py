@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 
 def run(args: argparse.Namespace) -> None:
     runtime.keep_compilations()
+    runtime.reuse_memory()
     workdir = Workdir(args.workdir)
     config = settings.override(workdir.read_config(), args.overrides)
     evaluate(workdir, config, args.split, as_published=args.as_published, swap=args.swap_sentences)

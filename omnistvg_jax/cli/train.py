@@ -14,6 +14,7 @@ from omnistvg_jax.training.workdir import Workdir
 
 def run(args: argparse.Namespace) -> None:
     runtime.keep_compilations()
+    runtime.reuse_memory()
     config = settings.override(settings.load(args.config), args.overrides)
     task_type = tasks.for_config(config)
     # Whatever can be refused is refused before the videos are decoded.

@@ -1,13 +1,19 @@
 """The process as a whole: its compilation cache and its memory."""
 
+import ctypes
+import importlib.metadata
+import importlib.util
 import os
 import pathlib
+import platform
 import resource
 import sys
 
 import jax
 
 _CACHE_BYTES = 4 * 2**30
+# M_TRIM_THRESHOLD: never. M_MMAP_MAX: none. M_ARENA_MAX: one, as only the main arena obeys those.
+_MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
 
 
 def keep_compilations() -> None:
@@ -22,3 +28,16 @@ def peak_host_memory() -> int:
     """Returns the most bytes that this process has held."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+def reuse_memory() -> None:
+    """On a CPU, XLA frees its buffers after each use, and glibc would hand them back to Linux.
+
+    Having those pages mapped and zeroed again can take as long as the arithmetic. This works only
+    before JAX starts its threads, so it cannot ask JAX for the devices.
+    """
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    accelerated = plugins or importlib.util.find_spec("libtpu")
+    if platform.libc_ver()[0] == "glibc" and not accelerated:
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from omnistvg_jax.ops import dropout_keys
 from omnistvg_jax.ops.matching import Matcher
 from omnistvg_jax.structs import Batch, Params
 from omnistvg_jax.tasks.base import Task
 from omnistvg_jax.training.optimizer import Optimizer, part_of
-from omnistvg_jax.training.state import TrainState, root_key
+from omnistvg_jax.training.state import TrainState
 
 Scalars = dict[str, jax.Array]
 
@@ -25,7 +26,7 @@ def train_step(
     matcher: Matcher,
     seed: int,
 ) -> tuple[TrainState, Scalars]:
-    key = jax.random.fold_in(root_key(seed), state.step)
+    key = dropout_keys.for_step(seed, state.step)
 
     def objective(params: Params) -> tuple[jax.Array, Scalars]:
         terms = task.loss(params | frozen, batch, key, matcher)
