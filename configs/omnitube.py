@@ -171,7 +171,7 @@ def demo() -> ConfigDict:
     config.model.text.update(vocabulary=64, width=64, layers=1, heads=4)
     config.optimizer.update(learning_rate=1e-3, frozen=("appearance/stem/*",))
     config.optimizer.part_rates.update(appearance=1e-3, motion=1e-3, text=1e-3)
-    config.train.update(batch_size=8, steps=1500)
+    config.train.update(batch_size=8, steps=1200)
     config.inference.videos_per_device = 8
     return config
 

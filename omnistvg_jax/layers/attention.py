@@ -97,7 +97,10 @@ def _plain_attention(
     if groups is not None:
         together = groups[..., None, :, None] == groups[..., None, None, :]
         logits += jnp.where(together, 0.0, MASKED_LOGIT)
-    return (dropout(nn.softmax(logits).astype(value.dtype)) @ value).swapaxes(-2, -3)
+    # A softmax that divides after the product, where there are fewer numbers.
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+    mixed = dropout(weights.astype(value.dtype)) @ value / weights.sum(-1, keepdims=True)
+    return mixed.astype(value.dtype).swapaxes(-2, -3)
 
 
 def _fused_attention(
