@@ -35,6 +35,7 @@ def paper() -> ConfigDict:
                 "canvas": (320, 448),
                 "position_base": 0,
                 "buckets": 6,
+                "fill_buckets": True,
             },
             "augment": {"flip": 0.5, "min_crop": 0.7, "temporal_crop": 0.5},
             "model": {
@@ -191,6 +192,7 @@ def _short_run() -> ConfigDict:
     """What lets new transformer layers learn to follow the sentence in a few thousand steps."""
     config = paper()
     config.model.update(anchors="text", heads=4, encoder_layers=2, decoder_layers=2, dropout=0.0)
+    config.data.fill_buckets = False
     config.weights.update(mdetr="", motion="")
     config.loss.update(
         giou_weight=2.0,

@@ -22,8 +22,8 @@ def _mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def _fold_in(words: jax.Array, data: jax.Array) -> jax.Array:
-    return _mix(words + _mix(words[::-1] ^ data) + np.uint32([1, 2]) * _GOLDEN_RATIO)
+def _fold_in(words: jax.Array, data: jax.Array | int) -> jax.Array:
+    return _mix(words + _mix(words[::-1] ^ data) + np.array([1, 2], np.uint32) * _GOLDEN_RATIO)
 
 
 def _seed(seed: jax.Array) -> jax.Array:

@@ -22,6 +22,7 @@ class Loader:
             task.draw_window,
             batch_size=config.train.batch_size,
             num_buckets=config.data.buckets,
+            fill_buckets=config.data.fill_buckets,
             seed=config.seed,
         )
 

@@ -22,6 +22,13 @@ class Slot:
     def length(self) -> int:
         return self.window.stop - self.window.start
 
+    def widened(self, frames: int) -> "Slot":
+        """Takes back cropped frames, from both ends, until there are `frames` or none is left."""
+        whole = self.summary["length"]
+        length = min(frames, whole)
+        start = min(max(self.window.start - (length - self.length) // 2, 0), whole - length)
+        return Slot(self.summary, slice(start, start + length))
+
 
 class Schedule:
     """Runs through one shuffle of the videos after another, so that every batch is full."""
@@ -33,9 +40,10 @@ class Schedule:
         *,
         batch_size: int,
         num_buckets: int,
+        fill_buckets: bool,
         seed: int,
     ) -> None:
-        self.batch_size, self.seed = batch_size, seed
+        self.batch_size, self.seed, self._fill_buckets = batch_size, seed, fill_buckets
         self._summaries, self._draw_window = summaries, draw_window
         self._pool_steps = min(_POOL_STEPS, max(len(summaries) // batch_size, 1))
         self._epoch = functools.lru_cache(2)(self._draw_epoch)
@@ -47,7 +55,8 @@ class Schedule:
         """Returns the step's videos and the length to which they are padded."""
         pool, index = divmod(step, self._pool_steps)
         slots = self._pool(pool)[index]
-        return slots, self._bucket(slots[-1])
+        frames = self._bucket(slots[-1])
+        return [slot.widened(frames) for slot in slots] if self._fill_buckets else slots, frames
 
     def padding_share(self) -> float:
         """Returns the share of the first epoch's frames that are padding."""

@@ -4,6 +4,7 @@ import chex
 import numpy as np
 import pytest
 
+from omnistvg_jax import settings
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.loader import Loader
 from omnistvg_jax.pipelines.schedule import Schedule
@@ -17,6 +18,7 @@ def schedule(lengths, batch_size, seed=0):
         lambda s, _: slice(0, s["length"]),
         batch_size=batch_size,
         num_buckets=6,
+        fill_buckets=False,
         seed=seed,
     )
 
@@ -47,9 +49,23 @@ def test_batches_depend_on_the_step_alone_and_spare_rows_are_masked(config):
 
 
 @pytest.mark.parametrize("batch_size", [1, 32])
-def test_six_shapes_waste_under_15_percent_of_frames_at_lengths_like_bostvgs(batch_size):
-    lengths = np.random.default_rng(0).gamma(2.5, 29.3, 8106).clip(4, 200).astype(int)
+def test_the_papers_recipe_pads_under_15_percent_of_frames_at_lengths_like_bostvgs(batch_size):
+    rng, config = np.random.default_rng(0), settings.load("omnitube")
+    lengths = rng.gamma(2.5, 29.3, 8106).clip(4, 200).astype(int)
     assert round(lengths.mean()) == 73
-    planned = schedule(lengths, batch_size)
+    summaries = [{"length": n, "span": np.sort(rng.integers(n, size=2))} for n in lengths]
+    planned = Schedule(
+        summaries,
+        TubeTask(config, {}).draw_window,
+        batch_size=batch_size,
+        num_buckets=config.data.buckets,
+        fill_buckets=config.data.fill_buckets,
+        seed=0,
+    )
     assert len(planned.buckets) == 6
     assert 0 < planned.padding_share() < 0.15
+    for slots, frames in map(planned.step, range(200)):
+        for slot in slots:
+            first, last = slot.summary["span"]
+            assert 0 <= slot.window.start <= first and last < slot.window.stop
+            assert slot.window.stop <= slot.summary["length"] and slot.length <= frames
