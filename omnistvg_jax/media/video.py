@@ -57,9 +57,11 @@ def _decode(
 @contextlib.contextmanager
 def _open(path: pathlib.Path) -> Iterator[tuple[Any, Any]]:
     av = optional.require("av", "Reading video")
+    # Before version 19, PyAV fails on tags that are not UTF-8 unless it is given this.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # An absolute path cannot be taken for one of FFmpeg's protocols, such as "http:".
-        with av.open(str(path.absolute()), metadata_errors="replace") as container:
+        with av.open(str(path.absolute()), **lenient) as container:
             if not container.streams.video:
                 raise UserError(f"{path} has no video stream.")
             yield container, container.streams.best("video")

@@ -17,6 +17,13 @@ def test_the_chosen_frames_come_back(tmp_path):
     np.testing.assert_allclose(np.mean(sampled.frames, (1, 2, 3)), [0, 70, 190], atol=3)
 
 
+def test_tags_need_not_be_utf8(shapes, tmp_path):
+    clean = (shapes / "videos/test-00000.mp4").read_bytes()
+    assert b"VideoHandler" in clean
+    (path := tmp_path / "old.mp4").write_bytes(clean.replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert len(video.read_frames(path, ends, (8, 8)).frames) == 2
+
+
 @pytest.mark.parametrize(
     ("name", "count"),
     [
