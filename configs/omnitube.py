@@ -24,6 +24,9 @@ def paper() -> ConfigDict:
         {
             "task": "tubes",
             "seed": 0,
+            "init_from": "",
+            "matcher": "host",
+            "parallel": {"mode": "jit", "fsdp": 1},
             "data": {
                 "builder": "bostvg",
                 "source": "BOSTVG",
@@ -98,6 +101,9 @@ def paper() -> ConfigDict:
                 "class_cost": 1.0,
             },
             "optimizer": {
+                "name": "adamw",
+                "scaling": "none",
+                "base_batch_size": 32,
                 "learning_rate": 1e-4,
                 "part_rates": {"appearance": 1e-5, "motion": 1e-5, "text": 1e-5},
                 "frozen": ("appearance/stem/*", "appearance/stage1_*", "motion/*"),
@@ -110,11 +116,14 @@ def paper() -> ConfigDict:
             },
             "train": {
                 "batch_size": 32,
+                "accumulate": 1,
                 "epochs": 90,
                 "steps": 0,
                 "log_every": 10,
                 "checkpoint_every": 500,
                 "eval_every": 500,
+                "best_by": "m_vIoU",
+                "max_skipped": 10,
                 "then_evaluate": False,
             },
             "inference": {
@@ -170,7 +179,7 @@ def demo() -> ConfigDict:
     config.model.appearance.update(depths=(1, 1), width=16)
     config.model.motion.update(width=16, depths=(1,), heads=(1,), window=(2, 2, 2), patch=24)
     config.model.text.update(vocabulary=64, width=64, layers=1, heads=4)
-    config.optimizer.update(learning_rate=1e-3, frozen=("appearance/stem/*",))
+    config.optimizer.update(learning_rate=1e-3, base_batch_size=8, frozen=("appearance/stem/*",))
     config.optimizer.part_rates.update(appearance=1e-3, motion=1e-3, text=1e-3)
     config.train.update(batch_size=8, steps=1200)
     config.inference.videos_per_device = 8
@@ -184,6 +193,7 @@ def small() -> ConfigDict:
     config.model.appearance.depths = (3, 4, 6)
     config.weights.update(appearance="facebook/detr-resnet-50", text="FacebookAI/roberta-base")
     config.optimizer.update(learning_rate=5e-4, frozen=("appearance/*", "motion/*", "text/*"))
+    config.optimizer.base_batch_size = 2
     config.train.update(batch_size=2, steps=2000)
     return config
 

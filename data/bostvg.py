@@ -26,6 +26,7 @@ class Bostvg(builder.SplitBuilder):
     """One split: each video's sampled frames as JPEGs, with its labels in those frames."""
 
     VERSION = tfds.core.Version("1.0.0")
+    SETTINGS = ("generated_videos", "fps", "max_frames", "canvas")
 
     @classmethod
     def split_names(cls, data: ConfigDict) -> list[str]:
@@ -45,7 +46,7 @@ class Bostvg(builder.SplitBuilder):
         if data.source or not data.generated_videos:
             return pathlib.Path(data.source).expanduser()
         count = data.generated_videos
-        folder = builder.prepared_dir(data) / "omnistvg_shapes" / f"v{shapes.VERSION}_{count}"
+        folder = builder.local_dir(data) / "omnistvg_shapes" / f"v{shapes.VERSION}_{count}"
         with builder.locked(folder):
             if not (folder / "annos" / "test.json").exists():
                 # A seed that users are unlikely to give `omnistvg generate` for a fresh test.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import pathlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +45,7 @@ class Grounding:
     used_labels: bool = False
 
 
-def read_groundings(path: pathlib.Path) -> dict[str, Grounding]:
+def read_groundings(path: storage.Path) -> dict[str, Grounding]:
     """Reads a file of annotations or predictions, keyed by the video's file name."""
     records = storage.read_json(path)
     if not isinstance(records, dict):
@@ -60,7 +59,7 @@ def read_groundings(path: pathlib.Path) -> dict[str, Grounding]:
     return groundings
 
 
-def write_groundings(path: pathlib.Path, groundings: Mapping[str, Grounding]) -> None:
+def write_groundings(path: storage.Path, groundings: Mapping[str, Grounding]) -> None:
     records = {key: to_record(grounding) for key, grounding in groundings.items()}
     storage.write_json(path, records, indent=None)
 

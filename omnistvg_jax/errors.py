@@ -1,4 +1,4 @@
-"""The error that the command line shows without a traceback."""
+"""The errors that the command line shows without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UserError(ValueError):
     """A fault in the user's input. The message names the value, the expectation and the fix."""
+
+
+class TerminatedError(Exception):
+    """Training saved and stopped early, because SIGTERM asked it to."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -76,11 +76,11 @@ def _parse(name: str, text: str, present: Any) -> Any:
     raise UserError(f"--config.{name} takes {expected}, not {text!r}.")
 
 
-def save(config: ConfigDict, path: pathlib.Path) -> None:
+def save(config: ConfigDict, path: storage.Path) -> None:
     storage.write_json(path, {"format_version": FORMAT_VERSION, **config.to_dict()})
 
 
-def read(path: pathlib.Path) -> ConfigDict:
+def read(path: storage.Path) -> ConfigDict:
     fields = traverse_util.flatten_dict(storage.read_json(path))
     storage.check_version(fields.pop(("format_version",), None), FORMAT_VERSION, path)
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}

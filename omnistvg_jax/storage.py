@@ -1,14 +1,47 @@
-"""JSON files: strict reading, atomic writing and format versions."""
+"""Files, local or in a bucket: strict JSON, atomic writing and format versions."""
 
 import collections
+import hashlib
 import json
 import pathlib
-from typing import Any
+from typing import Any, TypeAlias
+
+from etils import epath
 
 from omnistvg_jax.errors import UserError
 
+Path: TypeAlias = pathlib.Path | epath.Path
 
-def read_json(path: pathlib.Path) -> Any:
+
+def to_path(text: str) -> Path:
+    if not text.startswith("gs://"):
+        return pathlib.Path(text).expanduser()
+    import fsspec  # Slow to import.
+
+    # A cached listing would hide what other hosts, or Orbax's own client, have written since.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return epath.Path(text)
+
+
+def is_remote(path: Path) -> bool:
+    return str(path).startswith("gs://")
+
+
+def absolute(path: Path) -> Path:
+    return path if is_remote(path) else path.resolve()
+
+
+def copy_tree(source: pathlib.Path, target: Path) -> None:
+    for path in source.rglob("*"):
+        if path.is_file():
+            epath.Path(path).copy(target / path.relative_to(source).as_posix(), overwrite=True)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def read_json(path: Path) -> Any:
     """Parses a file, refusing a repeated key, of which `json` would silently keep the last."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,15 +59,18 @@ def read_json(path: pathlib.Path) -> Any:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
 
 
-def write_atomically(path: pathlib.Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Writes a file so that an interruption leaves either the old content or the new."""
+    if is_remote(path):  # An object appears whole or not at all.
+        path.write_bytes(content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
     partial.write_bytes(content)
     partial.replace(path)
 
 
-def write_json(path: pathlib.Path, value: Any, *, indent: int | None = 2) -> None:
+def write_json(path: Path, value: Any, *, indent: int | None = 2) -> None:
     write_atomically(path, (json.dumps(value, indent=indent) + "\n").encode())
 
 

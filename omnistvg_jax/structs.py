@@ -28,7 +28,7 @@ class Batch(struct.PyTreeNode):
 
     inputs: Any
     targets: Any
-    mask: Array  # [B]
+    place: Array = None  # [B] each video's index in the step's global batch; -1 for padding
 
 
 class TubeInputs(struct.PyTreeNode):

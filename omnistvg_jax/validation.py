@@ -39,11 +39,17 @@ POSITIVE = Rule(lambda value: 0 < value < math.inf, "above 0")
 BELOW_ONE = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 # The fields that the trainer reads, whatever the task.
-TRAINER_RULES = {
+_TRAINER_RULES = {
     "seed": between(0, 2**31 - 1),
+    "matcher": one_of("host", "device"),
+    "parallel.mode": one_of("jit", "pmap"),
+    "parallel.fsdp": between(1),
     "data.val_fraction": BELOW_ONE,
     "data.buckets": between(1, 32),
     "model.dtype": one_of("auto", "float32", "bfloat16"),
+    "optimizer.name": one_of("adamw", "lamb"),
+    "optimizer.scaling": one_of("none", "linear", "sqrt"),
+    "optimizer.base_batch_size": between(1),
     "optimizer.learning_rate": between(0),
     "optimizer.part_rates.*": between(0),
     "optimizer.weight_decay": between(0),
@@ -52,11 +58,20 @@ TRAINER_RULES = {
     "optimizer.drop_after": between(0, 1),
     "optimizer.ema_decay": BELOW_ONE,
     "train.batch_size": between(1, 65536),
+    "train.accumulate": between(1),
+    "train.max_skipped": between(1),
     "train.epochs": between(1, 100_000),
     "train.steps": between(0, 10**9),
     "train.*_every": between(1),
     "inference.videos_per_device": between(1, 4096),
 }
+
+
+def check_trainer(config: ConfigDict) -> None:
+    check(config, _TRAINER_RULES)
+    check(config, {"train.accumulate": between(1, config.train.batch_size)})
+    if config.parallel.mode == "pmap" and config.parallel.fsdp > 1:
+        raise UserError("config.parallel.fsdp needs parallel.mode=jit; pmap keeps whole copies.")
 
 
 def check(config: ConfigDict, rules: Mapping[str, Rule]) -> None:

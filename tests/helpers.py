@@ -1,10 +1,16 @@
 import json
+import os
+import socket
+import subprocess
+import sys
+import time
 
 import jax
 import numpy as np
 from flax import traverse_util
 
 from omnistvg_jax import settings
+from omnistvg_jax.training import logs
 
 TINY = {
     "model.width": "16",
@@ -28,10 +34,52 @@ def tiny_config(**overrides):
     return settings.override(settings.load("omnitube:demo"), TINY | renamed)
 
 
-def train_command(source, workdir):
-    fields = TINY | {"data.source": source, "data.val_fraction": 0.25}
-    flags = [f"--config.{name}={value}" for name, value in fields.items()]
-    return ["train", "--config=omnitube:demo", f"--workdir={workdir}", *flags]
+def flags(**fields):
+    return [f"--config.{name.replace('__', '.')}={value}" for name, value in fields.items()]
+
+
+def train_command(source, workdir, **fields):
+    fields = TINY | {"data.source": source, "data.val_fraction": 0.25} | fields
+    return ["train", "--config=omnitube:demo", f"--workdir={workdir}", *flags(**fields)]
+
+
+def spawn(command, devices=2):
+    """Starts `omnistvg` in a process of its own, with that many simulated devices."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "omnistvg_jax", *map(str, command)],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "GLOO_SOCKET_IFNAME": "lo"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def spawn_hosts(command, devices=1):
+    """Starts two hosts that meet on a free port of the loopback interface."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        common = f"--coordinator=127.0.0.1:{server.getsockname()[1]}", "--num_processes=2"
+    return [spawn([*command, *common, f"--process_id={host}"], devices) for host in range(2)]
+
+
+def finish(*processes, status=0):
+    """Returns what each process printed."""
+    try:
+        outputs = [process.communicate(timeout=600)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert {process.returncode for process in processes} == {status}, "\n".join(outputs)
+    return outputs
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.002)
+
+
+def losses(workdir):
+    return [row["loss"] for row in logs.read_history(workdir)]
 
 
 def record(objects=(((0, 0, 10, 10),) * 4,), start=0, **fields):

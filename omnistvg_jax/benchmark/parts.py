@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 _INSTRUCTION = re.compile(r'%?([\w.-]+) = .*op_name="([^"]*)"')
 
@@ -18,8 +19,12 @@ def _part(scope: str, parts: Collection[str]) -> str:
     return next((word for word in re.findall(r"\w+", scope) if word in parts), "other")
 
 
-def flops(jaxpr: Any, parts: Collection[str], scope: str = "") -> collections.Counter[str]:
-    """Counts matrix products and convolutions only, as PyTorch's FLOP counter does."""
+def flops(jaxpr: Any, parts: Collection[str]) -> collections.Counter[str]:
+    """Counts the matrix products and convolutions that are used, as PyTorch's counter does."""
+    return _flops(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0], parts, "")
+
+
+def _flops(jaxpr: Any, parts: Collection[str], scope: str) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
     for equation in jaxpr.eqns:
         inner_scope = f"{scope}/{equation.source_info.name_stack}"
@@ -27,7 +32,7 @@ def flops(jaxpr: Any, parts: Collection[str], scope: str = "") -> collections.Co
             counts[_part(inner_scope, parts)] += round(2 * terms * equation.outvars[0].aval.size)
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         for inner in core.jaxprs_in_params(equation.params):
-            counts.update({k: repeats * n for k, n in flops(inner, parts, inner_scope).items()})
+            counts.update({k: repeats * n for k, n in _flops(inner, parts, inner_scope).items()})
     return counts
 
 
@@ -45,14 +50,16 @@ def _terms_in_each_output(equation: Any) -> float:
 
 
 def time_shares(trace: pathlib.Path, program: str, parts: Collection[str]) -> dict[str, float]:
-    """Reads the newest profiler trace under `trace`; `program` is the traced step's HLO text."""
+    """Reads the newest profiler trace under `trace`; `program` is the gradients' HLO text."""
     scopes = dict(_INSTRUCTION.findall(program))
     profile = jax.profiler.ProfileData.from_file(str(max(trace.rglob("*.xplane.pb"))))
     nanoseconds: dict[str, float] = collections.defaultdict(float)
     for plane in profile.planes:
         for line in plane.lines:
             for event in line.events:
-                if instruction := dict(event.stats).get("hlo_op"):
-                    nanoseconds[_part(scopes.get(instruction, ""), parts)] += event.duration_ns
+                if instruction := (stats := dict(event.stats)).get("hlo_op"):
+                    updating = "update" in stats.get("hlo_module", "")
+                    scope = "optimizer" if updating else scopes.get(instruction, "")
+                    nanoseconds[_part(scope, parts)] += event.duration_ns
     total = sum(nanoseconds.values())
     return {part: value / total for part, value in nanoseconds.items()}

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from omnistvg_jax import tasks
@@ -19,7 +20,7 @@ def measure(config: ConfigDict) -> dict[str, Any]:
     size = config.train.batch_size
     steps = -(-_SAMPLES // size)
     cpu, wall = time.process_time(), time.perf_counter()
-    for _ in loader.batches(0, steps, rows=size):
+    for _ in loader.batches(0, steps, np.arange(size)[None]):
         pass
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
     frames = sum(slot.length for step in range(steps) for slot in loader.schedule.step(step)[0])

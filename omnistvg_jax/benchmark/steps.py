@@ -11,35 +11,43 @@ from ml_collections import ConfigDict
 
 from omnistvg_jax import tasks
 from omnistvg_jax.benchmark import parts, timing
+from omnistvg_jax.errors import UserError
 from omnistvg_jax.layers import precision
 from omnistvg_jax.training import state as states
+from omnistvg_jax.training.devices import Devices
+from omnistvg_jax.training.evaluator import Evaluator
 from omnistvg_jax.training.optimizer import Optimizer, part_of
-from omnistvg_jax.training.parallel import Devices
+from omnistvg_jax.training.parallel import TrainStep
 
 _SCHEDULE_STEPS = 1000
 
 
 class StepBenchmark:
     def __init__(self, config: ConfigDict, *, frames: int, videos_per_device: int) -> None:
-        self._config, self._frames, self._devices = config, frames, Devices()
-        self._videos = videos_per_device * self._devices.count
-        self._optimizer = Optimizer(config.optimizer, _SCHEDULE_STEPS, self._videos)
         task = tasks.for_config(config)(config, {})
+        self._config, self._frames = config, frames
+        self._devices = devices = Devices(fsdp=config.parallel.fsdp)
+        self._videos = videos_per_device * devices.count
+        self._optimizer = Optimizer(config.optimizer, _SCHEDULE_STEPS, self._videos)
+        self._step = TrainStep(task, self._optimizer, config, devices)
+        self._evaluator = Evaluator(task, videos_per_device, devices)
         sizes = np.random.default_rng(config.seed), self._videos, frames
-        self._batch = jax.device_put(task.random_batch(*sizes), self._devices.by_video)
-        self._inputs = jax.device_put(task.random_inputs(*sizes), self._devices.by_video)
-        params = jax.device_put(task.init(states.root_key(config.seed)), self._devices.replicated)
+        self._batch, self._inputs = task.random_batch(*sizes), task.random_inputs(*sizes)
+        params = devices.put(task.init(states.root_key(config.seed)))
         trained, self._frozen = states.separate(params, task, config)
-        self._state = jax.device_put(states.start(trained), self._devices.replicated)
+        self._state = states.start_sharded(trained, devices)
         self._parts = {*map(part_of, params), "loss", "optimizer"}
 
     def measure(self, repeats: int, *, by_part: bool, trace: pathlib.Path | None) -> dict[str, Any]:
-        (step, infer), tracing = timing.timed(lambda: self._trace(self._config))
-        train, train_compile = timing.timed(lambda: step.lower().compile())
-        forward, infer_compile = timing.timed(lambda: infer.lower().compile())
-        train_seconds = timing.median_seconds(lambda: self._advance(train), repeats)
-        params = self._state.ema | self._frozen
-        infer_seconds = timing.median_seconds(lambda: forward(params, self._inputs), repeats)
+        if (by_part or trace) and self._config.parallel.mode != "jit":
+            raise UserError("--parts and --trace need --config.parallel.mode=jit.")
+        batch = self._step.put(self._batch)
+        first_train, train_seconds = timing.first_and_median(lambda: self._advance(batch), repeats)
+        params = self._evaluator.localize(self._state.ema | self._frozen)
+        inputs = self._evaluator.put(self._inputs)
+        first_infer, infer_seconds = timing.first_and_median(
+            lambda: self._evaluator.infer(params, inputs), repeats
+        )
         memory = timing.peak_memory()
         dtype = precision.choose(self._config.model.dtype)
         ceiling = timing.ceiling(dtype) * self._devices.count
@@ -52,7 +60,7 @@ class StepBenchmark:
             "frames": self._frames,
             "train_step_ms": 1e3 * train_seconds,
             "infer_ms": 1e3 * infer_seconds,
-            "compile_s": tracing + train_compile + infer_compile,
+            "compile_s": first_train - train_seconds + first_infer - infer_seconds,
             "peak_memory_gib": memory / 2**30,
             "train_gflop": train_flops.total() / 1e9,
             "infer_gflop": infer_flops.total() / 1e9,
@@ -62,37 +70,32 @@ class StepBenchmark:
             "loss": float(self._loss),
         }
         if by_part or trace:
-            shares = self._profile(train, trace)
+            shares = self._profile(batch, trace)
             results["parts"] = {
                 part: {"ms": 1e3 * train_seconds * share, "gflop": train_flops[part] / 1e9}
                 for part, share in sorted(shares.items(), key=lambda item: -item[1])
             }
         return results
 
-    def _trace(self, config: ConfigDict) -> tuple[Any, Any]:
-        task = tasks.for_config(config)(config, {})
-        step = self._devices.compile_training(task, self._optimizer, config.seed)
-        infer = self._devices.compile_inference(task)
-        return (
-            step.trace(self._state, self._frozen, self._batch),
-            infer.trace(self._state.ema | self._frozen, self._inputs),
-        )
-
-    def _advance(self, train: Any) -> states.TrainState:
-        self._state, scalars = train(self._state, self._frozen, self._batch)
-        self._loss = scalars["loss"]
+    def _advance(self, batch: Any) -> states.TrainState:
+        self._state, report = self._step(self._state, self._frozen, [batch])
+        self._loss = report.scalars["loss"]
         return self._state
 
     def _count_flops(self) -> list[Any]:
         """Recomputation is not the model's work, and a fused kernel hides its own."""
         plain = copy.deepcopy(self._config)
         plain.model.update(remat=False, fused_attention=False)
-        return [parts.flops(traced.jaxpr.jaxpr, self._parts) for traced in self._trace(plain)]
+        task = tasks.for_config(plain)(plain, {})
+        gradients, _ = TrainStep(task, self._optimizer, plain, self._devices).trace(self._batch)
+        infer = jax.make_jaxpr(task.infer)(self._state.ema | self._frozen, self._inputs)
+        return [parts.flops(traced.jaxpr, self._parts) for traced in (gradients.jaxpr, infer)]
 
-    def _profile(self, train: Any, trace: pathlib.Path | None) -> dict[str, float]:
+    def _profile(self, batch: Any, trace: pathlib.Path | None) -> dict[str, float]:
+        program = self._step.trace(self._batch)[0].lower().compile().as_text()
         with tempfile.TemporaryDirectory() as scratch:
             folder = trace or pathlib.Path(scratch)
             folder.mkdir(parents=True, exist_ok=True)
             with jax.profiler.trace(folder):
-                jax.block_until_ready(self._advance(train))
-            return parts.time_shares(folder, train.as_text(), self._parts)
+                jax.block_until_ready(self._advance(batch))
+            return parts.time_shares(folder, program, self._parts)

@@ -20,9 +20,10 @@ def timed(call: Callable[[], T]) -> tuple[T, float]:
     return result, time.perf_counter() - start
 
 
-def median_seconds(call: Callable[[], object], repeats: int) -> float:
-    """The first call warms up and is not counted."""
-    return statistics.median([timed(call)[1] for _ in range(repeats + 1)][1:])
+def first_and_median(call: Callable[[], object], repeats: int) -> tuple[float, float]:
+    """Returns the seconds of the first call, which compiles, and the median of those after it."""
+    first, *others = (timed(call)[1] for _ in range(repeats + 1))
+    return first, statistics.median(others)
 
 
 def ceiling(dtype: jax.typing.DTypeLike) -> float:

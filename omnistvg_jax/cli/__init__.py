@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from omnistvg_jax.cli import arguments
-from omnistvg_jax.errors import UserError
+from omnistvg_jax.errors import TerminatedError, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,6 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except TerminatedError as notice:
+        print(notice, file=sys.stderr)
+        return 143
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

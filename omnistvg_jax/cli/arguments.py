@@ -26,7 +26,34 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if overrides and not args.takes_overrides:
         parser.error(f"{args.command} takes no --config fields")
     args.overrides = overrides
+    if "coordinator" in args:
+        _check_hosts(parser, args)
     return args
+
+
+def _check_hosts(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    given = [value is not None for value in (args.coordinator, args.num_processes, args.process_id)]
+    if any(given) and not all(given):
+        parser.error("--coordinator, --num_processes and --process_id go together")
+    if all(given) and args.process_id >= args.num_processes:
+        parser.error("--process_id counts from 0, and must be below --num_processes")
+
+
+def _add_hosts(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts", "Run the same command on each.")
+    group.add_argument(
+        "--distributed", action="store_true", help="let JAX find a TPU pod's or Slurm job's hosts"
+    )
+    group.add_argument("--coordinator", type=_address, metavar="HOST:PORT", help="the first host")
+    group.add_argument("--num_processes", type=_whole(1, 65536), metavar="N")
+    group.add_argument("--process_id", type=_whole(0, 65535), metavar="I")
+
+
+def _address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise argparse.ArgumentTypeError(f"must be HOST:PORT, not {text}")
+    return text
 
 
 def _whole(low: int, high: int) -> Callable[[str], int]:
@@ -65,10 +92,16 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     train = configured("train", "Train a model, or continue the run in the workdir.")
-    train.add_argument("--workdir", type=_path, help="default: runs/CONFIG_VARIANT")
+    train.add_argument("--workdir", help="a folder or gs://...; default: runs/CONFIG_VARIANT")
+    _add_hosts(train)
 
     evaluate = command("eval", "Score a run; write predictions and a report.", overrides=True)
-    evaluate.add_argument("--workdir", type=_path, required=True)
+    evaluate.add_argument("--workdir", required=True)
+    evaluate.add_argument(
+        "--checkpoint",
+        default="best",
+        help="best (the default; the latest if there is no validation split), latest or a step",
+    )
     evaluate.add_argument("--split", default="test", help="default: test")
     evaluate.add_argument(
         "--as-published",
@@ -80,6 +113,39 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="a control: give each video another's sentence, and write to eval_swapped/",
     )
+    _add_hosts(evaluate)
+
+    sweep = configured(
+        "sweep", "Train over lists of overrides and seeds; write a table and a plot."
+    )
+    sweep.add_argument("--workdir", required=True, help="gets a folder for each run")
+    sweep.add_argument(
+        "--vary",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("FIELD", "VALUE"),
+        help="try each value; several --vary give every combination",
+    )
+    sweep.add_argument(
+        "--case",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("NAME", "FIELD=VALUE"),
+        help="try these overrides together",
+    )
+    sweep.add_argument(
+        "--seeds", nargs="+", type=_whole(0, 2**31 - 1), help="default: the config's"
+    )
+    sweep.add_argument(
+        "--points", type=_whole(1, 1000), default=5, help="validations in each run; default: 5"
+    )
+    _add_hosts(sweep)
+
+    plan = configured("plan", "Compile the training step for a TPU slice, and see whether it fits.")
+    plan.add_argument("--tpu", required=True, metavar="KIND:SHAPE", help="v5e:2x4, v4:2x4x4, ...")
+    plan.add_argument("--json", action="store_true", help="print JSON")
 
     prepare = configured("prepare", "Decode the videos ahead of training.")
     prepare.add_argument("--split", help="default: every split of the source")

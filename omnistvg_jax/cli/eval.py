@@ -1,29 +1,58 @@
 """`omnistvg eval`."""
 
 import argparse
-import contextlib
-import functools
 
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings, storage, tasks
-from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines import sources
-from omnistvg_jax.training import logs, runtime, state
+from omnistvg_jax.splits import Split
+from omnistvg_jax.tasks.base import Evaluation, Task
+from omnistvg_jax.training import hosts, logs, runtime, state
 from omnistvg_jax.training.checkpoints import Checkpoints
-from omnistvg_jax.training.parallel import Devices
-from omnistvg_jax.training.predictor import Predictor
+from omnistvg_jax.training.devices import Devices
+from omnistvg_jax.training.evaluator import Evaluator
 from omnistvg_jax.training.workdir import Workdir
 
 FORMAT_VERSION = 1
 
 
 def run(args: argparse.Namespace) -> None:
-    runtime.keep_compilations()
-    runtime.reuse_memory()
-    workdir = Workdir(args.workdir)
-    config = settings.override(workdir.read_config(), args.overrides)
-    evaluate(workdir, config, args.split, as_published=args.as_published, swap=args.swap_sentences)
+    runtime.start(args)
+    with hosts.together():
+        workdir = Workdir(storage.to_path(args.workdir))
+        config = settings.override(workdir.read_config(), args.overrides)
+    evaluate(
+        workdir,
+        config,
+        args.split,
+        checkpoint=args.checkpoint,
+        as_published=args.as_published,
+        swap=args.swap_sentences,
+    )
+
+
+def measure(
+    workdir: Workdir,
+    config: ConfigDict,
+    split_name: str,
+    *,
+    checkpoint: str = "best",
+    as_published: bool = False,
+    swap: bool = False,
+) -> tuple[Task, Split, int, Evaluation]:
+    """Scores a checkpoint and writes nothing. The number is the checkpoint's step."""
+    with hosts.together():
+        task = tasks.for_config(config)(config, workdir.read_assets())
+        checkpoints = Checkpoints(workdir.checkpoints)
+        step = checkpoints.choose(checkpoint)
+        data = task.published_data(config.data) if as_published else config.data
+        split = sources.open_split(data, split_name)
+    devices = Devices()
+    shapes = devices.abstract(state.shapes(task, config))
+    params = checkpoints.weights(step, *shapes, ema=config.inference.use_ema)
+    evaluator = Evaluator(task, config.inference.videos_per_device, devices)
+    return task, split, step, evaluator(params, split, as_published=as_published, swap=swap)
 
 
 def evaluate(
@@ -31,25 +60,15 @@ def evaluate(
     config: ConfigDict,
     split_name: str,
     *,
+    checkpoint: str = "best",
     as_published: bool = False,
     swap: bool = False,
 ) -> None:
-    task = tasks.for_config(config)(config, workdir.read_assets())
-    if not workdir.has_checkpoint():
-        raise UserError(f"{workdir.path} has no checkpoint yet; let training run for longer.")
-    data = task.published_data(config.data) if as_published else config.data
-    split = sources.open_split(data, split_name)
-
-    devices, weights = Devices(), "ema" if config.inference.use_ema else "params"
-    trained, frozen = state.shapes(task, config)
-    with contextlib.closing(Checkpoints(workdir.checkpoints, read_only=True)) as checkpoints:
-        step = checkpoints.latest_step()
-        assert step is not None
-        items = checkpoints.restore(step, devices.replicated, frozen=frozen, **{weights: trained})
-    predictor = Predictor(task, devices, config.inference.videos_per_device)
-    forward = functools.partial(predictor, items[weights] | items["frozen"])
-    evaluation = task.evaluate(split, forward, as_published=as_published, swap=swap)
-
+    task, split, step, evaluation = measure(
+        workdir, config, split_name, checkpoint=checkpoint, as_published=as_published, swap=swap
+    )
+    if not hosts.is_first():
+        return
     kind = "moving average (EMA) of the weights" if config.inference.use_ema else "raw weights"
     notes = [f"{len(evaluation.annotations)} {split.name} videos; the {kind} at step {step}."]
     if split.skipped:
@@ -62,10 +81,10 @@ def evaluate(
     folder = workdir.path / ("eval_swapped" if swap else "eval")
     about = {
         "format_version": FORMAT_VERSION,
-        "annotations": str(split.annotation_path),
+        "annotations": str(split.source),
         "split": split.name,
         "step": step,
-        "weights": weights,
+        "weights": "ema" if config.inference.use_ema else "params",
         "used_labels": as_published,
         "swapped_sentences": swap,
         "skipped": split.skipped,

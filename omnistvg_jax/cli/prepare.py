@@ -9,7 +9,9 @@ from omnistvg_jax.pipelines import sources
 def run(args: argparse.Namespace) -> None:
     config = settings.override(settings.load(args.config), args.overrides)
     tasks.for_config(config)
-    present = sources.builder_type(config.data).split_names(config.data)
-    # With no splits, opening one says how to get the data.
-    for name in [args.split] if args.split else present or ["train"]:
+    builder = sources.builder_type(config.data)
+    present = builder.split_names(config.data)
+    if not present:
+        builder.locate(config.data, "train")  # It says how to get the data.
+    for name in [args.split] if args.split else present:
         sources.open_split(config.data, name)

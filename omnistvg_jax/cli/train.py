@@ -3,48 +3,79 @@
 import argparse
 import pathlib
 
-from omnistvg_jax import settings, tasks
+from ml_collections import ConfigDict
+
+from omnistvg_jax import settings, storage, tasks
 from omnistvg_jax.cli.eval import evaluate
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.loader import Loader
-from omnistvg_jax.training import runtime
+from omnistvg_jax.splits import Split
+from omnistvg_jax.tasks.base import Assets
+from omnistvg_jax.training import hosts, runtime
+from omnistvg_jax.training.checkpoints import Checkpoints
+from omnistvg_jax.training.devices import Devices
 from omnistvg_jax.training.trainer import Trainer
-from omnistvg_jax.training.workdir import Workdir
+from omnistvg_jax.training.workdir import Workdir, origin
 
 
 def run(args: argparse.Namespace) -> None:
-    runtime.keep_compilations()
-    runtime.reuse_memory()
+    runtime.start(args)
     config = settings.override(settings.load(args.config), args.overrides)
-    task_type = tasks.for_config(config)
-    # Whatever can be refused is refused before the videos are decoded.
-    builder = sources.builder_type(config.data)
-    builder.locate(config.data, "train")
-    for name in ("source", "prepared_dir"):
-        if config.data[name]:  # So that eval.py finds them from any directory.
-            config.data[name] = str(pathlib.Path(config.data[name]).expanduser().resolve())
-    workdir = Workdir(args.workdir or _default_workdir(args.config))
-    if continuing := workdir.has_checkpoint():
-        workdir.check_continues(config)
-    else:
-        task_type.locate_weights(config)
-
-    splits = sources.open_training(config.data)
-    train, val = splits["train"], splits.get("val")
-    assets = workdir.read_assets() if continuing else task_type.fit_assets(config, train)
-    task = task_type(config, assets)
-    loader = Loader(task, train, config)
-    if val:
-        task.token_length(val.summaries)
-    workdir.write(config, assets)
-    Trainer(task, config, workdir, len(train.summaries), val).run(loader.batches)
-
-    if config.train.then_evaluate and "test" in builder.split_names(config.data):
+    workdir = Workdir(storage.to_path(args.workdir or _default_workdir(args.config)))
+    train(config, workdir)
+    if config.train.then_evaluate and "test" in sources.split_names(config.data):
         evaluate(workdir, config, "test")
-    else:
+    elif hosts.is_first():
         print(f"Done. To score it: omnistvg eval --workdir={workdir.path}")
 
 
-def _default_workdir(reference: str) -> pathlib.Path:
+def train(config: ConfigDict, workdir: Workdir) -> None:
+    with hosts.together():
+        task_type = tasks.for_config(config)
+        # Whatever can be refused is refused before the videos are decoded.
+        Devices(fsdp=config.parallel.fsdp)
+        sources.check_present(config.data, "train")
+        for name in ("source", "prepared_dir"):
+            if config.data[name]:  # So that eval.py finds them from any directory.
+                config.data[name] = str(storage.absolute(storage.to_path(config.data[name])))
+        inherited = None
+        if continuing := workdir.has_checkpoint():
+            workdir.check_continues(config)
+        elif config.init_from:
+            inherited = origin(config.init_from)[0].read_assets()
+        else:
+            task_type.locate_weights(config)
+
+        splits = sources.open_training(config.data)
+        data, val = splits["train"], splits.get("val")
+        assets = (
+            workdir.read_assets() if continuing else task_type.fit_assets(config, data, inherited)
+        )
+        task = task_type(config, assets)
+        loader = Loader(task, data, config)
+        if val:
+            task.token_length(val.summaries)
+    _write_for_all(workdir, config, assets, data)
+    Trainer(task, config, workdir, loader, val).run()
+
+
+def _write_for_all(workdir: Workdir, config: ConfigDict, assets: Assets, data: Split) -> None:
+    """Hosts that disagree, or see different folders, would hang or spoil the checkpoints."""
+    fields = settings.flatten(config)
+    hosts.check_same(
+        {name: value for name, value in fields.items() if name != "data.prepared_dir"},
+        "The hosts have different configs. Run the same command on each.",
+    )
+    hosts.check_same(data.digest(), "The hosts have different data. Run `omnistvg prepare` again.")
+    with hosts.together():
+        if hosts.is_first():
+            workdir.write(config, assets)
+    hosts.check_same(
+        ((workdir.path / "config.json").exists(), Checkpoints(workdir.checkpoints).steps()),
+        f"Not every host sees the same {workdir.path}. Use a shared disk or gs://.",
+    )
+
+
+def _default_workdir(reference: str) -> str:
     location, _, variant = reference.partition(":")
-    return pathlib.Path("runs", "_".join(filter(None, [pathlib.Path(location).stem, variant])))
+    return "runs/" + "_".join(filter(None, [pathlib.Path(location).stem, variant]))

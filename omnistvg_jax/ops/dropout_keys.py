@@ -47,5 +47,5 @@ _HASHED = define_prng_impl(
 )
 
 
-def for_step(seed: int, step: jax.Array | int) -> jax.Array:
+def for_step(seed: jax.Array | int, step: jax.Array | int) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed, impl=_HASHED), step)

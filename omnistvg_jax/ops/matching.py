@@ -1,10 +1,11 @@
-"""Hungarian matching of queries to targets, solved by SciPy on the host."""
+"""Hungarian matching of queries to targets, solved by SciPy on the host or by Optax."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from scipy.optimize import linear_sum_assignment
 
 # Maps costs [B, ..., Q, N] and a target mask [B, ..., N] to each target's query [B, ..., N].
@@ -13,10 +14,28 @@ Matcher = Callable[[jax.Array, jax.Array], jax.Array]
 
 def match_on_host(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
     """A `Matcher` that solves all its problems in one callback. Unmatched targets get -1."""
-    # SciPy raises on NaN. A diverged step should instead end with a non-finite loss.
-    cost = jnp.nan_to_num(jax.lax.stop_gradient(cost), nan=1e6, posinf=1e6, neginf=-1e6)
     result = jax.ShapeDtypeStruct(target_mask.shape, jnp.int32)
-    return jax.pure_callback(_solve, result, cost, target_mask)
+    return jax.pure_callback(_solve, result, _finite(cost), target_mask)
+
+
+def match_on_device(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
+    """A `Matcher` with no callback. There must be no more targets than queries."""
+
+    def solve(cost: jax.Array, mask: jax.Array) -> jax.Array:
+        # A padded target costs the same with every query, so it takes one that is left over.
+        targets, queries = optax.assignment.hungarian_algorithm(jnp.where(mask, cost, 0).T)
+        return jnp.where(mask, jnp.empty(len(mask), jnp.int32).at[targets].set(queries), -1)
+
+    assert cost.shape[-1] <= cost.shape[-2]
+    return jnp.vectorize(solve, signature="(q,n),(n)->(n)")(_finite(cost), target_mask)
+
+
+MATCHERS: dict[str, Matcher] = {"host": match_on_host, "device": match_on_device}
+
+
+def _finite(cost: jax.Array) -> jax.Array:
+    """Neither solver can take NaN. A diverged step should instead end with a non-finite loss."""
+    return jnp.nan_to_num(jax.lax.stop_gradient(cost), nan=1e6, posinf=1e6, neginf=-1e6)
 
 
 def _solve(cost: jax.Array, target_mask: jax.Array) -> np.ndarray:

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import dataclasses
 import hashlib
-import json
 import pathlib
 import shutil
 from collections.abc import Iterator
@@ -14,8 +13,10 @@ import filelock
 import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
+from omnistvg_jax import storage
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.splits import Split
+from omnistvg_jax.pipelines.prepared import Index
+from omnistvg_jax.storage import digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +32,19 @@ class Skipped:
     reason: str
 
 
-def prepared_dir(data: ConfigDict) -> pathlib.Path:
+def prepared_dir(data: ConfigDict) -> storage.Path:
     folder = data.prepared_dir or tfds.core.constants.get_default_data_dir()
-    return pathlib.Path(folder).expanduser().absolute()
+    return storage.absolute(storage.to_path(str(folder)))
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+def local_dir(data: ConfigDict) -> pathlib.Path:
+    """Returns where data is built. ArrayRecord reads from a bucket, but cannot write to one."""
+    folder = prepared_dir(data)
+    return (
+        pathlib.Path.home() / "tensorflow_datasets"
+        if storage.is_remote(folder)
+        else pathlib.Path(folder)
+    )
 
 
 def locked(folder: pathlib.Path) -> filelock.BaseFileLock:
@@ -49,15 +56,24 @@ def locked(folder: pathlib.Path) -> filelock.BaseFileLock:
 class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Builds one split. The TFDS config is named after the source, so a change makes a new one."""
 
+    # The fields of `config.data`, besides `source`, that shape the records.
+    SETTINGS: tuple[str, ...]
+
     def __init__(self, settings: ConfigDict, split: str) -> None:
         self.settings, self.split = settings, split
         self.annotation_path = self.locate(settings, split)
-        root = prepared_dir(settings)
+        root = local_dir(settings)
         # Work in progress outlives an interruption, and corrections to the annotations after it.
         self.scratch = root / self.name / "_partial" / digest(str(self.annotation_path.resolve()))
         content = hashlib.sha256(self.annotation_path.read_bytes()).hexdigest()
         name = digest([content, self.fingerprint()])
         super().__init__(data_dir=root, config=tfds.core.BuilderConfig(name=name))
+
+    @classmethod
+    def index(cls, data: ConfigDict) -> Index:
+        source = data.source and str(pathlib.Path(data.source).expanduser().resolve())
+        name = digest([source, str(cls.VERSION), *(data[field] for field in cls.SETTINGS)])
+        return Index(prepared_dir(data) / cls.name, name)
 
     @classmethod
     @abc.abstractmethod
@@ -89,9 +105,12 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
             disable_shuffling=True,
         )
 
-    def open(self) -> Split:
-        """Returns the split, preparing it first if need be."""
-        if not self.is_prepared():
+    def prepare(self) -> None:
+        """Makes the index point to this split as the source is now, building it if need be."""
+        index = self.index(self.settings)
+        relative = f"{self.builder_config.name}/{self.version}"
+        uploaded = index.root / relative / "source" / self.annotation_path.name
+        if not uploaded.exists():
             with locked(self.scratch), contextlib.redirect_stdout(None):
                 tfds.disable_progress_bar()
                 self.download_and_prepare(
@@ -99,12 +118,9 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
                     download_config=tfds.download.DownloadConfig(try_download_gcs=False),
                 )
                 shutil.rmtree(self.scratch, ignore_errors=True)
-            self.info.read_from_directory(self.data_dir)  # Another run may have prepared it.
-        metadata = self.info.metadata
-        records = self.as_data_source("records")
-        return Split(
-            self.split, self.annotation_path, records, metadata["summaries"], metadata["skipped"]
-        )
+            if storage.is_remote(index.root):
+                storage.copy_tree(pathlib.Path(self.data_dir), index.root / relative)
+        index.add(self.split, relative, self.annotation_path.resolve())
 
     def _split_generators(self, dl_manager: object) -> dict[str, Any]:
         return {"records": self._generate_examples()}

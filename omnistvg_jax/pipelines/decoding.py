@@ -16,7 +16,6 @@ import tqdm
 from omnistvg_jax import storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.media import jpeg, video
-from omnistvg_jax.pipelines.builder import digest
 from omnistvg_jax.preprocessing import sampling
 
 Pending = concurrent.futures.Future[dict[str, Any]]
@@ -35,7 +34,7 @@ class Decoder:
         if path.is_file():
             status = path.stat()
             stamp = status.st_size, status.st_mtime_ns
-        return digest([key, stamp, self.rate, self.max_frames, self.canvas])
+        return storage.digest([key, stamp, self.rate, self.max_frames, self.canvas])
 
     def decode_all(
         self, keys: Collection[str], scratch: pathlib.Path

@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator
 
 import grain
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -15,7 +16,7 @@ from omnistvg_jax.tasks.base import Task
 
 class Loader:
     def __init__(self, task: Task, split: Split, config: ConfigDict) -> None:
-        self._task, self._split = task, split
+        self._task, self.split = task, split
         self._tokens = task.token_length(split.summaries)
         self.schedule = Schedule(
             split.summaries,
@@ -26,16 +27,37 @@ class Loader:
             seed=config.seed,
         )
 
-    def batches(self, first: int, end: int, *, rows: int) -> Generator[Batch, None, None]:
-        """Yields the batches of steps `[first, end)`, each padded to `rows` videos."""
-        size, threads = self.schedule.batch_size, min(os.cpu_count() or 1, 32)
+    def videos_of(self, step: int) -> list[str]:
+        return [slot.summary["key"] for slot in self.schedule.step(step)[0]]
 
-        def collate(examples: list[Batch]) -> Batch:
-            return stack(examples, rows).replace(mask=np.arange(rows) < size)
+    def batches(
+        self, first: int, end: int, places: np.ndarray
+    ) -> Generator[list[Batch], None, None]:
+        """Yields the parts of each step of `[first, end)`, reading only the videos in `places`.
 
-        examples = grain.MapDataset.range(first * size, end * size).map(self._example)
-        options = grain.ReadOptions(threads, prefetch_buffer_size=max(size, threads))
-        batches = examples.to_iter_dataset(options).batch(size, batch_fn=collate)
+        Args:
+            places: [parts, rows] places in the step's batch; -1, which comes last, is padding.
+        """
+        wanted = places[places >= 0].tolist() or [0]  # Even padding needs the step's shapes.
+        threads = min(os.cpu_count() or 1, 32)
+
+        def read(number: int) -> Batch:
+            step, index = divmod(number, len(wanted))
+            return self._example(step, wanted[index])
+
+        def collate(examples: list[Batch]) -> list[Batch]:
+            by_place = dict(zip(wanted, examples, strict=True))
+            parts = [[by_place[place] for place in part[part >= 0]] for part in places]
+            return [
+                stack(part or [jax.tree.map(np.zeros_like, examples[0])], len(own)).replace(
+                    place=own
+                )
+                for part, own in zip(parts, places, strict=True)
+            ]
+
+        examples = grain.MapDataset.range(first * len(wanted), end * len(wanted)).map(read)
+        options = grain.ReadOptions(threads, prefetch_buffer_size=max(len(wanted), threads))
+        batches = examples.to_iter_dataset(options).batch(len(wanted), batch_fn=collate)
         iterator = iter(
             grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=2)
         )
@@ -44,10 +66,9 @@ class Loader:
         finally:
             iterator.close()
 
-    def _example(self, number: int) -> Batch:
-        step, place = divmod(number, self.schedule.batch_size)
+    def _example(self, step: int, place: int) -> Batch:
         slots, frames = self.schedule.step(step)
         summary, window = slots[place].summary, slots[place].window
-        rng = np.random.default_rng([self.schedule.seed, 2, number])
-        record = self._split.read(summary)
+        rng = np.random.default_rng([self.schedule.seed, 2, step * len(slots) + place])
+        record = self.split.read(summary)
         return self._task.training_example(record, summary, window, rng, frames, self._tokens)

@@ -5,16 +5,22 @@ import importlib
 import logging
 import pkgutil
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from omnistvg_jax import datasets, errors
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.pipelines.builder import SplitBuilder, digest
+from omnistvg_jax.pipelines.builder import SplitBuilder, prepared_dir
 from omnistvg_jax.splits import Split
+from omnistvg_jax.storage import digest
 
 _log = logging.getLogger(__name__)
 _MOST_LISTED = 20
+_HOW_TO_PREPARE = (
+    "Run `omnistvg prepare` once, on a machine that has the source, with the same --config and "
+    "data fields and a data.prepared_dir that every host can read."
+)
 
 
 def builder_type(data: ConfigDict) -> type[SplitBuilder]:
@@ -26,13 +32,45 @@ def builder_type(data: ConfigDict) -> type[SplitBuilder]:
     return getattr(module, data.builder.title().replace("_", ""))
 
 
+def split_names(data: ConfigDict) -> list[str]:
+    """Returns the source's splits or, where it is not read, those prepared from it."""
+    builder = builder_type(data)
+    return builder.split_names(data) if _reads_source(data) else builder.index(data).split_names()
+
+
+def check_present(data: ConfigDict, name: str) -> None:
+    """Refuses, without decoding anything, a split that cannot be opened."""
+    if _reads_source(data):
+        builder_type(data).locate(data, name)
+    elif name not in split_names(data):
+        raise UserError(
+            f"{prepared_dir(data)} has no prepared {name!r} split of {data.source or 'the data'}. "
+            + _HOW_TO_PREPARE
+        )
+
+
+def _reads_source(data: ConfigDict) -> bool:
+    """Several hosts never prepare. One host does, unless it has only the prepared data."""
+    builder = builder_type(data)
+    return jax.process_count() == 1 and bool(
+        builder.split_names(data) or not builder.index(data).split_names()
+    )
+
+
 def open_split(data: ConfigDict, name: str) -> Split:
     """With `data.val_fraction`, "val" is held out of "train"."""
     if data.val_fraction and name in ("train", "val"):
         return open_training(data)[name]
-    builder = builder_type(data)(data, name)
-    split = builder.open()
-    _log.info("%s: %d videos, prepared in %s", name, len(split.summaries), builder.data_dir)
+    check_present(data, name)
+    if _reads_source(data):
+        builder_type(data)(data, name).prepare()
+    split = builder_type(data).index(data).open(name)
+    if not split.source.is_file():
+        _log.info("There is no %s here; using the data that was prepared from it.", split.source)
+    elif split.source.read_bytes() != split.annotation_path.read_bytes():
+        raise UserError(f"{split.source} has changed since it was prepared. {_HOW_TO_PREPARE}")
+    folder = split.annotation_path.parent.parent
+    _log.info("%s: %d videos, prepared in %s", name, len(split.summaries), folder)
     if split.skipped:
         listed = [f"\n  {key}: {reason}" for key, reason in split.skipped.items()][:_MOST_LISTED]
         _log.warning(
@@ -45,10 +83,11 @@ def open_split(data: ConfigDict, name: str) -> Split:
 
 
 def open_training(data: ConfigDict) -> dict[str, Split]:
-    """Returns "train" and, with `data.val_fraction`, "val"."""
+    """Returns "train" and, if the source or `data.val_fraction` gives one, "val"."""
     whole = open_split(ConfigDict({**data.to_dict(), "val_fraction": 0.0}), "train")
     if not data.val_fraction:
-        return {"train": whole}
+        own = {"val": open_split(data, "val")} if "val" in split_names(data) else {}
+        return {"train": whole, **own}
     count = max(round(data.val_fraction * len(whole.summaries)), 1)
     if count == len(whole.summaries):
         raise UserError(f"data.val_fraction={data.val_fraction} leaves no video to train on.")

@@ -1,9 +1,12 @@
 """Sentences to token ids. A run keeps its tokenizer as JSON, so evaluation downloads nothing."""
 
+import logging
 from collections.abc import Iterable
 
 from omnistvg_jax import optional
 from omnistvg_jax.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 
 def download_tokenizer(name: str) -> str:
@@ -28,6 +31,19 @@ def fit_tokenizer(sentences: Iterable[str]) -> str:
     )
     tokenizer.train_from_iterator(map(_normalize, sentences), trainer)
     return tokenizer.to_str()
+
+
+def warn_of_unknown_words(stored: str, sentences: Iterable[str]) -> None:
+    tokenizer = optional.require("tokenizers", "Reading sentences").Tokenizer.from_str(stored)
+    unknown, words = tokenizer.token_to_id("<unk>"), set()
+    for sentence in map(_normalize, sentences):
+        encoding = tokenizer.encode(sentence)
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        words |= {sentence[start:end] for token, (start, end) in spans if token == unknown}
+    if words:
+        _log.warning(
+            "The tokenizer cannot tell %d words apart, such as %r.", len(words), min(words)
+        )
 
 
 class Tokenizer:

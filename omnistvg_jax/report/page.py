@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from omnistvg_jax import storage
 from omnistvg_jax.annotations import Grounding, Tube
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.media import video
@@ -24,7 +25,7 @@ _MOST_FRAMES = 360
 
 
 def write(
-    path: pathlib.Path,
+    path: storage.Path,
     *,
     annotations: Mapping[str, Grounding],
     predictions: Mapping[str, Grounding],
@@ -52,7 +53,7 @@ def write(
         sections={title: list(map(case, keys)) for title, keys in sections.items() if keys},
         charts=curves.charts(history),
     )
-    path.write_text(page, encoding="utf-8")
+    storage.write_atomically(path, page.encode())
 
 
 def _case(path: pathlib.Path, truth: Grounding, guess: Grounding, base: int) -> dict[str, Any]:

@@ -13,6 +13,6 @@ def for_config(config: ConfigDict) -> type[Task]:
     """Checks the config, and returns the class of its task."""
     if config.task not in _TASKS:
         raise errors.unknown("task", config.task, _TASKS)
-    validation.check(config, validation.TRAINER_RULES)
+    validation.check_trainer(config)
     _TASKS[config.task].check(config)
     return _TASKS[config.task]

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from omnistvg_jax import storage
 from omnistvg_jax.ops.matching import Matcher
 from omnistvg_jax.splits import Split, Summary
 from omnistvg_jax.structs import Batch, Params
@@ -44,8 +45,11 @@ class Task(Protocol):
         """Finds or downloads the pretrained files, or says where to get them."""
 
     @staticmethod
-    def fit_assets(config: ConfigDict, train: Split) -> Assets:
-        """Also refuses a training split whose labels the model cannot take."""
+    def fit_assets(config: ConfigDict, train: Split, inherited: Assets | None = None) -> Assets:
+        """Also refuses a training split whose labels the model cannot take.
+
+        A run that starts from another's weights has to keep that run's assets, `inherited`.
+        """
 
     def init(self, key: jax.Array) -> Params:
         """Returns random parameters."""
@@ -62,7 +66,7 @@ class Task(Protocol):
         """Returns the outputs that predictions are made from."""
 
     def random_batch(self, rng: np.random.Generator, videos: int, frames: int) -> Batch:
-        """Returns a training batch of noise."""
+        """Returns a training batch of noise, with its places."""
 
     def random_inputs(self, rng: np.random.Generator, videos: int, frames: int) -> Any:
         """Returns inference's inputs, of noise."""
@@ -88,14 +92,19 @@ class Task(Protocol):
     def published_data(data: ConfigDict) -> ConfigDict:
         """Returns the data settings of the authors' test procedure."""
 
-    def evaluate(
-        self, split: Split, forward: Forward, *, as_published: bool = False, swap: bool = False
+    def predict(
+        self, split: Split, forward: Forward, *, as_published: bool = False
+    ) -> Iterator[tuple[str, Any]]:
+        """Yields each record's key and prediction, in any order."""
+
+    def score(
+        self, split: Split, predictions: dict[str, Any], *, as_published: bool = False
     ) -> Evaluation:
-        """Predicts and scores a split. With `swap`, each video is given another's sentence."""
+        """Scores the predictions of a whole split."""
 
     def write_results(
         self,
-        folder: pathlib.Path,
+        folder: storage.Path,
         evaluation: Evaluation,
         split: Split,
         notes: Sequence[str],

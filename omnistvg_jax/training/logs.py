@@ -2,16 +2,18 @@
 
 import json
 import pathlib
+import tempfile
 from collections.abc import Mapping
 
 import tensorboardX
 
 from omnistvg_jax import storage
+from omnistvg_jax.training import hosts
 
 _NAME = "metrics.jsonl"
 
 
-def read_history(workdir: pathlib.Path) -> list[dict[str, float]]:
+def read_history(workdir: storage.Path) -> list[dict[str, float]]:
     path = workdir / _NAME
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     # A run that was killed may have left half a line.
@@ -19,18 +21,34 @@ def read_history(workdir: pathlib.Path) -> list[dict[str, float]]:
 
 
 class Logs:
-    def __init__(self, workdir: pathlib.Path, step: int) -> None:
+    """Only the first host writes. A bucket cannot be appended to, so it gets copies at `flush`."""
+
+    def __init__(self, workdir: storage.Path, step: int) -> None:
         """Drops what an earlier attempt logged after `step`, from which this one continues."""
-        self._path = workdir / _NAME
-        kept = [json.dumps(row) + "\n" for row in read_history(workdir) if row["step"] <= step]
-        storage.write_atomically(self._path, "".join(kept).encode())
-        self._board = tensorboardX.SummaryWriter(str(workdir / "tensorboard"), purge_step=step + 1)
+        self._workdir, self._staging = workdir, tempfile.TemporaryDirectory()
+        self._folder = pathlib.Path(self._staging.name if storage.is_remote(workdir) else workdir)
+        self._board = None
+        if hosts.is_first():
+            kept = [json.dumps(row) + "\n" for row in read_history(workdir) if row["step"] <= step]
+            storage.write_atomically(self._folder / _NAME, "".join(kept).encode())
+            events = str(self._folder / "tensorboard")
+            self._board = tensorboardX.SummaryWriter(events, purge_step=step + 1)
 
     def write(self, step: int, scalars: Mapping[str, float]) -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps({"step": step, **scalars}) + "\n")
-        for name, value in scalars.items():
-            self._board.add_scalar(name, value, step)
+        if self._board:
+            with (self._folder / _NAME).open("a") as file:
+                file.write(json.dumps({"step": step, **scalars}) + "\n")
+            for name, value in scalars.items():
+                self._board.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        if self._board:
+            self._board.flush()
+            if storage.is_remote(self._workdir):
+                storage.copy_tree(self._folder, self._workdir)
 
     def close(self) -> None:
-        self._board.close()
+        with self._staging:
+            if self._board:
+                self._board.close()
+                self.flush()

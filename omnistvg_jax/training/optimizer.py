@@ -1,4 +1,4 @@
-"""Adam with a rate and a schedule for each part of the model, and the weights' moving average."""
+"""AdamW or LAMB with a rate and a schedule for each part, and the weights' moving average."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from omnistvg_jax.structs import Params, matches
 
 _EMA_BATCH = 32  # The batch size for which `ema_decay` is given.
+_SCALING_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 
 
 def part_of(path: str) -> str:
@@ -25,13 +26,15 @@ class Optimizer:
     def rate(self, part: str, step: jax.Array) -> jax.Array:
         """Returns the learning rate of update number `step`, counted from 0."""
         settings = self.settings
-        peak = settings.part_rates.get(part, settings.learning_rate)
-        if not matches(part, settings.linear_parts):
-            return peak * jnp.where(step < settings.drop_after * self.steps, 1.0, 0.1)
+        base = settings.part_rates.get(part, settings.learning_rate)
+        scale = (self.batch_size / settings.base_batch_size) ** _SCALING_POWERS[settings.scaling]
         warm = settings.warmup * self.steps
-        return peak * jnp.minimum(
-            (step + 1) / (warm + 1), (self.steps - step) / (self.steps - warm)
-        )
+        risen = (step + 1) / (warm + 1)
+        if matches(part, settings.linear_parts):
+            return base * scale * jnp.minimum(risen, (self.steps - step) / (self.steps - warm))
+        # These parts have no warm-up of their own, so a scaled-up rate rises from the base rate.
+        ramp = jnp.minimum(scale, 1 + max(scale - 1, 0) * risen)
+        return base * ramp * jnp.where(step < settings.drop_after * self.steps, 1.0, 0.1)
 
     def update(
         self, params: Params, gradients: Params, moments: tuple[Params, Params], step: jax.Array
@@ -45,6 +48,12 @@ class Optimizer:
         )
         decay = optax.add_decayed_weights(settings.weight_decay)
         updates, _ = decay.update(updates, optax.EmptyState(), params)
+        if settings.name == "lamb":
+            # Biases, norms and layers that start at zero would hardly move at their own norm.
+            matrices = {path: update for path, update in updates.items() if update.ndim > 1}
+            updates |= optax.scale_by_trust_ratio(min_norm=1.0).update(
+                matrices, optax.EmptyState(), {path: params[path] for path in matrices}
+            )[0]
         rates = {part: self.rate(part, step) for part in set(map(part_of, params))}
         updates = {path: -rates[part_of(path)] * update for path, update in updates.items()}
         return optax.apply_updates(params, updates), (adam.mu, adam.nu)

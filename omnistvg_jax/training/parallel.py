@@ -1,48 +1,108 @@
-"""Data parallelism: parameters on every device, and each batch shared among them."""
+"""Wraps the loss and the update for a mesh, under `jit` or `pmap`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import optax
+from ml_collections import ConfigDict
 
-from omnistvg_jax.ops.matching import match_on_host
+from omnistvg_jax.ops import matching
+from omnistvg_jax.structs import Batch, Params
 from omnistvg_jax.tasks.base import Task
+from omnistvg_jax.training import state as states
+from omnistvg_jax.training import step as steps
+from omnistvg_jax.training.devices import Devices
 from omnistvg_jax.training.optimizer import Optimizer
-from omnistvg_jax.training.step import train_step
+from omnistvg_jax.training.state import TrainState
+from omnistvg_jax.training.step import Report, Share
 
 
-class Devices:
-    def __init__(self, devices: Sequence[Any] | None = None) -> None:
-        self._mesh = Mesh(np.array(devices or jax.local_devices()), ("data",))
-        self.count = self._mesh.size
-        self.replicated = NamedSharding(self._mesh, PartitionSpec())
-        self.by_video = NamedSharding(self._mesh, PartitionSpec("data"))
+class TrainStep:
+    """Runs `gradients` on each part of the batch, then `update` on their sum.
 
-    def __str__(self) -> str:
-        return f"{self.count} x {self._mesh.devices[0].device_kind}"
+    These are separate programs, so that only the first is compiled for each length of video.
+    Python loops over the parts, because a CPU runs convolutions very slowly in `lax.scan`.
+    """
 
-    def rows(self, videos: int) -> int:
-        """Returns the smallest batch that holds `videos` and divides among the devices."""
-        return -(-videos // self.count) * self.count
-
-    def compile_training(self, task: Task, optimizer: Optimizer, seed: int) -> Any:
-        """Returns `step(state, frozen, batch)`, which uses up `state`."""
-        # Under plain jit, a callback would gather every video's costs on one device.
-        spec = self.by_video.spec
-        matcher = jax.shard_map(match_on_host, mesh=self._mesh, in_specs=spec, out_specs=spec)
-        return jax.jit(
-            functools.partial(
-                train_step, task=task, optimizer=optimizer, matcher=matcher, seed=seed
-            ),
-            in_shardings=(self.replicated, self.replicated, self.by_video),
-            out_shardings=self.replicated,
+    def __init__(
+        self, task: Task, optimizer: Optimizer, config: ConfigDict, devices: Devices
+    ) -> None:
+        self._devices, self._seed = devices, np.uint32(config.seed)
+        self._pmap = config.parallel.mode == "pmap"
+        self._matcher = matching.MATCHERS[config.matcher]
+        self._differentiate = functools.partial(
+            steps.differentiate, task=task, batch_size=optimizer.batch_size
+        )
+        trained, self._frozen = devices.abstract(states.shapes(task, config))
+        self._state = devices.abstract(jax.eval_shape(states.start, trained))
+        self._gradients = self._under_pmap() if self._pmap else self._under_jit(trained)
+        self._add = jax.jit(optax.tree.add, donate_argnums=0)
+        self._update = jax.jit(
+            functools.partial(steps.update, optimizer=optimizer),
+            out_shardings=(devices.shardings(self._state), devices.replicated),
             donate_argnums=0,
         )
 
-    def compile_inference(self, task: Task) -> Any:
-        """Returns `infer(params, inputs)`."""
-        shardings = self.replicated, self.by_video
-        return jax.jit(task.infer, in_shardings=shardings, out_shardings=self.by_video)
+    def __call__(
+        self, state: TrainState, frozen: Params, parts: Iterable[Batch]
+    ) -> tuple[TrainState, Report]:
+        """Uses up `state`. The parts come from `put`."""
+        total = None
+        for part in parts:
+            share = self._gradients(state.params, frozen, state.step, self._seed, part)
+            if self._pmap:  # It returns arrays that know only this host's devices.
+                share = self._devices.adopt(share)
+            total = share if total is None else self._add(total, share)
+        return self._update(state, total)
+
+    def put(self, rows: Batch) -> Batch:
+        """Sends this host's rows of a batch to its devices."""
+        by_video = self._devices.by_video
+        if self._pmap:
+            local = len(by_video.addressable_devices)
+            by_video = jax.NamedSharding(self._devices.mesh.local_mesh, by_video.spec)
+            split = jax.tree.map(lambda x: x.reshape(local, -1, *x.shape[1:]), rows)
+            return jax.device_put(split, by_video)
+        return jax.make_array_from_process_local_data(by_video, rows)
+
+    def trace(self, part: Batch) -> tuple[Any, Any]:
+        """Traces the gradients and the update as `jit` runs them. `part` may be abstract."""
+        state, devices = self._state, self._devices
+        part = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.by_video), part
+        )
+        program = self._under_jit(state.params) if self._pmap else self._gradients
+        gradients = program.trace(state.params, self._frozen, state.step, self._seed, part)
+        share = gradients.out_info
+        total = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.replicated), share
+        )
+        total = total.replace(gradients=devices.abstract(share.gradients))
+        return gradients, self._update.trace(state, total)
+
+    def _under_jit(self, trained: Params) -> Any:
+        devices, spec = self._devices, self._devices.by_video.spec
+        # Under plain jit, a callback would gather every video's costs on one device.
+        matcher = jax.shard_map(
+            self._matcher, mesh=devices.mesh, in_specs=spec, out_specs=spec, check_vma=False
+        )
+
+        def gradients(params: Params, frozen: Params, *others: Any) -> Share:
+            # Left to itself, XLA might keep the parameters apart and move the videos instead.
+            whole = jax.lax.with_sharding_constraint((params, frozen), devices.replicated)
+            return self._differentiate(*whole, *others, matcher=matcher)
+
+        shardings: Any = devices.shardings(trained), devices.replicated, devices.replicated
+        return jax.jit(gradients, out_shardings=Share(*shardings))
+
+    def _under_pmap(self) -> Any:
+        def gradients(*arguments: Any) -> Share:
+            return jax.lax.psum(self._differentiate(*arguments, matcher=self._matcher), "videos")
+
+        in_axes = None, None, None, None, 0
+        return jax.pmap(
+            gradients, "videos", in_axes=in_axes, out_axes=None, devices=self._devices.all
+        )

@@ -1,8 +1,8 @@
 """The process as a whole: its compilation cache and its memory."""
 
+import argparse
 import ctypes
 import importlib.metadata
-import importlib.util
 import os
 import pathlib
 import platform
@@ -11,9 +11,23 @@ import sys
 
 import jax
 
+from omnistvg_jax.training import hosts
+
 _CACHE_BYTES = 4 * 2**30
 # M_TRIM_THRESHOLD: never. M_MMAP_MAX: none. M_ARENA_MAX: one, as only the main arena obeys those.
 _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
+
+
+def start(args: argparse.Namespace) -> None:
+    """Readies the process for a command that trains or evaluates."""
+    keep_compilations()
+    reuse_memory()
+    hosts.connect(args)
+
+
+def _has_tpu() -> bool:
+    devices = pathlib.Path("/dev")
+    return any(devices.glob("accel[0-9]*")) or any(devices.glob("vfio/[0-9]*"))
 
 
 def keep_compilations() -> None:
@@ -37,7 +51,6 @@ def reuse_memory() -> None:
     before JAX starts its threads, so it cannot ask JAX for the devices.
     """
     plugins = importlib.metadata.entry_points(group="jax_plugins")
-    accelerated = plugins or importlib.util.find_spec("libtpu")
-    if platform.libc_ver()[0] == "glibc" and not accelerated:
+    if platform.libc_ver()[0] == "glibc" and not plugins and not _has_tpu():
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)

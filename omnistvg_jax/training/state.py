@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.structs import Params, matches
 from omnistvg_jax.tasks.base import Task
+from omnistvg_jax.training.devices import Devices
 
 
 class TrainState(struct.PyTreeNode):
@@ -42,6 +43,10 @@ def start(params: Params) -> TrainState:
     """Every array is its own copy, because the training step reuses their memory."""
     first, second = (jax.tree.map(jnp.zeros_like, params) for _ in range(2))
     return TrainState(jnp.int32(0), params, jax.tree.map(jnp.copy, params), (first, second))
+
+
+def start_sharded(params: Params, devices: Devices) -> TrainState:
+    return jax.jit(start, out_shardings=devices.shardings(jax.eval_shape(start, params)))(params)
 
 
 def shapes(task: Task, config: ConfigDict) -> tuple[Params, Params]:

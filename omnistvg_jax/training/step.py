@@ -1,10 +1,11 @@
-"""One update, whatever the task and however the devices share it."""
+"""The one loss and the one update, whatever the task and however the devices share them."""
 
 import collections
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import struct
 
 from omnistvg_jax.ops import dropout_keys
 from omnistvg_jax.ops.matching import Matcher
@@ -16,31 +17,57 @@ from omnistvg_jax.training.state import TrainState
 Scalars = dict[str, jax.Array]
 
 
-def train_step(
-    state: TrainState,
+class Share(struct.PyTreeNode):
+    """What some of a step's videos contribute. Adding the shares gives the whole step."""
+
+    gradients: Params
+    terms: Scalars
+    faulty: jax.Array  # [global batch] 1 for a video whose loss is not finite.
+
+
+class Report(struct.PyTreeNode):
+    scalars: Scalars
+    applied: jax.Array
+    faulty: jax.Array
+
+
+def differentiate(
+    params: Params,
     frozen: Params,
+    step: jax.Array,
+    seed: jax.Array,
     batch: Batch,
     *,
     task: Task,
-    optimizer: Optimizer,
     matcher: Matcher,
-    seed: int,
-) -> tuple[TrainState, Scalars]:
-    key = dropout_keys.for_step(seed, state.step)
+    batch_size: int,
+) -> Share:
+    """Returns these videos' share of the mean over all `batch_size` videos of the step."""
+    key = jax.random.fold_in(dropout_keys.for_step(seed, step), batch.place.max())
+    real = batch.place >= 0
 
-    def objective(params: Params) -> tuple[jax.Array, Scalars]:
-        terms = task.loss(params | frozen, batch, key, matcher)
-        means = {f"loss/{name}": term.mean(where=batch.mask) for name, term in terms.items()}
-        return jnp.stack(list(means.values())).sum(), means
+    def objective(params: Params) -> tuple[jax.Array, tuple[Scalars, jax.Array]]:
+        by_video = task.loss(params | frozen, batch, key, matcher)
+        terms = {name: term.sum(where=real) / batch_size for name, term in by_video.items()}
+        return jnp.stack(list(terms.values())).sum(), (terms, jnp.isfinite(sum(by_video.values())))
 
-    (loss, scalars), gradients = jax.value_and_grad(objective, has_aux=True)(state.params)
-    with jax.named_scope("optimizer"):
-        params, moments = optimizer.update(state.params, gradients, state.moments, state.step)
-        ema = optimizer.average(state.ema, params, state.step)
+    gradients, (terms, finite) = jax.grad(objective, has_aux=True)(params)
+    faulty = jax.nn.one_hot(jnp.where(finite, -1, batch.place), batch_size).sum(0)
+    return Share(gradients, terms, faulty)
 
+
+def update(state: TrainState, total: Share, *, optimizer: Optimizer) -> tuple[TrainState, Report]:
+    """A step whose loss or gradient is not finite changes nothing but the step count."""
     by_part = collections.defaultdict(list)
-    for path, gradient in gradients.items():
+    for path, gradient in total.gradients.items():
         by_part[part_of(path)].append(gradient)
+    scalars = {f"loss/{name}": term for name, term in total.terms.items()}
     scalars |= {f"gradient_norm/{part}": optax.tree.norm(g) for part, g in by_part.items()}
-    scalars |= {"loss": loss, "learning_rate": optimizer.rate("", state.step)}
-    return TrainState(state.step + 1, params, ema, moments), scalars
+    scalars["loss"] = jnp.stack(list(total.terms.values())).sum()
+    scalars["learning_rate"] = optimizer.rate("", state.step)
+    finite = jnp.isfinite(jnp.stack(list(scalars.values()))).all()
+
+    params, moments = optimizer.update(state.params, total.gradients, state.moments, state.step)
+    new = TrainState(state.step, params, optimizer.average(state.ema, params, state.step), moments)
+    kept = optax.tree.where(finite, new, state)
+    return kept.replace(step=state.step + 1), Report(scalars, finite, total.faulty)

@@ -1,7 +1,6 @@
 """The folder of one run."""
 
 import dataclasses
-import pathlib
 
 from ml_collections import ConfigDict
 
@@ -9,6 +8,7 @@ from omnistvg_jax import settings, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.structs import matches
 from omnistvg_jax.tasks.base import Assets
+from omnistvg_jax.training.checkpoints import Checkpoints
 
 ASSETS_VERSION = 1
 # Fields that may differ when a run continues.
@@ -17,6 +17,12 @@ _FREE_FIELDS = (
     "train.epochs",
     "train.*_every",
     "train.then_evaluate",
+    "train.accumulate",
+    "train.max_skipped",
+    "parallel.*",
+    "matcher",
+    "model.remat",
+    "model.fused_attention",
     "inference.*",
     "data.prepared_dir",
 )
@@ -24,14 +30,14 @@ _FREE_FIELDS = (
 
 @dataclasses.dataclass(frozen=True)
 class Workdir:
-    path: pathlib.Path
+    path: storage.Path
 
     @property
-    def checkpoints(self) -> pathlib.Path:
+    def checkpoints(self) -> storage.Path:
         return self.path / "checkpoints"
 
     def has_checkpoint(self) -> bool:
-        return any(entry.name.isdigit() for entry in self.checkpoints.glob("*"))
+        return bool(Checkpoints(self.checkpoints).steps())
 
     def read_config(self) -> ConfigDict:
         if not (self.path / "config.json").is_file():
@@ -62,3 +68,12 @@ class Workdir:
                 f"{self.path} holds a run with another config. Choose another --workdir, or undo "
                 f"these changes to continue it:{''.join(changes)}"
             )
+
+
+def origin(init_from: str) -> tuple[Workdir, int]:
+    """Reads `WORKDIR`, which stands for its best checkpoint, or `WORKDIR/checkpoints/STEP`."""
+    path, name = storage.to_path(init_from), "best"
+    if path.parent.name == "checkpoints":
+        path, name = path.parent.parent, path.name
+    workdir = Workdir(path)
+    return workdir, Checkpoints(workdir.checkpoints).choose(name)

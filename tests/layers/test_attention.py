@@ -8,9 +8,11 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from omnistvg_jax import settings, tasks
 from omnistvg_jax.layers import precision
 from omnistvg_jax.layers.attention import Attention, BlockSpec
-from omnistvg_jax.training import parallel
 from omnistvg_jax.training import state as states
+from omnistvg_jax.training.devices import Devices
+from omnistvg_jax.training.evaluator import Evaluator
 from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.parallel import TrainStep
 from tests import helpers
 
 
@@ -39,14 +41,12 @@ def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
     monkeypatch.setattr(precision, "is_recent_nvidia", lambda: True)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     # A host callback can be lowered only for a platform that is present.
-    monkeypatch.setattr(parallel, "match_on_host", lambda cost, _: cost.argmin(-2))
-    config, devices = settings.load("omnitube"), parallel.Devices()
+    config, devices = settings.override(settings.load("omnitube"), {"matcher": "device"}), Devices()
     task = tasks.for_config(config)(config, {})
     trained, frozen = states.shapes(task, config)
     batch = task.random_batch(np.random.default_rng(0), devices.count, 8)
-    step = devices.compile_training(task, Optimizer(config.optimizer, 10, 2), seed=0)
-    training = step.trace(jax.eval_shape(states.start, trained), frozen, batch)
-    inference = devices.compile_inference(task).trace(trained | frozen, batch.inputs)
+    training, _ = TrainStep(task, Optimizer(config.optimizer, 10, 2), config, devices).trace(batch)
+    inference = Evaluator(task, 1, devices).infer.trace(trained | frozen, batch.inputs)
 
     for traced, kernels in [(training, 12), (inference, 12 + 6)]:  # Swin's blocks, the encoder's.
         program = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -16,10 +16,11 @@ def test_iou_and_giou_by_hand():
     assert boxes.generalized_iou(a, far) == pytest.approx(-1 / 3)
 
 
-def test_the_matcher_finds_the_cheapest_assignment_of_real_targets():
+@pytest.mark.parametrize("name", matching.MATCHERS)
+def test_the_matcher_finds_the_cheapest_assignment_of_real_targets(name):
     rng = np.random.default_rng(0)
     cost, mask = rng.random((20, 4, 3), np.float32), rng.random((20, 3)) < 0.6
-    found = np.asarray(jax.jit(matching.match_on_host)(cost, mask))
+    found = np.asarray(jax.jit(matching.MATCHERS[name])(cost, mask))
     for matrix, real, queries in zip(cost, mask, found, strict=True):
         targets = np.flatnonzero(real)
         options = itertools.permutations(range(4), len(targets))

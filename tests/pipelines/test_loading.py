@@ -1,6 +1,7 @@
 import collections
 
 import chex
+import jax
 import numpy as np
 import pytest
 
@@ -38,11 +39,19 @@ def test_batches_depend_on_the_step_alone_and_spare_rows_are_masked(config):
     config.augment.update(min_crop=0.7, temporal_crop=0.5)
     split = sources.open_split(config.data, "train")
     task = TubeTask(config, TubeTask.fit_assets(config, split))
-    whole = list(Loader(task, split, config).batches(0, 6, rows=4))
-    chex.assert_trees_all_equal(list(Loader(task, split, config).batches(4, 6, rows=4)), whole[4:])
+
+    def batches(first, places):
+        return [
+            part for [part] in Loader(task, split, config).batches(first, 6, np.array([places]))
+        ]
+
+    whole = batches(0, [0, 1, 2, -1])
+    chex.assert_trees_all_equal(batches(4, [0, 1, 2, -1]), whole[4:])
+    second_host = jax.tree.map(lambda leaf: leaf[2:], whole)
+    chex.assert_trees_all_equal(batches(0, [2, -1]), second_host)
     assert len({batch.inputs.view.tobytes() for batch in whole}) == 6
     for batch in whole:
-        assert batch.mask.tolist() == batch.inputs.frame_mask.any(1).tolist() == [1, 1, 1, 0]
+        assert batch.inputs.frame_mask.any(1).tolist() == [1, 1, 1, 0]
         frames = np.arange(batch.inputs.frame_mask.shape[1])
         first, last = batch.targets.span[:3].T[..., None]
         assert (batch.targets.box_mask[:3, :, 0] == (frames >= first) & (frames <= last)).all()

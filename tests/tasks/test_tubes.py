@@ -10,7 +10,7 @@ from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.preprocessing.sampling import Clip
 from omnistvg_jax.splits import Split
-from omnistvg_jax.tasks.tubes import classes, decoding, predicting
+from omnistvg_jax.tasks.tubes import classes, decoding
 from omnistvg_jax.tasks.tubes.task import TubeTask
 
 
@@ -50,7 +50,9 @@ def evaluate(config, *, as_published=False, absent=False):
     split = sources.open_split(config.data, "train")
     assets = TubeTask.fit_assets(config, split)
     forward = oracle(split, assets, absent=absent)
-    return TubeTask(config, assets).evaluate(split, forward, as_published=as_published)
+    task = TubeTask(config, assets)
+    predictions = dict(task.predict(split, forward, as_published=as_published))
+    return task.score(split, predictions, as_published=as_published)
 
 
 def test_right_outputs_score_100(config):
@@ -89,10 +91,10 @@ def test_a_tube_lasts_while_its_object_is_seen_and_needs_a_word_of_the_sentence(
 
 
 def test_swapping_leaves_no_video_its_own_sentence():
-    split = Split("test", None, [], [{"caption": caption} for caption in "aabcca"], {})
-    assert [s["caption"] for s in predicting.swap_sentences(split).summaries] == list("bbcaab")
+    split = Split("test", None, None, [], [{"caption": caption} for caption in "aabcca"], {})
+    assert [s["caption"] for s in split.with_swapped_sentences().summaries] == list("bbcaab")
     with pytest.raises(UserError, match="two different"):
-        predicting.swap_sentences(dataclasses.replace(split, summaries=split.summaries[:2]))
+        dataclasses.replace(split, summaries=split.summaries[:2]).with_swapped_sentences()
 
 
 def test_a_caption_past_the_limit_is_refused(config):

@@ -8,8 +8,9 @@ from omnistvg_jax.ops import matching
 from omnistvg_jax.structs import pad
 from omnistvg_jax.tasks.tubes.task import TubeTask
 from omnistvg_jax.training import state as states
+from omnistvg_jax.training.devices import Devices
 from omnistvg_jax.training.optimizer import Optimizer
-from omnistvg_jax.training.parallel import Devices
+from omnistvg_jax.training.parallel import TrainStep
 from tests import helpers
 
 
@@ -21,14 +22,16 @@ def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch)
     batch = task.random_batch(np.random.default_rng(0), 3, 4)
 
     def step(devices):
-        train = devices.compile_training(task, Optimizer(config.optimizer, 10, 3), seed=0)
-        rows = jax.tree.map(lambda leaf: pad(leaf, devices.rows(3)), batch)
-        return jax.device_get(train(states.start(trained), frozen, rows))
+        train = TrainStep(task, Optimizer(config.optimizer, 10, 3), config, devices)
+        [places] = devices.places(3, 1)
+        rows = jax.tree.map(lambda leaf: pad(leaf, len(places)), batch).replace(place=places)
+        state = states.start_sharded(devices.put(trained), devices)
+        return jax.device_get(train(state, devices.put(frozen), [train.put(rows)]))
 
-    alone, alone_scalars = step(Devices(jax.devices()[:1]))
-    shared, shared_scalars = step(Devices())
+    alone, alone_report = step(Devices(jax.devices()[:1]))
+    shared, shared_report = step(Devices())
     assert calls == [3, 2, 2]  # One call for each shard, with that shard's videos.
-    chex.assert_trees_all_close(shared_scalars, alone_scalars, rtol=1e-3)
+    chex.assert_trees_all_close(shared_report, alone_report, rtol=1e-3)
     for path, gradient in alone.moments[0].items():
         np.testing.assert_allclose(shared.moments[0][path], gradient, atol=1e-5, err_msg=path)
 

@@ -91,3 +91,13 @@ def fit_categories(summaries: Sequence[Summary], base: int) -> dict[str, list[st
                 )
             words[category].update([category.lower(), *caption[position - base :][:1]])
     return {category: sorted(words[category]) for category in sorted(words)}
+
+
+def check_inherited(
+    needed: dict[str, list[str]] | None, known: dict[str, list[str]] | None
+) -> None:
+    """Refuses to fine-tune a class head on classes that it does not have."""
+    if (needed is None) != (known is None):
+        raise UserError("config.model.classes must be the same as in the run in init_from.")
+    if needed and known and (new := needed.keys() - known.keys()):
+        raise UserError(f"The run in init_from has no class for the category {min(new)!r}.")

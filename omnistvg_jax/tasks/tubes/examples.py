@@ -78,7 +78,7 @@ class Examples:
             classes=pad(np.array(classes, np.int32)[kept], queries),
             span=record["span"] - np.int32(window.start),
         )
-        return Batch(self.inputs(clip, frames, tokens).replace(view=view), targets, np.array(True))
+        return Batch(self.inputs(clip, frames, tokens).replace(view=view), targets)
 
     def noise(self, rng: np.random.Generator, frames: int) -> Batch:
         """Returns a random example with three objects in the middle half of its frames."""
@@ -98,4 +98,4 @@ class Examples:
             classes=np.arange(queries, dtype=np.int32) % model.max_words,
             span=span,
         )
-        return Batch(inputs, targets, np.array(True))
+        return Batch(inputs, targets)

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import tqdm
 
-from omnistvg_jax.errors import UserError
 from omnistvg_jax.ops import buckets
 from omnistvg_jax.preprocessing.sampling import Clip
 from omnistvg_jax.splits import Split, Summary
@@ -17,18 +15,6 @@ from omnistvg_jax.structs import TubeInputs
 from omnistvg_jax.tasks.base import Forward
 from omnistvg_jax.tasks.tubes.decoding import FrameOutputs
 from omnistvg_jax.tasks.tubes.examples import Examples
-
-
-def swap_sentences(split: Split) -> Split:
-    """Gives each video the sentence of the next one that has a different sentence."""
-    captions = [summary["caption"] for summary in split.summaries]
-    if len(set(captions)) < 2:
-        raise UserError("Swapping sentences needs at least two different ones in the split.")
-    swapped, other = [], next(caption for caption in captions if caption != captions[-1])
-    for summary, following in zip(split.summaries[::-1], [other, *captions[:0:-1]], strict=True):
-        other = other if following == summary["caption"] else following
-        swapped.append({**summary, "caption": other})
-    return dataclasses.replace(split, summaries=swapped[::-1])
 
 
 def run(
@@ -44,7 +30,7 @@ def run(
     sizes = buckets.choose(lengths, num_buckets)
 
     def tagged_inputs() -> Iterator[tuple[Any, TubeInputs]]:
-        for summary in tqdm.tqdm(split.summaries, "Evaluating", unit="video", leave=False):
+        for summary in split.summaries:
             clip = Clip.from_record(split.read(summary))
             clip = dataclasses.replace(clip, caption=summary["caption"])
             for number, frames in enumerate(passes(summary["length"])):

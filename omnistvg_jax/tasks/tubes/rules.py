@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 
 from omnistvg_jax import validation
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.metrics.tubes import METRICS
 from omnistvg_jax.validation import BELOW_ONE, POSITIVE, between, one_of, sizes
 
 _RULES = {
@@ -39,6 +40,7 @@ _RULES = {
     "loss.class_loss": one_of("sigmoid", "softmax"),
     "loss.boundary_kl": one_of("forward", "reverse"),
     "loss.matching": one_of("frame", "tube"),
+    "train.best_by": one_of(*METRICS),
     "inference.keep_threshold": between(0, 1),
     "inference.inside_weight": between(0),
 }

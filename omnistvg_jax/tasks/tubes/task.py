@@ -2,7 +2,7 @@
 
 import logging
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from omnistvg_jax import annotations
+from omnistvg_jax import annotations, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.losses.tubes import TubeLoss, class_probabilities
 from omnistvg_jax.metrics import tubes as metrics
@@ -49,9 +49,12 @@ class TubeTask:
         return building.locate_weights(config)
 
     @staticmethod
-    def fit_assets(config: ConfigDict, train: Split) -> Assets:
+    def fit_assets(config: ConfigDict, train: Split, inherited: Assets | None = None) -> Assets:
         model, summaries = config.model, train.summaries
-        if model.tokenizer == "words":
+        if inherited:
+            tokenizer = inherited["tokenizer"]
+            text.warn_of_unknown_words(tokenizer, [summary["caption"] for summary in summaries])
+        elif model.tokenizer == "words":
             captions = [summary["caption"] for summary in summaries]
             tokenizer = text.fit_tokenizer([*captions, *map(augment.mirror_sentence, captions)])
         else:
@@ -75,7 +78,9 @@ class TubeTask:
         assets: Assets = {"tokenizer": tokenizer}
         if model.classes == "category":
             assets["categories"] = classes.fit_categories(summaries, config.data.position_base)
-        return assets
+        if inherited:
+            classes.check_inherited(assets.get("categories"), inherited.get("categories"))
+        return inherited or assets
 
     def init(self, key: jax.Array) -> Params:
         inputs = self.random_inputs(np.random.default_rng(0), 1, 1)
@@ -109,7 +114,8 @@ class TubeTask:
         )
 
     def random_batch(self, rng: np.random.Generator, videos: int, frames: int) -> Batch:
-        return stack([self._examples.noise(rng, frames) for _ in range(videos)], videos)
+        batch = stack([self._examples.noise(rng, frames) for _ in range(videos)], videos)
+        return batch.replace(place=np.arange(videos, dtype=np.int32))
 
     def random_inputs(self, rng: np.random.Generator, videos: int, frames: int) -> TubeInputs:
         return self.random_batch(rng, videos, frames).inputs.replace(view=None)
@@ -140,28 +146,26 @@ class TubeTask:
             {**data.to_dict(), "fps": 2 * data.fps, "max_frames": 2 * data.max_frames}
         )
 
-    def evaluate(
-        self, split: Split, forward: Forward, *, as_published: bool = False, swap: bool = False
-    ) -> Evaluation:
+    def predict(
+        self, split: Split, forward: Forward, *, as_published: bool = False
+    ) -> Iterator[tuple[str, annotations.Grounding]]:
         data, inference = self._config.data, self._config.inference
         decoder = decoding.Decoder(
             self._classes, data.position_base, inference.keep_threshold, inference.inside_weight
         )
-        runs = predicting.run(
-            predicting.swap_sentences(split) if swap else split,
-            self._examples,
-            forward,
-            data.buckets,
-            published.passes if as_published else lambda _: [slice(None)],
-        )
-        predictions = {
-            summary["key"]: published.decode(
-                outputs, clip, self._classes.of_objects(summary), decoder
-            )
-            if as_published
-            else decoder(outputs[0], clip)
-            for summary, clip, outputs in runs
-        }
+        passes = published.passes if as_published else lambda _: [slice(None)]
+        for summary, clip, outputs in predicting.run(
+            split, self._examples, forward, data.buckets, passes
+        ):
+            if as_published:
+                labels = self._classes.of_objects(summary)
+                yield summary["key"], published.decode(outputs, clip, labels, decoder)
+            else:
+                yield summary["key"], decoder(outputs[0], clip)
+
+    def score(
+        self, split: Split, predictions: dict[str, Any], *, as_published: bool = False
+    ) -> Evaluation:
         everything = annotations.read_groundings(split.annotation_path)
         truths = {key: everything[key] for key in split.keys}
         if as_published:
@@ -173,7 +177,7 @@ class TubeTask:
 
     def write_results(
         self,
-        folder: pathlib.Path,
+        folder: storage.Path,
         evaluation: Evaluation,
         split: Split,
         notes: Sequence[str],
@@ -185,7 +189,7 @@ class TubeTask:
             annotations=evaluation.annotations,
             predictions=evaluation.predictions,
             scores=evaluation.scores,
-            videos=split.annotation_path.parents[1] / "videos",
+            videos=split.source.parents[1] / "videos",
             position_base=self._config.data.position_base,
             notes=notes,
             history=history,

@@ -1,0 +1,56 @@
+"""Prepared data, found and read without its source, which a pod's hosts need not have."""
+
+import dataclasses
+import pathlib
+from typing import Any
+
+import tensorflow_datasets as tfds
+
+from omnistvg_jax import storage
+from omnistvg_jax.splits import Split
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Index:
+    """Lists the splits last prepared from one source with one sampling, a file for each."""
+
+    root: storage.Path
+    name: str
+
+    def split_names(self) -> list[str]:
+        return sorted(path.stem for path in self._folder.glob("*.json"))
+
+    def add(self, split: str, data_dir: str, source: pathlib.Path) -> None:
+        """Records a data set, given relative to the root, and keeps its annotations beside it."""
+        entry = {"format_version": FORMAT_VERSION, "data_dir": data_dir, "source": str(source)}
+        if not (copy := self._annotations(entry)).exists():
+            storage.write_atomically(copy, source.read_bytes())
+        if split not in self.split_names() or self._entry(split) != entry:
+            storage.write_json(self._folder / f"{split}.json", entry)
+
+    def open(self, split: str) -> Split:
+        entry = self._entry(split)
+        folder = self.root / entry["data_dir"]
+        metadata = storage.read_json(folder / "metadata.json")
+        return Split(
+            name=split,
+            source=pathlib.Path(entry["source"]),
+            annotation_path=self._annotations(entry),
+            records=tfds.builder_from_directory(str(folder)).as_data_source("records"),
+            summaries=metadata["summaries"],
+            skipped=metadata["skipped"],
+        )
+
+    @property
+    def _folder(self) -> storage.Path:
+        return self.root / "_sources" / self.name
+
+    def _entry(self, split: str) -> dict[str, Any]:
+        entry = storage.read_json(path := self._folder / f"{split}.json")
+        storage.check_version(entry.get("format_version"), FORMAT_VERSION, path)
+        return entry
+
+    def _annotations(self, entry: dict[str, Any]) -> storage.Path:
+        return self.root / entry["data_dir"] / "source" / pathlib.Path(entry["source"]).name

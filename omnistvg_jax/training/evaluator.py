@@ -1,0 +1,82 @@
+"""Runs inference over a split. Each host takes its own videos, so any size of split will do."""
+
+import collections
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import tqdm
+
+from omnistvg_jax.splits import Split
+from omnistvg_jax.structs import Params, stack
+from omnistvg_jax.tasks.base import Evaluation, Task
+from omnistvg_jax.training import hosts
+from omnistvg_jax.training.devices import Devices
+
+Tagged = tuple[Any, Any]
+
+
+class Evaluator:
+    def __init__(self, task: Task, videos_per_device: int, devices: Devices) -> None:
+        """`devices` are those that hold the parameters, on all hosts."""
+        self._task, self._local = task, Devices(devices.mesh.local_devices)
+        self._rows = videos_per_device * self._local.count
+        self._whole = devices.mesh.shape["fsdp"] == 1
+        self._replicate = jax.jit(lambda params: params, out_shardings=devices.replicated)
+        shardings = self._local.replicated, self._local.by_video
+        self.infer = jax.jit(task.infer, in_shardings=shardings, out_shardings=shardings[1])
+
+    def __call__(
+        self, params: Params, split: Split, *, as_published: bool = False, swap: bool = False
+    ) -> Evaluation:
+        """With `swap`, each video is given another's sentence."""
+        given = split.with_swapped_sentences() if swap else split
+        own = given.summaries[jax.process_index() :: jax.process_count()]
+        forward = functools.partial(self.forward, self.localize(params))
+        predictions = {}
+        with hosts.together():
+            if own:
+                share = dataclasses.replace(given, summaries=own)
+                found = self._task.predict(share, forward, as_published=as_published)
+                shown = tqdm.tqdm(
+                    found, "Evaluating", len(own), False, disable=not hosts.is_first()
+                )
+                predictions = dict(iter(shown))
+        joined = {key: value for part in hosts.gather(predictions) for key, value in part.items()}
+        return self._task.score(split, joined, as_published=as_published)
+
+    def localize(self, params: Params) -> Params:
+        """Returns whole copies on this host's devices."""
+        return self._local.adopt(params if self._whole else self._replicate(params))
+
+    def put(self, inputs: Any) -> Any:
+        return jax.device_put(inputs, self._local.by_video)
+
+    def forward(self, params: Params, examples: Iterable[Tagged]) -> Iterator[Tagged]:
+        """With its first argument bound, this is a task's `Forward`."""
+        running: collections.deque[Tagged] = collections.deque()
+        for group in self._groups(examples):
+            tags, inputs = zip(*group, strict=True)
+            running.append((tags, self.infer(params, self.put(stack(inputs, self._rows)))))
+            if len(running) > 1:  # The host decodes one batch while the devices run the next.
+                yield from _unstack(*running.popleft())
+        for tags, outputs in running:
+            yield from _unstack(tags, outputs)
+
+    def _groups(self, examples: Iterable[Tagged]) -> Iterator[list[Tagged]]:
+        waiting = collections.defaultdict(list)
+        for tag, inputs in examples:
+            shapes = tuple(leaf.shape for leaf in jax.tree.leaves(inputs))
+            waiting[shapes].append((tag, inputs))
+            if len(waiting[shapes]) == self._rows:
+                yield waiting.pop(shapes)
+        yield from waiting.values()
+
+
+def _unstack(tags: Iterable[Any], outputs: Any) -> Iterator[Tagged]:
+    outputs = jax.device_get(outputs)
+    for row, tag in enumerate(tags):
+        yield tag, jax.tree.map(operator.itemgetter(row), outputs)
