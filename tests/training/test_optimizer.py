@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from omnistvg_jax import settings
@@ -51,3 +52,24 @@ def test_the_average_spans_the_same_videos_at_any_batch_size():
     assert kept(32, 0) == pytest.approx(0.1)
     assert kept(32, 10**6) == pytest.approx(0.9998)
     assert kept(64, 10**6) == pytest.approx(0.9998**2)
+
+
+@pytest.mark.parametrize(("scaling", "factor"), [("none", 1), ("sqrt", 2), ("linear", 4)])
+def test_a_scaled_rate_rises_from_the_base_rate(scaling, factor):
+    large = optimizer(batch_size=128)
+    large.settings.scaling = scaling
+    first, warm = (float(large.rate("encoder", jnp.int32(step))) for step in (0, 9))
+    assert first == pytest.approx(1e-4 * (1 + (factor - 1) / 10))
+    assert warm == pytest.approx(1e-4 * factor)
+
+
+def test_lamb_updates_matrices_as_optax_does():
+    ours, rng = optimizer(), np.random.default_rng(0)
+    ours.settings.update(name="lamb", weight_decay=0.1, clip_norm=1e9)
+    params, gradients = ({"encoder/w": rng.normal(size=(4, 5)).astype(np.float32)} for _ in "pg")
+    zeros = {"encoder/w": np.zeros((4, 5), np.float32)}
+    updated, _ = ours.update(params, gradients, (zeros, zeros), jnp.int32(0))
+    theirs = optax.lamb(1e-4, weight_decay=0.1)
+    expected, _ = theirs.update(gradients, theirs.init(params), params)
+    change = updated["encoder/w"] - params["encoder/w"]
+    np.testing.assert_allclose(change, expected["encoder/w"], rtol=1e-2)

@@ -1,0 +1,70 @@
+"""The same config gives the same training however the devices and hosts share it."""
+
+import json
+import signal
+
+import pytest
+
+from omnistvg_jax.training import logs
+from omnistvg_jax.training.checkpoints import Checkpoints
+from tests import helpers
+
+
+def command(shapes, workdir, **fields):
+    """Five videos a step and three to validate on divide among no number of devices here."""
+    common = {"train__steps": 10, "train__batch_size": 5, "train__log_every": 1}
+    common |= {"data__val_fraction": 0.375, "train__then_evaluate": False}
+    return helpers.train_command(shapes, workdir, **common | fields)
+
+
+@pytest.fixture(scope="module")
+def alone(shapes, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("alone")
+    helpers.finish(helpers.spawn(command(shapes, workdir, train__then_evaluate=True), devices=1))
+    assert len(set(helpers.losses(workdir))) == 10
+    return workdir
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"parallel__fsdp": 2, "model__remat": True},
+        {"parallel__mode": "pmap"},
+        {"train__accumulate": 2, "matcher": "device"},
+    ],
+    ids=str,
+)
+def test_four_devices_train_as_one_does(alone, shapes, tmp_path, fields):
+    [output] = helpers.finish(helpers.spawn(command(shapes, tmp_path, **fields), devices=4))
+    assert "on 4 x cpu" in output
+    assert helpers.losses(tmp_path) == pytest.approx(helpers.losses(alone), rel=1e-3)
+
+
+@pytest.mark.parametrize("fields", [{"parallel__fsdp": 2}, {"parallel__mode": "pmap"}], ids=str)
+def test_two_hosts_train_and_evaluate_as_one_does(alone, shapes, tmp_path, fields):
+    hosts = helpers.spawn_hosts(command(shapes, tmp_path, train__then_evaluate=True, **fields))
+    first, second = helpers.finish(*hosts)
+    assert "on 2 x cpu" in first and "Report" in first and "Report" not in second
+    assert helpers.losses(tmp_path) == pytest.approx(helpers.losses(alone), rel=1e-3)
+    ours, expected = (logs.read_history(folder)[-1] for folder in (tmp_path, alone))
+    assert ours["val/m_tIoU"] == pytest.approx(expected["val/m_tIoU"]) and ours["val/m_tIoU"] > 0
+    ours, expected = (json.loads((f / "eval/metrics.json").read_text()) for f in (tmp_path, alone))
+    assert ours["strict"]["all"] == pytest.approx(expected["strict"]["all"], abs=0.1)
+
+
+def test_sigterm_to_one_host_saves_on_both(alone, shapes, tmp_path):
+    hosts = helpers.spawn_hosts(
+        command(shapes, tmp_path, train__steps=5000, train__eval_every=5000)
+    )
+    helpers.wait_for(lambda: len(logs.read_history(tmp_path)) > 2, hosts[0])
+    hosts[1].send_signal(signal.SIGTERM)
+    outputs = helpers.finish(*hosts, status=143)
+    step = Checkpoints(tmp_path / "checkpoints").choose("latest")
+    assert all(f"Saved step {step} on SIGTERM" in output for output in outputs)
+
+
+def test_hosts_without_prepared_data_say_how_to_prepare_it(shapes, tmp_path):
+    hosts = helpers.spawn_hosts(command(shapes, tmp_path / "run", data__prepared_dir=tmp_path))
+    for output in helpers.finish(*hosts, status=1):
+        assert "omnistvg prepare" in output and "Traceback" not in output

@@ -1,0 +1,131 @@
+import random
+import resource
+import shutil
+import signal
+import time
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from omnistvg_jax import cli, tasks
+from omnistvg_jax.tasks.tubes.task import TubeTask
+from omnistvg_jax.training import logs
+from omnistvg_jax.training import state as states
+from omnistvg_jax.training.checkpoints import Checkpoints
+from omnistvg_jax.training.devices import Devices
+from omnistvg_jax.training.workdir import Workdir
+from tests import helpers
+
+# JAX keeps a program with no callback in its cache, so each restart is quick.
+FIELDS = {"matcher": "device", "model__dropout": 0.1, "train__then_evaluate": False}
+FIELDS |= {"train__steps": 60, "train__checkpoint_every": 7, "train__log_every": 3}
+
+
+def saved(workdir, name="latest"):
+    config, checkpoints = Workdir(workdir).read_config(), Checkpoints(workdir / "checkpoints")
+    trained, _ = Devices().abstract(states.shapes(tasks.for_config(config)(config, {}), config))
+    items = dict.fromkeys(("params", "ema", "moment1", "moment2"), trained)
+    return jax.device_get(checkpoints.restore(checkpoints.choose(name), **items))
+
+
+def steps(workdir):
+    return Checkpoints(workdir / "checkpoints").steps()
+
+
+@pytest.fixture(scope="module")
+def unbroken(shapes, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken")
+    assert cli.main(helpers.train_command(shapes, workdir, **FIELDS)) == 0
+    return workdir
+
+
+def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(unbroken, shapes, tmp_path):
+    command, rng = helpers.train_command(shapes, tmp_path, **FIELDS), random.Random(0)
+
+    def saving():
+        return any(tmp_path.glob("checkpoints/*tmp*"))
+
+    def interrupt(condition, number, delay=0.0):
+        process = helpers.spawn(command)
+        helpers.wait_for(condition, process)
+        time.sleep(delay)
+        process.send_signal(number)
+        return helpers.finish(process, status=143 if number == signal.SIGTERM else -number)[0]
+
+    interrupt(lambda: (tmp_path / "checkpoints/7").exists() and saving(), signal.SIGKILL)
+    assert saving()
+    interrupt((tmp_path / "checkpoints/21").exists, signal.SIGKILL, rng.uniform(0, 0.3))
+    output = interrupt((tmp_path / "checkpoints/42").exists, signal.SIGTERM)
+    assert f"Saved step {steps(tmp_path)[-1]} on SIGTERM" in output
+    helpers.finish(helpers.spawn(command))
+
+    chex.assert_trees_all_equal(saved(tmp_path), saved(unbroken))
+    assert helpers.losses(tmp_path) == helpers.losses(unbroken)
+    assert steps(tmp_path) == steps(unbroken) and not saving()
+
+
+def test_a_run_continues_on_other_devices_with_sharded_parameters(run, shapes, tmp_path):
+    workdir = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("40", "eval"))
+    command = helpers.train_command(shapes, workdir, parallel__fsdp=4, train__then_evaluate=False)
+    [output] = helpers.finish(helpers.spawn(command, devices=4))
+    assert "on 4 x cpu, from step 20" in output
+    assert helpers.losses(workdir) == pytest.approx(helpers.losses(run), rel=1e-3)
+
+
+def test_a_failed_save_leaves_the_earlier_checkpoints_whole(unbroken, shapes, tmp_path):
+    workdir = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("60"))
+    before, weights = steps(workdir), saved(workdir)
+    process = helpers.spawn(helpers.train_command(shapes, workdir, **FIELDS))
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))  # As on a full disk.
+    [output] = helpers.finish(process, status=1)
+    assert "Cannot save a checkpoint" in output and "Traceback" not in output
+    assert steps(workdir) == before
+    chex.assert_trees_all_equal(saved(workdir), weights)
+
+
+def test_the_best_checkpoint_is_kept_and_starts_another_run(shapes, tmp_path, monkeypatch):
+    first, second, scores, score = (
+        tmp_path / "a",
+        tmp_path / "b",
+        iter([9, 1, 2, 0]),
+        TubeTask.score,
+    )
+
+    def scripted(*arguments, **options):
+        evaluation = score(*arguments, **options)
+        evaluation.headline["m_vIoU"] = next(scores)
+        return evaluation
+
+    monkeypatch.setattr(TubeTask, "score", scripted)
+    assert cli.main(helpers.train_command(shapes, first, **FIELDS)) == 0
+    assert steps(first) == [20, 56, 60]
+    still = {"optimizer__learning_rate": 0, "train__steps": 1, "init_from": first}
+    assert cli.main(helpers.train_command(shapes, second, **FIELDS | still)) == 0
+    path = "encoder/text_type"
+    np.testing.assert_array_equal(saved(second)["params"][path], saved(first, "20")["ema"][path])
+
+
+def test_steps_that_are_not_finite_are_skipped_and_a_run_of_them_stops(
+    shapes, tmp_path, monkeypatch, capsys
+):
+    example, spoiled = TubeTask.training_example, []
+
+    def spoil(task, record, summary, *others):
+        batch = example(task, record, summary, *others)
+        if summary["key"].startswith(tuple(spoiled)):
+            batch.targets.boxes_cxcywh[:] = np.nan
+        return batch
+
+    monkeypatch.setattr(TubeTask, "training_example", spoil)
+    spoiled.append("train-00002")
+    fields = FIELDS | {"data__val_fraction": 0, "train__max_skipped": 3}
+    assert cli.main(helpers.train_command(shapes, tmp_path / "a", **fields)) == 0
+    assert "not finite: train-00002.mp4\n" in capsys.readouterr().err
+    assert 20 <= logs.read_history(tmp_path / "a")[-1]["skipped_steps"] <= 23  # 60 * 3 / 8
+    chex.assert_tree_all_finite(saved(tmp_path / "a"))
+
+    spoiled.append("train")
+    assert cli.main(helpers.train_command(shapes, tmp_path / "b", **fields)) == 1
+    assert "3 steps in a row, up to step 3. The videos: train-0" in capsys.readouterr().err
