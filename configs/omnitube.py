@@ -5,17 +5,20 @@
 paper (default)  the paper's recipe on BOSTVG
 release          the recipe of the authors' released code
 baseline         the paper's "Baseline", without query generation and attention blocks
+region           the paper's recipe with RGTR's region-guided decoder for the span
 demo             a tiny model on generated shapes, with no downloads
+demo_region      the demo with that decoder
 small            pretrained ResNet-50 and RoBERTa at low resolution, for a CPU or little data
 """
 
 from ml_collections import ConfigDict
 
+from omnistvg_jax.configs import rgtr
 from omnistvg_jax.settings import choose_variant
 
 
 def get_config(variant: str = "paper") -> ConfigDict:
-    variants = {f.__name__: f for f in (paper, release, baseline, demo, small)}
+    variants = {f.__name__: f for f in (paper, release, baseline, region, demo, demo_region, small)}
     return choose_variant(variants, variant)
 
 
@@ -73,6 +76,8 @@ def paper() -> ConfigDict:
                 "spatial_temporal_attention": True,
                 "temporal_query_generation": True,
                 "temporal_attention": True,
+                "temporal_decoder": "boundaries",
+                "regions": {**rgtr.DECODER, "count": 10},
             },
             "weights": {
                 "pretrained": True,
@@ -99,6 +104,7 @@ def paper() -> ConfigDict:
                 "giou_cost": 3.0,
                 "l1_cost": 5.0,
                 "class_cost": 1.0,
+                "regions": rgtr.DECODER_LOSS,
             },
             "optimizer": {
                 "name": "adamw",
@@ -130,7 +136,9 @@ def paper() -> ConfigDict:
                 "videos_per_device": 1,
                 "use_ema": True,
                 "keep_threshold": 0.5,
+                "max_tubes": 0,
                 "inside_weight": 0.0,
+                "scoring": "product",
             },
         }
     )
@@ -169,6 +177,13 @@ def baseline() -> ConfigDict:
     return config
 
 
+def region() -> ConfigDict:
+    config = paper()
+    config.model.temporal_decoder = "regions"
+    config.optimizer.linear_parts += ("regions",)
+    return config
+
+
 def demo() -> ConfigDict:
     config = _short_run()
     config.data.update(source="", generated_videos=1500, canvas=(48, 48), buckets=1)
@@ -183,6 +198,13 @@ def demo() -> ConfigDict:
     config.optimizer.part_rates.update(appearance=1e-3, motion=1e-3, text=1e-3)
     config.train.update(batch_size=8, steps=1200)
     config.inference.videos_per_device = 8
+    return config
+
+
+def demo_region() -> ConfigDict:
+    config = demo()
+    config.model.temporal_decoder = "regions"
+    config.model.regions.layers = 2
     return config
 
 

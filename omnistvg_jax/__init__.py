@@ -1,8 +1,26 @@
 """Video grounding in JAX and Flax.
 
-The public interface is the `omnistvg` command, the config fields and the files that the docs
-describe. Every submodule is private and may change.
+The public interface is the names below, the `omnistvg` command, the config fields and the files
+that the docs describe. Every submodule is private and may change.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from omnistvg_jax.grounding.grounder import Grounder
+    from omnistvg_jax.grounding.phrases import Phrase, find_phrases
+    from omnistvg_jax.grounding.result import Result, Span, TrackedObject
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["Grounder", "Phrase", "Result", "Span", "TrackedObject", "__version__", "find_phrases"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `omnistvg --help` need not wait for JAX."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = {"Grounder": "grounder", "Phrase": "phrases", "find_phrases": "phrases"}.get(
+        name, "result"
+    )
+    return getattr(importlib.import_module(f"{__name__}.grounding.{module}"), name)

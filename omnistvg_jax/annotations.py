@@ -9,9 +9,9 @@ import numpy as np
 
 from omnistvg_jax import storage
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.fields import field, number, table, whole, within
 
 FORMAT_VERSION = 1
-MAX_FRAMES = 10_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Grounding:
     end: int
     tubes: tuple[Tube, ...]
     used_labels: bool = False
+    seconds: tuple[float, float] | None = None  # The span, where the frame rate may vary.
+    moments: tuple[tuple[float, ...], ...] = ()  # RGTR's ranked starts, ends and scores.
 
 
 def read_groundings(path: storage.Path) -> dict[str, Grounding]:
@@ -52,10 +54,8 @@ def read_groundings(path: storage.Path) -> dict[str, Grounding]:
         raise UserError(f"{path} must hold one JSON object that maps video names to records.")
     groundings = {}
     for key, record in records.items():
-        try:
+        with within(f"{path}, video {key!r}"):
             groundings[key] = _parse_record(record)
-        except UserError as error:
-            raise UserError(f"{path}, video {key!r}: {error}") from error
     return groundings
 
 
@@ -65,7 +65,9 @@ def write_groundings(path: storage.Path, groundings: Mapping[str, Grounding]) ->
 
 
 def to_record(grounding: Grounding) -> dict[str, Any]:
-    fps = grounding.fps
+    fps, seconds = grounding.fps, grounding.seconds
+    if fps and not seconds:
+        seconds = grounding.start / fps, grounding.end / fps
     return {
         "format_version": FORMAT_VERSION,
         "width": grounding.width,
@@ -74,10 +76,11 @@ def to_record(grounding: Grounding) -> dict[str, Any]:
         "fps": fps,
         "st_frame": grounding.start + 1,
         "end_frame": grounding.end,
-        "st_time": round(grounding.start / fps, 3) if fps else None,
-        "ed_time": round(grounding.end / fps, 3) if fps else None,
+        "st_time": seconds and round(seconds[0], 3),
+        "ed_time": seconds and round(seconds[1], 3),
         "caption": grounding.caption,
         **({"used_labels": True} if grounding.used_labels else {}),
+        **({"moments": grounding.moments} if grounding.moments else {}),
         "bbox": [_tube_record(tube) for tube in grounding.tubes],
     }
 
@@ -93,77 +96,43 @@ def _tube_record(tube: Tube) -> dict[str, Any]:
 
 
 def _parse_record(record: Any) -> Grounding:
-    caption = _field(record, "caption", str)
+    caption = field(record, "caption", str)
     storage.check_version(record.get("format_version", 1), FORMAT_VERSION, "the record")
     tubes = []
-    for index, item in enumerate(_field(record, "bbox", list)):
-        try:
+    for index, item in enumerate(field(record, "bbox", list)):
+        with within(f"object {index}"):
             tubes.append(_parse_tube(item))
-        except UserError as error:
-            raise UserError(f"object {index}: {error}") from error
     fps, count = record.get("fps"), record.get("img_num")
     return Grounding(
         caption=caption,
-        width=_whole(_field(record, "width"), "width", minimum=1),
-        height=_whole(_field(record, "height"), "height", minimum=1),
-        fps=None if fps is None else _number(fps, "fps"),
-        num_frames=None if count is None else _whole(count, "img_num"),
-        start=max(_whole(_field(record, "st_frame"), "st_frame") - 1, 0),
-        end=_whole(_field(record, "end_frame"), "end_frame"),
+        width=whole(field(record, "width"), "width", minimum=1),
+        height=whole(field(record, "height"), "height", minimum=1),
+        fps=None if fps is None else number(fps, "fps"),
+        num_frames=None if count is None else whole(count, "img_num"),
+        start=max(whole(field(record, "st_frame"), "st_frame") - 1, 0),
+        end=whole(field(record, "end_frame"), "end_frame"),
         tubes=tuple(tubes),
         used_labels=record.get("used_labels") is True,
     )
 
 
 def _parse_tube(item: Any) -> Tube:
-    temp = _field(item, "temp", list)
+    temp = field(item, "temp", list)
     if len(temp) != 2:
         raise UserError(f"'temp' must be [first frame, last frame + 1], not {temp!r:.60}.")
-    start, end = (_whole(value, "temp") for value in temp)
-    rows = _field(item, "bbox", list)
+    start, end = (whole(value, "temp") for value in temp)
+    rows = field(item, "bbox", list)
     if len(rows) != end - start:
         raise UserError(f"'temp' {temp} covers {end - start} frames but has {len(rows)} boxes.")
-    try:
-        boxes = np.asarray_chkfinite(rows, np.float64).reshape(len(rows), 4)
-    except (TypeError, ValueError) as error:
-        raise UserError("every box must be four finite numbers: x1, y1, x2, y2.") from error
+    boxes = table(rows, 4, "every box must be four finite numbers: x1, y1, x2, y2.")
     category, phrase = (
         None if item.get(name) is None else str(item[name]) for name in ("category", "phrase")
     )
     return Tube(
-        position_id=_whole(_field(item, "position_id"), "position_id"),
+        position_id=whole(field(item, "position_id"), "position_id"),
         start=start,
         boxes_xyxy=boxes,
         category=category,
         phrase=phrase,
-        score=None if item.get("score") is None else _number(item["score"], "score", -math.inf),
+        score=None if item.get("score") is None else number(item["score"], "score", -math.inf),
     )
-
-
-def _field(record: Any, name: str, kind: type = object) -> Any:
-    if not isinstance(record, dict):
-        raise UserError(f"expected a JSON object, not {record!r:.60}.")
-    if name not in record:
-        raise UserError(f"{name!r} is missing.")
-    if not isinstance(record[name], kind):
-        raise UserError(f"{name!r} must be a {kind.__name__}, not {record[name]!r:.60}.")
-    return record[name]
-
-
-def _number(value: Any, name: str, minimum: float = 0) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if isinstance(value, bool) or not math.isfinite(number):
-        raise UserError(f"{name!r} must be a number, not {value!r:.60}.")
-    if number < minimum:
-        raise UserError(f"{name!r} must be at least {minimum}, not {value!r}.")
-    return number
-
-
-def _whole(value: Any, name: str, minimum: int = 0) -> int:
-    number = _number(value, name, minimum)
-    if not number.is_integer() or number > MAX_FRAMES:
-        raise UserError(f"{name!r} must be a whole number up to {MAX_FRAMES:,}, not {value!r}.")
-    return int(number)

@@ -9,8 +9,9 @@ from omnistvg_jax import storage
 from omnistvg_jax.errors import UserError
 
 # What is known of a record without reading it. Every summary has `key`, `row`, `length` and
-# `caption`.
+# `caption`. One whose sentence is stored apart from its video has `sentence_row` too.
 Summary = dict[str, Any]
+_SENTENCE = ("caption", "sentence_row", "tokens")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +22,13 @@ class Split:
     records: Sequence[dict[str, Any]]
     summaries: list[Summary]
     skipped: dict[str, str]  # The reason for each unusable record, by its key.
+    about: dict[str, Any] = dataclasses.field(default_factory=dict)  # What made the records.
 
     def read(self, summary: Summary) -> dict[str, Any]:
-        return self.records[summary["row"]]
+        record = self.records[summary["row"]]
+        if "sentence_row" in summary:
+            return {**record, "sentence": self.records[summary["sentence_row"]]}
+        return record
 
     @property
     def keys(self) -> list[str]:
@@ -34,15 +39,14 @@ class Split:
         return storage.digest(self.summaries)
 
     def with_swapped_sentences(self) -> "Split":
-        """Gives each video the sentence of the next one that has a different sentence."""
-        last = self.summaries[-1]
-        other = next((s for s in self.summaries if s["caption"] != last["caption"]), None)
-        if other is None:
-            raise UserError("Swapping sentences needs at least two different ones in the split.")
-        swapped = []
-        for summary in reversed(self.summaries):
-            if summary["caption"] != last["caption"]:
-                other = last
-            swapped.append({**summary, "caption": other["caption"]})
-            last = summary
-        return dataclasses.replace(self, summaries=swapped[::-1])
+        """Gives each record the next sentence that differs and is about another video."""
+        swapped, donor, count = [], 0, len(self.summaries)
+        for index, summary in enumerate(self.summaries):
+            for donor in range(max(donor, index), index + count):  # noqa: B020
+                other = self.summaries[donor % count]
+                if other["caption"] != summary["caption"] and other["row"] != summary["row"]:
+                    break
+            else:
+                raise UserError("Swapping sentences needs different ones about different videos.")
+            swapped.append(summary | {name: other[name] for name in _SENTENCE if name in other})
+        return dataclasses.replace(self, summaries=swapped)

@@ -1,14 +1,21 @@
 """Files, local or in a bucket: strict JSON, atomic writing and format versions."""
 
 import collections
+import contextlib
+import gzip
 import hashlib
 import json
 import pathlib
+import zipfile
+import zlib
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from etils import epath
 
+from omnistvg_jax import limits
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.fields import within
 
 Path: TypeAlias = pathlib.Path | epath.Path
 
@@ -41,22 +48,42 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def read_json(path: Path) -> Any:
-    """Parses a file, refusing a repeated key, of which `json` would silently keep the last."""
+def read_text(path: Path | zipfile.Path) -> str:
+    """Reads UTF-8, from a gzipped file too."""
+    try:
+        content = bytearray()
+        size = path.stat().st_size if isinstance(path, pathlib.Path) else 0
+        with path.open("rb") as file:
+            source = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
+            while chunk := source.read(2**20):
+                content += chunk
+                with within(str(path)):
+                    limits.check(max(size, len(content)), limits.TEXT_FILE_BYTES, "it has {} bytes")
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is not a whole gzip file: {error}.") from error
+
+
+def parse_json(text: str, where: object) -> Any:
+    """Refuses a repeated key, of which `json` would silently keep the last."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(pairs)
         if len(result) < len(pairs):
             [(key, count)] = collections.Counter(key for key, _ in pairs).most_common(1)
-            raise UserError(f"{path}: the key {key!r} appears {count} times; keep one.")
+            raise UserError(f"{where}: the key {key!r} appears {count} times; keep one.")
         return result
 
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
+        return json.loads(text, object_pairs_hook=unique)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{where} is not valid JSON: {error}.") from error
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -64,10 +91,20 @@ def write_atomically(path: Path, content: bytes) -> None:
     if is_remote(path):  # An object appears whole or not at all.
         path.write_bytes(content)
         return
+    with replacing(pathlib.Path(path)) as partial:
+        partial.write_bytes(content)
+
+
+@contextlib.contextmanager
+def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Gives a file to write, which takes the place of `path` once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any, *, indent: int | None = 2) -> None:

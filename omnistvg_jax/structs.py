@@ -5,7 +5,7 @@ C classes, D features. A mask is True for real data, and padding comes last.
 """
 
 import fnmatch
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from flax import struct
 Array = Any
 # Parameters by their path, such as "encoder/layer_0/attention/norm/scale".
 Params = dict[str, Array]
+# Maps [B, ...] to the same for the videos of all devices, of which pmap shows a loss only its own.
+Gather = Callable[[Array], Array]
 
 
 def matches(path: str, patterns: Iterable[str]) -> bool:
@@ -53,14 +55,45 @@ class Proposals(struct.PyTreeNode):
     boxes_cxcywh: Array  # [B, T, h, w, 4]
 
 
+class SpanOutputs(struct.PyTreeNode):
+    """The region-guided decoder's float32 predictions, from every layer."""
+
+    spans: Array  # [B, K, Q, 2] centre and width, as fractions of the video
+    logits: Array  # [B, K, Q] confidence
+    iou_logits: Array | None  # [B, K, Q] expected IoU
+
+
 class TubeOutputs(struct.PyTreeNode):
     """Float32 predictions of every decoder layer."""
 
     boxes_cxcywh: Array  # [B, K, T, Q, 4]
     class_logits: Array  # [B, K, T, Q, C + 1]; the last class is "no object"
-    boundary_logits: Array  # [B, K, T, 2] start and end
+    boundary_logits: Array | None  # [B, K, T, 2] start and end
     inside_logits: Array  # [B, K, T]
     proposals: Proposals | None  # Only with text anchors.
+    regions: SpanOutputs | None = None  # In place of the boundary logits.
+
+
+class MomentInputs(struct.PyTreeNode):
+    clips: Array  # [B, T, D] float16 features
+    clip_mask: Array  # [B, T]
+    words: Array  # [B, L, D] float16 features
+    word_mask: Array  # [B, L]
+
+
+class MomentTargets(struct.PyTreeNode):
+    spans: Array  # [B, N, 2] centre and width, as fractions of the video
+    span_mask: Array  # [B, N]
+    relevant: Array  # [B, T]
+    grades: Array  # [B, T] the sum of a clip's ratings
+    pairs: Array  # [B, 2, 2] clips, of which the first should be the more salient
+
+
+class MomentOutputs(struct.PyTreeNode):
+    regions: SpanOutputs
+    saliency: Array  # [B, T]
+    clips: Array  # [B, T, D] projected, before they meet the words
+    words: Array  # [B, L, D]
 
 
 def stack(examples: Sequence[Any], rows: int) -> Any:

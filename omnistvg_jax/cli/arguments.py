@@ -5,6 +5,7 @@ import pathlib
 from collections.abc import Callable, Sequence
 
 import omnistvg_jax
+from omnistvg_jax import limits
 
 _OVERRIDE = "--config."
 _OVERRIDES_HELP = "Set any config field with --config.FIELD=VALUE, as in --config.data.source=DIR."
@@ -28,6 +29,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args.overrides = overrides
     if "coordinator" in args:
         _check_hosts(parser, args)
+    if args.command == "ground":
+        _check_ground(parser, args)
     return args
 
 
@@ -37,6 +40,32 @@ def _check_hosts(parser: argparse.ArgumentParser, args: argparse.Namespace) -> N
         parser.error("--coordinator, --num_processes and --process_id go together")
     if all(given) and args.process_id >= args.num_processes:
         parser.error("--process_id counts from 0, and must be below --num_processes")
+
+
+def _check_ground(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if args.annotations or args.videos:
+        if not (args.annotations and args.videos and args.json):
+            parser.error("--annotations, --videos and --json go together")
+        if args.source or args.video or args.mot:
+            parser.error("VIDEO, --video and --mot are for one video, not for --annotations")
+    elif args.sentence is None:
+        parser.error('ground needs VIDEO "SENTENCE", or --annotations, --videos and --json')
+
+
+def _add_engine(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine", "The default is zero-shot, and needs no training.")
+    group.add_argument("--workdir", help="a run, an exported folder or a Hugging Face name")
+    group.add_argument(
+        "--fps",
+        type=_real(0.001, limits.FPS),
+        default=2.0,
+        help="zero-shot frames a second; default: 2",
+    )
+    group.add_argument(
+        "--detector",
+        default="google/owlvit-base-patch32",
+        help="the zero-shot OWL-ViT, by name or folder; default: %(default)s",
+    )
 
 
 def _add_hosts(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +90,15 @@ def _whole(low: int, high: int) -> Callable[[str], int]:
         if not low <= int(text) <= high:
             raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
         return int(text)
+
+    return number
+
+
+def _real(low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= float(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
+        return float(text)
 
     return number
 
@@ -91,6 +129,36 @@ def _parser() -> argparse.ArgumentParser:
         )
         return added
 
+    ground = command("ground", "Find a sentence's span and objects in a video.", overrides=True)
+    ground.add_argument(
+        "source", nargs="?", type=_path, metavar="VIDEO", help="or a folder of images"
+    )
+    ground.add_argument(
+        "sentence", nargs="?", metavar="SENTENCE", help="[brackets] may mark objects"
+    )
+    for flag, purpose in {
+        "--json": "write predictions in BOSTVG's format",
+        "--video": "write an mp4 with the boxes",
+        "--mot": "write MOTChallenge text, or a .zip of it for CVAT",
+        "--annotations": "ground the caption of each record",
+    }.items():
+        ground.add_argument(flag, type=_path, metavar="FILE", help=purpose)
+    ground.add_argument(
+        "--videos", type=_path, metavar="FOLDER", help="where those records' videos are"
+    )
+    ground.add_argument(
+        "--image-fps",
+        type=_real(0.001, limits.FPS),
+        default=25.0,
+        help="of a folder of images; default: 25",
+    )
+    _add_engine(ground)
+
+    app = command("app", "Serve a page that grounds sentences in uploaded videos.", overrides=True)
+    app.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    app.add_argument("--port", type=_whole(1, 65535), default=7860, help="default: 7860")
+    _add_engine(app)
+
     train = configured("train", "Train a model, or continue the run in the workdir.")
     train.add_argument("--workdir", help="a folder or gs://...; default: runs/CONFIG_VARIANT")
     _add_hosts(train)
@@ -114,6 +182,13 @@ def _parser() -> argparse.ArgumentParser:
         help="a control: give each video another's sentence, and write to eval_swapped/",
     )
     _add_hosts(evaluate)
+
+    export = command(
+        "export", "Write a run's weights and config as a small folder.", overrides=True
+    )
+    export.add_argument("--workdir", required=True)
+    export.add_argument("folder", type=_path, help="a new folder")
+    export.add_argument("--checkpoint", default="best", help="best (the default), latest or a step")
 
     sweep = configured(
         "sweep", "Train over lists of overrides and seeds; write a table and a plot."
@@ -163,9 +238,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--json", action="store_true", help="print JSON")
 
+    features = command("features", "Extract CLIP features from a folder of videos, for RGTR.")
+    features.add_argument("videos", type=_path, help="a folder")
+    features.add_argument("output", type=_path, help="gets a .npz file for each video")
+    features.add_argument(
+        "--model",
+        default="openai/clip-vit-base-patch32",
+        help="a Hugging Face name or a folder; default: %(default)s",
+    )
+    features.add_argument(
+        "--clip-seconds", type=_real(0.01, 3600), default=1.0, help="for each feature; default: 1"
+    )
+
     score = command("score", "Score predictions against annotations.")
     score.add_argument("annotations", type=_path)
-    score.add_argument("predictions", type=_path)
+    score.add_argument("predictions", type=_path, help=".json for tubes, .jsonl for moments")
     score.add_argument("--protocol", choices=("strict", "official"), default="strict")
     score.add_argument("--json", action="store_true", help="print JSON, with each video's scores")
 

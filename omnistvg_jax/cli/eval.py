@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 def run(args: argparse.Namespace) -> None:
     runtime.start(args)
     with hosts.together():
-        workdir = Workdir(storage.to_path(args.workdir))
+        workdir = Workdir.open(args.workdir)
         config = settings.override(workdir.read_config(), args.overrides)
     evaluate(
         workdir,
@@ -44,13 +44,13 @@ def measure(
     """Scores a checkpoint and writes nothing. The number is the checkpoint's step."""
     with hosts.together():
         task = tasks.for_config(config)(config, workdir.read_assets())
-        checkpoints = Checkpoints(workdir.checkpoints)
-        step = checkpoints.choose(checkpoint)
+        if not workdir.is_export():
+            Checkpoints(workdir.checkpoints).choose(checkpoint)  # Before any video is decoded.
         data = task.published_data(config.data) if as_published else config.data
         split = sources.open_split(data, split_name)
     devices = Devices()
     shapes = devices.abstract(state.shapes(task, config))
-    params = checkpoints.weights(step, *shapes, ema=config.inference.use_ema)
+    step, params = workdir.read_weights(checkpoint, *shapes, ema=config.inference.use_ema)
     evaluator = Evaluator(task, config.inference.videos_per_device, devices)
     return task, split, step, evaluator(params, split, as_published=as_published, swap=swap)
 
@@ -70,7 +70,7 @@ def evaluate(
     if not hosts.is_first():
         return
     kind = "moving average (EMA) of the weights" if config.inference.use_ema else "raw weights"
-    notes = [f"{len(evaluation.annotations)} {split.name} videos; the {kind} at step {step}."]
+    notes = [f"{len(evaluation.annotations)} {split.name} records; the {kind} at step {step}."]
     if split.skipped:
         fate = "are left out" if as_published else "score zero"
         notes.append(f"{len(split.skipped)} unusable records {fate}.")

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from omnistvg_jax import settings, storage, tasks
 from omnistvg_jax.cli.eval import evaluate
+from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.loader import Loader
 from omnistvg_jax.splits import Split
@@ -35,9 +36,11 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
         # Whatever can be refused is refused before the videos are decoded.
         Devices(fsdp=config.parallel.fsdp)
         sources.check_present(config.data, "train")
-        for name in ("source", "prepared_dir"):
-            if config.data[name]:  # So that eval.py finds them from any directory.
+        for name in ("source", "features", "prepared_dir"):
+            if config.data.get(name):  # So that eval.py finds them from any directory.
                 config.data[name] = str(storage.absolute(storage.to_path(config.data[name])))
+        if workdir.is_export():
+            raise UserError(f"{workdir.path} is an exported model; pass it as --config.init_from.")
         inherited = None
         if continuing := workdir.has_checkpoint():
             workdir.check_continues(config)

@@ -1,7 +1,6 @@
 """Attention, and the post-norm residual blocks that every transformer here is made of."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -25,6 +24,10 @@ class BlockSpec:
     activation: Callable[[jax.Array], jax.Array] = nn.relu
     dtype: jax.typing.DTypeLike = jnp.float32
     fused: bool = False  # Use cuDNN's kernel wherever it fits.
+    kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
+
+    def dense(self, features: int, name: str) -> nn.Dense:
+        return nn.Dense(features, dtype=self.dtype, kernel_init=self.kernel_init, name=name)
 
 
 def layer_norm(dtype: jax.typing.DTypeLike, name: str) -> nn.LayerNorm:
@@ -47,6 +50,7 @@ class Attention(nn.Module):
         mask: jax.Array | None = None,
         bias: jax.Array | None = None,
         groups: jax.Array | None = None,
+        positions: tuple[jax.Array, jax.Array] | None = None,
         train: bool = False,
     ) -> jax.Array:
         """Maps a query [..., Q, D] and a key and value [..., S, D] to [..., Q, D].
@@ -55,20 +59,25 @@ class Attention(nn.Module):
             mask: broadcasts to [..., 1, Q, S].
             bias: [heads, Q, S].
             groups: [..., S] labels below 16, for self-attention among tokens of one label.
+            positions: codes of the queries and of the keys, to be projected and compared apart.
         """
         spec = self.spec
-        dense = functools.partial(nn.Dense, spec.width, dtype=spec.dtype)
 
         def heads(x: jax.Array, name: str) -> jax.Array:
-            return dense(name=name)(x).reshape(*x.shape[:-1], spec.heads, -1)
+            return spec.dense(spec.width, name)(x).reshape(*x.shape[:-1], spec.heads, -1)
 
         depth, queries, keys = spec.width // spec.heads, query.shape[-2], key.shape[-2]
-        split = heads(query, "query") * depth**-0.5, heads(key, "key"), heads(value, "value")
+        asked, offered = heads(query, "query"), heads(key, "key")
+        if positions is not None:
+            asked = jnp.concatenate([asked, heads(positions[0], "query_position")], -1)
+            offered = jnp.concatenate([offered, heads(positions[1], "key_position")], -1)
+        split = asked * asked.shape[-1] ** -0.5, offered, heads(value, "value")
         fits = depth % 8 == queries % 2 == keys % 2 == 0 and depth + _MOST_GROUPS <= 128
         # JAX offers the kernel without dropout only.
         if (
             spec.fused
             and fits
+            and positions is None
             and queries >= _FEWEST_FUSED_QUERIES
             and not (train and spec.dropout)
         ):
@@ -76,7 +85,7 @@ class Attention(nn.Module):
         else:
             dropout = nn.Dropout(spec.dropout, deterministic=not train)
             mixed = _plain_attention(*split, mask, bias, groups, dropout)
-        return dense(name="output")(mixed.reshape(*query.shape[:-1], spec.width))
+        return spec.dense(spec.width, "output")(mixed.reshape(*query.shape[:-1], spec.width))
 
 
 def _plain_attention(
@@ -138,6 +147,7 @@ class AttentionBlock(nn.Module):
     """Attends from `x` to `memory`, or to itself. Position codes go to queries and keys only."""
 
     spec: BlockSpec
+    add_positions: bool = True  # If not, they get channels of their own, as in DAB-DETR.
 
     @nn.compact
     def __call__(
@@ -151,12 +161,21 @@ class AttentionBlock(nn.Module):
         train: bool = False,
     ) -> jax.Array:
         """Maps [..., Q, D] to [..., Q, D]; `key_mask` broadcasts to [..., keys]."""
-        query = x + jnp.asarray(position, x.dtype)
-        key, value = query, x
-        if memory is not None:
-            key, value = memory + jnp.asarray(memory_position, memory.dtype), memory
+        value = x if memory is None else memory
+        codes = jnp.asarray(position, x.dtype), jnp.asarray(memory_position, value.dtype)
+        query, key = x, value
+        if self.add_positions:
+            query = x + codes[0]
+            key = query if memory is None else memory + codes[1]
         mask = None if key_mask is None else key_mask[..., None, None, :]
-        update = Attention(self.spec, name="attention")(query, key, value, mask=mask, train=train)
+        update = Attention(self.spec, name="attention")(
+            query,
+            key,
+            value,
+            mask=mask,
+            positions=None if self.add_positions else codes,
+            train=train,
+        )
         update = nn.Dropout(self.spec.dropout, deterministic=not train)(update)
         return layer_norm(self.spec.dtype, "norm")(x + update)
 
@@ -169,10 +188,10 @@ class FeedForwardBlock(nn.Module):
     def __call__(self, x: jax.Array, *, train: bool = False) -> jax.Array:
         spec = self.spec
         dropout = nn.Dropout(spec.dropout, deterministic=not train)
-        hidden = spec.activation(nn.Dense(spec.feedforward, dtype=spec.dtype, name="hidden")(x))
+        hidden = spec.activation(spec.dense(spec.feedforward, "hidden")(x))
         if self.drop_hidden:
             hidden = dropout(hidden)
-        update = dropout(nn.Dense(spec.width, dtype=spec.dtype, name="output")(hidden))
+        update = dropout(spec.dense(spec.width, "output")(hidden))
         return layer_norm(spec.dtype, "norm")(x + update)
 
 

@@ -21,6 +21,12 @@ def grid_code(rows: int, columns: int, width: int) -> jax.Array:
     return coordinate_code(yx, width // 2)
 
 
+def progress_code(mask: jax.Array, width: int) -> jax.Array:
+    """Maps a mask [B, T] to [B, T, width]: how far through its own video each frame ends."""
+    fractions = (jnp.arange(mask.shape[1]) + 1) / jnp.maximum(mask.sum(1, keepdims=True), 1)
+    return coordinate_code(fractions[..., None], width)
+
+
 def time_code(frames: int, width: int) -> jax.Array:
     """Returns [frames, width]. It codes the frame's index, so padding does not change it."""
     return sine_code(jnp.arange(frames, dtype=jnp.float32), width)

@@ -1,12 +1,14 @@
 """OmniTube's objective (paper, section 4.4 and appendix E)."""
 
 import dataclasses
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from omnistvg_jax.losses import spans
+from omnistvg_jax.losses.regions import RegionLoss
 from omnistvg_jax.ops import boxes, cells
 from omnistvg_jax.ops.matching import Matcher
 from omnistvg_jax.structs import Proposals, TubeOutputs, TubeTargets
@@ -32,6 +34,7 @@ class TubeLoss:
     giou_cost: float
     l1_cost: float
     class_cost: float
+    regions: RegionLoss
 
     def __call__(
         self, outputs: TubeOutputs, targets: TubeTargets, frame_mask: jax.Array, matcher: Matcher
@@ -54,13 +57,18 @@ class TubeLoss:
             "l1": self.l1_weight * l1 / count,
             "class": self.class_weight * classes / count,
         }
-        terms["boundary"] = self.boundary_weight * spans.boundary_loss(
-            outputs.boundary_logits,
-            targets.span,
-            frame_mask,
-            sigma=self.boundary_sigma,
-            reverse=self.boundary_kl == "reverse",
-        )
+        if outputs.regions is None:
+            terms["boundary"] = self.boundary_weight * spans.boundary_loss(
+                cast(jax.Array, outputs.boundary_logits),
+                targets.span,
+                frame_mask,
+                sigma=self.boundary_sigma,
+                reverse=self.boundary_kl == "reverse",
+            )
+        else:
+            length = jnp.maximum(frame_mask.sum(1, keepdims=True), 1)
+            span = boxes.to_cxcywh((targets.span + jnp.arange(2)) / length)[:, None]
+            terms |= self.regions(outputs.regions, span, frame_mask[:, :1], matcher)
         if self.inside_weight:
             terms["inside"] = self.inside_weight * spans.inside_loss(
                 outputs.inside_logits, targets.span, frame_mask, outside_weight=self.outside_weight

@@ -1,4 +1,7 @@
-"""Box geometry for NumPy and JAX arrays alike. Boxes are [..., 4] and broadcast."""
+"""Box geometry for NumPy and JAX arrays alike.
+
+Boxes are [..., 4] and broadcast. A span of time is a box of one dimension, [..., 2].
+"""
 
 from typing import Any
 
@@ -7,12 +10,12 @@ _TINY = 1e-9
 
 
 def to_xyxy(cxcywh: Boxes) -> Boxes:
-    centre, half = cxcywh[..., :2], cxcywh[..., 2:] / 2
-    return cxcywh.__array_namespace__().concat([centre - half, centre + half], axis=-1)
+    centre, size = _halves(cxcywh)
+    return cxcywh.__array_namespace__().concat([centre - size / 2, centre + size / 2], axis=-1)
 
 
 def to_cxcywh(xyxy: Boxes) -> Boxes:
-    low, high = xyxy[..., :2], xyxy[..., 2:]
+    low, high = _halves(xyxy)
     return xyxy.__array_namespace__().concat([(low + high) / 2, high - low], axis=-1)
 
 
@@ -25,9 +28,8 @@ def generalized_iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Any:
     """IoU less the share of the enclosing box that neither box covers; in [-1, 1]."""
     xp = a_xyxy.__array_namespace__()
     overlap, union = _overlap_and_union(a_xyxy, b_xyxy)
-    low = xp.minimum(a_xyxy[..., :2], b_xyxy[..., :2])
-    high = xp.maximum(a_xyxy[..., 2:], b_xyxy[..., 2:])
-    hull = _area(low, high).clip(min=_TINY)
+    (a_low, a_high), (b_low, b_high) = _halves(a_xyxy), _halves(b_xyxy)
+    hull = _area(xp.minimum(a_low, b_low), xp.maximum(a_high, b_high)).clip(min=_TINY)
     return overlap / union - (hull - union) / hull
 
 
@@ -37,13 +39,28 @@ def distance(a_cxcywh: Boxes, b_cxcywh: Boxes) -> Any:
     return l1 - generalized_iou(to_xyxy(a_cxcywh), to_xyxy(b_cxcywh))
 
 
+def suppress(xyxy: Boxes, threshold: float, most: int) -> list[int]:
+    """Non-maximum suppression of boxes that come best first. Returns the indices kept."""
+    kept: list[int] = []
+    for index, box in enumerate(xyxy):
+        if len(kept) < most and not (iou(xyxy[kept], box) > threshold).any():
+            kept.append(index)
+    return kept
+
+
+def _halves(boxes: Boxes) -> tuple[Any, Any]:
+    middle = boxes.shape[-1] // 2
+    return boxes[..., :middle], boxes[..., middle:]
+
+
 def _overlap_and_union(a: Boxes, b: Boxes) -> tuple[Any, Any]:
     xp = a.__array_namespace__()
-    overlap = _area(xp.maximum(a[..., :2], b[..., :2]), xp.minimum(a[..., 2:], b[..., 2:]))
-    union = _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - overlap
+    (a_low, a_high), (b_low, b_high) = _halves(a), _halves(b)
+    overlap = _area(xp.maximum(a_low, b_low), xp.minimum(a_high, b_high))
+    union = _area(a_low, a_high) + _area(b_low, b_high) - overlap
     return overlap, union.clip(min=_TINY)
 
 
 def _area(low: Any, high: Any) -> Any:
     size = (high - low).clip(min=0)
-    return size[..., 0] * size[..., 1]
+    return size[..., 0] * size[..., 1] if size.shape[-1] == 2 else size[..., 0]

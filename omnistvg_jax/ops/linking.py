@@ -50,3 +50,12 @@ def interpolate(frame_ids: np.ndarray, sampled: np.ndarray, start: int, end: int
     """Fills frames `[start, end)` from boxes [T, 4]: linear between samples, still beyond."""
     frames = np.arange(start, end)
     return np.stack([np.interp(frames, frame_ids, side) for side in sampled.T], axis=-1)
+
+
+def pixel_boxes(
+    size: tuple[int, int], frame_ids: np.ndarray, cxcywh: np.ndarray, start: int, end: int
+) -> np.ndarray:
+    """Returns an xyxy box for every frame of `[start, end)`, in a picture of `size` (W, H)."""
+    xyxy = boxes.to_xyxy(cxcywh).clip(0, 1) * np.tile(size, 2)
+    # Rounded as in a file, so that scoring the saved predictions gives the same figures.
+    return interpolate(frame_ids, xyxy, start, end).round(2)

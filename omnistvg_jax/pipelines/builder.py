@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import pathlib
 import shutil
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from omnistvg_jax.storage import digest
 class Record:
     key: str
     features: dict[str, Any]
-    summary: dict[str, Any]
+    summary: dict[str, Any] | None  # None for a row that other records share.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +92,15 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
 
     @abc.abstractmethod
     def records(self) -> Iterator[Record | Skipped]:
-        """Yields an item for each annotation, in the file's order."""
+        """Yields an item for each annotation. A summary's `mended` lists its mended faults."""
+
+    def companions(self) -> list[storage.Path]:
+        """Returns the files beside the annotation file without which it cannot be read."""
+        return []
+
+    def about(self) -> dict[str, Any]:
+        """Returns what a run should know of how the records were made."""
+        return {}
 
     def describe(
         self, description: str, *, homepage: str, features: dict[str, Any]
@@ -120,21 +129,22 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
                 shutil.rmtree(self.scratch, ignore_errors=True)
             if storage.is_remote(index.root):
                 storage.copy_tree(pathlib.Path(self.data_dir), index.root / relative)
-        index.add(self.split, relative, self.annotation_path.resolve())
+        index.add(self.split, relative, self.annotation_path.absolute(), *self.companions())
 
     def _split_generators(self, dl_manager: object) -> dict[str, Any]:
         return {"records": self._generate_examples()}
 
     def _generate_examples(self) -> Iterator[tuple[int, dict[str, Any]]]:
         summaries: list[dict[str, Any]] = []
-        skipped = {}
+        skipped, rows = {}, itertools.count()
         for item in self.records():
             if isinstance(item, Skipped):
                 skipped[item.key] = item.reason
             else:
-                yield len(summaries), item.features
-                summaries.append({"key": item.key, "row": len(summaries), **item.summary})
+                yield (row := next(rows)), item.features
+                if item.summary is not None:
+                    summaries.append({"key": item.key, "row": row, **item.summary})
         if not summaries:
             first = next((f" {key}: {reason}" for key, reason in skipped.items()), "")
             raise UserError(f"{self.annotation_path} has no usable record.{first}")
-        self.info.metadata.update(summaries=summaries, skipped=skipped)
+        self.info.metadata.update(summaries=summaries, skipped=skipped, about=self.about())

@@ -1,12 +1,12 @@
 """Opens a config's splits."""
 
+import collections
 import dataclasses
 import importlib
 import logging
 import pkgutil
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 from omnistvg_jax import datasets, errors
@@ -70,7 +70,10 @@ def open_split(data: ConfigDict, name: str) -> Split:
     elif split.source.read_bytes() != split.annotation_path.read_bytes():
         raise UserError(f"{split.source} has changed since it was prepared. {_HOW_TO_PREPARE}")
     folder = split.annotation_path.parent.parent
-    _log.info("%s: %d videos, prepared in %s", name, len(split.summaries), folder)
+    _log.info("%s: %d records, prepared in %s", name, len(split.summaries), folder)
+    mended = collections.Counter(fault for s in split.summaries for fault in s.get("mended", ()))
+    for fault, count in mended.items():
+        _log.info("Mended in %d records: %s", count, fault)
     if split.skipped:
         listed = [f"\n  {key}: {reason}" for key, reason in split.skipped.items()][:_MOST_LISTED]
         _log.warning(
@@ -88,12 +91,13 @@ def open_training(data: ConfigDict) -> dict[str, Split]:
     if not data.val_fraction:
         own = {"val": open_split(data, "val")} if "val" in split_names(data) else {}
         return {"train": whole, **own}
-    count = max(round(data.val_fraction * len(whole.summaries)), 1)
-    if count == len(whole.summaries):
-        raise UserError(f"data.val_fraction={data.val_fraction} leaves no video to train on.")
     # By name, so that the choice depends on neither the seed nor the file's order.
-    order = np.argsort([digest(summary["key"]) for summary in whole.summaries])
-    val, train = ([whole.summaries[i] for i in sorted(part)] for part in np.split(order, [count]))
+    names = {s["row"]: digest(s.get("video", s["key"])) for s in whole.summaries}
+    count = max(round(data.val_fraction * len(names)), 1)
+    if count == len(names):
+        raise UserError(f"data.val_fraction={data.val_fraction} leaves no video to train on.")
+    held = set(sorted(names, key=names.__getitem__)[:count])
+    val, train = ([s for s in whole.summaries if (s["row"] in held) == v] for v in (True, False))
     return {
         "train": dataclasses.replace(whole, summaries=train),
         "val": dataclasses.replace(whole, name="val", summaries=val, skipped={}),

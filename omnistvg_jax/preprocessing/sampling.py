@@ -34,6 +34,10 @@ class Clip:
             height=int(record["height"]),
         )
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
     def select(self, frames: slice) -> "Clip":
         return dataclasses.replace(self, jpegs=self.jpegs[frames], frame_ids=self.frame_ids[frames])
 

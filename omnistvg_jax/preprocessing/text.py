@@ -13,7 +13,8 @@ def download_tokenizer(name: str) -> str:
     """Returns the JSON of the tokenizer of a hub model, or of a folder."""
     transformers = optional.require("transformers", "A pretrained tokenizer")
     try:
-        return transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return tokenizer.backend_tokenizer.to_str()
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load the tokenizer {name!r}: {str(error).splitlines()[0]} "

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-_SHOWN = ("loss", "val/m_", "learning_rate")
+_SHOWN = ("loss", "val/m_", "val/R1@0.5", "val/mAP", "val/mIoU", "learning_rate")
 _MOST_POINTS = 300
 
 

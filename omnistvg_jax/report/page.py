@@ -1,4 +1,4 @@
-"""Writes the evaluation report: one HTML file that needs no network."""
+"""OmniTube's report, which plays videos with their predicted and true tubes."""
 
 import base64
 import functools
@@ -7,18 +7,17 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from omnistvg_jax import storage
 from omnistvg_jax.annotations import Grounding, Tube
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.media import video
+from omnistvg_jax.media import mp4, video
 from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.preprocessing import sampling
-from omnistvg_jax.report import curves
+from omnistvg_jax.report import document
+from omnistvg_jax.report.colours import of_words
 
-_CASES = 4  # Of the best, and of the worst.
 _LONGEST_SIDE = 480
 _MOST_FPS = 12
 _MOST_FRAMES = 360
@@ -36,29 +35,25 @@ def write(
     history: Sequence[Mapping[str, float]],
 ) -> None:
     by_video = scores["strict"]["videos"]
-    ranked = sorted(predictions, key=lambda key: -by_video[key]["vIoU"])
-    best = ranked[: min(_CASES, (len(ranked) + 1) // 2)]
-    sections = {"Best cases": best, "Worst cases": ranked[len(best) :][::-1][:_CASES]}
 
     def case(key: str) -> dict[str, Any]:
         shown = _case(videos / key, annotations[key], predictions[key], position_base)
         return {"key": key, "scores": by_video[key], **shown}
 
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    page = templates.get_template("report.html").render(
+    document.write(
+        path,
+        "tubes.html",
+        history,
         notes=notes,
         scores=scores,
         groups=metrics.GROUPS,
         metrics=metrics.METRICS,
-        sections={title: list(map(case, keys)) for title, keys in sections.items() if keys},
-        charts=curves.charts(history),
+        sections=document.sections({key: by_video[key]["vIoU"] for key in predictions}, case),
     )
-    storage.write_atomically(path, page.encode())
 
 
 def _case(path: pathlib.Path, truth: Grounding, guess: Grounding, base: int) -> dict[str, Any]:
-    named = sorted({tube.position_id for tube in (*truth.tubes, *guess.tubes)})
-    colours = {position: f"hsl({(25 + 137 * n) % 360} 90% 62%)" for n, position in enumerate(named)}
+    colours = of_words(tube.position_id for tube in (*truth.tubes, *guess.tubes))
     scale = min(_LONGEST_SIDE / max(truth.width, truth.height), 1)
     size = [2 * max(round(side * scale / 2), 1) for side in (truth.height, truth.width)]
     choose = functools.partial(sampling.choose_frames, rate=_MOST_FPS, most=_MOST_FRAMES)
@@ -68,7 +63,7 @@ def _case(path: pathlib.Path, truth: Grounding, guess: Grounding, base: int) -> 
         return {"error": str(error)}
     clip_fps = len(sampled.frames) / sampled.num_frames * sampled.fps
     clip = io.BytesIO()
-    video.write_mp4(clip, sampled.frames, clip_fps, crf=26)
+    mp4.write(clip, sampled.frames, clip_fps, crf=26)
 
     def drawn(grounding: Grounding) -> dict[str, Any]:
         words = grounding.caption.split()

@@ -18,7 +18,7 @@ from PIL import Image, ImageDraw
 
 from omnistvg_jax import annotations
 from omnistvg_jax.annotations import Grounding, Tube
-from omnistvg_jax.media import video
+from omnistvg_jax.media import mp4
 
 VERSION = 1
 _SIZE = 128
@@ -83,7 +83,7 @@ def _write_video(folder: pathlib.Path, seed: int, split: str, index: int) -> tup
     ]
     key = f"{split}-{index:05d}.mp4"
     with (folder / "videos" / key).open("wb") as file:
-        video.write_mp4(file, frames, _FPS, crf=18)
+        mp4.write(file, frames, _FPS, crf=18)
     return key, _describe(groups, episodes[rng.integers(len(episodes))], length, rng)
 
 

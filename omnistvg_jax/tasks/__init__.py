@@ -4,9 +4,10 @@ from ml_collections import ConfigDict
 
 from omnistvg_jax import errors, validation
 from omnistvg_jax.tasks.base import Task
+from omnistvg_jax.tasks.moments.task import MomentTask
 from omnistvg_jax.tasks.tubes.task import TubeTask
 
-_TASKS: dict[str, type[Task]] = {"tubes": TubeTask}
+_TASKS: dict[str, type[Task]] = {"tubes": TubeTask, "moments": MomentTask}
 
 
 def for_config(config: ConfigDict) -> type[Task]:

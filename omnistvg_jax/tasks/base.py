@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from omnistvg_jax import storage
 from omnistvg_jax.ops.matching import Matcher
 from omnistvg_jax.splits import Split, Summary
-from omnistvg_jax.structs import Batch, Params
+from omnistvg_jax.structs import Batch, Gather, Params
 
 # What a task fits to its training split, such as a vocabulary. It is saved with the run as JSON.
 Assets = dict[str, Any]
@@ -58,7 +58,7 @@ class Task(Protocol):
         """Returns those of the parameters that start from pretrained weights."""
 
     def loss(
-        self, params: Params, batch: Batch, key: jax.Array, matcher: Matcher
+        self, params: Params, batch: Batch, key: jax.Array, matcher: Matcher, gather: Gather
     ) -> dict[str, jax.Array]:
         """Returns the weighted terms of each video's loss, [B] each."""
 

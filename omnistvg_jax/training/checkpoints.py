@@ -55,7 +55,7 @@ class Checkpoints:
         targets = {name: ocp.args.StandardRestore(_nested(item)) for name, item in expected.items()}
         try:
             for name, item in expected.items():
-                _check_shapes(where / name, item)
+                check_shapes(where / name, _stored(where / name), item)
             with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
                 items = reader.restore(where, args=ocp.args.Composite(**targets))
         except UserError:
@@ -150,11 +150,11 @@ def _stored(item: epath.Path) -> Params:
     return traverse_util.flatten_dict(metadata.tree, sep="/")
 
 
-def _check_shapes(item: epath.Path, expected: Params) -> None:
+def check_shapes(item: storage.Path, stored: Params, expected: Params) -> None:
     """Orbax would find a misfit only while reading, and leave its other reads to fail loudly."""
     found, wanted = (
         {path: tuple(value.shape) for path, value in params.items()}
-        for params in (_stored(item), expected)
+        for params in (stored, expected)
     )
     for path in sorted(found.keys() | wanted.keys()):
         if found.get(path) != wanted.get(path):

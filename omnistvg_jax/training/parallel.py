@@ -100,7 +100,9 @@ class TrainStep:
 
     def _under_pmap(self) -> Any:
         def gradients(*arguments: Any) -> Share:
-            return jax.lax.psum(self._differentiate(*arguments, matcher=self._matcher), "videos")
+            gather = functools.partial(jax.lax.all_gather, axis_name="videos", tiled=True)
+            share = self._differentiate(*arguments, matcher=self._matcher, gather=gather)
+            return jax.lax.psum(share, "videos")
 
         in_axes = None, None, None, None, 0
         return jax.pmap(

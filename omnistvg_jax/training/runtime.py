@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import importlib.metadata
 import os
 import pathlib
 import platform
@@ -11,6 +10,7 @@ import sys
 
 import jax
 
+from omnistvg_jax import platforms
 from omnistvg_jax.training import hosts
 
 _CACHE_BYTES = 4 * 2**30
@@ -23,11 +23,6 @@ def start(args: argparse.Namespace) -> None:
     keep_compilations()
     reuse_memory()
     hosts.connect(args)
-
-
-def _has_tpu() -> bool:
-    devices = pathlib.Path("/dev")
-    return any(devices.glob("accel[0-9]*")) or any(devices.glob("vfio/[0-9]*"))
 
 
 def keep_compilations() -> None:
@@ -50,7 +45,6 @@ def reuse_memory() -> None:
     Having those pages mapped and zeroed again can take as long as the arithmetic. This works only
     before JAX starts its threads, so it cannot ask JAX for the devices.
     """
-    plugins = importlib.metadata.entry_points(group="jax_plugins")
-    if platform.libc_ver()[0] == "glibc" and not plugins and not _has_tpu():
+    if platform.libc_ver()[0] == "glibc" and platforms.is_cpu_only():
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)

@@ -9,7 +9,7 @@ from flax import struct
 
 from omnistvg_jax.ops import dropout_keys
 from omnistvg_jax.ops.matching import Matcher
-from omnistvg_jax.structs import Batch, Params
+from omnistvg_jax.structs import Batch, Gather, Params
 from omnistvg_jax.tasks.base import Task
 from omnistvg_jax.training.optimizer import Optimizer, part_of
 from omnistvg_jax.training.state import TrainState
@@ -41,13 +41,14 @@ def differentiate(
     task: Task,
     matcher: Matcher,
     batch_size: int,
+    gather: Gather = lambda videos: videos,
 ) -> Share:
     """Returns these videos' share of the mean over all `batch_size` videos of the step."""
     key = jax.random.fold_in(dropout_keys.for_step(seed, step), batch.place.max())
     real = batch.place >= 0
 
     def objective(params: Params) -> tuple[jax.Array, tuple[Scalars, jax.Array]]:
-        by_video = task.loss(params | frozen, batch, key, matcher)
+        by_video = task.loss(params | frozen, batch, key, matcher, gather)
         terms = {name: term.sum(where=real) / batch_size for name, term in by_video.items()}
         return jnp.stack(list(terms.values())).sum(), (terms, jnp.isfinite(sum(by_video.values())))
 

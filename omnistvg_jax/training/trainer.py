@@ -73,9 +73,8 @@ class Trainer:
     def _start(self) -> tuple[TrainState, Params]:
         config, devices = self._config, self._devices
         if config.init_from:
-            workdir, step = origin(config.init_from)
-            source = Checkpoints(workdir.checkpoints)
-            params = source.weights(step, *self._shapes, ema=config.inference.use_ema)
+            workdir, name = origin(config.init_from)
+            step, params = workdir.read_weights(name, *self._shapes, ema=config.inference.use_ema)
             _log.info("Starting from the weights of %s at step %d.", workdir.path, step)
         else:
             # On the host, so that no accelerator ever holds more than its shards.

@@ -1,16 +1,25 @@
-"""The folder of one run."""
+"""The folder of one run, or of the weights exported from one."""
 
 import dataclasses
+import pathlib
+import re
 
+import huggingface_hub
+import jax
+import numpy as np
+import safetensors.numpy
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings, storage
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.structs import matches
+from omnistvg_jax.structs import Params, matches
 from omnistvg_jax.tasks.base import Assets
-from omnistvg_jax.training.checkpoints import Checkpoints
+from omnistvg_jax.training.checkpoints import Checkpoints, check_shapes
+from omnistvg_jax.weights import files
 
 ASSETS_VERSION = 1
+EXPORT_VERSION = 1
+_EXPORTED = "model.safetensors"
 # Fields that may differ when a run continues.
 _FREE_FIELDS = (
     "train.steps",
@@ -31,6 +40,21 @@ _FREE_FIELDS = (
 @dataclasses.dataclass(frozen=True)
 class Workdir:
     path: storage.Path
+
+    @classmethod
+    def open(cls, source: str) -> "Workdir":
+        """Takes a folder or, if there is none, the Hugging Face name of an exported model."""
+        path = storage.to_path(source)
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.parent.exists():
+            return cls(path)
+        try:
+            names = "config.json", "assets.json", _EXPORTED
+            found = [huggingface_hub.hf_hub_download(source, name) for name in names]
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"{source} is neither a folder nor an exported model on the Hugging Face hub."
+            ) from error
+        return cls(pathlib.Path(found[0]).parent)
 
     @property
     def checkpoints(self) -> storage.Path:
@@ -55,6 +79,35 @@ class Workdir:
         storage.write_json(self.path / "assets.json", {"format_version": ASSETS_VERSION, **assets})
         settings.save(config, self.path / "config.json")
 
+    def read_weights(
+        self, checkpoint: str, trained: Params, frozen: Params, *, ema: bool
+    ) -> tuple[int, Params]:
+        """Returns the step, and every parameter with the shape and sharding of those given."""
+        if not self.is_export():
+            checkpoints = Checkpoints(self.checkpoints)
+            step = checkpoints.choose(checkpoint)
+            return step, checkpoints.weights(step, trained, frozen, ema=ema)
+        path, expected = pathlib.Path(self.path / _EXPORTED), trained | frozen
+        params = files.read(path)
+        with safetensors.safe_open(path, "numpy") as file:
+            about = file.metadata() or {}
+        storage.check_version(about.get("format_version"), str(EXPORT_VERSION), path)
+        if checkpoint not in ("best", "latest", about["step"]):
+            raise UserError(f"{self.path} holds only the weights of step {about['step']}.")
+        check_shapes(path, params, expected)
+        return int(about["step"]), {
+            name: jax.make_array_from_callback(x.shape, expected[name].sharding, x.__getitem__)
+            for name, x in params.items()
+        }
+
+    def is_export(self) -> bool:
+        return (self.path / _EXPORTED).is_file()
+
+    def write_weights(self, step: int, params: Params) -> None:
+        arrays = {name: np.array(value, order="C") for name, value in params.items()}
+        about = {"format_version": str(EXPORT_VERSION), "step": str(step)}
+        storage.write_atomically(self.path / _EXPORTED, safetensors.numpy.save(arrays, about))
+
     def check_continues(self, config: ConfigDict) -> None:
         """Refuses a config that would turn the run in this folder into another one."""
         saved, given = settings.flatten(self.read_config()), settings.flatten(config)
@@ -70,10 +123,9 @@ class Workdir:
             )
 
 
-def origin(init_from: str) -> tuple[Workdir, int]:
+def origin(init_from: str) -> tuple[Workdir, str]:
     """Reads `WORKDIR`, which stands for its best checkpoint, or `WORKDIR/checkpoints/STEP`."""
-    path, name = storage.to_path(init_from), "best"
+    path = storage.to_path(init_from)
     if path.parent.name == "checkpoints":
-        path, name = path.parent.parent, path.name
-    workdir = Workdir(path)
-    return workdir, Checkpoints(workdir.checkpoints).choose(name)
+        return Workdir(path.parent.parent), path.name
+    return Workdir.open(init_from), "best"

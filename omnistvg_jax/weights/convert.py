@@ -16,6 +16,7 @@ from omnistvg_jax.weights.layouts import Layout
 _LEAVES = {
     "weight": ("kernel", "scale", "embedding"),
     "bias": ("bias",),
+    "class_embedding": ("class_embedding",),
     "running_mean": ("mean",),
     "running_var": ("variance",),
     "relative_position_bias_table": ("relative_bias",),

@@ -1,6 +1,7 @@
 """Reads PyTorch-named tensors from a file, a folder or the Hugging Face hub."""
 
 import argparse
+import contextlib
 import pathlib
 import pickle
 
@@ -28,7 +29,9 @@ def locate(source: str) -> pathlib.Path:
     if path.suffix in _SUFFIXES or path.is_absolute():
         raise UserError(f"There is no file {source}.")
     try:
-        return pathlib.Path(huggingface_hub.hf_hub_download(source, _NAMES[0]))
+        with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
+            return pathlib.Path(huggingface_hub.hf_hub_download(source, _NAMES[0]))
+        return pathlib.Path(huggingface_hub.hf_hub_download(source, _NAMES[1]))
     except (OSError, ValueError) as error:
         raise UserError(
             f"{source} is no file, and the Hugging Face hub gave no {_NAMES[0]} for that name "

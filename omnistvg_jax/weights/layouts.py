@@ -83,6 +83,34 @@ _VIDEO_SWIN = [
         ],
     ),
 ]
+_CLIP_LAYERS = _under(
+    r"encoder\.layers\.(?P<layer>\d+)\.",
+    r"layer_\g<layer>/",
+    [
+        *(
+            (rf"self_attn\.{name[0]}_proj", f"attention/{name}")
+            for name in ("query", "key", "value")
+        ),
+        (r"self_attn\.out_proj", "attention/output"),
+        (r"layer_(?P<part>norm[12])", r"\g<part>"),
+        (r"mlp\.fc1", "hidden"),
+        (r"mlp\.fc2", "output"),
+    ],
+)
+_CLIP_TEXT = [
+    (r"embeddings\.token_embedding", "words"),
+    (r"embeddings\.position_embedding", "positions"),
+    (r"final_layer_norm", "norm"),
+    *_CLIP_LAYERS,
+]
+_CLIP_VISION = [
+    (r"embeddings", ""),
+    (r"embeddings\.patch_embedding", "patches"),
+    (r"embeddings\.position_embedding", "positions"),
+    (r"pre_laye?rnorm", "first_norm"),
+    (r"post_layernorm", "norm"),
+    *_CLIP_LAYERS,
+]
 
 
 def _detr_layers(stack: str, path: str, attention: str, last_norm: str) -> Rules:
@@ -113,6 +141,17 @@ ROBERTA = Layout(
     _under(r"(?:roberta\.|transformer\.text_encoder\.)?", "text/", _ROBERTA), ("text/*",)
 )
 VIDEO_SWIN = Layout(_under(r"(?:backbone\.)?", "motion/", _VIDEO_SWIN), ("motion/*",))
+# The towers of CLIP or of OWL-ViT, and OWL-ViT's heads.
+CLIP = Layout(
+    [
+        *_under(r"(?:owlvit\.)?text_model\.", "text/", _CLIP_TEXT),
+        *_under(r"(?:owlvit\.)?vision_model\.", "vision/", _CLIP_VISION),
+        (r"(?:owlvit\.)?(text_projection|visual_projection)", r"\1"),
+        (r"layer_norm", "norm"),
+        (r"(class_head|box_head)\.(\w+)", r"\1_\2"),
+    ],
+    ("*",),
+)
 # What the paper takes from MDETR.
 MDETR = Layout(
     RESNET.rules + ROBERTA.rules + _detr_layers("encoder", "encoder", "self", "norm2"),

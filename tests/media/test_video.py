@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.media import video
+from omnistvg_jax.media import mp4, video
 
 
 def ends(count, fps):
@@ -11,7 +11,7 @@ def ends(count, fps):
 
 def test_the_chosen_frames_come_back(tmp_path):
     with (path := tmp_path / "grey.mp4").open("wb") as file:
-        video.write_mp4(file, [np.full((32, 48, 3), 10 * n, np.uint8) for n in range(20)], 12.5)
+        mp4.write(file, [np.full((32, 48, 3), 10 * n, np.uint8) for n in range(20)], 12.5)
     sampled = video.read_frames(path, lambda count, fps: np.array([0, 7, count - 1]), (9, 11))
     assert (sampled.num_frames, sampled.fps, sampled.frames[0].shape) == (20, 12.5, (9, 11, 3))
     np.testing.assert_allclose(np.mean(sampled.frames, (1, 2, 3)), [0, 70, 190], atol=3)

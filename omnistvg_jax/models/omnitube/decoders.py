@@ -98,12 +98,13 @@ class TemporalDecoder(nn.Module):
     layers: int
     temporal_block: bool
     head_dropout: float
+    boundaries: bool
 
     @nn.compact
     def __call__(
         self, content: jax.Array, memory: Tokens, frame_mask: jax.Array, *, train: bool
-    ) -> tuple[jax.Array, jax.Array]:
-        """Maps content [B, D] to boundary logits [B, K, T, 2] and inside logits [B, K, T]."""
+    ) -> tuple[jax.Array, jax.Array | None, jax.Array]:
+        """Returns features [B, T, D], boundary logits [B, K, T, 2] and inside logits [B, K, T]."""
         batch, frames = frame_mask.shape
         x = jnp.broadcast_to(content[:, None, None], (batch, frames, 1, self.spec.width))
         position = positions.time_code(frames, self.spec.width)[:, None]
@@ -118,4 +119,5 @@ class TemporalDecoder(nn.Module):
             mlp = MLP(outputs, 2, self.head_dropout, dtype=self.spec.dtype, name=name)
             return mlp(stacked, train=train)
 
-        return head(2, "boundary_head"), head(1, "inside_head")[..., 0]
+        boundaries = head(2, "boundary_head") if self.boundaries else None
+        return stacked[:, -1], boundaries, head(1, "inside_head")[..., 0]

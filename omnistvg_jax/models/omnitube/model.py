@@ -11,6 +11,7 @@ from omnistvg_jax.backbones.video_swin import VideoSwin
 from omnistvg_jax.layers.attention import BlockSpec
 from omnistvg_jax.models.omnitube import decoders, encoder, queries
 from omnistvg_jax.models.omnitube.encoder import Tokens
+from omnistvg_jax.models.regions import RegionDecoder
 from omnistvg_jax.preprocessing import augment
 from omnistvg_jax.structs import TubeInputs, TubeOutputs
 
@@ -38,6 +39,7 @@ class OmniTube(nn.Module):
     temporal_query_generation: bool
     temporal_attention: bool
     remat: bool
+    regions: RegionDecoder | None = None  # Replaces the temporal decoder.
 
     @nn.compact
     def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
@@ -76,11 +78,12 @@ class OmniTube(nn.Module):
             self.spatial_temporal_attention,
             name="spatial_decoder",
         )(x, anchors, encoder.join(appearance, text), frame_mask, train=train)
-        boundary_logits, inside_logits = decoders.TemporalDecoder(
+        features, boundary_logits, inside_logits = decoders.TemporalDecoder(
             self.spec,
-            self.decoder_layers,
+            self.decoder_layers if self.regions is None else 1,
             self.temporal_attention,
             self.head_dropout,
+            self.regions is None,
             name="temporal_decoder",
         )(
             content(self.temporal_query_generation, motion, "temporal_query"),
@@ -88,7 +91,8 @@ class OmniTube(nn.Module):
             frame_mask,
             train=train,
         )
-        return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals)
+        regions = None if self.regions is None else self.regions(features, frame_mask, train=train)
+        return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals, regions)
 
     @nn.nowrap
     def _extract(

@@ -10,25 +10,15 @@ import optax
 from omnistvg_jax.layers.attention import MASKED_LOGIT
 from omnistvg_jax.models.omnitube.encoder import Tokens
 from omnistvg_jax.ops import cells
+from omnistvg_jax.ops.vectors import masked_mean, unit
 from omnistvg_jax.structs import Proposals
 
 _ANCHOR_SIZE = 0.2
 
 
-def _unit(x: jax.Array) -> jax.Array:
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-12)
-
-
 def _anchor_logits(centres: jax.Array) -> jax.Array:
     sizes = jnp.full_like(centres, _ANCHOR_SIZE)
     return jax.scipy.special.logit(jnp.concatenate([centres, sizes], axis=-1))
-
-
-def _masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
-    """Maps [B, S, D] and [B, S] to float32 [B, D]."""
-    total = jnp.where(mask[..., None], x, 0).sum(1, dtype=jnp.float32)
-    return total / jnp.maximum(mask.sum(1, keepdims=True), 1)
 
 
 def pool_by_text(visual: Tokens, text: Tokens, frame_mask: jax.Array, top_m: int) -> jax.Array:
@@ -40,10 +30,10 @@ def pool_by_text(visual: Tokens, text: Tokens, frame_mask: jax.Array, top_m: int
         return tokens.features.reshape(batch, -1, width), mask.reshape(batch, -1)
 
     features, mask = flatten(visual)
-    cosine = jnp.einsum("bsd,bd->bs", _unit(features), _unit(_masked_mean(*flatten(text))))
+    cosine = jnp.einsum("bsd,bd->bs", unit(features), unit(masked_mean(*flatten(text))))
     _, best = jax.lax.top_k(jnp.where(mask, cosine, -jnp.inf), min(top_m, mask.shape[1]))
     chosen = jnp.take_along_axis(features, best[..., None], axis=1)
-    return _masked_mean(chosen, jnp.take_along_axis(mask, best, axis=1)).astype(features.dtype)
+    return masked_mean(chosen, jnp.take_along_axis(mask, best, axis=1)).astype(features.dtype)
 
 
 class LearnedAnchors(nn.Module):
@@ -111,7 +101,7 @@ def follow_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:
     first = jnp.broadcast_to(jnp.arange(count), (batch, 1, count))
     if frames == 1:
         return first
-    look = _unit(features)
+    look = unit(features)
     cost = jnp.linalg.norm(centres[:, :-1, :, None] - centres[:, 1:, None], axis=-1)
     cost -= jnp.einsum("btqd,btrd->btqr", look[:, :-1], look[:, 1:])
 

@@ -13,6 +13,7 @@ from omnistvg_jax.errors import UserError
 from omnistvg_jax.layers import precision
 from omnistvg_jax.layers.attention import BlockSpec
 from omnistvg_jax.models.omnitube.model import OmniTube
+from omnistvg_jax.models.regions import RegionDecoder
 from omnistvg_jax.structs import Params
 from omnistvg_jax.weights import convert, files, layouts
 
@@ -30,13 +31,16 @@ def build_model(model: ConfigDict, num_classes: int) -> OmniTube:
     dtype, remat = precision.choose(model.dtype), model.remat
     fused = model.fused_attention and dtype == jnp.bfloat16 and precision.is_recent_nvidia()
     motion = VideoSwin(**model.motion, dtype=dtype, fused=fused, remat=remat)
+    spec = BlockSpec(
+        model.width, model.heads, model.feedforward, model.dropout, dtype=dtype, fused=fused
+    )
+    by_regions = model.temporal_decoder == "regions"
     return OmniTube(
         appearance=ResNet(**model.appearance, dtype=dtype, remat=remat),
         motion=motion if model.use_motion else None,
         text=Roberta(**model.text, dropout=model.dropout, dtype=dtype),
-        spec=BlockSpec(
-            model.width, model.heads, model.feedforward, model.dropout, dtype=dtype, fused=fused
-        ),
+        spec=spec,
+        regions=RegionDecoder(spec, **model.regions) if by_regions else None,
         head_dropout=model.head_dropout if model.dropout else 0.0,
         encoder_layers=model.encoder_layers,
         decoder_layers=model.decoder_layers,

@@ -2,11 +2,14 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
 from omnistvg_jax.annotations import Grounding, Tube
-from omnistvg_jax.ops import boxes, linking
+from omnistvg_jax.layers.attention import MASKED_LOGIT
+from omnistvg_jax.ops import linking
 from omnistvg_jax.preprocessing.sampling import Clip
 from omnistvg_jax.structs import Array
 from omnistvg_jax.tasks.tubes.classes import Classes, bare_words
@@ -22,12 +25,22 @@ class FrameOutputs(struct.PyTreeNode):
     inside_logits: Array  # [T]
 
 
+def boundaries_of_best(spans: jax.Array, scores: jax.Array, frame_mask: jax.Array) -> jax.Array:
+    """Returns boundary logits [B, T, 2] that allow only the best of the spans [B, Q, 2]."""
+    length = frame_mask.sum(1, keepdims=True)
+    best = jnp.take_along_axis(spans, scores.argmax(-1)[:, None, None], axis=1)[:, 0]
+    ends = (jnp.round(best * length) - jnp.arange(2)).clip(0, length - 1)
+    ends = jax.lax.cummax(ends, axis=1)
+    return jnp.where(jnp.arange(frame_mask.shape[1])[:, None] == ends[:, None], 0, MASKED_LOGIT)
+
+
 @dataclasses.dataclass(frozen=True)
 class Decoder:
     classes: Classes
     position_base: int
     keep_threshold: float
     inside_weight: float
+    max_tubes: int = 0  # 0 for no limit.
 
     def __call__(self, outputs: FrameOutputs, clip: Clip) -> Grounding:
         first, last = self.span(outputs)
@@ -50,12 +63,16 @@ class Decoder:
                 tube = Tube(
                     position_id=word + self.position_base,
                     start=extent[0],
-                    boxes_xyxy=pixel_boxes(clip, clip.frame_ids[samples], cxcywh, *extent),
+                    boxes_xyxy=linking.pixel_boxes(
+                        clip.size, clip.frame_ids[samples], cxcywh, *extent
+                    ),
                     category=self.classes.category(index),
                     phrase=bare_words(clip.caption)[word],
                     score=round(1 - float(absent.mean()), 4),
                 )
                 tubes.append(tube)
+        if self.max_tubes:
+            tubes = sorted(tubes, key=lambda tube: -(tube.score or 0))[: self.max_tubes]
         start, end = linking.covered_frames(clip.frame_ids, first, last, clip.num_frames)
         return grounding(clip, start, end, tubes)
 
@@ -63,15 +80,6 @@ class Decoder:
         return linking.best_span(
             outputs.boundary_logits, self.inside_weight * outputs.inside_logits
         )
-
-
-def pixel_boxes(
-    clip: Clip, frame_ids: np.ndarray, cxcywh: np.ndarray, start: int, end: int
-) -> np.ndarray:
-    """Returns an xyxy box for every frame of `[start, end)`, from those of `frame_ids`."""
-    xyxy = boxes.to_xyxy(cxcywh).clip(0, 1) * ([clip.width, clip.height] * 2)
-    # Rounded as in a file, so that scoring the saved predictions gives the same figures.
-    return linking.interpolate(frame_ids, xyxy, start, end).round(2)
 
 
 def grounding(clip: Clip, start: int, end: int, tubes: list[Tube]) -> Grounding:

@@ -46,7 +46,7 @@ def decode(
         tube = Tube(
             position_id=(index if word is None else word) + decoder.position_base,
             start=start,
-            boxes_xyxy=decoding.pixel_boxes(clip, clip.frame_ids, cxcywh, start, end),
+            boxes_xyxy=linking.pixel_boxes(clip.size, clip.frame_ids, cxcywh, start, end),
             category=decoder.classes.category(index),
             phrase="" if word is None else bare_words(clip.caption)[word],
             score=round(float(scores[query, index]), 4),

@@ -7,9 +7,12 @@ from ml_collections import ConfigDict
 from omnistvg_jax import validation
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.metrics.tubes import METRICS
+from omnistvg_jax.tasks import regions
 from omnistvg_jax.validation import BELOW_ONE, POSITIVE, between, one_of, sizes
 
 _RULES = {
+    **regions.RULES,
+    "model.temporal_decoder": one_of("boundaries", "regions"),
     "data.generated_videos": between(0, 100_000),
     "data.fps": POSITIVE,
     "data.max_frames": between(2, 4096),
@@ -42,6 +45,7 @@ _RULES = {
     "loss.matching": one_of("frame", "tube"),
     "train.best_by": one_of(*METRICS),
     "inference.keep_threshold": between(0, 1),
+    "inference.max_tubes": between(0),
     "inference.inside_weight": between(0),
 }
 

@@ -7,18 +7,21 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from flax import traverse_util
 from ml_collections import ConfigDict
 
 from omnistvg_jax import annotations, storage
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.losses.regions import RegionLoss
 from omnistvg_jax.losses.tubes import TubeLoss, class_probabilities
 from omnistvg_jax.metrics import tubes as metrics
+from omnistvg_jax.models.regions import FIXED_ANCHORS, rank_scores
+from omnistvg_jax.ops import boxes
 from omnistvg_jax.ops.matching import Matcher
 from omnistvg_jax.preprocessing import augment, text
 from omnistvg_jax.report import page
 from omnistvg_jax.splits import Split, Summary
-from omnistvg_jax.structs import Batch, Params, TubeInputs, TubeOutputs, stack
+from omnistvg_jax.structs import Batch, Gather, Params, TubeInputs, stack
+from omnistvg_jax.tasks import modules, regions
 from omnistvg_jax.tasks.base import Assets, Evaluation, Forward
 from omnistvg_jax.tasks.tubes import building, classes, decoding, predicting, published, rules
 from omnistvg_jax.tasks.tubes.examples import Examples
@@ -27,17 +30,25 @@ _log = logging.getLogger(__name__)
 
 
 class TubeTask:
-    constants: tuple[str, ...] = ("appearance/*/norm/*",)
+    constants: tuple[str, ...] = ("appearance/*/norm/*", FIXED_ANCHORS)
 
     def __init__(self, config: ConfigDict, assets: Assets) -> None:
-        self._config = config
+        self._config, self._assets = config, assets
         self._classes: classes.Classes = (
             classes.Categories(assets["categories"])
             if "categories" in assets
             else classes.Positions(config.model.max_words, config.data.position_base)
         )
-        self._examples = Examples(config, assets.get("tokenizer", ""))
-        self._loss = TubeLoss(**config.loss)
+        self.examples = Examples(config, assets.get("tokenizer", ""))
+        self._loss = TubeLoss(**{**config.loss, "regions": RegionLoss(**config.loss.regions)})
+        inference = config.inference
+        self.decoder = decoding.Decoder(
+            self._classes,
+            config.data.position_base,
+            inference.keep_threshold,
+            inference.inside_weight,
+            inference.max_tubes,
+        )
         self.model = building.build_model(config.model, self._classes.count)
 
     @staticmethod
@@ -78,50 +89,51 @@ class TubeTask:
         assets: Assets = {"tokenizer": tokenizer}
         if model.classes == "category":
             assets["categories"] = classes.fit_categories(summaries, config.data.position_base)
+        if model.temporal_decoder == "regions":
+            spans = [(np.arange(2) + s["span"]) / s["length"] for s in summaries]
+            assets |= regions.fit_anchors(np.array(spans), config)
         if inherited:
             classes.check_inherited(assets.get("categories"), inherited.get("categories"))
         return inherited or assets
 
     def init(self, key: jax.Array) -> Params:
-        inputs = self.random_inputs(np.random.default_rng(0), 1, 1)
-        shapes = jax.eval_shape(lambda: inputs)
-        return traverse_util.flatten_dict(self.model.lazy_init(key, shapes)["params"], sep="/")
+        return modules.init(self.model, key, self.random_inputs(np.random.default_rng(0), 1, 1))
 
     def pretrained(self, expected: Params) -> Params:
-        return building.load_weights(self._config, expected)
-
-    def _apply(self, params: Params, inputs: TubeInputs, key: jax.Array | None) -> TubeOutputs:
-        variables = {"params": traverse_util.unflatten_dict(params, sep="/")}
-        rngs = None if key is None else {"dropout": key}
-        outputs = self.model.apply(variables, inputs, train=key is not None, rngs=rngs)
-        return cast(TubeOutputs, outputs)
+        return building.load_weights(self._config, expected) | regions.anchors(self._assets)
 
     def loss(
-        self, params: Params, batch: Batch, key: jax.Array, matcher: Matcher
+        self, params: Params, batch: Batch, key: jax.Array, matcher: Matcher, gather: Gather
     ) -> dict[str, jax.Array]:
-        outputs = self._apply(params, batch.inputs, key)
+        outputs = modules.apply(self.model, params, batch.inputs, key)
         with jax.named_scope("loss"):
             return self._loss(outputs, batch.targets, batch.inputs.frame_mask, matcher)
 
     def infer(self, params: Params, inputs: TubeInputs) -> decoding.FrameOutputs:
-        outputs = self._apply(params, inputs, None)
+        outputs = modules.apply(self.model, params, inputs, None)
+        if outputs.regions is None:
+            boundaries = cast(jax.Array, outputs.boundary_logits)[:, -1]
+        else:
+            scores = rank_scores(outputs.regions, self._config.inference.scoring)
+            spans = boxes.to_xyxy(outputs.regions.spans[:, -1])
+            boundaries = decoding.boundaries_of_best(spans, scores, inputs.frame_mask)
         return decoding.FrameOutputs(
             outputs.boxes_cxcywh[:, -1],
             outputs.class_logits[:, -1],
             class_probabilities(outputs.class_logits[:, -1], self._loss.class_loss),
-            outputs.boundary_logits[:, -1],
+            boundaries,
             outputs.inside_logits[:, -1],
         )
 
     def random_batch(self, rng: np.random.Generator, videos: int, frames: int) -> Batch:
-        batch = stack([self._examples.noise(rng, frames) for _ in range(videos)], videos)
+        batch = stack([self.examples.noise(rng, frames) for _ in range(videos)], videos)
         return batch.replace(place=np.arange(videos, dtype=np.int32))
 
     def random_inputs(self, rng: np.random.Generator, videos: int, frames: int) -> TubeInputs:
         return self.random_batch(rng, videos, frames).inputs.replace(view=None)
 
     def token_length(self, summaries: Sequence[Summary]) -> int:
-        return self._examples.token_length(summaries)
+        return self.examples.token_length(summaries)
 
     def draw_window(self, summary: Summary, rng: np.random.Generator) -> slice:
         if rng.random() < self._config.augment.temporal_crop:
@@ -138,7 +150,7 @@ class TubeTask:
         tokens: int,
     ) -> Batch:
         labels = self._classes.of_objects(summary)
-        return self._examples.training(record, labels, window, rng, frames, tokens)
+        return self.examples.training(record, labels, window, rng, frames, tokens)
 
     @staticmethod
     def published_data(data: ConfigDict) -> ConfigDict:
@@ -149,13 +161,10 @@ class TubeTask:
     def predict(
         self, split: Split, forward: Forward, *, as_published: bool = False
     ) -> Iterator[tuple[str, annotations.Grounding]]:
-        data, inference = self._config.data, self._config.inference
-        decoder = decoding.Decoder(
-            self._classes, data.position_base, inference.keep_threshold, inference.inside_weight
-        )
+        data, decoder = self._config.data, self.decoder
         passes = published.passes if as_published else lambda _: [slice(None)]
         for summary, clip, outputs in predicting.run(
-            split, self._examples, forward, data.buckets, passes
+            split, self.examples, forward, data.buckets, passes
         ):
             if as_published:
                 labels = self._classes.of_objects(summary)

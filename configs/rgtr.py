@@ -1,0 +1,154 @@
+"""RGTR. docs/moments.md explains the data and every field.
+
+    python train.py --config=configs/rgtr.py[:variant]
+
+qvhighlights (default), charades, tacos   the paper's settings
+demo     a small model on generated features, with no downloads
+custom   a small, regularised model for a few thousand sentences of your own
+"""
+
+from ml_collections import ConfigDict
+
+from omnistvg_jax.settings import choose_variant
+
+DECODER = {"layers": 3, "count": 20, "anchors": "kmeans", "static_anchors": True, "iou_head": True}
+DECODER_LOSS = {
+    "l1_weight": 10.0,
+    "giou_weight": 1.0,
+    "class_weight": 4.0,
+    "iou_weight": 1.0,
+    "iou_loss": "l2",
+    "iou_queries": "matched",
+}
+
+
+def get_config(variant: str = "qvhighlights") -> ConfigDict:
+    variants = {f.__name__: f for f in (qvhighlights, charades, tacos, demo, custom)}
+    return choose_variant(variants, variant)
+
+
+def qvhighlights() -> ConfigDict:
+    return ConfigDict(
+        {
+            "task": "moments",
+            "seed": 0,
+            "init_from": "",
+            "matcher": "host",
+            "parallel": {"mode": "jit", "fsdp": 1},
+            "data": {
+                "builder": "qvhighlights",
+                "source": "qvhighlights",
+                "features": "",
+                "resplit": "",
+                "generated_videos": 0,
+                "prepared_dir": "",
+                "val_fraction": 0.0,
+                "video_features": ("slowfast_features", "clip_features"),
+                "video_widths": (2304, 512),
+                "extractor": "",
+                "clip_seconds": 2.0,
+                "max_frames": 75,
+                "sentence_features": "clip_text_features",
+                "sentence_encoder": "openai/clip-vit-base-patch32",
+                "sentence_width": 512,
+                "buckets": 1,
+                "fill_buckets": False,
+            },
+            "augment": {"temporal_crop": 0.0},
+            "model": {
+                "dtype": "auto",
+                "fused_attention": True,
+                "remat": False,
+                "standardize": False,
+                "width": 256,
+                "heads": 8,
+                "feedforward": 1024,
+                "dropout": 0.1,
+                "input_dropout": 0.5,
+                "cross_layers": 3,
+                "encoder_layers": 3,
+                "regions": DECODER,
+            },
+            "loss": {
+                "regions": DECODER_LOSS,
+                "saliency_weight": 1.0,
+                "align_weight": 0.3,
+                "local_weight": 0.5,
+                "rank_form": "tr_detr",
+                "align_form": "tr_detr",
+            },
+            "optimizer": {
+                "name": "adamw",
+                "scaling": "none",
+                "base_batch_size": 32,
+                "learning_rate": 1e-4,
+                "part_rates": {},
+                "frozen": (),
+                "weight_decay": 1e-4,
+                "clip_norm": 0.1,
+                "linear_parts": (),
+                "warmup": 0.01,
+                "drop_after": 1.0,
+                "ema_decay": 0.999,
+            },
+            "train": {
+                "batch_size": 32,
+                "accumulate": 1,
+                "epochs": 200,
+                "steps": 0,
+                "log_every": 50,
+                "checkpoint_every": 1000,
+                "eval_every": 1000,
+                "best_by": "mAP",
+                "max_skipped": 10,
+                "then_evaluate": False,
+            },
+            "inference": {
+                "videos_per_device": 32,
+                "use_ema": False,
+                "scoring": "product",
+                "nms": 0.8,
+                "round_to_clips": True,
+            },
+        }
+    )
+
+
+def charades() -> ConfigDict:
+    config = qvhighlights()
+    config.data.update(builder="charades_sta", source="charades", clip_seconds=1.0)
+    config.data.update(max_frames=200, buckets=4)
+    config.model.regions.count = 10
+    config.loss.saliency_weight = 4.0
+    return config
+
+
+def tacos() -> ConfigDict:
+    config = charades()
+    config.data.update(builder="tacos", source="tacos", clip_seconds=2.0, max_frames=720)
+    return config
+
+
+def custom() -> ConfigDict:
+    config = charades()
+    config.data.update(builder="moments", source="moments", max_frames=1024, buckets=3)
+    config.data.update(video_features=("clip_features",), video_widths=(512,))
+    config.data.update(sentence_encoder="FacebookAI/roberta-base", sentence_width=768)
+    config.data.sentence_features = "sentence_features"
+    config.model.update(standardize=True, width=64, heads=4, feedforward=128)
+    config.model.update(cross_layers=1, encoder_layers=1)
+    config.model.regions.layers = 2
+    config.optimizer.update(learning_rate=1e-3, linear_parts=("*",), warmup=0.05, clip_norm=1.0)
+    config.optimizer.update(weight_decay=0.05, ema_decay=0.99)
+    config.train.update(epochs=20, eval_every=200, best_by="mIoU", then_evaluate=True)
+    config.inference.update(use_ema=True, round_to_clips=False)
+    return config
+
+
+def demo() -> ConfigDict:
+    config = custom()
+    config.data.update(source="", generated_videos=1000, video_widths=(32,), buckets=1)
+    config.data.update(sentence_encoder="", sentence_width=32)
+    config.model.update(dropout=0.0, input_dropout=0.1)
+    config.train.steps = 600
+    return config

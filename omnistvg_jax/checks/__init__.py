@@ -1,0 +1,1 @@
+"""The rules that `omnistvg check` and preparing apply to a data set."""

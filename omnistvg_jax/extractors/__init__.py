@@ -1,0 +1,1 @@
+"""Pretrained encoders that make features of frames and sentences."""

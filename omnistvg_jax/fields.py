@@ -1,0 +1,56 @@
+"""Reads the values of a JSON record, and says what is wrong with one that cannot be used."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from omnistvg_jax import limits
+from omnistvg_jax.errors import UserError
+
+
+@contextlib.contextmanager
+def within(place: str) -> Iterator[None]:
+    """Starts the message of a fault in the block with where it was found."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+def table(rows: list[Any], columns: int, expectation: str) -> np.ndarray:
+    try:
+        return np.asarray_chkfinite(rows, np.float64).reshape(len(rows), columns)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UserError(expectation) from error
+
+
+def field(record: Any, name: str, kind: type = object) -> Any:
+    if not isinstance(record, dict):
+        raise UserError(f"expected a JSON object, not {record!r:.60}.")
+    if name not in record:
+        raise UserError(f"{name!r} is missing.")
+    if not isinstance(record[name], kind):
+        raise UserError(f"{name!r} must be a {kind.__name__}, not {record[name]!r:.60}.")
+    return record[name]
+
+
+def number(value: Any, name: str, minimum: float = 0) -> float:
+    try:
+        result = float(value)
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if isinstance(value, bool) or not math.isfinite(result):
+        raise UserError(f"{name!r} must be a number, not {value!r:.60}.")
+    if result < minimum:
+        raise UserError(f"{name!r} must be at least {minimum}, not {value!r}.")
+    return result
+
+
+def whole(value: Any, name: str, minimum: int = 0) -> int:
+    result = number(value, name, minimum)
+    if not result.is_integer() or result > limits.FRAMES:
+        raise UserError(f"{name!r} must be a whole number up to {limits.FRAMES:,}, not {value!r}.")
+    return int(result)

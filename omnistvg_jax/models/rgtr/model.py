@@ -1,0 +1,76 @@
+"""RGTR's forward pass."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from omnistvg_jax.layers.attention import BlockSpec
+from omnistvg_jax.models.regions import RegionDecoder
+from omnistvg_jax.models.rgtr import encoder
+from omnistvg_jax.ops import boxes
+from omnistvg_jax.ops.vectors import masked_mean
+from omnistvg_jax.structs import MomentInputs, MomentOutputs, SpanOutputs
+
+WORD_STATISTICS = "word_statistics"
+
+
+def prelu(x: jax.Array) -> jax.Array:
+    return nn.PReLU(negative_slope_init=0.25, name="activation")(x)
+
+
+class Rgtr(nn.Module):
+    """Predicts spans and each clip's saliency. docs/moments.md has the fields."""
+
+    spec: BlockSpec
+    regions: RegionDecoder
+    input_dropout: float
+    cross_layers: int
+    encoder_layers: int
+    standardize: bool
+    remat: bool
+
+    @nn.compact
+    def __call__(self, inputs: MomentInputs, *, train: bool = False) -> MomentOutputs:
+        spec, clip_mask, word_mask = self.spec, inputs.clip_mask, inputs.word_mask
+        clips, words = self._features(inputs)
+        clips = encoder.Projection(spec, self.input_dropout, name="video")(clips, train=train)
+        words = encoder.Projection(spec, self.input_dropout, name="text")(words, train=train)
+        saliency = encoder.Saliency(name="saliency")
+        align = encoder.AlignmentEncoder(
+            spec, self.cross_layers, self.encoder_layers, self.remat, name="encoder"
+        )
+        fused = align(clips, clip_mask, words, word_mask, saliency, train=train)
+        regions = self.regions(fused, clip_mask, train=train)
+        moment = self._read_best_span(clips.astype(jnp.float32), clip_mask, regions)
+        likeness = jnp.einsum("btd,bd->bt", clips, moment)
+        return MomentOutputs(regions, saliency(fused) * (1 + likeness), clips, words)
+
+    @nn.nowrap
+    def _features(self, inputs: MomentInputs) -> tuple[jax.Array, jax.Array]:
+        """Returns the clips, with their start and end as two more channels, and the words."""
+        mask = inputs.clip_mask
+        clips = jnp.where(mask[..., None], inputs.clips, 0).astype(jnp.float32)
+        words = jnp.where(inputs.word_mask[..., None], inputs.words, 0).astype(jnp.float32)
+        if self.standardize:  # What all of a video's clips share says nothing about when.
+            clips -= masked_mean(clips, mask)[:, None]
+            variance = masked_mean(jnp.square(clips), mask).mean(-1)
+            clips *= jax.lax.rsqrt(variance + 1e-8)[:, None, None]
+            mean, deviation = self.param(
+                WORD_STATISTICS, nn.initializers.ones, (2, words.shape[-1])
+            )
+            words = (words - mean) / deviation
+        edges = jnp.arange(mask.shape[1])[:, None] + jnp.arange(2)
+        edges /= jnp.maximum(mask.sum(1), 1)[:, None, None]
+        return jnp.concatenate([clips, edges], axis=-1), words
+
+    @nn.nowrap
+    def _read_best_span(self, clips: jax.Array, mask: jax.Array, found: SpanOutputs) -> jax.Array:
+        """Returns [B, D]: a GRU's state after the clips of the most confident span."""
+        best = found.logits[:, -1].argmax(-1)[:, None, None]
+        span = boxes.to_xyxy(jnp.take_along_axis(found.spans[:, -1], best, axis=1)[:, 0])
+        length = jnp.maximum(mask.sum(1, keepdims=True), 1)
+        first, last = jnp.floor(span * length).astype(jnp.int32).clip(0, length - 1).T
+        order = jnp.minimum(first[:, None] + jnp.arange(mask.shape[1]), last[:, None])
+        read = nn.RNN(nn.GRUCell(clips.shape[-1], name="gru"), return_carry=True)
+        moment = jnp.take_along_axis(clips, order[..., None], axis=1)
+        return read(moment, seq_lengths=last - first + 1)[0]

@@ -1,0 +1,124 @@
+"""Links detections, whose number varies from frame to frame, into tracks."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from omnistvg_jax.ops import boxes
+
+PARAMS = dict(gate=2.0, look=2.0, score=0.3, lost=0.2, vel=0.5, size=0.5)
+_LONGEST_GAP = 2.0  # Seconds for which a hidden object is remembered.
+
+
+class Detections(NamedTuple):
+    seconds: float
+    boxes_cxcywh: np.ndarray  # [N, 4]
+    strengths: np.ndarray  # [N] scores over the threshold. Below 1, they only continue a track.
+    looks: np.ndarray  # [N, D] unit vectors
+
+
+@dataclasses.dataclass
+class Track:
+    samples: list[int]
+    boxes_cxcywh: list[np.ndarray]
+    strengths: list[float]
+
+
+@dataclasses.dataclass
+class _Live:
+    track: Track
+    seconds: float
+    look: np.ndarray
+    velocity: np.ndarray | None = None
+
+    def costs(self, found: Detections) -> np.ndarray:
+        """Compares each detection with where the object would be if it kept its speed."""
+        box, elapsed = self.track.boxes_cxcywh[-1], found.seconds - self.seconds
+        centre = box[:2] + (0 if self.velocity is None else self.velocity * elapsed)
+        reach = np.sqrt(box[2:].prod()) * (1.5 if self.velocity is None else 1)
+        moved = np.linalg.norm(found.boxes_cxcywh[:, :2] - centre, axis=1) / reach
+        resized = np.abs(np.log(found.boxes_cxcywh[:, 2:] / box[2:])).sum(1)
+        changed = 1 - found.looks @ self.look
+        weak = -np.log(found.strengths.clip(max=3) / 3)
+        P = PARAMS
+        return (
+            moved
+            + P["size"] * resized
+            + P["look"] * changed
+            + P["score"] * weak
+            + P["lost"] * elapsed
+        )
+
+    def follow(self, found: Detections, index: int) -> None:
+        step = found.boxes_cxcywh[index, :2] - self.track.boxes_cxcywh[-1][:2]
+        speed = step / (found.seconds - self.seconds)
+        self.velocity = (
+            speed
+            if self.velocity is None
+            else PARAMS["vel"] * speed + (1 - PARAMS["vel"]) * self.velocity
+        )
+        look = self.look + found.looks[index]
+        self.seconds, self.look = found.seconds, look / np.linalg.norm(look)
+
+
+def link(frames: Iterable[Detections]) -> list[Track]:
+    """Matches each frame's detections to the live tracks by motion, size and look."""
+    tracks: list[Track] = []
+    live: list[_Live] = []
+    previous = -np.inf
+    for sample, found in enumerate(frames):
+        live = [o for o in live if o.seconds >= min(found.seconds - _LONGEST_GAP, previous)]
+        previous, count = found.seconds, len(found.strengths)
+        costs = np.reshape([one.costs(found) for one in live], (len(live), count))
+        pairs = zip(*linear_sum_assignment(costs.clip(max=PARAMS["gate"])), strict=True)
+        owners = {index: live[row] for row, index in pairs if costs[row, index] < PARAMS["gate"]}
+        for index in range(count):
+            if index in owners:
+                owners[index].follow(found, index)
+                track = owners[index].track
+            elif found.strengths[index] >= 1:
+                tracks.append(track := Track([], [], []))
+                live.append(_Live(track, found.seconds, found.looks[index].copy()))
+            else:
+                continue
+            track.samples.append(sample)
+            track.boxes_cxcywh.append(found.boxes_cxcywh[index].copy())
+            track.strengths.append(float(found.strengths[index]))
+    return tracks
+
+
+def join(tracks: list[Track], count: int) -> list[Track]:
+    """Makes at most `count` tracks: the strongest, continued by others where they were lost."""
+    joined: list[Track] = []
+    for track in sorted(tracks, key=lambda track: -sum(track.strengths)):
+        after = [t for t in joined if _apart(t, track) and _gap(t, track) < 0]
+        if len(joined) < count and not after:
+            joined.append(track)
+            continue
+        extended = max(after or joined, key=lambda t: (len(_outside(t, track)), -_gap(t, track)))
+        rows = sorted([*_rows(extended), *_outside(extended, track)], key=lambda row: row[0])
+        extended.samples, extended.boxes_cxcywh, extended.strengths = map(
+            list, zip(*rows, strict=True)
+        )
+    return joined
+
+
+def _rows(track: Track) -> list[tuple[int, np.ndarray, float]]:
+    return list(zip(track.samples, track.boxes_cxcywh, track.strengths, strict=True))
+
+
+def _outside(track: Track, other: Track) -> list[tuple[int, np.ndarray, float]]:
+    return [row for row in _rows(other) if not track.samples[0] <= row[0] <= track.samples[-1]]
+
+
+def _apart(a: Track, b: Track) -> bool:
+    return a.samples[-1] < b.samples[0] or b.samples[-1] < a.samples[0]
+
+
+def _gap(a: Track, b: Track) -> float:
+    """Returns how far the later track starts from the earlier's end; below 0 if they overlap."""
+    earlier, later = sorted((a, b), key=lambda track: track.samples[0])
+    return float(boxes.distance(earlier.boxes_cxcywh[-1], later.boxes_cxcywh[0]))

@@ -1,0 +1,15 @@
+"""Reductions of feature vectors, in float32."""
+
+import jax
+import jax.numpy as jnp
+
+
+def unit(x: jax.Array) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-12)
+
+
+def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """Maps [B, S, D] and [B, S] to [B, D]."""
+    total = jnp.where(mask[..., None], x, 0).sum(1, dtype=jnp.float32)
+    return total / jnp.maximum(mask.sum(1, keepdims=True), 1)

@@ -1,0 +1,183 @@
+"""Annotations and predictions of moments, in the formats of docs/moments.md."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from omnistvg_jax import storage
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.fields import field, number, table, whole, within
+
+FORMAT_VERSION = 1
+OVERRUN = "a moment ended after its video did"
+_STA_LINE = re.compile(r"\s*(\S+)\s+(\S+)\s+(\S+?)\s*##(.*)")
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Query:
+    qid: int | str
+    sentence: str
+    vid: str
+    duration: float
+    windows: np.ndarray  # [N, 2] seconds; none if unlabelled.
+    clip_ids: np.ndarray | None = None  # [C]
+    ratings: np.ndarray | None = None  # [C, annotators]
+    overran: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    windows: np.ndarray  # [N, 3] start, end and score, best first.
+    saliency: np.ndarray  # [clips]
+
+
+def is_json_lines(path: storage.Path) -> bool:
+    return _suffix(path) == "jsonl"
+
+
+def read_queries(path: storage.Path) -> dict[str, Query]:
+    """Returns the queries by their ids as text, or refuses the first that is malformed."""
+    return _by_qid(query_records(path), parse_query)
+
+
+def read_answers(path: storage.Path) -> dict[str, Answer]:
+    return _by_qid(_json_lines(path), _parse_answer)
+
+
+def query_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
+    """Yields each query's place in the file, and its record as QVHighlights would write it."""
+    readers = {"jsonl": _json_lines, "txt": _sta_lines, "json": _by_video}
+    if _suffix(path) not in readers:
+        raise UserError(f"{path} must be a .jsonl, .json or .txt file of queries.")
+    return readers[_suffix(path)](path)
+
+
+def parse_query(record: Any) -> Query:
+    duration = number(field(record, "duration"), "duration", minimum=0.001)
+    listed = field(record, "relevant_windows", list) if "relevant_windows" in record else []
+    windows = table(listed, 2, "'relevant_windows' must be a list of [start, end] in seconds.")
+    clip_ids = ratings = None
+    if record.get("saliency_scores"):
+        rows, ids = field(record, "saliency_scores", list), field(record, "relevant_clip_ids", list)
+        ratings = table(rows, 3, "'saliency_scores' must hold three ratings for each clip.")
+        clip_ids = np.array([whole(value, "relevant_clip_ids") for value in ids])
+        if len(clip_ids) != len(ratings):
+            raise UserError(f"{len(ids)} 'relevant_clip_ids' have {len(rows)} 'saliency_scores'.")
+    overran = bool((windows[:, 1] > duration).any())
+    if record.get("_cut"):  # As the JSON lines that the field makes of these files are.
+        windows[:, 1] = windows[:, 1].clip(max=duration)
+    sentence, vid = field(record, "query", str), str(field(record, "vid"))
+    return Query(qid_of(record), sentence, vid, duration, windows, clip_ids, ratings, overran)
+
+
+def qid_of(record: Any) -> int | str:
+    qid = field(record, "qid")
+    return qid if type(qid) in (int, str) else whole(qid, "qid")
+
+
+def to_record(query: Query, answer: Answer) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "qid": query.qid,
+        "query": query.sentence,
+        "vid": query.vid,
+        "pred_relevant_windows": answer.windows.tolist(),
+        "pred_saliency_scores": answer.saliency.tolist(),
+    }
+
+
+def write_answers(
+    path: storage.Path, queries: Mapping[str, Query], answers: Mapping[str, Answer]
+) -> None:
+    lines = (json.dumps(to_record(queries[key], answer)) + "\n" for key, answer in answers.items())
+    storage.write_atomically(path, "".join(lines).encode())
+
+
+def _by_qid(records: Iterator[tuple[str, Any]], parse: Callable[[Any], T]) -> dict[str, T]:
+    parsed: dict[str, T] = {}
+    for place, record in records:
+        with within(place):
+            if (key := str(qid_of(record))) in parsed:
+                raise UserError(f"the qid {key} appears twice; keep one.")
+            parsed[key] = parse(record)
+    return parsed
+
+
+def _parse_answer(record: dict[str, Any]) -> Answer:
+    storage.check_version(record.get("format_version", 1), FORMAT_VERSION, "the record")
+    windows = field(record, "pred_relevant_windows", list)
+    saliency = (
+        field(record, "pred_saliency_scores", list) if "pred_saliency_scores" in record else []
+    )
+    return Answer(
+        table(windows, 3, "'pred_relevant_windows' must be a list of [start, end, score]."),
+        table(saliency, 1, "'pred_saliency_scores' must be a list of numbers.")[:, 0],
+    )
+
+
+def _suffix(path: storage.Path) -> str:
+    return path.name.lower().removesuffix(".gz").rpartition(".")[2]
+
+
+def _lines(path: storage.Path) -> Iterator[tuple[str, str]]:
+    for count, line in enumerate(re.split(r"\r\n?|\n", storage.read_text(path)), 1):
+        if line.strip():
+            yield f"{path}, line {count}", line
+
+
+def _json_lines(path: storage.Path) -> Iterator[tuple[str, Any]]:
+    return ((place, storage.parse_json(line, place)) for place, line in _lines(path))
+
+
+def companions(path: storage.Path) -> list[storage.Path]:
+    """Returns the other files that reading this one needs: the durations of Charades-STA."""
+    if _suffix(path) != "txt":
+        return []
+    for name in ("charades.json", "charades.json.gz"):
+        if (path.parent / name).is_file():
+            return [path.parent / name]
+    raise UserError(f"{path} needs charades.json beside it, for the videos' durations.")
+
+
+def _sta_lines(path: storage.Path) -> Iterator[tuple[str, Any]]:
+    """Charades-STA."""
+    videos = storage.read_json(*companions(path))
+    for qid, (place, line) in enumerate(_lines(path)):
+        with within(place):
+            if not (match := _STA_LINE.fullmatch(line)):
+                raise UserError("expected 'VIDEO START END##sentence'.")
+            vid, start, end, sentence = match.groups()
+            if vid not in videos:
+                raise UserError(f"charades.json has no duration for the video {vid!r}.")
+            record = _record(qid, sentence, vid, field(videos[vid], "duration"), [start, end])
+        yield place, record
+
+
+def _by_video(path: storage.Path) -> Iterator[tuple[str, Any]]:
+    """Charades-CD, whose times are seconds, and TACoS, whose times are frames."""
+    videos = storage.read_json(path)
+    if not isinstance(videos, dict):
+        raise UserError(f"{path} must map each video to its 'sentences' and 'timestamps'.")
+    for name, video in videos.items():
+        with within(place := f"{path}, video {name!r}"):
+            sentences, times = field(video, "sentences", list), field(video, "timestamps", list)
+            if len(sentences) != len(times):
+                raise UserError(f"{len(sentences)} sentences have {len(times)} timestamps.")
+            rate, length = 1.0, video.get("video_duration")
+            if length is None:
+                rate, length = number(field(video, "fps"), "fps", 0.001), field(video, "num_frames")
+            duration = number(length, "duration") / rate
+            windows = table(times, 2, "'timestamps' must be a list of [start, end].") / rate
+        vid = name.removesuffix(".avi")
+        for index, sentence in enumerate(sentences):
+            yield place, _record(f"{vid}_{index}", sentence, vid, duration, windows[index].tolist())
+
+
+def _record(qid: int | str, sentence: Any, vid: str, duration: Any, window: list[Any]) -> Any:
+    about = {"qid": qid, "query": sentence, "vid": vid, "duration": duration}
+    return about | {"relevant_windows": [window], "_cut": True}

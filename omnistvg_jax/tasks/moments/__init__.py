@@ -1,0 +1,1 @@
+"""The task of finding the moments that a sentence describes, with RGTR."""
