@@ -9,16 +9,31 @@ region           the paper's recipe with RGTR's region-guided decoder for the sp
 demo             a tiny model on generated shapes, with no downloads
 demo_region      the demo with that decoder
 small            pretrained ResNet-50 and RoBERTa at low resolution, for a CPU or little data
+vidstg, hcstvg1, hcstvg2   the paper's model on those benchmarks, which have one object a sentence
 """
 
 from ml_collections import ConfigDict
+from omnistvg_jax.configs.rgtr import DECODER, DECODER_LOSS
 
-from omnistvg_jax.configs import rgtr
 from omnistvg_jax.settings import choose_variant
 
 
 def get_config(variant: str = "paper") -> ConfigDict:
-    variants = {f.__name__: f for f in (paper, release, baseline, region, demo, demo_region, small)}
+    variants = {
+        f.__name__: f
+        for f in (
+            paper,
+            release,
+            baseline,
+            region,
+            demo,
+            demo_region,
+            small,
+            vidstg,
+            hcstvg1,
+            hcstvg2,
+        )
+    }
     return choose_variant(variants, variant)
 
 
@@ -36,6 +51,7 @@ def paper() -> ConfigDict:
                 "generated_videos": 0,
                 "prepared_dir": "",
                 "val_fraction": 0.0,
+                "max_skipped": 0.2,
                 "fps": 2.0,
                 "max_frames": 200,
                 "canvas": (320, 448),
@@ -77,7 +93,7 @@ def paper() -> ConfigDict:
                 "temporal_query_generation": True,
                 "temporal_attention": True,
                 "temporal_decoder": "boundaries",
-                "regions": {**rgtr.DECODER, "count": 10},
+                "regions": {**DECODER, "count": 10},
             },
             "weights": {
                 "pretrained": True,
@@ -104,7 +120,7 @@ def paper() -> ConfigDict:
                 "giou_cost": 3.0,
                 "l1_cost": 5.0,
                 "class_cost": 1.0,
-                "regions": rgtr.DECODER_LOSS,
+                "regions": DECODER_LOSS,
             },
             "optimizer": {
                 "name": "adamw",
@@ -181,6 +197,27 @@ def region() -> ConfigDict:
     config = paper()
     config.model.temporal_decoder = "regions"
     config.optimizer.linear_parts += ("regions",)
+    return config
+
+
+def vidstg() -> ConfigDict:
+    config = paper()
+    config.data.update(builder="vidstg", source="VidSTG", fps=5.0)
+    config.train.update(epochs=10, eval_every=2500)
+    config.inference.update(keep_threshold=1.0, max_tubes=1)
+    return config
+
+
+def hcstvg1() -> ConfigDict:
+    config = vidstg()
+    config.data.update(builder="hcstvg1", source="HC-STVG", buckets=3)
+    config.train.epochs = 40
+    return config
+
+
+def hcstvg2() -> ConfigDict:
+    config = hcstvg1()
+    config.data.builder = "hcstvg2"
     return config
 
 

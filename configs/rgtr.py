@@ -11,7 +11,14 @@ from ml_collections import ConfigDict
 
 from omnistvg_jax.settings import choose_variant
 
-DECODER = {"layers": 3, "count": 20, "anchors": "kmeans", "static_anchors": True, "iou_head": True}
+DECODER = {
+    "layers": 3,
+    "count": 20,
+    "anchors": "kmeans",
+    "static_anchors": True,
+    "iou_head": True,
+    "content": "zero",
+}
 DECODER_LOSS = {
     "l1_weight": 10.0,
     "giou_weight": 1.0,
@@ -43,6 +50,7 @@ def qvhighlights() -> ConfigDict:
                 "generated_videos": 0,
                 "prepared_dir": "",
                 "val_fraction": 0.0,
+                "max_skipped": 0.2,
                 "video_features": ("slowfast_features", "clip_features"),
                 "video_widths": (2304, 512),
                 "extractor": "",
@@ -60,6 +68,7 @@ def qvhighlights() -> ConfigDict:
                 "fused_attention": True,
                 "remat": False,
                 "standardize": False,
+                "span_evidence": False,
                 "width": 256,
                 "heads": 8,
                 "feedforward": 1024,

@@ -1,6 +1,8 @@
 """The TFDS builder for BOSTVG, and for any folder in its layout (docs/data.md)."""
 
+import collections
 import functools
+import os
 import pathlib
 from collections.abc import Iterator
 from typing import Any
@@ -10,39 +12,50 @@ import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
 from omnistvg_jax import annotations
+from omnistvg_jax.checks import findings
+from omnistvg_jax.checks import tubes as checks
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.media.video import Facts
 from omnistvg_jax.pipelines import builder, decoding
 from omnistvg_jax.preprocessing import sampling
 from omnistvg_jax.synthetic import shapes
-
-_HOW_TO_GET_IT = (
-    "Download BOSTVG from https://huggingface.co/datasets/Jelly3000/OmniSTVG, unpack it so that "
-    "a folder holds annos/ and videos/, and pass --config.data.source=FOLDER. "
-    "Or try --config=omnitube:demo, which needs no data."
-)
 
 
 class Bostvg(builder.SplitBuilder):
     """One split: each video's sampled frames as JPEGs, with its labels in those frames."""
 
     VERSION = tfds.core.Version("1.0.0")
-    SETTINGS = ("generated_videos", "fps", "max_frames", "canvas")
+    SETTINGS = ("generated_videos", "fps", "max_frames", "canvas", "position_base")
+    HOW_TO_GET_IT = (
+        "Download BOSTVG from https://huggingface.co/datasets/Jelly3000/OmniSTVG, unpack it so "
+        "that a folder holds annos/ and videos/, and pass --config.data.source=FOLDER. "
+        "Or try --config=omnitube:demo, which needs no data."
+    )
+    VIDEOS = "../videos"  # From the annotation file's folder.
 
     @classmethod
-    def split_names(cls, data: ConfigDict) -> list[str]:
-        return sorted(path.stem for path in cls._source(data).glob("annos/*.json"))
+    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+        found = {
+            path.name.partition(".json")[0] for path in cls.source(data).glob("annos/[!.]*.json*")
+        }
+        return {name: (f"annos/{name}.json",) for name in ("train", *sorted(found))}
 
     @classmethod
-    def locate(cls, data: ConfigDict, split: str) -> pathlib.Path:
-        path = cls._source(data) / "annos" / f"{split}.json"
-        if not path.is_file():
-            present = ", ".join(cls.split_names(data))
-            advice = f"The splits there are: {present}." if present else _HOW_TO_GET_IT
-            raise UserError(f"There is no {path}. {advice}")
-        return path
+    def read(cls, path: pathlib.Path) -> annotations.Records:
+        return annotations.read_records(path)
+
+    @classmethod
+    def _videos(cls, path: pathlib.Path) -> pathlib.Path:
+        return pathlib.Path(os.path.normpath(path.parent / cls.VIDEOS))
+
+    @classmethod
+    def inspect(
+        cls, config: ConfigDict, path: pathlib.Path, *, decode: bool
+    ) -> findings.Inspection:
+        return checks.inspect(cls.read(path), cls._videos(path), config, decode)
 
     @staticmethod
-    def _source(data: ConfigDict) -> pathlib.Path:
+    def source(data: ConfigDict) -> pathlib.Path:
         if data.source or not data.generated_videos:
             return pathlib.Path(data.source).expanduser()
         count = data.generated_videos
@@ -54,16 +67,30 @@ class Bostvg(builder.SplitBuilder):
         return folder
 
     @functools.cached_property
-    def _truths(self) -> dict[str, annotations.Grounding]:
-        return annotations.read_groundings(self.annotation_path)
+    def _records(self) -> annotations.Records:
+        return self.read(self.annotation_path)
+
+    @functools.cached_property
+    def _keys(self) -> dict[decoding.Source, list[str]]:
+        """The records of each video or segment, whose frames are stored once."""
+        keys = collections.defaultdict(list)
+        for key, truth in self._records.groundings.items():
+            keys[truth.video or key, truth.segment].append(key)
+        return keys
 
     @property
     def _decoder(self) -> decoding.Decoder:
-        data, videos = self.settings, self.annotation_path.parents[1] / "videos"
+        data, videos = self.settings, self._videos(self.annotation_path)
         return decoding.Decoder(videos, data.fps, data.max_frames, data.canvas)
 
     def fingerprint(self) -> object:
-        return [self._decoder.identity(key) for key in self._truths]
+        return [self.settings.position_base, *map(self._decoder.identity, self._keys)]
+
+    def about(self) -> dict[str, Any]:
+        return {"videos": self.VIDEOS}
+
+    def write_companions(self, folder: pathlib.Path) -> None:
+        annotations.write_groundings(folder / annotations.PREPARED, self._records.groundings)
 
     def _info(self) -> tfds.core.DatasetInfo:
         def tensor(dtype: type, *shape: int | None) -> tfds.features.Tensor:
@@ -87,18 +114,33 @@ class Bostvg(builder.SplitBuilder):
         )
 
     def records(self) -> Iterator[builder.Record | builder.Skipped]:
-        for key, pending in self._decoder.decode_all(self._truths, self.scratch):
-            try:
-                yield self._record(key, pending.result())
-            except UserError as error:
-                yield builder.Skipped(key, str(error))
+        for key, faults in self._records.faults.items():
+            yield builder.Skipped(key, " ".join(faults))
+        row = 0
+        for source, pending in self._decoder.decode_all(self._keys, self.scratch):
+            first = row
+            for key in self._keys[source]:
+                try:
+                    features, summary = self._record(key, pending.result())
+                except UserError as error:
+                    yield builder.Skipped(key, str(error))
+                    continue
+                if row > first:
+                    features["frames"] = []
+                    summary |= {"row": first, "sentence_row": row}
+                yield builder.Record(key, features, summary | {"video": source[0]})
+                row += 1
 
-    def _record(self, key: str, video: dict[str, Any]) -> builder.Record:
-        truth = self._truths[key]
+    def _record(self, key: str, video: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        truth, video = self._records.groundings[key], dict(video)
+        facts = Facts(
+            tuple(video.pop("size")), tuple(video.pop("stored_size")), video["num_frames"]
+        )
+        problems = checks.problems(truth, facts, self.settings.position_base)
+        if fault := findings.errors(problems):
+            raise UserError(fault)
         if truth.end <= truth.start:
-            raise UserError(f"st_frame {truth.start + 1} is after end_frame {truth.end}.")
-        if not truth.caption.strip():
-            raise UserError("The caption is empty.")
+            raise UserError(checks.NOTHING_FOUND)
         labels = sampling.sample_labels(truth, np.array(video["frame_ids"]))
         size = {"width": truth.width, "height": truth.height}
         summary = {
@@ -107,5 +149,6 @@ class Bostvg(builder.SplitBuilder):
             "span": labels["span"].tolist(),
             "positions": [tube.position_id for tube in truth.tubes],
             "categories": [tube.category for tube in truth.tubes],
+            "mended": findings.mended(problems),
         }
-        return builder.Record(key, {"caption": truth.caption, **size, **video, **labels}, summary)
+        return {"caption": truth.caption, **size, **video, **labels}, summary

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-import math
+import itertools
 import pathlib
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +13,7 @@ import tqdm
 from ml_collections import ConfigDict
 
 from omnistvg_jax import feature_files, queries, storage
+from omnistvg_jax.checks import findings
 from omnistvg_jax.checks import moments as checks
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.extractors import hub
@@ -27,6 +28,7 @@ class Moments(builder.SplitBuilder):
     """One split. A row holds the features of a sentence, or of a video that sentences share."""
 
     VERSION = tfds.core.Version("1.0.0")
+    SHARES_VIDEOS = True  # As in the Len and Mom splits.
     SETTINGS = (
         "features",
         "resplit",
@@ -47,33 +49,11 @@ class Moments(builder.SplitBuilder):
 
     @classmethod
     def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
-        """Returns the names that each split's file may have, the preferred one first."""
-        found = {path.name.partition(".jsonl")[0] for path in cls._source(data).glob("*.jsonl*")}
+        found = {path.name.partition(".jsonl")[0] for path in cls.source(data).glob("*.jsonl*")}
         return {name: (f"{name}.jsonl",) for name in ("train", *sorted(found))}
 
-    @classmethod
-    def _files(cls, data: ConfigDict) -> dict[str, pathlib.Path]:
-        found: dict[str, pathlib.Path] = {}
-        for split, names in cls.file_names(data).items():
-            for path in (cls._source(data) / f"{n}{end}" for n in names for end in ("", ".gz")):
-                if path.is_file():
-                    found.setdefault(split, path)
-        return found
-
-    @classmethod
-    def split_names(cls, data: ConfigDict) -> list[str]:
-        return sorted(cls._files(data))
-
-    @classmethod
-    def locate(cls, data: ConfigDict, split: str) -> pathlib.Path:
-        if split not in (files := cls._files(data)):
-            names = " or ".join(cls.file_names(data).get(split, [f"split {split!r}"]))
-            advice = f"The splits there are: {', '.join(files)}." if files else cls.HOW_TO_GET_IT
-            raise UserError(f"{cls._source(data)} has no {names}. {advice}")
-        return files[split]
-
     @staticmethod
-    def _source(data: ConfigDict) -> pathlib.Path:
+    def source(data: ConfigDict) -> pathlib.Path:
         if data.source or not data.generated_videos:
             return pathlib.Path(data.source).expanduser()
         count = data.generated_videos
@@ -86,22 +66,23 @@ class Moments(builder.SplitBuilder):
         return folder
 
     @functools.cached_property
-    def _queries(self) -> dict[str, Query]:
-        return queries.read_queries(self.annotation_path)
+    def _records(self) -> tuple[dict[str, Query], dict[str, str]]:
+        return queries.read_records(self.annotation_path)
 
     @functools.cached_property
     def _folders(self) -> feature_files.Folders:
-        root = pathlib.Path(self.settings.features or self.annotation_path.parent).expanduser()
-        return feature_files.Folders(root, self.settings)
+        return _folders(self.settings, self.annotation_path)
 
-    @property
-    def _reads_sentences(self) -> bool:
-        """Supplied features go by qid, which other formats and the resplits number differently."""
-        numbered = queries.is_json_lines(self.annotation_path) and not self.settings.resplit
-        return numbered and self._folders.has_sentences
+    def write_companions(self, folder: pathlib.Path) -> None:
+        for path in queries.companions(self.annotation_path):
+            storage.write_atomically(folder / path.name, path.read_bytes())
 
-    def companions(self) -> list[storage.Path]:
-        return queries.companions(self.annotation_path)
+    @classmethod
+    def inspect(
+        cls, config: ConfigDict, path: pathlib.Path, *, decode: bool
+    ) -> findings.Inspection:
+        folders = _folders(config.data, path)
+        return checks.inspect(path, folders, _reads_sentences(folders, path), decode)
 
     def about(self) -> dict[str, Any]:
         data = self.settings
@@ -120,10 +101,10 @@ class Moments(builder.SplitBuilder):
         }
 
     def fingerprint(self) -> object:
-        vids = dict.fromkeys(query.vid for query in self._queries.values())
+        vids = dict.fromkeys(query.vid for query in self._records[0].values())
         paths = [path for vid in vids for path in self._folders.video_paths(vid)]
-        if self._reads_sentences:
-            paths += map(self._folders.sentence_path, self._queries.values())
+        if _reads_sentences(self._folders, self.annotation_path):
+            paths += map(self._folders.sentence_path, self._records[0].values())
         if missing := [path for path in paths if not path.is_file()]:
             raise UserError(
                 f"{len(missing)} of {len(paths)} feature files are missing, first {missing[0]}. "
@@ -131,7 +112,8 @@ class Moments(builder.SplitBuilder):
                 "features` makes CLIP's."
             )
         stamps = [
-            (s.st_size, s.st_mtime_ns) for s in (p.stat() for p in (*paths, *self.companions()))
+            (s.st_size, s.st_mtime_ns)
+            for s in (p.stat() for p in (*paths, *queries.companions(self.annotation_path)))
         ]
         return [self.about(), [self.settings[name] for name in self.SETTINGS], stamps]
 
@@ -144,17 +126,18 @@ class Moments(builder.SplitBuilder):
         )
 
     def records(self) -> Iterator[builder.Record | builder.Skipped]:
-        """Writes the videos first, so that a fault in them is found before sentences are encoded."""
+        """Writes the videos first, so that their faults are found before any encoding."""
+        yield from itertools.starmap(builder.Skipped, self._records[1].items())
         by_video = collections.defaultdict(list)
-        for query in self._queries.values():
+        for query in self._records[0].values():
             by_video[query.vid].append(query)
         usable = []
         for row, (vid, own) in enumerate(tqdm.tqdm(by_video.items(), "Reading", unit="video")):
-            clips = self._clips(vid, max(query.duration for query in own))
+            clips = checks.read_clips(self._folders, vid, max(query.duration for query in own))
             yield builder.Record(vid, {"features": clips}, None)
             for query in own:
-                if faults := checks.faults(query):
-                    yield builder.Skipped(str(query.qid), " ".join(faults))
+                if fault := findings.errors(checks.problems(query)):
+                    yield builder.Skipped(str(query.qid), fault)
                 else:
                     usable.append((query, {"row": row, **_summary(query, len(clips))}))
         sentences = self._sentences([query for query, _ in usable])
@@ -163,21 +146,9 @@ class Moments(builder.SplitBuilder):
             summary |= {"sentence_row": row, "tokens": len(words)}
             yield builder.Record(str(query.qid), {"features": words}, summary)
 
-    def _clips(self, vid: str, duration: float) -> np.ndarray:
-        data, clips = self.settings, self._folders.video(vid)
-        if fault := checks.length_fault(len(clips), duration, data.clip_seconds):
-            raise UserError(f"{self._folders.video_paths(vid)[0]}: {fault}")
-        clips = clips[: math.ceil(duration / data.clip_seconds)]
-        if len(clips) > data.max_frames:
-            raise UserError(
-                f"The video {vid!r} has {len(clips)} clips, and config.data.max_frames is "
-                f"{data.max_frames}. Raise it, or use longer clips."
-            )
-        return clips
-
     def _sentences(self, usable: list[Query]) -> Iterator[np.ndarray]:
         data = self.settings
-        if self._reads_sentences:
+        if _reads_sentences(self._folders, self.annotation_path):
             yield from map(self._folders.sentence, usable)
             return
         encode, tokens = SentenceEncoder(data.sentence_encoder), []
@@ -192,6 +163,15 @@ class Moments(builder.SplitBuilder):
         yield from encode(tokens)
 
 
+def _folders(data: ConfigDict, path: pathlib.Path) -> feature_files.Folders:
+    return feature_files.Folders(pathlib.Path(data.features or path.parent).expanduser(), data)
+
+
+def _reads_sentences(folders: feature_files.Folders, path: pathlib.Path) -> bool:
+    """Supplied features go by qid, which other formats and the resplits number differently."""
+    return queries.is_json_lines(path) and not folders.data.resplit and folders.has_sentences
+
+
 def _summary(query: Query, length: int) -> dict[str, Any]:
     summary = {
         "video": query.vid,
@@ -199,7 +179,7 @@ def _summary(query: Query, length: int) -> dict[str, Any]:
         "length": length,
         "duration": query.duration,
         "windows": query.windows.clip(0, query.duration).tolist(),
-        "mended": [queries.OVERRUN] * query.overran,
+        "mended": findings.mended(checks.problems(query)),
     }
     if query.clip_ids is not None and query.ratings is not None:
         summary["grades"] = np.column_stack([query.clip_ids, query.ratings.sum(1)]).tolist()

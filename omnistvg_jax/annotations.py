@@ -1,17 +1,21 @@
 """BOSTVG's JSON format, which holds both annotations and predictions (docs/data.md)."""
 
+import contextlib
 import dataclasses
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from omnistvg_jax import storage
+from omnistvg_jax import limits, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.fields import field, number, table, whole, within
 
 FORMAT_VERSION = 1
+PREPARED = "_groundings.json"  # Any data set's readable records, kept with its prepared data.
+_OPTIONAL = ("used_labels", "moments", "video", "segment", "sentence_type")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,23 +49,56 @@ class Grounding:
     used_labels: bool = False
     seconds: tuple[float, float] | None = None  # The span, where the frame rate may vary.
     moments: tuple[tuple[float, ...], ...] = ()  # RGTR's ranked starts, ends and scores.
+    video: str | None = None  # The file's name, if it is not the key.
+    segment: tuple[int, int] | None = None  # The file's frames `[first, end)` that are the video.
+    sentence_type: str | None = None  # Each type also gets scores of its own.
+
+
+@dataclasses.dataclass
+class Records:
+    """A file's records by their keys: those that can be read, and the faults of the others."""
+
+    groundings: dict[str, Grounding] = dataclasses.field(default_factory=dict)
+    faults: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def collecting(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.faults.setdefault(key, []).append(str(error))
+
+
+def read_records(
+    path: storage.Path, parse: Callable[[str, Any, Records], Grounding] | None = None
+) -> Records:
+    repeated: list[str] = []
+    content, records = storage.parse_json(storage.read_text(path), path, repeated), Records()
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold one JSON object that maps video names to records.")
+    for key in repeated:
+        if key not in content:
+            raise UserError(f"{path}: a record has the field {key!r} twice; keep one.")
+        records.faults[key] = ["The key is a duplicate: it appears more than once. Keep one."]
+    for key in list(content):
+        with records.collecting(key):
+            grounding = (parse or _parse_record)(key, content.pop(key), records)
+            if key not in records.faults:
+                records.groundings[key] = grounding
+    return records
 
 
 def read_groundings(path: storage.Path) -> dict[str, Grounding]:
-    """Reads a file of annotations or predictions, keyed by the video's file name."""
-    records = storage.read_json(path)
-    if not isinstance(records, dict):
-        raise UserError(f"{path} must hold one JSON object that maps video names to records.")
-    groundings = {}
-    for key, record in records.items():
-        with within(f"{path}, video {key!r}"):
-            groundings[key] = _parse_record(record)
-    return groundings
+    """Reads a file of annotations or predictions, or refuses its first faulty record."""
+    records = read_records(path)
+    for key, faults in records.faults.items():
+        raise UserError(f"{path}, video {key!r}: {faults[0]}")
+    return records.groundings
 
 
 def write_groundings(path: storage.Path, groundings: Mapping[str, Grounding]) -> None:
-    records = {key: to_record(grounding) for key, grounding in groundings.items()}
-    storage.write_json(path, records, indent=None)
+    lines = (f"{json.dumps(key)}: {json.dumps(to_record(g))}" for key, g in groundings.items())
+    storage.write_atomically(path, ("{" + ",\n".join(lines) + "}\n").encode())
 
 
 def to_record(grounding: Grounding) -> dict[str, Any]:
@@ -79,8 +116,7 @@ def to_record(grounding: Grounding) -> dict[str, Any]:
         "st_time": seconds and round(seconds[0], 3),
         "ed_time": seconds and round(seconds[1], 3),
         "caption": grounding.caption,
-        **({"used_labels": True} if grounding.used_labels else {}),
-        **({"moments": grounding.moments} if grounding.moments else {}),
+        **{name: getattr(grounding, name) for name in _OPTIONAL if getattr(grounding, name)},
         "bbox": [_tube_record(tube) for tube in grounding.tubes],
     }
 
@@ -95,12 +131,14 @@ def _tube_record(tube: Tube) -> dict[str, Any]:
     }
 
 
-def _parse_record(record: Any) -> Grounding:
+def _parse_record(key: str, record: Any, records: Records) -> Grounding:
     caption = field(record, "caption", str)
     storage.check_version(record.get("format_version", 1), FORMAT_VERSION, "the record")
-    tubes = []
-    for index, item in enumerate(field(record, "bbox", list)):
-        with within(f"object {index}"):
+    tubes, items = [], field(record, "bbox", list)
+    limits.check(len(caption), limits.SENTENCE_CHARACTERS, "The caption has {} characters")
+    limits.check(len(items), limits.OBJECTS, "There are too many objects, {}")
+    for index, item in enumerate(items):
+        with records.collecting(key), within(f"object {index}"):
             tubes.append(_parse_tube(item))
     fps, count = record.get("fps"), record.get("img_num")
     return Grounding(
@@ -113,17 +151,26 @@ def _parse_record(record: Any) -> Grounding:
         end=whole(field(record, "end_frame"), "end_frame"),
         tubes=tuple(tubes),
         used_labels=record.get("used_labels") is True,
+        video=field(record, "video", str) if record.get("video") else None,
+        segment=_range(record, "segment") if record.get("segment") else None,
+        sentence_type=field(record, "sentence_type", str) if record.get("sentence_type") else None,
     )
 
 
+def _range(record: Any, name: str) -> tuple[int, int]:
+    if len(ends := field(record, name, list)) != 2:
+        raise UserError(f"{name!r} must be [first frame, last frame + 1], not {ends!r:.60}.")
+    return whole(ends[0], name), whole(ends[1], name)
+
+
 def _parse_tube(item: Any) -> Tube:
-    temp = field(item, "temp", list)
-    if len(temp) != 2:
-        raise UserError(f"'temp' must be [first frame, last frame + 1], not {temp!r:.60}.")
-    start, end = (whole(value, "temp") for value in temp)
+    start, end = _range(item, "temp")
     rows = field(item, "bbox", list)
     if len(rows) != end - start:
-        raise UserError(f"'temp' {temp} covers {end - start} frames but has {len(rows)} boxes.")
+        raise UserError(
+            f"'temp' {[start, end]} covers {end - start} frames but has {len(rows)} boxes. Give "
+            "one box for each frame."
+        )
     boxes = table(rows, 4, "every box must be four finite numbers: x1, y1, x2, y2.")
     category, phrase = (
         None if item.get(name) is None else str(item[name]) for name in ("category", "phrase")

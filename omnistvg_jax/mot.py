@@ -72,7 +72,7 @@ def _parse(text: str, path: pathlib.Path) -> list[Track]:
             if len(values) < 6 or not all(cells[:6]):
                 raise UserError("expected frame, id, left, top, width, height.")
             frame, identity = whole(values[0], "frame", 1) - 1, whole(values[1], "id")
-            left, top, width, height, used, label = (*values[2:], *[1] * (8 - len(values)))
+            left, top, width, height, used, label = [*values, 1, 1][2:8]
             boxes = by_track[identity, max(int(label), 1) - 1]
             if frame in boxes:
                 raise UserError(f"track {identity} has two boxes in frame {frame + 1}.")

@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from omnistvg_jax import storage
+from omnistvg_jax import limits, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.fields import field, number, table, whole, within
 
 FORMAT_VERSION = 1
-OVERRUN = "a moment ended after its video did"
 _STA_LINE = re.compile(r"\s*(\S+)\s+(\S+)\s+(\S+?)\s*##(.*)")
 T = TypeVar("T")
 
@@ -42,14 +41,19 @@ def is_json_lines(path: storage.Path) -> bool:
 
 def read_queries(path: storage.Path) -> dict[str, Query]:
     """Returns the queries by their ids as text, or refuses the first that is malformed."""
-    return _by_qid(query_records(path), parse_query)
+    return _strictly(*read_records(path))
+
+
+def read_records(path: storage.Path) -> tuple[dict[str, Query], dict[str, str]]:
+    """Returns the queries that can be read, and the fault of each other one."""
+    return _by_qid(_query_records(path), _parse_query)
 
 
 def read_answers(path: storage.Path) -> dict[str, Answer]:
-    return _by_qid(_json_lines(path), _parse_answer)
+    return _strictly(*_by_qid(_json_lines(path), _parse_answer))
 
 
-def query_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
+def _query_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
     """Yields each query's place in the file, and its record as QVHighlights would write it."""
     readers = {"jsonl": _json_lines, "txt": _sta_lines, "json": _by_video}
     if _suffix(path) not in readers:
@@ -57,7 +61,7 @@ def query_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
     return readers[_suffix(path)](path)
 
 
-def parse_query(record: Any) -> Query:
+def _parse_query(record: Any) -> Query:
     duration = number(field(record, "duration"), "duration", minimum=0.001)
     listed = field(record, "relevant_windows", list) if "relevant_windows" in record else []
     windows = table(listed, 2, "'relevant_windows' must be a list of [start, end] in seconds.")
@@ -66,21 +70,24 @@ def parse_query(record: Any) -> Query:
         rows, ids = field(record, "saliency_scores", list), field(record, "relevant_clip_ids", list)
         ratings = table(rows, 3, "'saliency_scores' must hold three ratings for each clip.")
         clip_ids = np.array([whole(value, "relevant_clip_ids") for value in ids])
+        if clip_ids.max(initial=0) > 100 * duration:
+            raise UserError(f"the clip {clip_ids.max()} is beyond the video's {duration:g} s.")
         if len(clip_ids) != len(ratings):
             raise UserError(f"{len(ids)} 'relevant_clip_ids' have {len(rows)} 'saliency_scores'.")
     overran = bool((windows[:, 1] > duration).any())
     if record.get("_cut"):  # As the JSON lines that the field makes of these files are.
         windows[:, 1] = windows[:, 1].clip(max=duration)
     sentence, vid = field(record, "query", str), str(field(record, "vid"))
-    return Query(qid_of(record), sentence, vid, duration, windows, clip_ids, ratings, overran)
+    limits.check(len(sentence), limits.SENTENCE_CHARACTERS, "The sentence has {} characters")
+    return Query(_qid(record), sentence, vid, duration, windows, clip_ids, ratings, overran)
 
 
-def qid_of(record: Any) -> int | str:
+def _qid(record: Any) -> int | str:
     qid = field(record, "qid")
     return qid if type(qid) in (int, str) else whole(qid, "qid")
 
 
-def to_record(query: Query, answer: Answer) -> dict[str, Any]:
+def _to_record(query: Query, answer: Answer) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "qid": query.qid,
@@ -94,17 +101,33 @@ def to_record(query: Query, answer: Answer) -> dict[str, Any]:
 def write_answers(
     path: storage.Path, queries: Mapping[str, Query], answers: Mapping[str, Answer]
 ) -> None:
-    lines = (json.dumps(to_record(queries[key], answer)) + "\n" for key, answer in answers.items())
+    lines = (json.dumps(_to_record(queries[key], answer)) + "\n" for key, answer in answers.items())
     storage.write_atomically(path, "".join(lines).encode())
 
 
-def _by_qid(records: Iterator[tuple[str, Any]], parse: Callable[[Any], T]) -> dict[str, T]:
+def _by_qid(
+    records: Iterator[tuple[str, Any]], parse: Callable[[Any], T]
+) -> tuple[dict[str, T], dict[str, str]]:
+    """A record with no qid of its own goes by its place. One that is an error is a bad line."""
     parsed: dict[str, T] = {}
+    faults: dict[str, str] = {}
     for place, record in records:
-        with within(place):
-            if (key := str(qid_of(record))) in parsed:
-                raise UserError(f"the qid {key} appears twice; keep one.")
+        key = place.rpartition(", ")[2]
+        try:
+            if isinstance(record, UserError):
+                raise record
+            if (qid := str(_qid(record))) in parsed or qid in faults:
+                raise UserError(f"the qid {qid} is a duplicate; give each query its own.")
+            key = qid
             parsed[key] = parse(record)
+        except UserError as error:
+            faults[key] = f"{place}: {error}"
+    return parsed, faults
+
+
+def _strictly(parsed: dict[str, T], faults: dict[str, str]) -> dict[str, T]:
+    if faults:
+        raise UserError(next(iter(faults.values())))
     return parsed
 
 
@@ -131,7 +154,11 @@ def _lines(path: storage.Path) -> Iterator[tuple[str, str]]:
 
 
 def _json_lines(path: storage.Path) -> Iterator[tuple[str, Any]]:
-    return ((place, storage.parse_json(line, place)) for place, line in _lines(path))
+    for place, line in _lines(path):
+        try:
+            yield place, storage.parse_json(line, "it")
+        except UserError as error:
+            yield place, error
 
 
 def companions(path: storage.Path) -> list[storage.Path]:
@@ -148,14 +175,15 @@ def _sta_lines(path: storage.Path) -> Iterator[tuple[str, Any]]:
     """Charades-STA."""
     videos = storage.read_json(*companions(path))
     for qid, (place, line) in enumerate(_lines(path)):
-        with within(place):
-            if not (match := _STA_LINE.fullmatch(line)):
-                raise UserError("expected 'VIDEO START END##sentence'.")
-            vid, start, end, sentence = match.groups()
-            if vid not in videos:
-                raise UserError(f"charades.json has no duration for the video {vid!r}.")
-            record = _record(qid, sentence, vid, field(videos[vid], "duration"), [start, end])
-        yield place, record
+        if not (match := _STA_LINE.fullmatch(line)):
+            yield place, UserError("expected 'VIDEO START END##sentence'.")
+        elif not isinstance(video := videos.get(match[1]), dict):
+            yield place, UserError(f"charades.json has no duration for the video {match[1]!r}.")
+        else:
+            yield (
+                place,
+                _record(qid, match[4], match[1], video.get("duration"), [match[2], match[3]]),
+            )
 
 
 def _by_video(path: storage.Path) -> Iterator[tuple[str, Any]]:

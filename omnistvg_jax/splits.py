@@ -8,8 +8,8 @@ from typing import Any
 from omnistvg_jax import storage
 from omnistvg_jax.errors import UserError
 
-# What is known of a record without reading it. Every summary has `key`, `row`, `length` and
-# `caption`. One whose sentence is stored apart from its video has `sentence_row` too.
+# What is known of a record without reading it. Every summary has `key`, `row`, `video`,
+# `length` and `caption`. One whose sentence is stored apart from its video has `sentence_row` too.
 Summary = dict[str, Any]
 _SENTENCE = ("caption", "sentence_row", "tokens")
 
@@ -44,7 +44,7 @@ class Split:
         for index, summary in enumerate(self.summaries):
             for donor in range(max(donor, index), index + count):  # noqa: B020
                 other = self.summaries[donor % count]
-                if other["caption"] != summary["caption"] and other["row"] != summary["row"]:
+                if other["caption"] != summary["caption"] and other["video"] != summary["video"]:
                     break
             else:
                 raise UserError("Swapping sentences needs different ones about different videos.")

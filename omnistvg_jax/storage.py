@@ -66,19 +66,24 @@ def read_text(path: Path | zipfile.Path) -> str:
         raise UserError(f"{path} is not a whole gzip file: {error}.") from error
 
 
-def parse_json(text: str, where: object) -> Any:
-    """Refuses a repeated key, of which `json` would silently keep the last."""
+def parse_json(text: str, where: object, repeated: list[str] | None = None) -> Any:
+    """Refuses a repeated key, or lists it in `repeated`. `json` would silently keep the last."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(pairs)
         if len(result) < len(pairs):
-            [(key, count)] = collections.Counter(key for key, _ in pairs).most_common(1)
-            raise UserError(f"{where}: the key {key!r} appears {count} times; keep one.")
+            counts = collections.Counter(key for key, _ in pairs)
+            if repeated is None:
+                [(key, count)] = counts.most_common(1)
+                raise UserError(f"{where}: the key {key!r} appears {count} times; keep one.")
+            repeated.extend(key for key, count in counts.items() if count > 1)
         return result
 
     try:
         return json.loads(text, object_pairs_hook=unique)
-    except (json.JSONDecodeError, RecursionError) as error:
+    except UserError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{where} is not valid JSON: {error}.") from error
 
 
@@ -111,7 +116,7 @@ def write_json(path: Path, value: Any, *, indent: int | None = 2) -> None:
     write_atomically(path, (json.dumps(value, indent=indent) + "\n").encode())
 
 
-def check_version(found: object, supported: int, where: object) -> None:
+def check_version(found: object, supported: object, where: object) -> None:
     if found != supported:
         raise UserError(
             f"{where} has format version {found!r}, but this omnistvg_jax reads version "

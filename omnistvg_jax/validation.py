@@ -45,6 +45,7 @@ _TRAINER_RULES = {
     "parallel.mode": one_of("jit", "pmap"),
     "parallel.fsdp": between(1),
     "data.val_fraction": BELOW_ONE,
+    "data.max_skipped": between(0, 1),
     "data.buckets": between(1, 32),
     "model.dtype": one_of("auto", "float32", "bfloat16"),
     "optimizer.name": one_of("adamw", "lamb"),

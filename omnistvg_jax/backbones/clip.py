@@ -41,7 +41,7 @@ class TextTower(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        """Maps ids [B, L] to [B, L, D]. A token sees only earlier ones, so padding needs no mask."""
+        """Maps ids [B, L] to [B, L, D]. Tokens see only earlier ones, so padding needs no mask."""
         block, length = self.spec.block, tokens.shape[1]
         x = nn.Embed(self.vocabulary, block.width, name="words")(tokens)
         x += nn.Embed(self.spec.positions, block.width, name="positions")(jnp.arange(length))

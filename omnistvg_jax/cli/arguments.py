@@ -222,6 +222,21 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--tpu", required=True, metavar="KIND:SHAPE", help="v5e:2x4, v4:2x4x4, ...")
     plan.add_argument("--json", action="store_true", help="print JSON")
 
+    check = command("check", "List every problem of a data set, with its fix.", overrides=True)
+    check.add_argument("folder", type=_path)
+    check.add_argument("--config", help="the config that will read it; default: by the layout")
+    check.add_argument(
+        "--no-decode", action="store_true", help="only see that the videos are there"
+    )
+    check.add_argument("--sheet", type=_path, metavar="FILE.png", help="draw a contact sheet")
+    check.add_argument("--json", action="store_true", help="print JSON")
+
+    convert = command("convert", "Turn MOTChallenge tracks and sentences into BOSTVG's layout.")
+    convert.add_argument("sentences", type=_path, help="a CSV with the columns video and sentence")
+    convert.add_argument("folder", type=_path, help="gets annos/ and videos/")
+    convert.add_argument("--videos", type=_path, required=True, metavar="FOLDER")
+    convert.add_argument("--tracks", type=_path, required=True, metavar="FOLDER")
+
     prepare = configured("prepare", "Decode the videos ahead of training.")
     prepare.add_argument("--split", help="default: every split of the source")
 

@@ -60,12 +60,12 @@ def _ground_all(args: argparse.Namespace) -> None:
             captions[key] = field(record, "caption", str)
     if not args.videos.is_dir():
         raise UserError(f"{args.videos} is not a folder.")
-    grounder, found, notes = load(args), {}, ()
+    grounder, found, note = load(args), {}, ""
     try:
         for key, caption in tqdm.tqdm(captions.items(), "Grounding", unit="video"):
             try:
                 result = grounder.ground(args.videos / key, caption, image_fps=args.image_fps)
-                found[key], notes = result._grounding, result.notes[:1]
+                found[key], note = result._grounding, result.notes[0]
             except UserError as error:
                 _log.warning("%s", error)
     finally:
@@ -74,7 +74,7 @@ def _ground_all(args: argparse.Namespace) -> None:
     empty = sum(grounding.end <= grounding.start for grounding in found.values())
     if found:
         print(
-            *notes,
+            note,
             f"Wrote {len(found)} records to {args.json}; nothing was found in {empty}.",
             sep="\n",
         )

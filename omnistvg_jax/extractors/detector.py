@@ -46,7 +46,7 @@ class Detector:
         return Patches(*(np.asarray(part)[0] for part in self._patches(square[None])))
 
     def queries(self, texts: Sequence[str]) -> np.ndarray:
-        """Returns [texts, D]. Of a text that is too long, the last words count: they hold the noun."""
+        """Returns [texts, D]. A text that is too long keeps its last words, which hold the noun."""
         rows = []
         for first, *others in map(self._tokenize, texts):
             ids = np.array([first, *others[1 - self._length :]], np.int32)

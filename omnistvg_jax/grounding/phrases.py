@@ -37,7 +37,7 @@ class _Token:
 
     @functools.cached_property
     def lemmas(self) -> dict[str, tuple[str, ...]]:
-        """A word that the dictionary lacks is taken for a noun or, by its ending, something else."""
+        """A word that the dictionary lacks is a noun, unless its ending says otherwise."""
         if known := lemminflect.getAllLemmas(self.word):
             return known
         kind = {"ing": "VERB", "ed": "VERB", "ly": "ADV"}.get(
@@ -157,7 +157,9 @@ def _chunks(tokens: list[_Token], *, scenery: bool = False) -> list[Phrase]:
             if head.word in words.GROUPS and after == "of":
                 group = head
             elif _names_object(chunk, before, scenery):
-                phrases.append(_phrase(chunk, group and words.GROUPS[group.word], bool(group)))
+                phrases.append(
+                    _phrase(chunk, words.GROUPS[group.word] if group else None, bool(group))
+                )
                 subject, group = True, None
     return phrases
 

@@ -22,10 +22,10 @@ _PANEL = 24, 24, 28
 
 def write(target: IO[bytes], video: Video, grounding: Grounding, frames: range) -> None:
     times = video.times[frames.start :] - video.times[frames.start]
-    mp4.write(target, _Painter(video, grounding).frames(frames), video.fps, times=times)
+    mp4.write(target, Painter(video, grounding).frames(frames), video.fps, times=times)
 
 
-class _Painter:
+class Painter:
     def __init__(self, video: Video, grounding: Grounding) -> None:
         self._video, self._grounding = video, grounding
         longer = max(video.width, video.height)
@@ -85,7 +85,7 @@ class _Painter:
         return canvas
 
     def _draw_boxes(self, pen: ImageDraw.ImageDraw, frame: int) -> None:
-        scale = np.tile(np.divide(self._size, (self._video.width, self._video.height)), 2)
+        scale = np.tile(np.divide(self._size, (self._grounding.width, self._grounding.height)), 2)
         for tube, label in zip(self._grounding.tubes, self._labels, strict=True):
             if tube.start <= frame < tube.end:
                 box, colour = (

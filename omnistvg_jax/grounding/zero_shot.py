@@ -21,16 +21,16 @@ _NOTE = (
     "Zero-shot engine (OWL-ViT), not OmniTube: it finds when the named objects are in view, and "
     "does not understand verbs."
 )
-P = dict(
-    floor=0.05,
-    rel=0.35,
-    weak=0.4,
-    open=0.3,
-    nms=0.4,
-    templates=("{}", "a photo of a {}"),
-    cut=3.0,
-    inside=0.8,
-)
+# Tuned on real clips' training split (docs/results.md).
+_PROMPT = "a photo of a "
+_PRESENT = 0.12  # The score that an object must reach somewhere in the video.
+_IN_VIEW, _SURE = (
+    0.25,
+    0.35,
+)  # Shares of an object's peak score: for the span, and to start a track.
+_WEAKEST = 0.3  # The share of that second threshold that continues a track.
+_OVERLAP = 0.4
+_CUT = 3.0  # How many times the usual change between two frames makes a cut.
 _MOST_CANDIDATES = 100
 
 
@@ -70,34 +70,46 @@ class ZeroShot:
             kinds.setdefault(phrase._query, []).append(phrase)
         if not kinds:
             return Found(0, 0, [], [_NOTE])
-        queries = np.stack([self._query(text) for text in kinds])
+        queries = self._detector.queries([_PROMPT + text for text in kinds])
         peaks = np.array([_scores(p, queries).max(0) for p in watched.patches.read()])
-        thresholds = np.maximum(P["rel"] * _typical_peak(peaks), P["floor"])
-        seen = (peaks >= thresholds).any(0)
-        tubes: list[Tube] = []
-        start = end = 0
-        if seen.any():
-            first, last = _span(peaks[:, seen] / thresholds[seen])
-            start, end = _snapped(watched, first, last)
-            for kind in np.flatnonzero(seen):
-                own = list(kinds.values())[kind]
-                frames = (
-                    _detect(watched.video.times[frame], patches, queries, kind, thresholds[kind])
-                    for frame, patches in zip(
-                        watched.frame_ids[first:],
-                        watched.patches.read(slice(first, last + 1)),
-                        strict=False,
-                    )
-                )
-                for phrase, track in _share_out(tracking.link(frames), own, last + 1 - first):
-                    tubes.append(
-                        _tube(watched, track, phrase, thresholds[kind], first, last, start, end)
-                    )
-        return Found(start, end, tubes, [_NOTE, *_shortfalls(named, tubes)])
+        # The detector's scores differ tenfold between objects, so each sets its own scale.
+        typical, seen = np.sort(peaks, axis=0)[-3:].mean(0), peaks.max(0) >= _PRESENT
+        if not seen.any():
+            return Found(0, 0, [], [_NOTE, *_shortfalls(named, [])])
+        samples = _span(peaks[:, seen] / (_IN_VIEW * typical[seen]))
+        event, tubes = _Event(watched, samples, _snapped(watched, samples)), []
+        for kind, own in itertools.compress(enumerate(kinds.values()), seen):
+            threshold = _SURE * typical[kind]
+            tracks = event.track(queries, kind, threshold)
+            for phrase, track in _share_out(tracks, own, len(samples)):
+                tubes.append(event.tube(track, phrase, threshold))
+        return Found(*event.frames, tubes, [_NOTE, *_shortfalls(named, tubes)])
 
-    def _query(self, text: str) -> np.ndarray:
-        mean = self._detector.queries([t.replace("{}", text) for t in P["templates"]]).mean(0)
-        return mean / np.linalg.norm(mean)
+
+@dataclasses.dataclass(frozen=True)
+class _Event:
+    watched: Watched
+    samples: range
+    frames: tuple[int, int]
+
+    def track(self, queries: np.ndarray, kind: int, threshold: float) -> list[tracking.Track]:
+        part, watched = slice(self.samples.start, self.samples.stop), self.watched
+        times = watched.video.times[watched.frame_ids[part]]
+        return tracking.link(
+            _detect(seconds, patches, _scores(patches, queries)[:, kind] / threshold)
+            for seconds, patches in zip(times, watched.patches.read(part), strict=True)
+        )
+
+    def tube(self, track: tracking.Track, phrase: Phrase, threshold: float) -> Tube:
+        video, ids = self.watched.video, self.watched.frame_ids
+        samples = self.samples.start + np.array(track.samples)
+        start, end = linking.covered_frames(ids, samples[0], samples[-1], video.num_frames)
+        start = self.frames[0] if samples[0] == self.samples[0] else start
+        end = self.frames[1] if samples[-1] == self.samples[-1] else end
+        size, cxcywh = (video.width, video.height), np.array(track.boxes_cxcywh)
+        xyxy = linking.pixel_boxes(size, ids[samples], cxcywh, start, end)
+        score = round(float(np.mean(track.strengths) * threshold), 4)
+        return Tube(phrase.position, start, xyxy, phrase=phrase.text, score=score)
 
 
 def _scores(patches: Patches, queries: np.ndarray) -> np.ndarray:
@@ -106,53 +118,35 @@ def _scores(patches: Patches, queries: np.ndarray) -> np.ndarray:
     return np.where(scores == scores.max(1, keepdims=True), scores, 0)
 
 
-def _typical_peak(peaks: np.ndarray) -> np.ndarray:
-    """The detector's scores differ tenfold between objects, so each sets its own scale."""
-    return np.sort(peaks, axis=0)[-3:].mean(0)
-
-
-def _span(strengths: np.ndarray) -> tuple[int, int]:
+def _span(strengths: np.ndarray) -> range:
     """Returns the run of samples with the most evidence for all of the objects [T, kinds]."""
     evidence = np.log(strengths.clip(0.3, 2))
     together = evidence.min(1) if (evidence.min(1) > 0).any() else evidence.max(1)
-    return linking.best_span(np.zeros((len(evidence), 2)), together)
+    first, last = linking.best_span(np.zeros((len(evidence), 2)), together)
+    return range(first, last + 1)
 
 
-def _snapped(watched: Watched, first: int, last: int) -> tuple[int, int]:
+def _snapped(watched: Watched, samples: range) -> tuple[int, int]:
     """Returns the span's frames. An end moves to a cut, if one lies between its two samples."""
     video, ids = watched.video, watched.frame_ids
-    edges = list(linking.covered_frames(ids, first, last, video.num_frames))
-    for side, after in enumerate((first, last + 1)):
+    edges = list(linking.covered_frames(ids, samples[0], samples[-1], video.num_frames))
+    for side, after in enumerate((samples.start, samples.stop)):
         if 0 < after < len(ids):
             between = range(ids[after - 1], ids[after] + 1)
             small = itertools.islice(video.frames(between, (18, 32)), len(between))
             changes = [np.abs(a.astype(int) - b).mean() for a, b in itertools.pairwise(small)]
-            if max(changes) > P["cut"] * (np.median(changes) + 2):
+            if max(changes) > _CUT * (np.median(changes) + 2):
                 edges[side] = between[int(np.argmax(changes)) + 1]
     return edges[0], edges[1]
 
 
-def _detect(
-    seconds: float, patches: Patches, queries: np.ndarray, kind: int, threshold: float
-) -> tracking.Detections:
-    strengths = _scores(patches, queries)[:, kind] / threshold
+def _detect(seconds: float, patches: Patches, strengths: np.ndarray) -> tracking.Detections:
     order = np.argsort(-strengths)[:_MOST_CANDIDATES]
-    order = order[strengths[order] > P["weak"]]
-    xyxy = boxes.to_xyxy(patches.boxes_cxcywh[order])
-    kept = boxes.suppress(xyxy, P["nms"], _MOST_CANDIDATES)
-    order, xyxy = order[kept], xyxy[kept]
-    # A weaker box inside a stronger one is a part of it, and one around it is a group.
-    low, high = (
-        np.maximum(xyxy[:, None, :2], xyxy[:, :2]),
-        np.minimum(xyxy[:, None, 2:], xyxy[:, 2:]),
-    )
-    areas = patches.boxes_cxcywh[order, 2:].prod(1)
-    nested = (high - low).clip(min=0).prod(-1) > P["inside"] * np.minimum(areas[:, None], areas)
-    order = order[~np.tril(nested, -1).any(1)]
+    order = order[strengths[order] > _WEAKEST]
+    order = order[boxes.suppress(boxes.to_xyxy(patches.boxes_cxcywh[order]), _OVERLAP, len(order))]
     looks = patches.keys[order] / np.linalg.norm(patches.keys[order], axis=1, keepdims=True)
-    return tracking.Detections(
-        seconds, patches.boxes_cxcywh[order].clip(min=1e-4), strengths[order], looks
-    )
+    cxcywh = patches.boxes_cxcywh[order].clip(min=1e-4)
+    return tracking.Detections(seconds, cxcywh, strengths[order], looks)
 
 
 def _share_out(
@@ -164,30 +158,9 @@ def _share_out(
     if not uncounted:
         return list(zip(counted, tracking.join(tracks, len(counted)), strict=False))
     ranked = sorted(tracks, key=lambda track: -sum(track.strengths))
-    sure = [t for t in ranked if sum(t.strengths) >= P["open"] * min(samples, 10)] or ranked[:1]
+    sure = [t for t in ranked if sum(t.strengths) >= 0.3 * min(samples, 10)] or ranked[:1]
     owners = itertools.chain(counted, itertools.repeat(uncounted[0]))
     return list(zip(owners, sure[: limits.OBJECTS], strict=False))
-
-
-def _tube(
-    watched: Watched,
-    track: tracking.Track,
-    phrase: Phrase,
-    threshold: float,
-    first: int,
-    last: int,
-    start: int,
-    end: int,
-) -> Tube:
-    video, samples = watched.video, first + np.array(track.samples)
-    begin, stop = linking.covered_frames(
-        watched.frame_ids, samples[0], samples[-1], video.num_frames
-    )
-    begin, stop = start if samples[0] == first else begin, end if samples[-1] == last else stop
-    frame_ids, size = watched.frame_ids[samples], (video.width, video.height)
-    xyxy = linking.pixel_boxes(size, frame_ids, np.array(track.boxes_cxcywh), begin, stop)
-    score = round(float(np.mean(track.strengths) * threshold), 4)
-    return Tube(phrase.position, begin, xyxy, phrase=phrase.text, score=score)
 
 
 def _shortfalls(named: list[Phrase], tubes: list[Tube]) -> list[str]:

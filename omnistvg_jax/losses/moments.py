@@ -9,7 +9,7 @@ import optax
 from omnistvg_jax.layers.attention import MASKED_LOGIT
 from omnistvg_jax.losses.regions import RegionLoss
 from omnistvg_jax.ops.matching import Matcher
-from omnistvg_jax.ops.vectors import masked_mean, unit
+from omnistvg_jax.ops.vectors import likeness, masked_mean, unit
 from omnistvg_jax.structs import Gather, MomentInputs, MomentOutputs, MomentTargets
 
 _MARGIN = 0.2
@@ -41,10 +41,8 @@ class MomentLoss:
         high, low = jnp.take_along_axis(outputs.saliency[:, None], targets.pairs, axis=-1).T
         video = masked_mean(outputs.clips, mask)
         sentence = masked_mean(outputs.words, inputs.word_mask)
-        likeness = jnp.einsum(
-            "btd,bd->bt", unit(outputs.clips), masked_mean(unit(outputs.words), inputs.word_mask)
-        )
-        local = optax.sigmoid_binary_cross_entropy(likeness / _TEMPERATURE, targets.relevant)
+        alike = likeness(outputs.clips, outputs.words, inputs.word_mask)
+        local = optax.sigmoid_binary_cross_entropy(alike / _TEMPERATURE, targets.relevant)
         return self.regions(outputs.regions, targets.spans, targets.span_mask, matcher) | {
             "margin": self.saliency_weight * jax.nn.relu(_MARGIN + low - high).sum(0),
             "rank": self.saliency_weight * self._rank(outputs.saliency, targets.grades, mask),

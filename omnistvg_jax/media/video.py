@@ -1,8 +1,10 @@
 """Reads a video, a GIF or a folder of images as a stream of frames, as a player shows them."""
 
 import array
+import collections
 import contextlib
 import dataclasses
+import itertools
 import pathlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,6 +36,19 @@ def find_videos(folder: pathlib.Path) -> list[pathlib.Path]:
     return paths
 
 
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What an annotation can be checked against."""
+
+    size: tuple[int, int]  # As shown, width first.
+    stored_size: tuple[int, int]  # Upright, but before pixels that are not square are stretched.
+    num_frames: int
+
+    def of_segment(self, segment: tuple[int, int] | None) -> "Facts":
+        first, end = segment or (0, self.num_frames)
+        return dataclasses.replace(self, num_frames=max(min(end, self.num_frames) - first, 0))
+
+
 class Video:
     """Frames are counted from 0, in the order in which they are shown."""
 
@@ -45,7 +60,7 @@ class Video:
             self._images = _listed(path, _IMAGES)
             if not self._images:
                 raise UserError(f"{path} is a folder with no images.")
-            self.width, self.height = self.stored_size = _read_image(self._images[0]).size
+            self.width, self.height = self._stored_size = _read_image(self._images[0]).size
             self._set_times(np.arange(len(self._images)) / image_fps, 1 / image_fps)
         else:
             self._probe()
@@ -64,6 +79,11 @@ class Video:
     def fps(self) -> float:
         return round(self.num_frames / self.duration, 6)
 
+    def facts(self, *, decode: bool = True) -> Facts:
+        if decode:
+            collections.deque(self.frames(range(len(self._images)), (1, 1)), 0)
+        return Facts((self.width, self.height), self._stored_size, self.num_frames)
+
     def frame_at(self, seconds: np.ndarray) -> np.ndarray:
         return (np.searchsorted(self.times, seconds + 1e-6) - 1).clip(0, self.num_frames - 1)
 
@@ -80,7 +100,7 @@ class Video:
         if self._images:
             for index in frame_ids:
                 image = _read_image(self._images[index])
-                if image.size != self.stored_size:
+                if image.size != self._stored_size:
                     raise UserError(f"{self._images[index]} is not the size of the first image.")
                 yield np.asarray(image.resize((width, height)))
             return
@@ -102,7 +122,7 @@ class Video:
             wanted = next(remaining, None)
 
     def _probe(self) -> None:
-        """Headers miss or misstate the frames. Reading the packets is quick and nearly always right."""
+        """Headers miss or misstate the frames. The packets are quick to read, and seldom wrong."""
         starts, reached, last = array.array("d"), 0.0, 0.0
         with _open(self.path) as (container, stream):
             self._origin = (container.start_time or 0) / 1e6
@@ -118,13 +138,14 @@ class Video:
             promised = (container.duration or 0) / 1e6 - max(self._origin, 0)
             if reached and reached < 0.95 * promised - max(0.2, 2 * usual):
                 raise UserError(
-                    f"{self.path} is cut off: it ends after {reached:.1f} of {promised:.1f} seconds."
+                    f"{self.path} is cut off: it ends after {reached:.1f} of {promised:.1f} s."
                 )
         with _open(self.path) as (container, stream):
             if not starts or (first := next(container.decode(stream), None)) is None:
                 raise UserError(f"{self.path} has no frame that can be decoded.")
             self._turns, aspect = round(first.rotation / 90), stream.sample_aspect_ratio or 1
-        self.stored_size = first.width, first.height
+        stored = first.width, first.height
+        self._stored_size = stored[::-1] if self._turns % 2 else stored
         shown = max(round(first.width * aspect), 1), first.height
         self.width, self.height = shown[::-1] if self._turns % 2 else shown
         _check_side(self.path, max(shown))
@@ -180,18 +201,28 @@ class SampledVideo:
     frame_ids: np.ndarray  # [T]
     num_frames: int
     fps: float
+    size: tuple[int, int]
+    stored_size: tuple[int, int]
 
 
 def read_frames(
-    path: pathlib.Path, choose: Callable[[int, float], np.ndarray], size: Sequence[int]
+    path: pathlib.Path,
+    choose: Callable[[int, float], np.ndarray],
+    size: Sequence[int],
+    segment: tuple[int, int] | None = None,
 ) -> SampledVideo:
-    """Decodes a video, keeping the frames `choose(num_frames, fps)` stretched to `size` (H, W)."""
+    """Keeps the frames `choose(num_frames, fps)` of a video or its segment, stretched to (H, W)."""
     video = Video(path)
 
     def sample() -> SampledVideo:
-        frame_ids = choose(video.num_frames, video.fps)
+        facts = video.facts(decode=False).of_segment(segment)
+        if not facts.num_frames:
+            raise UserError(f"{path} has {video.num_frames} frames, none in the segment {segment}.")
+        frame_ids = choose(facts.num_frames, video.fps)
+        frames = video.frames(frame_ids + (segment[0] if segment else 0), size)
+        kept = list(itertools.islice(frames, len(frame_ids) if segment else None))
         return SampledVideo(
-            list(video.frames(frame_ids, size)), frame_ids, video.num_frames, video.fps
+            kept, frame_ids, facts.num_frames, video.fps, facts.size, facts.stored_size
         )
 
     return video.settled(sample)

@@ -80,4 +80,4 @@ def _highlights(query: Query, answer: Answer, least: int) -> tuple[float, float]
     found = np.stack([np.bincount(level, own) for own in positive.T])
     precision = np.maximum.accumulate((found.cumsum(1) / counts.cumsum())[:, ::-1], 1)[:, ::-1]
     averages = (precision * (found > 0)).sum(1) / (found > 0).sum(1).clip(min=1)
-    return averages.mean(), positive[answer.saliency.argmax() :][:1].any()
+    return averages.mean(), float(positive[answer.saliency.argmax() :][:1].any())

@@ -23,8 +23,14 @@ def score(
         for key, truth in annotations.items()
     }
     result: dict[str, Any] = {}
-    for group, (fewest, most) in GROUPS.items():
-        rows = [videos[key] for key in videos if fewest <= len(annotations[key].tubes) <= most]
+    groups = {
+        group: [videos[key] for key in videos if fewest <= len(annotations[key].tubes) <= most]
+        for group, (fewest, most) in GROUPS.items()
+    }
+    for key, truth in annotations.items():
+        if truth.sentence_type and truth.sentence_type not in (*GROUPS, "videos"):
+            groups.setdefault(truth.sentence_type, []).append(videos[key])
+    for group, rows in groups.items():
         result[group] = dict.fromkeys(METRICS)
         if rows:
             tiou, viou = np.array(rows).T
@@ -37,15 +43,19 @@ def score(
     return result
 
 
+def group_names(scores: Mapping[str, Any]) -> list[str]:
+    return [name for name in scores if name != "videos"]
+
+
 def format_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
     """Lays out the paper's table for each protocol in `scores`."""
     blocks = []
     for protocol, groups in scores.items():
         rows = [[protocol, *METRICS]]
-        for group in GROUPS:
+        for group in group_names(groups):
             values = (groups[group][metric] for metric in METRICS)
             rows.append([f"  {group}", *("-" if v is None else f"{v:.2f}" for v in values)])
-        blocks.append("\n".join(f"{r[0]:<10}" + "".join(f"{c:>10}" for c in r[1:]) for r in rows))
+        blocks.append("\n".join(f"{r[0]:<16}" + "".join(f"{c:>10}" for c in r[1:]) for r in rows))
     return "\n\n".join(blocks)
 
 

@@ -50,6 +50,7 @@ class RegionDecoder(nn.Module):
     anchors: str  # "random" ones are learned. The others are fixed, and start as the grid.
     static_anchors: bool
     iou_head: bool
+    content: str  # What a query starts as: "zero", as in the paper, or its "anchor".
 
     @nn.compact
     def __call__(self, memory: jax.Array, mask: jax.Array, *, train: bool) -> SpanOutputs:
@@ -65,6 +66,8 @@ class RegionDecoder(nn.Module):
         codes, states, spans = [], [], []
         for index in range(self.layers):
             codes.append(anchor_code(positions.coordinate_code(anchors, spec.width // 2)))
+            if index == 0 and self.content == "anchor":
+                x = codes[0]
             guide = codes[0 if self.static_anchors else -1]
             x = AttentionBlock(spec, name=f"self_{index}")(x, guide, train=train)
             x = AttentionBlock(spec, add_positions=False, name=f"cross_{index}")(

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from omnistvg_jax.ops import boxes
 
-PARAMS = dict(gate=2.0, look=2.0, score=0.3, lost=0.2, vel=0.5, size=0.5)
+_WORST_COST = 2.0  # In units of the object's own size.
 _LONGEST_GAP = 2.0  # Seconds for which a hidden object is remembered.
 
 
@@ -43,23 +43,12 @@ class _Live:
         resized = np.abs(np.log(found.boxes_cxcywh[:, 2:] / box[2:])).sum(1)
         changed = 1 - found.looks @ self.look
         weak = -np.log(found.strengths.clip(max=3) / 3)
-        P = PARAMS
-        return (
-            moved
-            + P["size"] * resized
-            + P["look"] * changed
-            + P["score"] * weak
-            + P["lost"] * elapsed
-        )
+        return moved + 0.8 * resized + 4 * changed + 0.3 * weak + 0.2 * elapsed
 
     def follow(self, found: Detections, index: int) -> None:
         step = found.boxes_cxcywh[index, :2] - self.track.boxes_cxcywh[-1][:2]
         speed = step / (found.seconds - self.seconds)
-        self.velocity = (
-            speed
-            if self.velocity is None
-            else PARAMS["vel"] * speed + (1 - PARAMS["vel"]) * self.velocity
-        )
+        self.velocity = speed if self.velocity is None else (speed + self.velocity) / 2
         look = self.look + found.looks[index]
         self.seconds, self.look = found.seconds, look / np.linalg.norm(look)
 
@@ -73,8 +62,8 @@ def link(frames: Iterable[Detections]) -> list[Track]:
         live = [o for o in live if o.seconds >= min(found.seconds - _LONGEST_GAP, previous)]
         previous, count = found.seconds, len(found.strengths)
         costs = np.reshape([one.costs(found) for one in live], (len(live), count))
-        pairs = zip(*linear_sum_assignment(costs.clip(max=PARAMS["gate"])), strict=True)
-        owners = {index: live[row] for row, index in pairs if costs[row, index] < PARAMS["gate"]}
+        pairs = zip(*linear_sum_assignment(costs.clip(max=_WORST_COST)), strict=True)
+        owners = {index: live[row] for row, index in pairs if costs[row, index] < _WORST_COST}
         for index in range(count):
             if index in owners:
                 owners[index].follow(found, index)

@@ -13,3 +13,8 @@ def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
     """Maps [B, S, D] and [B, S] to [B, D]."""
     total = jnp.where(mask[..., None], x, 0).sum(1, dtype=jnp.float32)
     return total / jnp.maximum(mask.sum(1, keepdims=True), 1)
+
+
+def likeness(clips: jax.Array, words: jax.Array, word_mask: jax.Array) -> jax.Array:
+    """Returns [B, T]: each clip's mean cosine with the words."""
+    return jnp.einsum("btd,bd->bt", unit(clips), masked_mean(unit(words), word_mask))

@@ -15,6 +15,7 @@ import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
 from omnistvg_jax import storage
+from omnistvg_jax.checks.findings import Inspection
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines.prepared import Index
 from omnistvg_jax.storage import digest
@@ -59,6 +60,8 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
 
     # The fields of `config.data`, besides `source`, that shape the records.
     SETTINGS: tuple[str, ...]
+    HOW_TO_GET_IT: str
+    SHARES_VIDEOS = False  # Whether a video may be in several splits.
 
     def __init__(self, settings: ConfigDict, split: str) -> None:
         self.settings, self.split = settings, split
@@ -77,14 +80,40 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
         return Index(prepared_dir(data) / cls.name, name)
 
     @classmethod
-    @abc.abstractmethod
+    def _files(cls, data: ConfigDict) -> dict[str, pathlib.Path]:
+        found: dict[str, pathlib.Path] = {}
+        for split, names in cls.file_names(data).items():
+            for path in (cls.source(data) / f"{n}{end}" for n in names for end in ("", ".gz")):
+                if path.is_file():
+                    found.setdefault(split, path)
+        return found
+
+    @classmethod
     def split_names(cls, data: ConfigDict) -> list[str]:
-        """Returns the splits that the source has."""
+        return sorted(cls._files(data))
+
+    @classmethod
+    def locate(cls, data: ConfigDict, split: str) -> pathlib.Path:
+        if split not in (files := cls._files(data)):
+            names = " or ".join(cls.file_names(data).get(split, [f"split {split!r}"]))
+            advice = f"The splits there are: {', '.join(files)}." if files else cls.HOW_TO_GET_IT
+            raise UserError(f"{cls.source(data)} has no {names}. {advice}")
+        return files[split]
+
+    @staticmethod
+    @abc.abstractmethod
+    def source(data: ConfigDict) -> pathlib.Path:
+        """Returns the data set's folder, generating the data if the config asks for that."""
 
     @classmethod
     @abc.abstractmethod
-    def locate(cls, data: ConfigDict, split: str) -> pathlib.Path:
-        """Returns the split's annotation file, or says how to get it."""
+    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+        """Returns the names that each split's file may have there, the preferred one first."""
+
+    @classmethod
+    @abc.abstractmethod
+    def inspect(cls, config: ConfigDict, path: pathlib.Path, *, decode: bool) -> Inspection:
+        """Finds every problem of one annotation file, by the rules that `records` applies."""
 
     @abc.abstractmethod
     def fingerprint(self) -> object:
@@ -94,9 +123,8 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
     def records(self) -> Iterator[Record | Skipped]:
         """Yields an item for each annotation. A summary's `mended` lists its mended faults."""
 
-    def companions(self) -> list[storage.Path]:
-        """Returns the files beside the annotation file without which it cannot be read."""
-        return []
+    def write_companions(self, folder: pathlib.Path) -> None:
+        """Writes what scoring needs beside the copy of the annotation file."""
 
     def about(self) -> dict[str, Any]:
         """Returns what a run should know of how the records were made."""
@@ -126,10 +154,11 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
                     file_format="array_record",
                     download_config=tfds.download.DownloadConfig(try_download_gcs=False),
                 )
+                self.write_companions(pathlib.Path(self.data_dir) / "source")
                 shutil.rmtree(self.scratch, ignore_errors=True)
             if storage.is_remote(index.root):
                 storage.copy_tree(pathlib.Path(self.data_dir), index.root / relative)
-        index.add(self.split, relative, self.annotation_path.absolute(), *self.companions())
+        index.add(self.split, relative, self.annotation_path.absolute())
 
     def _split_generators(self, dl_manager: object) -> dict[str, Any]:
         return {"records": self._generate_examples()}

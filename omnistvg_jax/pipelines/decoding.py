@@ -14,10 +14,11 @@ import numpy as np
 import tqdm
 
 from omnistvg_jax import storage
-from omnistvg_jax.errors import UserError
 from omnistvg_jax.media import jpeg, video
 from omnistvg_jax.preprocessing import sampling
 
+# A file's name, and the segment of it if not the whole.
+Source = tuple[str, tuple[int, int] | None]
 Pending = concurrent.futures.Future[dict[str, Any]]
 
 
@@ -28,20 +29,20 @@ class Decoder:
     max_frames: int
     canvas: tuple[int, int]
 
-    def identity(self, key: str) -> str:
+    def identity(self, key: Source) -> str:
         """Changes when the file, or the way it is sampled, changes."""
-        path, stamp = self.folder / key, None
-        if path.is_file():
+        path, stamp = self.folder / key[0], None
+        if path.exists():
             status = path.stat()
             stamp = status.st_size, status.st_mtime_ns
         return storage.digest([key, stamp, self.rate, self.max_frames, self.canvas])
 
     def decode_all(
-        self, keys: Collection[str], scratch: pathlib.Path
-    ) -> Iterator[tuple[str, Pending]]:
+        self, keys: Collection[Source], scratch: pathlib.Path
+    ) -> Iterator[tuple[Source, Pending]]:
         """Yields in the order of `keys`. An unreadable video's future raises a `UserError`."""
         workers = os.cpu_count() or 1
-        queue: collections.deque[tuple[str, Pending]] = collections.deque()
+        queue: collections.deque[tuple[Source, Pending]] = collections.deque()
         with (
             concurrent.futures.ThreadPoolExecutor(workers) as pool,
             tqdm.tqdm(desc="Decoding", total=len(keys), unit="video") as progress,
@@ -53,13 +54,11 @@ class Decoder:
                     yield queue.popleft()
             yield from queue
 
-    def _decode(self, key: str, scratch: pathlib.Path) -> dict[str, Any]:
-        path, kept = self.folder / key, scratch / f"{self.identity(key)}.npz"
-        if not path.is_file():
-            raise UserError(f"{path} is missing.")
+    def _decode(self, key: Source, scratch: pathlib.Path) -> dict[str, Any]:
+        path, kept = self.folder / key[0], scratch / f"{self.identity(key)}.npz"
         if not kept.exists():
             choose = functools.partial(sampling.choose_frames, rate=self.rate, most=self.max_frames)
-            sampled = video.read_frames(path, choose, self.canvas)
+            sampled = video.read_frames(path, choose, self.canvas, key[1])
             frames = np.array([jpeg.encode(frame) for frame in sampled.frames])
             content = io.BytesIO()
             np.savez(content, **{**vars(sampled), "frames": frames})

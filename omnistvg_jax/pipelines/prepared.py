@@ -22,12 +22,10 @@ class Index:
     def split_names(self) -> list[str]:
         return sorted(path.stem for path in self._folder.glob("*.json"))
 
-    def add(self, split: str, data_dir: str, source: pathlib.Path, *others: storage.Path) -> None:
+    def add(self, split: str, data_dir: str, source: pathlib.Path) -> None:
         """Records a data set, given relative to the root, and keeps its annotations beside it."""
         entry = {"format_version": FORMAT_VERSION, "data_dir": data_dir, "source": str(source)}
         if not (copy := self._annotations(entry)).exists():
-            for path in others:
-                storage.write_atomically(copy.parent / path.name, path.read_bytes())
             storage.write_atomically(copy, source.read_bytes())
         if split not in self.split_names() or self._entry(split) != entry:
             storage.write_json(self._folder / f"{split}.json", entry)

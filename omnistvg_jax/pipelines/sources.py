@@ -10,6 +10,7 @@ import jax
 from ml_collections import ConfigDict
 
 from omnistvg_jax import datasets, errors
+from omnistvg_jax.checks.tubes import NOTHING_FOUND
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines.builder import SplitBuilder, prepared_dir
 from omnistvg_jax.splits import Split
@@ -82,6 +83,13 @@ def open_split(data: ConfigDict, name: str) -> Split:
             len(split.keys),
             "".join(listed),
         )
+        unusable = sum(reason != NOTHING_FOUND for reason in split.skipped.values())
+        if unusable > data.max_skipped * len(split.keys):
+            raise UserError(
+                f"{unusable} of the {len(split.keys)} records in {split.source} are unusable, more "
+                f"than the share data.max_skipped={data.max_skipped}. `omnistvg check` lists what "
+                "to correct."
+            )
     return split
 
 
@@ -92,12 +100,12 @@ def open_training(data: ConfigDict) -> dict[str, Split]:
         own = {"val": open_split(data, "val")} if "val" in split_names(data) else {}
         return {"train": whole, **own}
     # By name, so that the choice depends on neither the seed nor the file's order.
-    names = {s["row"]: digest(s.get("video", s["key"])) for s in whole.summaries}
+    names = {summary["video"] for summary in whole.summaries}
     count = max(round(data.val_fraction * len(names)), 1)
     if count == len(names):
         raise UserError(f"data.val_fraction={data.val_fraction} leaves no video to train on.")
-    held = set(sorted(names, key=names.__getitem__)[:count])
-    val, train = ([s for s in whole.summaries if (s["row"] in held) == v] for v in (True, False))
+    held = set(sorted(names, key=digest)[:count])
+    val, train = ([s for s in whole.summaries if (s["video"] in held) == v] for v in (True, False))
     return {
         "train": dataclasses.replace(whole, summaries=train),
         "val": dataclasses.replace(whole, name="val", summaries=val, skipped={}),

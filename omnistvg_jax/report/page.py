@@ -37,7 +37,12 @@ def write(
     by_video = scores["strict"]["videos"]
 
     def case(key: str) -> dict[str, Any]:
-        shown = _case(videos / key, annotations[key], predictions[key], position_base)
+        shown = _case(
+            videos / (annotations[key].video or key),
+            annotations[key],
+            predictions[key],
+            position_base,
+        )
         return {"key": key, "scores": by_video[key], **shown}
 
     document.write(
@@ -46,7 +51,7 @@ def write(
         history,
         notes=notes,
         scores=scores,
-        groups=metrics.GROUPS,
+        groups=metrics.group_names(scores["strict"]),
         metrics=metrics.METRICS,
         sections=document.sections({key: by_video[key]["vIoU"] for key in predictions}, case),
     )
@@ -58,7 +63,7 @@ def _case(path: pathlib.Path, truth: Grounding, guess: Grounding, base: int) -> 
     size = [2 * max(round(side * scale / 2), 1) for side in (truth.height, truth.width)]
     choose = functools.partial(sampling.choose_frames, rate=_MOST_FPS, most=_MOST_FRAMES)
     try:
-        sampled = video.read_frames(path, choose, size)
+        sampled = video.read_frames(path, choose, size, truth.segment)
     except UserError as error:
         return {"error": str(error)}
     clip_fps = len(sampled.frames) / sampled.num_frames * sampled.fps

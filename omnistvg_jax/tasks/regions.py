@@ -12,6 +12,7 @@ from omnistvg_jax.validation import between, one_of
 RULES = {
     "model.regions.count": between(1, 1000),
     "model.regions.anchors": one_of("kmeans", "grid", "random"),
+    "model.regions.content": one_of("zero", "anchor"),
     "loss.regions.iou_loss": one_of("l2", "l1", "huber"),
     "loss.regions.iou_queries": one_of("matched", "all"),
     "inference.scoring": one_of("product", "sum", "confidence"),

@@ -34,6 +34,7 @@ _FREE_FIELDS = (
     "model.fused_attention",
     "inference.*",
     "data.prepared_dir",
+    "data.max_skipped",
 )
 
 

@@ -8,7 +8,7 @@ from omnistvg_jax.layers.attention import BlockSpec
 from omnistvg_jax.models.regions import RegionDecoder
 from omnistvg_jax.models.rgtr import encoder
 from omnistvg_jax.ops import boxes
-from omnistvg_jax.ops.vectors import masked_mean
+from omnistvg_jax.ops.vectors import likeness, masked_mean
 from omnistvg_jax.structs import MomentInputs, MomentOutputs, SpanOutputs
 
 WORD_STATISTICS = "word_statistics"
@@ -27,6 +27,7 @@ class Rgtr(nn.Module):
     cross_layers: int
     encoder_layers: int
     standardize: bool
+    span_evidence: bool
     remat: bool
 
     @nn.compact
@@ -41,9 +42,11 @@ class Rgtr(nn.Module):
         )
         fused = align(clips, clip_mask, words, word_mask, saliency, train=train)
         regions = self.regions(fused, clip_mask, train=train)
+        if self.span_evidence:
+            regions = self._weigh(regions, likeness(clips, words, word_mask), clip_mask)
         moment = self._read_best_span(clips.astype(jnp.float32), clip_mask, regions)
-        likeness = jnp.einsum("btd,bd->bt", clips, moment)
-        return MomentOutputs(regions, saliency(fused) * (1 + likeness), clips, words)
+        alike = jnp.einsum("btd,bd->bt", clips, moment)
+        return MomentOutputs(regions, saliency(fused) * (1 + alike), clips, words)
 
     @nn.nowrap
     def _features(self, inputs: MomentInputs) -> tuple[jax.Array, jax.Array]:
@@ -62,6 +65,19 @@ class Rgtr(nn.Module):
         edges = jnp.arange(mask.shape[1])[:, None] + jnp.arange(2)
         edges /= jnp.maximum(mask.sum(1), 1)[:, None, None]
         return jnp.concatenate([clips, edges], axis=-1), words
+
+    @nn.nowrap
+    def _weigh(self, found: SpanOutputs, relevance: jax.Array, mask: jax.Array) -> SpanOutputs:
+        """Adds to each span's scores how much more like the sentence its clips are than the rest."""
+        length = jnp.maximum(mask.sum(1), 1)[:, None, None, None]
+        ends = boxes.to_xyxy(jax.lax.stop_gradient(found.spans)) * length
+        reached = (ends[..., None] - jnp.arange(mask.shape[1])).clip(0, 1)
+        covered = (reached[..., 1, :] - reached[..., 0, :]) * mask[:, None, None]
+        contrast = relevance - masked_mean(relevance[..., None], mask)
+        evidence = jnp.einsum("bkqt,bt->bkq", covered, contrast) / (covered.sum(-1) + 1)
+        gains = self.param("evidence_gains", nn.initializers.constant(5.0), (2,))
+        iou_logits = None if found.iou_logits is None else found.iou_logits + gains[1] * evidence
+        return SpanOutputs(found.spans, found.logits + gains[0] * evidence, iou_logits)
 
     @nn.nowrap
     def _read_best_span(self, clips: jax.Array, mask: jax.Array, found: SpanOutputs) -> jax.Array:

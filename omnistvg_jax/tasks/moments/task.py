@@ -29,6 +29,7 @@ from omnistvg_jax.tasks.base import Assets, Evaluation, Forward
 from omnistvg_jax.tasks.moments import decoding, examples, rules
 
 _SAMPLED_SENTENCES = 1000
+_UNREADABLE = queries.Query("", "", "", 1.0, np.zeros((1, 2)))  # It scores zero.
 
 
 def _build(model: ConfigDict) -> Rgtr:
@@ -43,6 +44,7 @@ def _build(model: ConfigDict) -> Rgtr:
         cross_layers=model.cross_layers,
         encoder_layers=model.encoder_layers,
         standardize=model.standardize,
+        span_evidence=model.span_evidence,
         remat=model.remat,
     )
 
@@ -165,8 +167,10 @@ class MomentTask:
     def score(
         self, split: Split, predictions: dict[str, Any], *, as_published: bool = False
     ) -> Evaluation:
-        everything, counted = queries.read_queries(split.annotation_path), set(split.keys)
+        everything, counted = queries.read_records(split.annotation_path)[0], set(split.keys)
         truths = {key: query for key, query in everything.items() if key in counted}
+        if any(len(query.windows) for query in truths.values()):
+            truths |= dict.fromkeys(counted - truths.keys(), _UNREADABLE)
         predictions = {key: predictions[key] for key in truths if key in predictions}
         scores = metrics.score(truths, predictions)
         headline = {short: scores.get(name, 0.0) for short, name in metrics.HEADLINE.items()}

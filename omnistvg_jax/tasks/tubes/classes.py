@@ -1,16 +1,11 @@
 """What the class head names: a word's position in the sentence, or a category (Table 6)."""
 
 import collections
-import logging
 import string
 from collections.abc import Sequence
 
-from ml_collections import ConfigDict
-
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.splits import Summary
-
-_log = logging.getLogger(__name__)
 
 
 def bare_words(caption: str) -> list[str]:
@@ -54,28 +49,6 @@ class Categories:
 
 
 Classes = Positions | Categories
-
-
-def check_positions(summaries: Sequence[Summary], config: ConfigDict) -> None:
-    base, most = config.data.position_base, config.model.max_words
-    beyond = []
-    for summary in summaries:
-        for position in summary["positions"]:
-            if not 0 <= position - base < most:
-                raise UserError(
-                    f"Video {summary['key']!r} has position_id {position}, but with "
-                    f"data.position_base={base} and model.max_words={most} it must be from "
-                    f"{base} to {base + most - 1}."
-                )
-            if position - base >= len(summary["caption"].split()):
-                beyond.append(summary["key"])
-    if beyond:
-        _log.warning(
-            "%d objects, the first in %r, have a position_id past the end of their caption. If "
-            "your words count from 1, pass --config.data.position_base=1.",
-            len(beyond),
-            beyond[0],
-        )
 
 
 def fit_categories(summaries: Sequence[Summary], base: int) -> dict[str, list[str]]:

@@ -63,20 +63,22 @@ class Examples:
         tokens: int,
     ) -> Batch:
         queries, settings = self._config.model.num_queries, self._config.augment
+        labels = record.get("sentence", record)
         # With more objects than queries, those seen for longest are kept.
-        kept = np.argsort(-record["box_mask"].sum(0), kind="stable")[:queries]
-        boxes, box_mask = record["boxes_cxcywh"][window, kept], record["box_mask"][window, kept]
+        kept = np.argsort(-labels["box_mask"].sum(0), kind="stable")[:queries]
+        boxes, box_mask = labels["boxes_cxcywh"][window, kept], labels["box_mask"][window, kept]
         view = augment.draw_view(
             boxes[box_mask], rng, min_crop=settings.min_crop, flip=settings.flip
         )
-        clip = Clip.from_record(record).select(window)
+        clip = dataclasses.replace(Clip.from_record(record), caption=labels["caption"].decode())
+        clip = clip.select(window)
         if view[0] > view[2]:
             clip = dataclasses.replace(clip, caption=augment.mirror_sentence(clip.caption))
         targets = TubeTargets(
             boxes_cxcywh=pad(augment.boxes_in_view(boxes, view), frames, queries),
             box_mask=pad(box_mask, frames, queries),
             classes=pad(np.array(classes, np.int32)[kept], queries),
-            span=record["span"] - np.int32(window.start),
+            span=labels["span"] - np.int32(window.start),
         )
         return Batch(self.inputs(clip, frames, tokens).replace(view=view), targets)
 

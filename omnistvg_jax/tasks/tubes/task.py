@@ -1,5 +1,6 @@
 """OmniTube behind the `Task` protocol."""
 
+import dataclasses
 import logging
 import pathlib
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,7 @@ from omnistvg_jax.tasks.tubes import building, classes, decoding, predicting, pu
 from omnistvg_jax.tasks.tubes.examples import Examples
 
 _log = logging.getLogger(__name__)
+_UNREADABLE = annotations.Grounding("", 1, 1, None, None, 0, 0, ())  # It scores zero.
 
 
 class TubeTask:
@@ -77,7 +79,6 @@ class TubeTask:
                 f"{model.text.vocabulary}. Pass --config.model.text.vocabulary={needed}."
             )
         examples.token_length(summaries)
-        classes.check_positions(summaries, config)
         if crowded := [s["key"] for s in summaries if len(s["positions"]) > model.num_queries]:
             _log.warning(
                 "%d videos, the first %r, have more objects than model.num_queries=%d. Training "
@@ -175,12 +176,18 @@ class TubeTask:
     def score(
         self, split: Split, predictions: dict[str, Any], *, as_published: bool = False
     ) -> Evaluation:
-        everything = annotations.read_groundings(split.annotation_path)
-        truths = {key: everything[key] for key in split.keys}
+        everything = annotations.read_groundings(
+            split.annotation_path.parent / annotations.PREPARED
+        )
+        truths = {key: everything.get(key, _UNREADABLE) for key in split.keys}
         if as_published:
             truths = {k: t for k, t in truths.items() if k in predictions and t.num_frames}
         scores = {name: metrics.score(truths, predictions, name) for name in metrics.PROTOCOLS}
-        predictions = {key: predictions[key] for key in truths if key in predictions}
+        predictions = {
+            key: dataclasses.replace(predictions[key], video=truth.video, segment=truth.segment)
+            for key, truth in truths.items()
+            if key in predictions
+        }
         table = metrics.format_table(scores)
         return Evaluation(truths, predictions, scores, scores["strict"]["all"], table)
 
@@ -198,7 +205,7 @@ class TubeTask:
             annotations=evaluation.annotations,
             predictions=evaluation.predictions,
             scores=evaluation.scores,
-            videos=split.source.parents[1] / "videos",
+            videos=split.source.parent / split.about["videos"],
             position_base=self._config.data.position_base,
             notes=notes,
             history=history,

@@ -1,0 +1,56 @@
+"""The TFDS builder for the first version of HC-STVG (docs/benchmarks.md)."""
+
+import pathlib
+from typing import Any
+
+from ml_collections import ConfigDict
+from omnistvg_jax.datasets.bostvg import Bostvg
+
+from omnistvg_jax import annotations
+from omnistvg_jax.annotations import Grounding, Records, Tube
+from omnistvg_jax.fields import field, table, whole
+
+
+class Hcstvg1(Bostvg):
+    HOW_TO_GET_IT = (
+        "Get the annotations and videos from https://github.com/tzhhhh123/HC-STVG, unpack the "
+        "videos into video/ beside the annotations, and pass --config.data.source=FOLDER."
+    )
+    VIDEOS = "video"
+
+    @classmethod
+    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+        return {split: (f"{split}.json",) for split in ("train", "test")}
+
+    @classmethod
+    def read(cls, path: pathlib.Path) -> Records:
+        # The videos come in numbered parts, and their endings differ from the keys'.
+        folder = path.parent / cls.VIDEOS
+        files = [*sorted(folder.glob("*/*.*")), *sorted(folder.glob("*.*"))]
+        names = {file.stem: file.relative_to(folder).as_posix() for file in files}
+
+        def parse(key: str, record: Any, _: Records) -> Grounding:
+            return _convert(record, names.get(pathlib.PurePath(key).stem, key))
+
+        return annotations.read_records(path, parse)
+
+
+def _convert(record: Any, video: str) -> Grounding:
+    boxes = table(field(record, "bbox", list), 4, "every box must be x, y, width, height.")
+    boxes[:, 2:] += boxes[:, :2]
+    if "img_size" in record:  # The second version.
+        height, width, *_ = [*field(record, "img_size", list), None, None]
+    else:
+        height, width = field(record, "height"), field(record, "width")
+    start = max(whole(field(record, "st_frame"), "st_frame") - 1, 0)
+    return Grounding(
+        caption=field(record, "English" if "English" in record else "caption", str),
+        width=whole(width, "width", 1),
+        height=whole(height, "height", 1),
+        fps=None,
+        num_frames=whole(field(record, "img_num"), "img_num"),
+        start=start,
+        end=start + len(boxes),
+        tubes=(Tube(0, start, boxes),),
+        video=video,
+    )

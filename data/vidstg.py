@@ -1,0 +1,113 @@
+"""The TFDS builder for VidSTG, whose videos and boxes are VidOR's (docs/benchmarks.md)."""
+
+import collections
+import functools
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+from omnistvg_jax.datasets.bostvg import Bostvg
+
+from omnistvg_jax import storage
+from omnistvg_jax.annotations import Grounding, Records, Tube
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.fields import field, number, table, whole, within
+from omnistvg_jax.ops import linking
+
+_KINDS = {"captions": "declarative", "questions": "interrogative"}
+# A video's path, and each object's frames and boxes.
+_Trajectories = tuple[str, dict[int, np.ndarray]]
+
+
+class Vidstg(Bostvg):
+    """A record is one sentence about one segment, and its frames count from the segment's first."""
+
+    HOW_TO_GET_IT = (
+        "Put annotations/ of https://github.com/Guaranteer/VidSTG-Dataset in one folder with "
+        "VidOR's video/, training/ and validation/, and pass --config.data.source=FOLDER."
+    )
+    VIDEOS = "../video"
+
+    @classmethod
+    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+        return {s: (f"annotations/{s}_annotations.json",) for s in ("train", "val", "test")}
+
+    def fingerprint(self) -> object:
+        """Looks at the files' stamps only, as reading all of VidOR takes minutes."""
+        root = self.annotation_path.parents[1]
+        paths = [*_vidor_files(root).values(), *sorted((root / "video").glob("*/*"))]
+        stamps = [(status.st_size, status.st_mtime_ns) for status in map(pathlib.Path.stat, paths)]
+        return [stamps, [self.settings[name] for name in self.SETTINGS]]
+
+    @classmethod
+    def read(cls, path: pathlib.Path) -> Records:
+        items, files = storage.read_json(path), _vidor_files(path.parents[1])
+        if not isinstance(items, list):
+            raise UserError(f"{path} must hold a list of VidSTG's annotations.")
+        if not files:
+            raise UserError(f"{path.parents[1]} has none of VidOR's boxes. {cls.HOW_TO_GET_IT}")
+
+        @functools.lru_cache(4)
+        def trajectories(vid: str) -> _Trajectories:
+            if vid not in files:
+                raise UserError(f"VidOR's {vid}.json is in neither training/ nor validation/.")
+            with within(str(files[vid])):
+                return _read_vidor(files[vid])
+
+        records = Records()
+        for index, item in enumerate(items):
+            with within(f"{path}, annotation {index}"):
+                vid, lists = field(item, "vid"), {name: field(item, name, list) for name in _KINDS}
+            for name, kind in _KINDS.items():
+                for count, sentence in enumerate(lists[name]):
+                    with records.collecting(key := f"{vid}/{index}/{kind}{count}"):
+                        records.groundings[key] = _convert(item, sentence, kind, trajectories)
+        return records
+
+
+def _vidor_files(root: pathlib.Path) -> dict[str, pathlib.Path]:
+    folders = root / "training", root / "validation"
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("*/*.json"))}
+
+
+def _read_vidor(path: pathlib.Path) -> _Trajectories:
+    video, rows = storage.read_json(path), collections.defaultdict(list)
+    for frame, boxes in enumerate(field(video, "trajectories", list)):
+        for box in boxes:
+            corners = (field(field(box, "bbox"), name) for name in ("xmin", "ymin", "xmax", "ymax"))
+            rows[whole(field(box, "tid"), "tid")].append([frame, *corners])
+    tracks = {tid: table(own, 5, "every box must be four numbers.") for tid, own in rows.items()}
+    return field(video, "video_path", str), tracks
+
+
+def _convert(
+    item: Any, sentence: Any, kind: str, trajectories: Callable[[str], _Trajectories]
+) -> Grounding:
+    # The segment includes its end_fid and the event does not, as the published files show.
+    (first, last), (start, end) = (
+        [whole(field(field(item, name), side), side) for side in ("begin_fid", "end_fid")]
+        for name in ("used_segment", "temporal_gt")
+    )
+    if not first <= start <= last:
+        raise UserError(f"the event starts at {start}, outside its segment {first} to {last}.")
+    video, tracks = trajectories(str(item["vid"]))
+    track = tracks.get(target := whole(field(sentence, "target_id"), "target_id"), np.zeros((0, 5)))
+    track = track[(start <= track[:, 0]) & (track[:, 0] < end)]
+    if not len(track):
+        raise UserError(f"VidOR has no box of the object {target} during the event.")
+    seen = int(track[0, 0]), int(track[-1, 0]) + 1
+    return Grounding(
+        caption=field(sentence, "description", str),
+        width=whole(field(item, "width"), "width", 1),
+        height=whole(field(item, "height"), "height", 1),
+        fps=number(field(item, "fps"), "fps"),
+        num_frames=last + 1 - first,
+        start=start - first,
+        end=end - first,
+        tubes=(Tube(0, seen[0] - first, linking.interpolate(track[:, 0], track[:, 1:], *seen)),),
+        video=video,
+        segment=(first, last + 1),
+        sentence_type=kind,
+    )

@@ -1,0 +1,175 @@
+"""What can be wrong with a record of tubes. One fault gives one problem."""
+
+import collections
+import concurrent.futures
+import math
+import os
+import pathlib
+from collections.abc import Iterator
+
+import numpy as np
+import tqdm
+from ml_collections import ConfigDict
+
+from omnistvg_jax.annotations import Grounding, Records
+from omnistvg_jax.checks.findings import Inspection, Problem, errors, spread
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.media.video import Facts, Video
+
+NOTHING_FOUND = "The record has no span and no object, so there is nothing to learn."
+_SLACK_FRAMES = 2
+_SLACK_SHARE = 0.05  # Of the frame's side, by which a box may stick out.
+
+
+def problems(truth: Grounding, video: Facts | None, position_base: int) -> list[Problem]:
+    """Without the facts of the video, the annotation is compared only with itself."""
+    if truth.end <= truth.start and not truth.tubes:
+        return [Problem(NOTHING_FOUND, "nothing was found")]
+    return [
+        *_against_video(truth, video),
+        *_span(truth, video),
+        *_words(truth, position_base),
+        *_boxes(truth, video),
+    ]
+
+
+def _same_shape(truth: Grounding, video: Facts) -> bool:
+    return math.isclose(truth.width / truth.height, video.size[0] / video.size[1], rel_tol=0.01)
+
+
+def _against_video(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
+    if video is None:
+        return
+    if (truth.width, truth.height) not in (video.size, video.stored_size):
+        sizes = f"{truth.width} x {truth.height}", "{} x {}".format(*video.size)
+        message = "The annotation says {}, but the video is {}.".format(*sizes)
+        if _same_shape(truth, video):
+            yield Problem(f"{message} The boxes are scaled to it.", "the video was resized")
+        else:
+            yield Problem(f"{message} Correct 'width', 'height' and the boxes, or the video.")
+    if truth.num_frames not in (None, video.num_frames):
+        message = f"'img_num' is {truth.num_frames}, but the video has {video.num_frames} frames."
+        if abs((truth.num_frames or 0) - video.num_frames) <= _SLACK_FRAMES:
+            yield Problem(f"{message} Its own count is used.", "the frame count was slightly off")
+        else:
+            yield Problem(f"{message} Use the video that was labelled, or correct the numbers.")
+
+
+def _span(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
+    if truth.end <= truth.start:
+        yield Problem(
+            f"'st_frame' {truth.start + 1} is after 'end_frame' {truth.end}; exchange them."
+        )
+        return
+    # Where the two counts differ, that is the fault, and it has been reported.
+    count = max(truth.num_frames or 0, video.num_frames if video else 0)
+    end = max([truth.end, *(tube.end for tube in truth.tubes)])
+    if count and end > count:
+        message = f"The span or an object ends at frame {end}, but the video has {count} frames."
+        if end - count <= _SLACK_FRAMES and truth.start < count:
+            yield Problem(f"{message} It is cut there.", "an end was just past the last frame")
+        else:
+            yield Problem(f"{message} Correct 'end_frame' or 'temp'.")
+    elif truth.tubes and not any(t.start < truth.end and truth.start < t.end for t in truth.tubes):
+        yield Problem("No object has a box inside the span. Correct 'st_frame' and 'end_frame'.")
+
+
+def _words(truth: Grounding, base: int) -> Iterator[Problem]:
+    if not (count := len(truth.caption.split())):
+        yield Problem("The caption is empty; write one.")
+    elif wrong := [t.position_id for t in truth.tubes if not 0 <= t.position_id - base < count]:
+        yield Problem(
+            f"'position_id' {wrong[0]} is beyond the caption, whose words are {base} to "
+            f"{base + count - 1}. Correct it or, if your words count from {1 - base}, pass "
+            f"--config.data.position_base={1 - base}."
+        )
+
+
+def _boxes(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
+    size = np.array([truth.width, truth.height])
+    if video and not _same_shape(truth, video):
+        size = np.maximum(size, video.size)  # It is the size that is wrong.
+    faults: dict[str, list[str]] = collections.defaultdict(list)
+    for index, tube in enumerate(truth.tubes):
+        if fault := _box_fault(tube.boxes_xyxy, size):
+            faults[fault[0]].append(f"{index} (frame {tube.start + fault[1]})")
+    if "xywh" in faults:  # It also makes boxes look inverted.
+        faults["xywh"] += faults.pop("inverted", [])
+    messages = {
+        "normalised": "look normalised, as none exceeds 1. Multiply them by the width and height.",
+        "xywh": "look like x, y, width, height. Write x1, y1, x2, y2.",
+        "inverted": "are inverted. Write x1, y1, x2, y2 with x1 <= x2 and y1 <= y2.",
+        "outside": f"lie outside the frame of {truth.width} x {truth.height}. Move them inside.",
+        "edge": "stick out of the frame a little. They are cut to it.",
+    }
+    for kind, objects in faults.items():
+        mended = "a box stuck out of the frame" if kind == "edge" else ""
+        yield Problem(f"Boxes of object {', '.join(objects[:5])} {messages[kind]}", mended)
+
+
+def _box_fault(xyxy: np.ndarray, size: np.ndarray) -> tuple[str, int] | None:
+    """Returns the kind of fault, and the first row that has it."""
+    low, high = xyxy[:, :2], xyxy[:, 2:]
+    if xyxy.any() and xyxy.max() <= 1.001 and size.min() > 2:
+        return "normalised", 0
+    if (inverted := (high < low).any(1)).any():
+        as_sizes = (high >= 0).all() and (low + high <= size * (1 + _SLACK_SHARE)).all()
+        return "xywh" if as_sizes and inverted.sum() > 1 else "inverted", int(inverted.argmax())
+    beyond = (np.maximum(-low, high - size) / size).max(1)
+    for kind, slack in (("outside", _SLACK_SHARE), ("edge", 1 / size.min())):
+        if (beyond > slack).any():
+            return kind, int((beyond > slack).argmax())
+    return None
+
+
+def _for_the_model(truth: Grounding, model: ConfigDict) -> Iterator[Problem]:
+    if len(truth.tubes) > model.num_queries:
+        yield Problem(
+            f"There are too many objects, {len(truth.tubes)}, for model.num_queries="
+            f"{model.num_queries}. Raise it, or training uses those seen for longest.",
+            "too many objects",
+        )
+    if (words := len(truth.caption.split())) > model.max_words:
+        yield Problem(f"The caption has {words} words. Shorten it, or raise model.max_words.")
+
+
+def inspect(records: Records, folder: pathlib.Path, config: ConfigDict, decode: bool) -> Inspection:
+    truths, base, found = records.groundings, config.data.position_base, Inspection(folder=folder)
+    found.videos = {key: truth.video or key for key, truth in truths.items()}
+    names = list(dict.fromkeys(found.videos.values()))
+
+    def read(name: str) -> Facts | Problem | None:
+        try:
+            if decode or not (folder / name).exists():
+                return Video(folder / name).facts()
+        except UserError as error:
+            return Problem(f"{error} Put the video there again, or remove the record.")
+        return None
+
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        shown = tqdm.tqdm(pool.map(read, names), "Checking", len(names), False, disable=None)
+        videos = dict(zip(names, shown, strict=True))
+    for key, faults in records.faults.items():
+        found.add(key, list(map(Problem, faults)))
+    for key, truth in truths.items():
+        video = videos[found.videos[key]]
+        own = [video] if isinstance(video, Problem) else []
+        facts = video.of_segment(truth.segment) if isinstance(video, Facts) else None
+        own += [*problems(truth, facts, base), *_for_the_model(truth, config.model)]
+        found.add(key, own)
+        if not errors(own) and truth.tubes:
+            found.usable[key] = truth
+    words = collections.Counter(
+        truth.caption.split()[tube.position_id - base].strip(",.;:!?").lower()
+        for truth in found.usable.values()
+        for tube in truth.tubes
+    )
+    found.statistics = {
+        "records": len(truths.keys() | records.faults.keys()),
+        "boxes": sum(len(tube.boxes_xyxy) for truth in truths.values() for tube in truth.tubes),
+        "objects in a record": spread([len(truth.tubes) for truth in truths.values()]),
+        "frames in a span": spread([truth.end - truth.start for truth in truths.values()]),
+        "words in a caption": spread([len(truth.caption.split()) for truth in truths.values()]),
+        "words at position_id": ", ".join(f"{word} ({n})" for word, n in words.most_common(12)),
+    }
+    return found
