@@ -6,7 +6,7 @@ demo: .venv/.base
 	.venv/bin/python train.py --config=configs/omnitube.py:demo
 
 test: .venv/.test
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/.test
 	.venv/bin/ruff check .

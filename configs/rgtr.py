@@ -140,15 +140,17 @@ def tacos() -> ConfigDict:
 
 def custom() -> ConfigDict:
     config = charades()
-    config.data.update(builder="moments", source="moments", max_frames=1024, buckets=3)
+    config.data.update(builder="moments", source="moments", max_frames=1024, buckets=2)
     config.data.update(video_features=("clip_features",), video_widths=(512,))
     config.data.update(sentence_encoder="FacebookAI/roberta-base", sentence_width=768)
     config.data.sentence_features = "sentence_features"
     config.model.update(standardize=True, width=64, heads=4, feedforward=128)
-    config.model.update(cross_layers=1, encoder_layers=1)
-    config.model.regions.layers = 2
-    config.optimizer.update(learning_rate=1e-3, linear_parts=("*",), warmup=0.05, clip_norm=1.0)
-    config.optimizer.update(weight_decay=0.05, ema_decay=0.99)
+    config.model.update(cross_layers=1, encoder_layers=1, span_evidence=True)
+    config.model.regions.update(layers=1, count=20, content="anchor")
+    config.loss.regions.update(iou_queries="all", iou_weight=20.0)
+    config.loss.saliency_weight = 0.2
+    config.optimizer.update(learning_rate=2e-3, linear_parts=("*",), warmup=0.05, clip_norm=1.0)
+    config.optimizer.update(weight_decay=0.2, ema_decay=0.99)
     config.train.update(epochs=20, eval_every=200, best_by="mIoU", then_evaluate=True)
     config.inference.update(use_ema=True, round_to_clips=False)
     return config

@@ -1,7 +1,9 @@
 """Tests run on two simulated CPU devices, contact no service and share one tiny trained run."""
 
+import importlib.metadata
 import os
 import pathlib
+import shutil
 
 os.environ.update(
     JAX_PLATFORMS="cpu",
@@ -9,15 +11,22 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     NO_GCE_CHECK="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    GRADIO_ANALYTICS_ENABLED="False",
+    # Compiling takes most of the time, as the models are tiny.
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
     TOKENIZERS_PARALLELISM="false",
 )
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would be fatal.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 import hypothesis
 import jax
 import pytest
+from playwright import sync_api
 
 from omnistvg_jax import cli, settings
-from tests import helpers
+from tests import helpers, tiny_models
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50
@@ -25,10 +34,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def common_folder(tmp_path_factory):
+    """A temporary folder that all the workers of this test run share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = str(tmp_path_factory.mktemp("compiled"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = str(
+        common_folder(tmp_path_factory) / "compiled"
+    )
     jax.config.update("jax_compilation_cache_dir", compiled)
 
 
@@ -59,3 +76,40 @@ def run(tmp_path_factory, shapes):
     workdir = tmp_path_factory.mktemp("run")
     assert cli.main(helpers.train_command(shapes, workdir)) == 0
     return workdir
+
+
+@pytest.fixture(scope="session")
+def moments_run(tmp_path_factory):
+    """The workdir of a short run of RGTR on generated features, which has been evaluated."""
+    workdir = tmp_path_factory.mktemp("moments")
+    assert cli.main(helpers.moments_command(workdir)) == 0
+    return workdir
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    """A folder with a tiny CLIP of random weights, as transformers saves one."""
+    return tiny_models.save_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture(scope="session")
+def owlvit():
+    """The name of the real detector."""
+    return helpers.downloaded("google/owlvit-base-patch32")
+
+
+@pytest.fixture
+def browser():
+    """A browser page. Afterwards it checks that no script failed and no other host was asked."""
+    names = "chromium", "chromium-browser", "google-chrome"
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None:
+        pytest.skip("needs Chromium or Chrome on the PATH")
+    with sync_api.sync_playwright() as playwright:
+        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        page = playwright.chromium.launch(executable_path=program, args=flags).new_page()
+        faults, local = [], ("file:", "data:", "blob:", "http://127.0.0.1:")
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda r: r.url.startswith(local) or faults.append(r.url))
+        yield page
+    assert faults == []

@@ -7,10 +7,13 @@ import time
 
 import jax
 import numpy as np
+import pytest
 from flax import traverse_util
 
 from omnistvg_jax import settings
+from omnistvg_jax.errors import UserError
 from omnistvg_jax.training import logs
+from omnistvg_jax.weights import files
 
 TINY = {
     "model.width": "16",
@@ -43,6 +46,33 @@ def train_command(source, workdir, **fields):
     return ["train", "--config=omnitube:demo", f"--workdir={workdir}", *flags(**fields)]
 
 
+def moments_command(workdir, **fields):
+    sizes = {"data.generated_videos": 200, "train.steps": 300, "train.log_every": 1}
+    return ["train", "--config=rgtr:demo", f"--workdir={workdir}", *flags(**sizes | fields)]
+
+
+def downloaded(name):
+    try:
+        files.locate(name)
+    except UserError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    return name
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
 def spawn(command, devices=2):
     """Starts `omnistvg` in a process of its own, with that many simulated devices."""
     return subprocess.Popen(
@@ -56,8 +86,7 @@ def spawn(command, devices=2):
 
 def spawn_hosts(command, devices=1):
     """Starts two hosts that meet on a free port of the loopback interface."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        common = f"--coordinator=127.0.0.1:{server.getsockname()[1]}", "--num_processes=2"
+    common = f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2"
     return [spawn([*command, *common, f"--process_id={host}"], devices) for host in range(2)]
 
 

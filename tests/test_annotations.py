@@ -1,9 +1,12 @@
 import json
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 
 from omnistvg_jax import annotations
 from omnistvg_jax.errors import UserError
+from tests import strategies
 from tests.helpers import record
 
 
@@ -42,7 +45,7 @@ def test_a_file_as_windows_tools_save_it(read):
     ("content", "message"),
     [
         (b"{", "not valid JSON"),
-        (b'{"v": 1, "v": 2}', "'v' appears 2 times"),
+        (b'{"v": 1, "v": 2}', "'v': The key is a duplicate"),
         ('{"é": 1}'.encode("latin-1"), "not UTF-8"),
         ([record()], "one JSON object"),
         ({"v": {}}, "video 'v': 'caption' is missing"),
@@ -57,3 +60,22 @@ def test_a_file_as_windows_tools_save_it(read):
 def test_faults_are_named(read, content, message):
     with pytest.raises(UserError, match=message):
         read(content)
+
+
+@hypothesis.given(strategies.groundings(), st.booleans())
+def test_any_record_survives_writing_and_reading(tmp_path_factory, grounding, windows):
+    annotations.write_groundings(path := tmp_path_factory.mktemp("a") / "a.json", {"é": grounding})
+    if windows:
+        text = json.dumps(json.loads(path.read_text(), parse_int=float), indent=1)
+        path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    again = annotations.read_groundings(path)["é"]
+    assert annotations.to_record(again) == annotations.to_record(grounding)
+
+
+@hypothesis.given(st.sampled_from([*record(), "segment", "video"]), strategies.json_values)
+def test_any_value_in_any_field_is_read_or_spoils_only_its_record(tmp_path_factory, name, value):
+    path = tmp_path_factory.mktemp("a") / "a.json"
+    path.write_text(json.dumps({"odd": record() | {name: value}, "good": record()}))
+    records = annotations.read_records(path)
+    assert "good" in records.groundings
+    assert ("odd" in records.groundings) != ("odd" in records.faults)

@@ -1,6 +1,7 @@
 """Attention, and the post-norm residual blocks that every transformer here is made of."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 MASKED_LOGIT = -1e9
 _MOST_GROUPS = 16
 _FEWEST_FUSED_QUERIES = 128
+_MOST_LOGITS = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Attention(nn.Module):
             and not (train and spec.dropout)
         ):
             mixed = _fused_attention(*split, mask, bias, groups)
+        elif groups is not None and not (train and spec.dropout):
+            mixed = _window_attention(*split, mask, bias, groups)
         else:
             dropout = nn.Dropout(spec.dropout, deterministic=not train)
             mixed = _plain_attention(*split, mask, bias, groups, dropout)
@@ -110,6 +114,32 @@ def _plain_attention(
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
     mixed = dropout(weights.astype(value.dtype)) @ value / weights.sum(-1, keepdims=True)
     return mixed.astype(value.dtype).swapaxes(-2, -3)
+
+
+def _window_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None,
+    bias: jax.Array | None,
+    groups: jax.Array,
+) -> jax.Array:
+    """Takes a long video's windows, the second axis, in turns: their logits would fill a TPU."""
+    windows, logits = query.shape[1], math.prod(query.shape[1:-1]) * key.shape[-3]
+    if logits <= _MOST_LOGITS or mask is not None:
+        return _plain_attention(query, key, value, mask, bias, groups, lambda x: x)
+    turns = next(
+        n for n in range(min(-(-logits // _MOST_LOGITS), windows), windows + 1) if windows % n == 0
+    )
+
+    def attend(parts: list[jax.Array]) -> jax.Array:
+        return _plain_attention(parts[0], parts[1], parts[2], None, bias, parts[3], lambda x: x)
+
+    parts = [
+        x.reshape(len(x), turns, -1, *x.shape[2:]).swapaxes(0, 1)
+        for x in (query, key, value, groups)
+    ]
+    return jax.lax.map(jax.checkpoint(attend), parts).swapaxes(0, 1).reshape(query.shape)
 
 
 def _fused_attention(

@@ -52,3 +52,13 @@ def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
         program = traced.lower(lowering_platforms=("cuda",)).as_text()
         assert program.count("@CustomSPMDPartitioning") == kernels
         assert "xbf16>" in program
+
+
+def test_windows_taken_in_turns_give_the_same_result(monkeypatch):
+    x = np.random.default_rng(0).normal(size=(2, 6, 5, 8)).astype(np.float32)
+    groups, layer = (x[..., 0] > 0).astype(int), Attention(BlockSpec(8, 2, 0))
+    whole, params = layer.init_with_output(jax.random.key(0), x, x, x, groups=groups)
+    monkeypatch.setattr("omnistvg_jax.layers.attention._MOST_LOGITS", 120)
+    traced = jax.jit(layer.apply).trace(params, x, x, x, groups=groups)
+    assert "length=3" in str(traced.jaxpr)
+    np.testing.assert_allclose(layer.apply(params, x, x, x, groups=groups), whole, atol=1e-5)

@@ -1,9 +1,13 @@
+import dataclasses
 import json
 
+import hypothesis
 import pytest
 from flax import traverse_util
 
 from omnistvg_jax import cli
+from omnistvg_jax.metrics import tubes as tube_metrics
+from tests import strategies
 from tests.helpers import record
 
 BOX, HALF, FAR = (0, 0, 10, 10), (0, 0, 10, 5), (50, 20, 60, 30)
@@ -56,3 +60,16 @@ def test_only_strict_charges_for_an_identity_swap(score):
 
 def test_a_video_with_no_prediction_scores_zero(score):
     assert score(record(), None) == (0, 0)
+
+
+@hypothesis.given(strategies.groundings(), strategies.groundings())
+def test_strict_scores_are_bounded_symmetric_and_blind_to_the_order_of_tubes(truth, guess):
+    def scores(a, b):
+        return tube_metrics.score({"v": a}, {"v": b}, "strict")["videos"]["v"]
+
+    found = scores(truth, guess)
+    assert 0 <= found["vIoU"] <= found["tIoU"] <= 100
+    assert found["tIoU"] == scores(guess, truth)["tIoU"]
+    turned = dataclasses.replace(guess, tubes=guess.tubes[::-1])
+    assert scores(truth, turned)["vIoU"] == pytest.approx(found["vIoU"], abs=1e-3)
+    assert scores(truth, truth) == {"tIoU": 100, "vIoU": 100}

@@ -18,10 +18,12 @@ def build(config):
     return task, trained | frozen
 
 
-@pytest.mark.parametrize("anchors", ["learned", "text"])
-def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anchors):
+@pytest.mark.parametrize(("anchors", "decoder"), [("learned", "regions"), ("text", "boundaries")])
+def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anchors, decoder):
     swin = {"model__motion__depths": "2,", "model__motion__window": "4,2,2"}
-    task, shapes = build(helpers.tiny_config(model__anchors=anchors, **swin))
+    task, shapes = build(
+        helpers.tiny_config(model__anchors=anchors, model__temporal_decoder=decoder, **swin)
+    )
     params, rng = helpers.noise_like(shapes), np.random.default_rng(0)
     padded = task.random_batch(rng, 2, 9)  # Its noise stays in what is masked.
     padded.inputs.frame_mask[0, 3:] = padded.inputs.token_mask[0, 7:] = False
@@ -49,7 +51,7 @@ def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anc
     @jax.jit
     def run(params, batch):
         outputs = jax.tree.map(lambda x: x[0, :3], task.infer(params, batch.inputs))
-        terms = task.loss(params, batch, jax.random.key(0), match_on_host)
+        terms = task.loss(params, batch, jax.random.key(0), match_on_host, None)
         return outputs, jax.tree.map(lambda x: x[0], terms)
 
     close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-5, equal_nan=False)
@@ -113,7 +115,7 @@ def test_rematerialisation_changes_no_gradient():
         batch = task.random_batch(np.random.default_rng(0), 1, 2)
 
         def loss(params, task=task, batch=batch):
-            return sum(task.loss(params, batch, jax.random.key(0), match_on_host).values())[0]
+            return sum(task.loss(params, batch, jax.random.key(0), match_on_host, None).values())[0]
 
         traced = jax.jit(jax.grad(loss)).trace(params := helpers.noise_like(shapes))
         assert ("optimization_barrier" in traced.lower().as_text()) == remat

@@ -6,7 +6,7 @@ import pytest
 
 from omnistvg_jax import annotations
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.media import video
+from omnistvg_jax.media import mp4, video
 from omnistvg_jax.pipelines import sources
 from tests import helpers
 
@@ -56,10 +56,12 @@ def test_videos_are_decoded_once_and_changes_are_noticed(config, source, decoded
     assert first()["frames"][0] == before["frames"][0]
     assert len(decoded) == 8
     helpers.edit_json(
-        source / "annos/train.json", lambda a: a["train-00000.mp4"].update(caption="x")
+        source / "annos/train.json", lambda a: a["train-00000.mp4"].update(caption="x " * 16)
     )
-    assert first()["caption"] == b"x"
-    shutil.copy(source / "videos/train-00001.mp4", source / "videos/train-00000.mp4")
+    assert first()["caption"] == b"x " * 16
+    count = video.Video(path := source / "videos/train-00000.mp4").num_frames
+    with path.open("wb") as file:
+        mp4.write(file, np.zeros((count, 128, 128, 3), np.uint8), 8)
     assert first()["frames"][0] != before["frames"][0]
     config.data.fps = 4.0
     assert len(first()["frames"]) > len(before["frames"])
@@ -86,6 +88,9 @@ def test_unusable_records_are_skipped_with_their_reasons(config, source):
     helpers.edit_json(
         source / "annos/train.json", lambda a: a["train-00003.mp4"].update(caption="")
     )
+    with pytest.raises(UserError, match=r"3 of the 8 records .* data\.max_skipped=0\.2"):
+        sources.open_split(config.data, "train")
+    config.data.max_skipped = 0.5
     split = sources.open_split(config.data, "train")
     assert len(split.summaries) == 5 and len(split.keys) == 8
     for reason, word in zip(split.skipped.values(), ("missing", "be read", "empty"), strict=True):

@@ -1,11 +1,13 @@
+import hypothesis
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from omnistvg_jax.annotations import Grounding, Tube
-from omnistvg_jax.ops import boxes
+from omnistvg_jax.ops import boxes, linking
 from omnistvg_jax.preprocessing import augment, sampling
+from tests import strategies
 
 
 @pytest.mark.parametrize(("frames", "count"), [(1, 1), (2, 2), (301, 21), (90_000, 200)])
@@ -57,3 +59,18 @@ def test_a_temporal_crop_keeps_the_span(seed):
 def test_a_flip_exchanges_whole_words_only():
     mirrored = augment.mirror_sentence("Left of the bright light, turn right.")
     assert mirrored == "right of the bright light, turn left."
+
+
+@hypothesis.given(strategies.groundings(), st.integers(0, 1000))
+def test_boxes_come_back_from_a_resize_a_crop_and_a_flip(truth, seed):
+    frames = np.arange(truth.num_frames)
+    labels = sampling.sample_labels(truth, frames)
+    cxcywh = labels["boxes_cxcywh"][truth.start : truth.end, 0]
+    view = augment.draw_view(cxcywh, np.random.default_rng(seed), min_crop=0.2, flip=0.5)
+    seen = augment.boxes_in_view(cxcywh, view)
+    whole = (np.array([0, 0, 1, 1]) - np.tile(view[:2], 2)) / np.tile(view[2:] - view[:2], 2)
+    back, size = augment.boxes_in_view(seen, whole), (truth.width, truth.height)
+    pixels = linking.pixel_boxes(
+        size, frames[truth.start : truth.end], back, truth.start, truth.end
+    )
+    np.testing.assert_allclose(pixels, truth.tubes[0].boxes_xyxy, atol=0.011)

@@ -1,8 +1,6 @@
 import dataclasses
-import shutil
 
 import pytest
-from playwright import sync_api
 
 from omnistvg_jax import annotations
 from omnistvg_jax.metrics import tubes as metrics
@@ -14,26 +12,13 @@ SEEK = """(video, share) => { video.pause(); video.currentTime = share * video.d
 
 
 @pytest.fixture
-def browse():
-    """Opens a file, and afterwards checks that it raised no error and fetched nothing."""
-    names = "chromium", "chromium-browser", "google-chrome"
-    program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
-        pytest.skip("needs Chromium or Chrome on the PATH")
-    with sync_api.sync_playwright() as playwright:
-        flags = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server"]
-        page = playwright.chromium.launch(executable_path=program, args=flags).new_page()
-        faults = []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r.url))
+def browse(browser):
+    def visit(path):
+        browser.goto(path.as_uri())
+        browser.wait_for_function("document.querySelector('video').readyState >= 2")
+        return browser
 
-        def visit(path):
-            page.goto(path.as_uri())
-            page.wait_for_function("document.querySelector('video').readyState >= 2")
-            return page
-
-        yield visit
-    assert faults == []
+    return visit
 
 
 def test_a_runs_report_plays_its_videos_and_shows_its_curves(run, browse):
@@ -69,3 +54,10 @@ def test_boxes_follow_the_timeline_and_users_text_stays_text(shapes, tmp_path, b
     middle = (truth.start + truth.end) / 2 / truth.num_frames
     timeline.click(position={"x": middle * timeline.bounding_box()["width"], "y": 4})
     page.wait_for_function(PAINTED, arg=canvas)
+
+
+def test_the_report_of_moments_shows_timelines_and_saliency(moments_run, browser):
+    browser.goto((moments_run / "eval/report.html").as_uri())
+    assert browser.locator(".case svg[aria-label='saliency by time']").count() == 8
+    assert browser.locator(".case .span.predicted").first.bounding_box()["width"] > 1
+    assert "MR-full-mIoU" in browser.locator(".tables").inner_text()

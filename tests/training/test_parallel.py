@@ -68,3 +68,15 @@ def test_hosts_without_prepared_data_say_how_to_prepare_it(shapes, tmp_path):
     hosts = helpers.spawn_hosts(command(shapes, tmp_path / "run", data__prepared_dir=tmp_path))
     for output in helpers.finish(*hosts, status=1):
         assert "omnistvg prepare" in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize("fields", [{"parallel__mode": "pmap"}, {"parallel__fsdp": 2}], ids=str)
+def test_rgtr_contrasts_the_whole_batch_in_every_mode(moments_run, tmp_path, fields):
+    short = {"train.steps": 1, "train__then_evaluate": False}
+    [output] = helpers.finish(
+        helpers.spawn(helpers.moments_command(tmp_path, **short, **fields), 4)
+    )
+    assert "on 4 x cpu" in output
+    ours, expected = (logs.read_history(folder)[0] for folder in (tmp_path, moments_run))
+    for name in ("loss", "loss/align", "gradient_norm/text", "gradient_norm/video"):
+        assert ours[name] == pytest.approx(expected[name], rel=1e-3)

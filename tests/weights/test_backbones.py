@@ -8,7 +8,6 @@ import pytest
 from omnistvg_jax.backbones.resnet import ResNet
 from omnistvg_jax.backbones.roberta import Roberta
 from omnistvg_jax.backbones.video_swin import VideoSwin
-from omnistvg_jax.errors import UserError
 from omnistvg_jax.preprocessing import text
 from omnistvg_jax.weights import convert, files, layouts
 from tests import helpers
@@ -21,10 +20,7 @@ IMAGES = np.random.default_rng(0).normal(size=(2, 70, 100, 3)).astype(np.float32
 
 
 def download(name):
-    try:
-        return files.locate(name)
-    except UserError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    return files.locate(helpers.downloaded(name))
 
 
 def ours(module, part, layout, path, *inputs):

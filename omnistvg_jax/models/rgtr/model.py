@@ -68,7 +68,7 @@ class Rgtr(nn.Module):
 
     @nn.nowrap
     def _weigh(self, found: SpanOutputs, relevance: jax.Array, mask: jax.Array) -> SpanOutputs:
-        """Adds to each span's scores how much more like the sentence its clips are than the rest."""
+        """Adds to a span's scores how much more like the sentence its clips are than the rest."""
         length = jnp.maximum(mask.sum(1), 1)[:, None, None, None]
         ends = boxes.to_xyxy(jax.lax.stop_gradient(found.spans)) * length
         reached = (ends[..., None] - jnp.arange(mask.shape[1])).clip(0, 1)

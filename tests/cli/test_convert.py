@@ -1,0 +1,56 @@
+import pytest
+
+from omnistvg_jax import annotations, cli
+
+TRACKS = "1,7,10,10,20,30,1,2,1\n3,7,14,10,20,30,1,2,1\n2,9,-5,0,20,20,1,1,1\n2,4,0,0,9,9,0,1,1\n"
+
+
+@pytest.fixture
+def convert(shapes, tmp_path):
+    def run(table, tracks=TRACKS):
+        (tmp_path / "s.csv").write_bytes(table.encode())
+        (tmp_path / "test-00000.txt").write_bytes(tracks.encode())
+        flags = f"--videos={shapes / 'videos'}", f"--tracks={tmp_path}"
+        return cli.main(["convert", str(tmp_path / "s.csv"), str(tmp_path / "set"), *flags])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'video,sentence\ntest-00000.mp4,"A café owner, happy, feeds a dog"\n',
+        "\ufeffMy clips;;\r\n\r\n Sentence ;VIDEO;\r\n;;\r\n"
+        "A café owner, happy, feeds a dog;test-00000.mp4;\r\n",
+        "video\tcaption\tlabels\tst_frame\n"
+        "test-00000.mp4\tA café owner, happy, feeds a dog\tOwner; dog\t1.0",
+    ],
+    ids=["plain", "spreadsheet", "labels"],
+)
+def test_tracks_become_tubes_of_their_words(convert, tmp_path, table):
+    assert convert(table) == 0
+    [found] = annotations.read_groundings(tmp_path / "set/annos/train.json").values()
+    dog, owner = found.tubes
+    assert (found.start, found.end, dog.position_id, owner.position_id) == (0, 3, 6, 2)
+    assert dog.boxes_xyxy[1].tolist() == [12, 10, 32, 40] and owner.boxes_xyxy.tolist() == [
+        [0, 0, 15, 20]
+    ]
+    assert cli.main(["check", str(tmp_path / "set")]) == 0
+
+
+@pytest.mark.parametrize(
+    ("table", "tracks", "message"),
+    [
+        ("video,sentence\ntest-00000.mp4,a man, a dog", TRACKS, "Put quotes around"),
+        ("name,text\n", TRACKS, "needs a header"),
+        ("video,sentence\ntest-00000.mp4,a man", TRACKS, "class 2, but 1 objects"),
+        ("video,sentence\ntest-00000.mp4,a man", "1,1,0,0,5\n", "line 1: expected frame"),
+        ("video,sentence\ntest-00000.mp4,a man", "900,1,0,0,5,5\n", "ends at frame 900"),
+    ],
+    ids=range(5),
+)
+def test_what_is_ambiguous_is_named_and_nothing_is_written(
+    convert, tmp_path, capsys, table, tracks, message
+):
+    assert convert(table, tracks) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "set").exists()

@@ -1,0 +1,92 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from omnistvg_jax import settings, tasks
+from omnistvg_jax.losses.regions import RegionLoss
+from omnistvg_jax.models import regions
+from omnistvg_jax.ops.matching import match_on_host
+from omnistvg_jax.structs import SpanOutputs
+from omnistvg_jax.training import state
+from tests import helpers
+
+
+def build(name="rgtr:demo", **fields):
+    config = settings.override(
+        settings.load(name), {k.replace("__", "."): v for k, v in fields.items()}
+    )
+    task = tasks.for_config(config)(config, {})
+    return task, jax.eval_shape(task.init, state.root_key(0))
+
+
+@pytest.mark.parametrize("form", ["tr_detr", "paper"])
+def test_padded_clips_words_and_videos_change_no_output_and_no_loss(form):
+    task, shapes = build(loss__rank_form=form, loss__align_form=form, model__regions__layers="2")
+    params = helpers.noise_like(shapes)
+    alone = task.random_batch(np.random.default_rng(0), 2, 6)
+
+    def grow(x):
+        widths = [(0, 1), (0, 3 if x.ndim > 1 and x.shape[1] in (6, 32) else 0), (0, 0)][: x.ndim]
+        return np.pad(x, widths, constant_values=np.nan if x.dtype == np.float16 else 0)
+
+    @jax.jit
+    def run(batch):
+        terms = task.loss(params, batch, jax.random.key(0), match_on_host, lambda x: x)
+        found = task.infer(params, batch.inputs)
+        return jax.tree.map(lambda x: x[:2], (terms, found.replace(saliency=found.saliency[:, :6])))
+
+    close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4, equal_nan=False)
+    jax.tree.map(close, run(jax.tree.map(grow, alone)), run(alone))
+
+
+def test_the_decoders_loss_on_a_case_worked_by_hand():
+    outputs = SpanOutputs(
+        np.float32([[[[0.8, 0.2], [0.3, 0.2]]]]), *np.zeros((2, 1, 1, 2), np.float32)
+    )
+    loss = RegionLoss(**settings.load("rgtr").loss.regions)
+    terms = loss(outputs, np.float32([[[0.3, 0.4]]]), np.ones((1, 1), bool), match_on_host)
+    focal = 0.25 * np.log(2) * (0.25 + 0.75) / 2
+    expected = {"span_l1": 10 * 0.1, "span_giou": 0.5, "span_class": 4 * focal, "span_iou": 0}
+    assert {name: float(term[0]) for name, term in terms.items()} == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+def test_anchors_are_the_seeded_centres_of_the_spans():
+    centres = np.array([[0.2, 0.1], [0.5, 0.8], [0.9, 0.2]])
+    spans = np.repeat(centres, 50, axis=0) + np.random.default_rng(0).normal(0, 0.01, (150, 2))
+    found = regions.cluster_anchors(spans, 3, seed=1)
+    np.testing.assert_allclose(found[found[:, 0].argsort()], centres, atol=0.01)
+    np.testing.assert_array_equal(found, regions.cluster_anchors(spans, 3, seed=1))
+    assert len(np.unique(regions.cluster_anchors(spans[:2], 5, seed=1), axis=0)) == 5
+
+
+def test_both_models_have_the_same_decoder():
+    def decoder(name):
+        return {
+            path: x.shape
+            for path, x in build(name, **same)[1].items()
+            if path.startswith("regions/")
+        }
+
+    same = {"model__regions__count": "4", "model__regions__layers": "2"}
+    ours = decoder("omnitube:demo_region")
+    assert ours and ours.items() <= decoder("rgtr:demo").items()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model__regions__static_anchors": "false"},
+        {"model__regions__iou_head": "false"},
+        {"inference__scoring": "sum"},
+    ],
+    ids=str,
+)
+def test_an_ablation_changes_the_scores(fields):
+    (full, shapes), (ablated, _) = (build(model__regions__layers="2", **f) for f in ({}, fields))
+    params, inputs = helpers.noise_like(shapes), full.random_inputs(np.random.default_rng(0), 1, 5)
+    scores = [jax.jit(task.infer)(params, inputs).scores for task in (full, ablated)]
+    assert np.abs(scores[0] - scores[1]).max() > 1e-4
