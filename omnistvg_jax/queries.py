@@ -14,6 +14,8 @@ from omnistvg_jax.fields import field, number, table, whole, within
 
 FORMAT_VERSION = 1
 _STA_LINE = re.compile(r"\s*(\S+)\s+(\S+)\s+(\S+?)\s*##(.*)")
+# The published Len and Mom files start their qids again halfway, so their lines are numbered anew.
+_RESPLIT = re.compile(r"(train|test)_(len|mom)_80\.jsonl")
 T = TypeVar("T")
 
 
@@ -58,7 +60,12 @@ def _query_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
     readers = {"jsonl": _json_lines, "txt": _sta_lines, "json": _by_video}
     if _suffix(path) not in readers:
         raise UserError(f"{path} must be a .jsonl, .json or .txt file of queries.")
-    return readers[_suffix(path)](path)
+    records = readers[_suffix(path)](path)
+    if _RESPLIT.match(path.name):
+        return (
+            (p, r | {"qid": n} if isinstance(r, dict) else r) for n, (p, r) in enumerate(records)
+        )
+    return records
 
 
 def _parse_query(record: Any) -> Query:

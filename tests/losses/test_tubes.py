@@ -22,7 +22,7 @@ def terms(predicted, truth, recipe="omnitube", proposals=None, **changes):
     targets = TubeTargets(
         truth, truth[..., 2] > 0, np.zeros((1, truth.shape[2]), int), np.array([[0, frames - 1]])
     )
-    loss = dataclasses.replace(TubeLoss(**settings.load(recipe).loss), **changes)
+    loss = dataclasses.replace(TubeLoss(**settings.load(recipe).loss), regions=None, **changes)
     compiled = jax.jit(loss, static_argnums=3)
     found = compiled(
         TubeOutputs(predicted, *zeros, proposals),

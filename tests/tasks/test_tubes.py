@@ -91,9 +91,11 @@ def test_a_tube_lasts_while_its_object_is_seen_and_needs_a_word_of_the_sentence(
 
 
 def test_swapping_leaves_no_video_its_own_sentence():
-    split = Split("test", None, None, [], [{"caption": caption} for caption in "aabcca"], {})
+    split = Split(
+        "test", None, None, [], [{"caption": caption, "video": caption} for caption in "aabcca"], {}
+    )
     assert [s["caption"] for s in split.with_swapped_sentences().summaries] == list("bbcaab")
-    with pytest.raises(UserError, match="two different"):
+    with pytest.raises(UserError, match="different ones"):
         dataclasses.replace(split, summaries=split.summaries[:2]).with_swapped_sentences()
 
 
