@@ -7,7 +7,7 @@ from omnistvg_jax import cli
 from tests import helpers
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the TPU compiler")
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the extra 'tpu'")
 def test_a_plan_gathers_parameters_but_neither_frames_nor_costs():
     fields = helpers.TINY | {"train.batch_size": 16, "data.max_frames": 7, "parallel.fsdp": 2}
     command = ["plan", "--config=omnitube:demo", "--tpu=v5e:2x4", "--json"]
