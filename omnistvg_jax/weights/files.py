@@ -9,6 +9,7 @@ import huggingface_hub
 import ml_dtypes  # noqa: F401  Lets NumPy, and so safetensors, read bfloat16.
 import numpy as np
 import safetensors.numpy
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from omnistvg_jax import optional
 from omnistvg_jax.errors import UserError
@@ -29,7 +30,7 @@ def locate(source: str) -> pathlib.Path:
     if path.suffix in _SUFFIXES or path.is_absolute():
         raise UserError(f"There is no file {source}.")
     try:
-        with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
+        with contextlib.suppress(RemoteEntryNotFoundError):
             return pathlib.Path(huggingface_hub.hf_hub_download(source, _NAMES[0]))
         return pathlib.Path(huggingface_hub.hf_hub_download(source, _NAMES[1]))
     except (OSError, ValueError) as error:
