@@ -55,7 +55,7 @@ def test_the_control_and_the_published_procedure_say_what_they_are(run, workdir)
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--split=dev", "splits there are: test, train"),
+        ("--split=dev", "splits there are: train, test"),
         ("--config.model.width=32", "does not fit the config"),
         ("--workdir=nowhere", "has no config.json"),
     ],

@@ -71,12 +71,12 @@ def test_the_papers_model_trains_on_real_video(shared, tmp_path):
         "data.max_frames": 2,
         "augment.temporal_crop": 0,
         "weights.pretrained": False,
-        "train.batch_size": 2,
+        "train.batch_size": 1,
         "train.steps": 2,
         "train.log_every": 1,
     }
-    flags = [f"--config.{name}={value}" for name, value in fields.items()]
-    assert cli.main(["train", "--config=omnitube", f"--workdir={tmp_path}", *flags]) == 0
+    command = ["train", "--config=omnitube", f"--workdir={tmp_path}", *helpers.flags(**fields)]
+    helpers.finish(helpers.spawn(command, devices=1))
     shutil.rmtree(tmp_path / "checkpoints")  # Three gigabytes.
     last = logs.read_history(tmp_path)[-1]
     norms = {n.removeprefix("gradient_norm/"): v for n, v in last.items() if "gradient_norm" in n}
