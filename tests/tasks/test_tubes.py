@@ -103,3 +103,11 @@ def test_a_caption_past_the_limit_is_refused(config):
     config.model.max_words = 3
     with pytest.raises(UserError, match=r"model\.max_words is 3"):
         TubeTask.fit_assets(config, sources.open_split(config.data, "train"))
+
+
+@pytest.mark.parametrize("weight, expected", [(0.0, [0, 1]), (1.0, [4, 7])])
+def test_the_frames_inside_scores_can_overrule_the_ranking_of_regions(weight, expected):
+    spans, scores = np.array([[[0, 0.25], [0.5, 1.2]]]), np.array([[0.6, 0.4]])
+    inside, mask = np.array([[-1] * 4 + [1] * 4 + [-99] * 2]), np.arange(10)[None] < 8
+    boundaries = decoding.boundaries_of_best(spans, scores, weight * inside, mask)
+    assert boundaries[0].argmax(0).tolist() == expected

@@ -25,13 +25,20 @@ class FrameOutputs(struct.PyTreeNode):
     inside_logits: Array  # [T]
 
 
-def boundaries_of_best(spans: jax.Array, scores: jax.Array, frame_mask: jax.Array) -> jax.Array:
-    """Returns boundary logits [B, T, 2] that allow only the best of the spans [B, Q, 2]."""
-    length = frame_mask.sum(1, keepdims=True)
-    best = jnp.take_along_axis(spans, scores.argmax(-1)[:, None, None], axis=1)[:, 0]
-    ends = (jnp.round(best * length) - jnp.arange(2)).clip(0, length - 1)
-    ends = jax.lax.cummax(ends, axis=1)
-    return jnp.where(jnp.arange(frame_mask.shape[1])[:, None] == ends[:, None], 0, MASKED_LOGIT)
+def boundaries_of_best(
+    spans: jax.Array, scores: jax.Array, frame_scores: jax.Array, frame_mask: jax.Array
+) -> jax.Array:
+    """Returns boundary logits [B, T, 2] that allow only the best of the spans [B, Q, 2].
+
+    A span is worth the logarithm of its score [B, Q], plus its frames' scores [B, T].
+    """
+    length, frames = frame_mask.sum(1)[:, None, None], jnp.arange(frame_mask.shape[1])
+    ends = (jnp.round(spans * length) - jnp.arange(2)).clip(0, length - 1)
+    ends = jax.lax.cummax(ends, axis=2)
+    held = (frames >= ends[..., :1]) & (frames <= ends[..., 1:])
+    worth = jnp.log(scores) + jnp.where(held, frame_scores[:, None], 0).sum(-1)
+    best = jnp.take_along_axis(ends, worth.argmax(-1)[:, None, None], axis=1)
+    return jnp.where(frames[:, None] == best, 0, MASKED_LOGIT)
 
 
 @dataclasses.dataclass(frozen=True)

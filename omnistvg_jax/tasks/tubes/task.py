@@ -117,7 +117,8 @@ class TubeTask:
         else:
             scores = rank_scores(outputs.regions, self._config.inference.scoring)
             spans = boxes.to_xyxy(outputs.regions.spans[:, -1])
-            boundaries = decoding.boundaries_of_best(spans, scores, inputs.frame_mask)
+            inside = self._config.inference.inside_weight * outputs.inside_logits[:, -1]
+            boundaries = decoding.boundaries_of_best(spans, scores, inside, inputs.frame_mask)
         return decoding.FrameOutputs(
             outputs.boxes_cxcywh[:, -1],
             outputs.class_logits[:, -1],
