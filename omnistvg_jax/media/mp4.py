@@ -19,7 +19,7 @@ def write(
     crf: int = 23,
     times: np.ndarray | None = None,
 ) -> None:
-    """Encodes RGB frames of even height and width, shown at `times` if the rate varies."""
+    """Encodes RGB frames of even height and width. `times` are their starts, and then the end."""
     av = optional.require("av", "Writing video")
     with av.open(target, "w", format="mp4") as container:
         rate = fractions.Fraction(fps).limit_denominator(1001) or fractions.Fraction(1, 1001)
@@ -38,4 +38,7 @@ def write(
                 tick = max(round(times[index] / _TICK), tick + 1)
                 frame.pts, frame.time_base = tick, _TICK
             container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+        packets = stream.encode()
+        if times is not None:  # A GIF may rest on its last frame.
+            packets[-1].duration = max(round(times[index + 1] / _TICK) - tick, 1)
+        container.mux(packets)

@@ -57,10 +57,10 @@ def test_non_square_pixels_and_rotation_give_the_picture_that_a_player_shows(sha
 
 
 def test_uneven_frame_times_are_written_and_read(tmp_path):
-    times = np.array([0, 0.1, 0.2, 1.5, 1.6, 3.0])
+    times = np.array([0, 0.1, 0.2, 1.5, 1.6, 3.0, 5.0])
     with (path := tmp_path / "uneven.mp4").open("wb") as file:
         mp4.write(file, np.zeros((6, 16, 16, 3), np.uint8), 10, times=times)
-    np.testing.assert_allclose(video.Video(path).times[:-1], times, atol=1e-3)
+    np.testing.assert_allclose(video.Video(path).times, times, atol=1e-3)
 
 
 def test_a_gif_a_folder_of_images_and_a_single_image_are_videos(tmp_path):
