@@ -68,7 +68,7 @@ def _parse(text: str, path: pathlib.Path) -> list[Track]:
         if not any(cells) or (not by_track and not cells[0][:1].isdigit()):
             continue
         with within(f"{path}, line {count}"):
-            values = [number(cell, "each value", -np.inf) for cell in cells[:8] if cell]
+            values = [number(cell or 1, "each value", -np.inf) for cell in cells[:8]]
             if len(values) < 6 or not all(cells[:6]):
                 raise UserError("expected frame, id, left, top, width, height.")
             frame, identity = whole(values[0], "frame", 1) - 1, whole(values[1], "id")

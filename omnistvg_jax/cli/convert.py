@@ -74,6 +74,8 @@ def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Groundi
     if not (path := next((folder / name for name in names if (folder / name).exists()), None)):
         raise UserError(f"{folder} has no {' or '.join(names)} with the tracks.")
     tracks, labels = mot.read(path)
+    if not tracks:
+        _log.warning("%s holds no boxes, so its record has no objects.", path)
     labels = re.split(r"\s*[,;|]\s*", row["labels"]) if row["labels"] else labels
     tubes = tuple(_tube(track, _position(track.label, labels, sentence), video) for track in tracks)
     if filled := sum(len(t.boxes_xyxy) for t in tubes) - sum(len(t.frames) for t in tracks):

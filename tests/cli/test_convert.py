@@ -54,3 +54,9 @@ def test_what_is_ambiguous_is_named_and_nothing_is_written(
 ):
     assert convert(table, tracks) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "set").exists()
+
+
+def test_an_empty_cell_does_not_shift_the_class(convert, tmp_path):
+    assert convert("video,sentence\ntest-00000.mp4,a man and a dog", "1,1,0,0,5,5,,2\n") == 0
+    [found] = annotations.read_groundings(tmp_path / "set/annos/train.json").values()
+    assert [tube.position_id for tube in found.tubes] == [4]
