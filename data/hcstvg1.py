@@ -39,7 +39,8 @@ def _convert(record: Any, video: str) -> Grounding:
     boxes = table(field(record, "bbox", list), 4, "every box must be x, y, width, height.")
     boxes[:, 2:] += boxes[:, :2]
     if "img_size" in record:  # The second version.
-        height, width, *_ = [*field(record, "img_size", list), None, None]
+        size: list[Any] = field(record, "img_size", list)
+        height, width, *_ = [*size, None, None]
     else:
         height, width = field(record, "height"), field(record, "width")
     start = max(whole(field(record, "st_frame"), "st_frame") - 1, 0)
