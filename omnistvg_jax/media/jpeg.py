@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from omnistvg_jax import optional
+
 
 def encode(frame: np.ndarray) -> bytes:
     stored = io.BytesIO()
@@ -15,8 +17,9 @@ def encode(frame: np.ndarray) -> bytes:
 
 def decode(jpegs: Sequence[bytes], length: int) -> np.ndarray:
     """Returns [length, H, W, 3] uint8, black after the last frame."""
-    width, height = Image.open(io.BytesIO(jpegs[0])).size
+    simplejpeg = optional.require("simplejpeg", "Reading frames")
+    height, width, *_ = simplejpeg.decode_jpeg_header(jpegs[0])
     frames = np.zeros((length, height, width, 3), np.uint8)
-    for index, jpeg in enumerate(jpegs):
-        frames[index] = np.asarray(Image.open(io.BytesIO(jpeg)))
+    for frame, jpeg in zip(frames, jpegs, strict=False):
+        simplejpeg.decode_jpeg(jpeg, buffer=frame)  # In place, which Pillow cannot do.
     return frames
