@@ -11,6 +11,7 @@ from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.loader import Loader
 
 _SAMPLES = 128
+_FEWEST_STEPS = 16  # The first few also pay for mapping the prefetch buffers.
 
 
 def measure(config: ConfigDict) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def measure(config: ConfigDict) -> dict[str, Any]:
     split = sources.open_training(config.data)["train"]
     loader = Loader(task_type(config, task_type.fit_assets(config, split)), split, config)
     size = config.train.batch_size
-    steps = -(-_SAMPLES // size)
+    steps = max(-(-_SAMPLES // size), _FEWEST_STEPS)
     cpu, wall = time.process_time(), time.perf_counter()
     for _ in loader.batches(0, steps, np.arange(size)[None]):
         pass
