@@ -74,7 +74,11 @@ def test_a_run_continues_on_other_devices_with_sharded_parameters(run, shapes, t
     assert helpers.losses(workdir) == pytest.approx(helpers.losses(run), rel=1e-3)
 
 
-def test_a_failed_save_leaves_the_earlier_checkpoints_whole(unbroken, shapes, tmp_path):
+def test_a_failed_save_leaves_the_earlier_checkpoints_whole(
+    unbroken, shapes, tmp_path, monkeypatch
+):
+    # The limit below would leave cut-off programs in the cache that all the tests share.
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "1e6")
     workdir = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("60"))
     before, weights = steps(workdir), saved(workdir)
     process = helpers.spawn(helpers.train_command(shapes, workdir, **FIELDS))
