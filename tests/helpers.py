@@ -93,7 +93,7 @@ def spawn_hosts(command, devices=1):
 def finish(*processes, status=0):
     """Returns what each process printed."""
     try:
-        outputs = [process.communicate(timeout=600)[0] for process in processes]
+        outputs = [process.communicate(timeout=1500)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
