@@ -9,6 +9,7 @@ from flax import struct
 
 from omnistvg_jax.annotations import Grounding, Tube
 from omnistvg_jax.layers.attention import MASKED_LOGIT
+from omnistvg_jax.losses.spans import inside_span
 from omnistvg_jax.ops import linking
 from omnistvg_jax.preprocessing.sampling import Clip
 from omnistvg_jax.structs import Array
@@ -35,7 +36,7 @@ def boundaries_of_best(
     length, frames = frame_mask.sum(1)[:, None, None], jnp.arange(frame_mask.shape[1])
     ends = (jnp.round(spans * length) - jnp.arange(2)).clip(0, length - 1)
     ends = jax.lax.cummax(ends, axis=2)
-    held = (frames >= ends[..., :1]) & (frames <= ends[..., 1:])
+    held = jax.vmap(inside_span, in_axes=(1, None), out_axes=1)(ends, frame_mask)
     worth = jnp.log(scores) + jnp.where(held, frame_scores[:, None], 0).sum(-1)
     best = jnp.take_along_axis(ends, worth.argmax(-1)[:, None, None], axis=1)
     return jnp.where(frames[:, None] == best, 0, MASKED_LOGIT)
