@@ -20,6 +20,6 @@ def decode(jpegs: Sequence[bytes], length: int) -> np.ndarray:
     simplejpeg = optional.require("simplejpeg", "Reading frames")
     height, width, *_ = simplejpeg.decode_jpeg_header(jpegs[0])
     frames = np.zeros((length, height, width, 3), np.uint8)
-    for frame, jpeg in zip(frames, jpegs, strict=False):
-        simplejpeg.decode_jpeg(jpeg, buffer=frame)  # In place, which Pillow cannot do.
+    for index, jpeg in enumerate(jpegs):
+        simplejpeg.decode_jpeg(jpeg, buffer=frames[index])  # In place, which Pillow cannot do.
     return frames
