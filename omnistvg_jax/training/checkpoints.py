@@ -123,6 +123,8 @@ class CheckpointWriter(Checkpoints):
 
     def _prune(self) -> None:
         """Also removes what an interrupted save left."""
+        if not self._folder.exists():  # A bucket has no empty folders.
+            return
         steps = self.steps()
         kept = {*steps[-_KEPT:], self.choose("best")} if steps else set()
         for entry in self._folder.iterdir():
