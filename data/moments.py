@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
-import tqdm
 from ml_collections import ConfigDict
 
-from omnistvg_jax import feature_files, queries, storage
+from omnistvg_jax import feature_files, progress, queries, storage
 from omnistvg_jax.checks import findings
 from omnistvg_jax.checks import moments as checks
 from omnistvg_jax.errors import UserError
@@ -132,7 +131,7 @@ class Moments(builder.SplitBuilder):
         for query in self._records[0].values():
             by_video[query.vid].append(query)
         usable = []
-        for row, (vid, own) in enumerate(tqdm.tqdm(by_video.items(), "Reading", unit="video")):
+        for row, (vid, own) in enumerate(progress.bar(by_video.items(), "Reading", unit="video")):
             clips = checks.read_clips(self._folders, vid, max(query.duration for query in own))
             yield builder.Record(vid, {"features": clips}, None)
             for query in own:
@@ -141,7 +140,7 @@ class Moments(builder.SplitBuilder):
                 else:
                     usable.append((query, {"row": row, **_summary(query, len(clips))}))
         sentences = self._sentences([query for query, _ in usable])
-        for row, (query, summary) in enumerate(tqdm.tqdm(usable, "Encoding"), len(by_video)):
+        for row, (query, summary) in enumerate(progress.bar(usable, "Encoding"), len(by_video)):
             words = feature_files.normalized(next(sentences))
             summary |= {"sentence_row": row, "tokens": len(words)}
             yield builder.Record(str(query.qid), {"features": words}, summary)

@@ -6,9 +6,8 @@ import pathlib
 from collections.abc import Iterator
 
 import numpy as np
-import tqdm
 
-from omnistvg_jax import queries
+from omnistvg_jax import progress, queries
 from omnistvg_jax.checks.findings import Inspection, Problem, spread
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.feature_files import Folders
@@ -67,7 +66,7 @@ def inspect(path: pathlib.Path, folders: Folders, sentences: bool, decode: bool)
                 folders.sentence(query)
         except UserError as error:
             found.add(key, [Problem(f"{error} Make its features again.")])
-    for vid, own in tqdm.tqdm(by_video.items(), "Checking", leave=False, disable=None):
+    for vid, own in progress.bar(by_video.items(), "Checking", leave=False):
         try:
             if decode or not all(path.is_file() for path in folders.video_paths(vid)):
                 read_clips(folders, vid, max(query.duration for query in own))

@@ -8,9 +8,9 @@ import pathlib
 from collections.abc import Iterator
 
 import numpy as np
-import tqdm
 from ml_collections import ConfigDict
 
+from omnistvg_jax import progress
 from omnistvg_jax.annotations import Grounding, Records
 from omnistvg_jax.checks.findings import Inspection, Problem, errors, spread
 from omnistvg_jax.errors import UserError
@@ -147,7 +147,7 @@ def inspect(records: Records, folder: pathlib.Path, config: ConfigDict, decode: 
         return None
 
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        shown = tqdm.tqdm(pool.map(read, names), "Checking", len(names), False, disable=None)
+        shown = progress.bar(pool.map(read, names), "Checking", total=len(names), leave=False)
         videos = dict(zip(names, shown, strict=True))
     for key, faults in records.faults.items():
         found.add(key, list(map(Problem, faults)))

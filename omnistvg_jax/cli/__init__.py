@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from omnistvg_jax import platforms
-from omnistvg_jax.cli import arguments
+from omnistvg_jax.cli import arguments, quiet
 from omnistvg_jax.errors import TerminatedError, UserError
 
 
@@ -19,9 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-    logging.getLogger("absl").addFilter(_errors_only)
+    quiet.hush_libraries()
     try:
         importlib.import_module(f"{__name__}.{args.command}").run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As after `| head`. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -34,9 +38,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
     return 0
-
-
-def _errors_only(record: logging.LogRecord) -> bool:
-    """TFDS and Orbax warn about ordinary use, such as a data set that is not yet prepared."""
-    # Orbax also logs the traceback of a failed save, which is raised and reported anyway.
-    return record.levelno >= logging.ERROR and not record.exc_info

@@ -4,9 +4,7 @@ import argparse
 import collections
 import logging
 
-import tqdm
-
-from omnistvg_jax import feature_files
+from omnistvg_jax import feature_files, progress
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.extractors import hub
 from omnistvg_jax.extractors.clips import ClipEncoder
@@ -32,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         )
     encode, faults = ClipEncoder(args.model), 0
     feature_files.write_note(args.output, note)
-    for path in tqdm.tqdm(paths, "Extracting", unit="video"):
+    for path in progress.bar(paths, "Extracting", unit="video"):
         target = args.output / f"{path.stem}.npz"
         if not target.exists() or target.stat().st_mtime < path.stat().st_mtime:
             try:

@@ -3,9 +3,7 @@
 import argparse
 import logging
 
-import tqdm
-
-from omnistvg_jax import annotations, storage
+from omnistvg_jax import annotations, progress, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.fields import field, within
 from omnistvg_jax.grounding import phrases
@@ -62,7 +60,7 @@ def _ground_all(args: argparse.Namespace) -> None:
         raise UserError(f"{args.videos} is not a folder.")
     grounder, found, note = load(args), {}, ""
     try:
-        for key, caption in tqdm.tqdm(captions.items(), "Grounding", unit="video"):
+        for key, caption in progress.bar(captions.items(), "Grounding", unit="video"):
             try:
                 result = grounder.ground(args.videos / key, caption, image_fps=args.image_fps)
                 found[key], note = result._grounding, result.notes[0]

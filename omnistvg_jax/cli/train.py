@@ -6,6 +6,7 @@ import pathlib
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings, storage, tasks
+from omnistvg_jax.cli import quiet
 from omnistvg_jax.cli.eval import evaluate
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines import sources
@@ -22,7 +23,8 @@ from omnistvg_jax.training.workdir import Workdir, origin
 def run(args: argparse.Namespace) -> None:
     runtime.start(args)
     config = settings.override(settings.load(args.config), args.overrides)
-    workdir = Workdir(storage.to_path(args.workdir or _default_workdir(args.config)))
+    with hosts.together():
+        workdir = Workdir(storage.to_path(args.workdir or _default_workdir(args.config)))
     train(config, workdir)
     if config.train.then_evaluate and "test" in sources.split_names(config.data):
         evaluate(workdir, config, "test")
@@ -59,6 +61,7 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
         if val:
             task.token_length(val.summaries)
     _write_for_all(workdir, config, assets, data)
+    quiet.hush_abandoned_writes()
     Trainer(task, config, workdir, loader, val).run()
 
 

@@ -4,9 +4,8 @@ import dataclasses
 import itertools
 
 import numpy as np
-import tqdm
 
-from omnistvg_jax import limits
+from omnistvg_jax import limits, progress
 from omnistvg_jax.annotations import Tube
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.extractors.detector import Detector, Patches
@@ -58,8 +57,8 @@ class ZeroShot:
     def watch(self, video: Video) -> Watched:
         count = int(np.clip(round(video.duration * self._fps), 1, 100 * video.num_frames))
         frame_ids = np.unique(video.frame_at((np.arange(count) + 0.5) * video.duration / count))
-        frames = tqdm.tqdm(
-            video.frames(frame_ids), "Detecting", len(frame_ids), False, unit="frame", disable=None
+        frames = progress.bar(
+            video.frames(frame_ids), "Detecting", total=len(frame_ids), leave=False, unit="frame"
         )
         return Watched(video, frame_ids, Spool(map(self._detector.patches, frames)))
 

@@ -11,9 +11,8 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
-import tqdm
 
-from omnistvg_jax import storage
+from omnistvg_jax import progress, storage
 from omnistvg_jax.media import jpeg, video
 from omnistvg_jax.preprocessing import sampling
 
@@ -45,11 +44,11 @@ class Decoder:
         queue: collections.deque[tuple[Source, Pending]] = collections.deque()
         with (
             concurrent.futures.ThreadPoolExecutor(workers) as pool,
-            tqdm.tqdm(desc="Decoding", total=len(keys), unit="video") as progress,
+            progress.bar(None, "Decoding", total=len(keys), unit="video") as bar,
         ):
             for key in keys:
                 queue.append((key, pool.submit(self._decode, key, scratch)))
-                queue[-1][1].add_done_callback(lambda _: progress.update())
+                queue[-1][1].add_done_callback(lambda _: bar.update())
                 if len(queue) > 2 * workers:  # Bounds the memory that finished videos hold.
                     yield queue.popleft()
             yield from queue

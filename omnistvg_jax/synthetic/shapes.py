@@ -13,10 +13,9 @@ import pathlib
 from collections.abc import Mapping
 
 import numpy as np
-import tqdm
 from PIL import Image, ImageDraw
 
-from omnistvg_jax import annotations
+from omnistvg_jax import annotations, progress
 from omnistvg_jax.annotations import Grounding, Tube
 from omnistvg_jax.media import mp4
 
@@ -67,8 +66,8 @@ def generate(folder: pathlib.Path, videos: Mapping[str, int], seed: int) -> None
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         for split, count in videos.items():
             written = pool.map(functools.partial(_write_video, folder, seed, split), range(count))
-            progress = tqdm.tqdm(written, f"Generating {split}", count, unit="video")
-            annotations.write_groundings(folder / "annos" / f"{split}.json", dict(progress))
+            shown = progress.bar(written, f"Generating {split}", total=count, unit="video")
+            annotations.write_groundings(folder / "annos" / f"{split}.json", dict(shown))
 
 
 def _write_video(folder: pathlib.Path, seed: int, split: str, index: int) -> tuple[str, Grounding]:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import tqdm
 
+from omnistvg_jax import progress
 from omnistvg_jax.splits import Split
 from omnistvg_jax.structs import Params, stack
 from omnistvg_jax.tasks.base import Evaluation, Task
@@ -41,8 +41,8 @@ class Evaluator:
             if own:
                 share = dataclasses.replace(given, summaries=own)
                 found = self._task.predict(share, forward, as_published=as_published)
-                shown = tqdm.tqdm(
-                    found, "Evaluating", len(own), False, disable=not hosts.is_first()
+                shown = progress.bar(
+                    found, "Evaluating", total=len(own), leave=False, disable=not hosts.is_first()
                 )
                 predictions = dict(iter(shown))
         joined = {key: value for part in hosts.gather(predictions) for key, value in part.items()}

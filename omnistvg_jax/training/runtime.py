@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import logging
 import os
 import pathlib
 import platform
@@ -23,24 +22,7 @@ def start(args: argparse.Namespace) -> None:
     """Readies the process for a command that trains or evaluates."""
     keep_compilations()
     reuse_memory()
-    _hide_abandoned_writes()
     hosts.connect(args)
-
-
-def _hide_abandoned_writes() -> None:
-    """A save stops at its first failed write, which is reported. The rest would each print too."""
-    report = sys.unraisablehook
-
-    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
-            report(unraisable)
-
-    sys.unraisablehook = hook
-    logging.getLogger("asyncio").addFilter(_is_awaited)
-
-
-def _is_awaited(record: logging.LogRecord) -> bool:
-    return not any(text in str(record.msg) for text in ("never retrieved", "Task was destroyed"))
 
 
 def keep_compilations() -> None:

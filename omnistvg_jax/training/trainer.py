@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-import tqdm
 from ml_collections import ConfigDict
 
+from omnistvg_jax import progress
 from omnistvg_jax.errors import TerminatedError
 from omnistvg_jax.splits import Split
 from omnistvg_jax.structs import Params
@@ -111,8 +111,8 @@ class Trainer:
         own = np.split(places, jax.process_count(), axis=1)[jax.process_index()]
         with (
             contextlib.closing(self._loader.batches(first, self._steps, own)) as stream,
-            tqdm.tqdm(
-                None, "Training", self._steps, unit="step", initial=first, disable=quiet
+            progress.bar(
+                None, "Training", total=self._steps, unit="step", initial=first, disable=quiet
             ) as bar,
             hosts.termination() as must_stop,
         ):
