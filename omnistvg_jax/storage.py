@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import functools
 import gzip
 import hashlib
 import json
 import pathlib
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -21,13 +23,32 @@ Path: TypeAlias = pathlib.Path | epath.Path
 
 
 def to_path(text: str) -> Path:
-    if not text.startswith("gs://"):
-        return pathlib.Path(text).expanduser()
+    if text.startswith("gs://"):
+        _check_bucket(text)
+        return epath.Path(text)
+    if "://" in text:
+        raise UserError(f"{text} is neither a local path nor a gs:// one.")
+    return pathlib.Path(text).expanduser()
+
+
+@functools.cache
+def _check_bucket(url: str) -> None:
+    """Elsewhere, a bucket that is missing or closed to the user would look like an empty one."""
     import fsspec  # Slow to import.
+    from gcsfs.retry import HttpError
 
     # A cached listing would hide what other hosts, or Orbax's own client, have written since.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    return epath.Path(text)
+    bucket, _, prefix = url.removeprefix("gs://").partition("/")
+    try:
+        fsspec.filesystem("gcs").call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
+    except FileNotFoundError as error:
+        raise UserError(f"There is no bucket {bucket!r} for {url}. Create it first.") from error
+    except (HttpError, OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read {url}: {error}\nEach host needs access, through its service account or "
+            "`gcloud auth application-default login`."
+        ) from error
 
 
 def is_remote(path: Path) -> bool:
@@ -42,6 +63,17 @@ def copy_tree(source: pathlib.Path, target: Path) -> None:
     for path in source.rglob("*"):
         if path.is_file():
             epath.Path(path).copy(target / path.relative_to(source).as_posix(), overwrite=True)
+
+
+@contextlib.contextmanager
+def local_copy(path: Path) -> Iterator[pathlib.Path]:
+    """Gives a file for a library that cannot read from a bucket."""
+    if not is_remote(path):
+        yield pathlib.Path(path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        epath.Path(path).copy(copy := pathlib.Path(folder, path.name))
+        yield copy
 
 
 def digest(value: object) -> str:

@@ -37,6 +37,7 @@ def sizes(fewest: int, most: int, largest: int = 4096) -> Rule:
 
 POSITIVE = Rule(lambda value: 0 < value < math.inf, "above 0")
 BELOW_ONE = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
+_LOCAL = Rule(lambda value: "://" not in value, "a folder on the machine that prepares the data")
 
 # The fields that the trainer reads, whatever the task.
 _TRAINER_RULES = {
@@ -44,6 +45,8 @@ _TRAINER_RULES = {
     "matcher": one_of("host", "device"),
     "parallel.mode": one_of("jit", "pmap"),
     "parallel.fsdp": between(1),
+    "data.source": _LOCAL,
+    "data.features": _LOCAL,
     "data.val_fraction": BELOW_ONE,
     "data.max_skipped": between(0, 1),
     "data.buckets": between(1, 32),

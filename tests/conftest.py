@@ -26,6 +26,7 @@ import pytest
 from playwright import sync_api
 
 from omnistvg_jax import cli, settings
+from tests import bucket as mock_bucket
 from tests import helpers, tiny_models
 
 hypothesis.settings.register_profile(
@@ -96,6 +97,12 @@ def clip(tmp_path_factory):
 def owlvit():
     """The name of the real detector."""
     return helpers.downloaded("google/owlvit-base-patch32")
+
+
+@pytest.fixture
+def bucket(tmp_path_factory, monkeypatch):
+    with mock_bucket.serve(tmp_path_factory.mktemp("bucket"), monkeypatch) as objects:
+        yield objects
 
 
 @pytest.fixture

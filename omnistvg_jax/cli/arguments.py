@@ -104,6 +104,8 @@ def _real(low: float, high: float) -> Callable[[str], float]:
 
 
 def _path(text: str) -> pathlib.Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"must be a path on this machine, not {text}")
     return pathlib.Path(text).expanduser()
 
 
@@ -187,7 +189,7 @@ def _parser() -> argparse.ArgumentParser:
         "export", "Write a run's weights and config as a small folder.", overrides=True
     )
     export.add_argument("--workdir", required=True)
-    export.add_argument("folder", type=_path, help="a new folder")
+    export.add_argument("folder", help="a new folder, which may be on gs://")
     export.add_argument("--checkpoint", default="best", help="best (the default), latest or a step")
 
     sweep = configured(

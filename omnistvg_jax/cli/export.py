@@ -2,7 +2,7 @@
 
 import argparse
 
-from omnistvg_jax import settings, tasks
+from omnistvg_jax import settings, storage, tasks
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.training import state
 from omnistvg_jax.training.devices import Devices
@@ -10,8 +10,9 @@ from omnistvg_jax.training.workdir import Workdir
 
 
 def run(args: argparse.Namespace) -> None:
-    if any(args.folder.glob("*")):
-        raise UserError(f"{args.folder} is not empty; choose another folder.")
+    folder = storage.to_path(args.folder)
+    if any(folder.glob("*")):
+        raise UserError(f"{folder} is not empty; choose another folder.")
     workdir = Workdir.open(args.workdir)
     config, assets = settings.override(workdir.read_config(), args.overrides), workdir.read_assets()
     shapes = Devices().abstract(state.shapes(tasks.for_config(config)(config, assets), config))
@@ -20,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     config.data.update(
         {name: "" for name in ("source", "features", "prepared_dir") if name in config.data}
     )
-    exported = Workdir(args.folder)
+    exported = Workdir(folder)
     exported.write_weights(step, params)
     exported.write(config, assets)
-    print(f"Wrote the weights of step {step} to {args.folder}.")
+    print(f"Wrote the weights of step {step} to {folder}.")

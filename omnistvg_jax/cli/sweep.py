@@ -22,9 +22,9 @@ _MOST_RUNS = 1000
 
 def run(args: argparse.Namespace) -> None:
     runtime.start(args)
-    folder, runs = storage.to_path(args.workdir), []
+    runs = []
     with hosts.together():
-        configs = _configs(args)
+        folder, configs = storage.to_path(args.workdir), _configs(args)
     for number, ((case, seed), config) in enumerate(configs.items(), 1):
         _log.info("Run %d of %d: %s, seed %d", number, len(configs), case, seed)
         workdir = Workdir(folder / urllib.parse.quote(case, safe="=,") / f"seed={seed}")

@@ -88,10 +88,11 @@ class Workdir:
             checkpoints = Checkpoints(self.checkpoints)
             step = checkpoints.choose(checkpoint)
             return step, checkpoints.weights(step, trained, frozen, ema=ema)
-        path, expected = pathlib.Path(self.path / _EXPORTED), trained | frozen
-        params = files.read(path)
-        with safetensors.safe_open(path, "numpy") as file:
-            about = file.metadata() or {}
+        path, expected = self.path / _EXPORTED, trained | frozen
+        with storage.local_copy(path) as local:
+            params = files.read(local)
+            with safetensors.safe_open(local, "numpy") as file:
+                about = file.metadata() or {}
         storage.check_version(about.get("format_version"), str(EXPORT_VERSION), path)
         if checkpoint not in ("best", "latest", about["step"]):
             raise UserError(f"{self.path} holds only the weights of step {about['step']}.")

@@ -1,12 +1,15 @@
 """The same config gives the same training however the devices and hosts share it."""
 
 import json
+import shutil
 import signal
 
+import chex
 import pytest
 
 from omnistvg_jax.training import logs
 from omnistvg_jax.training.checkpoints import Checkpoints
+from omnistvg_jax.weights import files
 from tests import helpers
 
 
@@ -41,16 +44,39 @@ def test_four_devices_train_as_one_does(alone, shapes, tmp_path, fields):
     assert helpers.losses(tmp_path) == pytest.approx(helpers.losses(alone), rel=1e-3)
 
 
-@pytest.mark.parametrize("fields", [{"parallel__fsdp": 2}, {"parallel__mode": "pmap"}], ids=str)
-def test_two_hosts_train_and_evaluate_as_one_does(alone, shapes, tmp_path, fields):
-    hosts = helpers.spawn_hosts(command(shapes, tmp_path, train__then_evaluate=True, **fields))
-    first, second = helpers.finish(*hosts)
-    assert "on 2 x cpu" in first and "Report" in first and "Report" not in second
-    assert helpers.losses(tmp_path) == pytest.approx(helpers.losses(alone), rel=1e-3)
-    ours, expected = (logs.read_history(folder)[-1] for folder in (tmp_path, alone))
+def assert_same_run(workdir, alone):
+    assert helpers.losses(workdir) == pytest.approx(helpers.losses(alone), rel=1e-3)
+    ours, expected = (logs.read_history(folder)[-1] for folder in (workdir, alone))
     assert ours["val/m_tIoU"] == pytest.approx(expected["val/m_tIoU"]) and ours["val/m_tIoU"] > 0
-    ours, expected = (json.loads((f / "eval/metrics.json").read_text()) for f in (tmp_path, alone))
+    ours, expected = (json.loads((f / "eval/metrics.json").read_text()) for f in (workdir, alone))
     assert ours["strict"]["all"] == pytest.approx(expected["strict"]["all"], abs=0.1)
+
+
+def test_two_hosts_train_and_evaluate_as_one_does(alone, shapes, tmp_path):
+    fields = {"train__then_evaluate": True, "parallel__mode": "pmap"}
+    first, second = helpers.finish(*helpers.spawn_hosts(command(shapes, tmp_path, **fields)))
+    assert "on 2 x cpu" in first and "Report" in first and "Report" not in second
+    assert_same_run(tmp_path, alone)
+
+
+def test_two_hosts_that_share_only_a_bucket_do_so_too(alone, shapes, bucket, tmp_path):
+    source, data = shutil.copytree(shapes, tmp_path / "source"), "gs://bucket/data"
+    flags = helpers.flags(data__source=source, data__prepared_dir=data)
+    helpers.finish(helpers.spawn(["prepare", "--config=omnitube:demo", *flags]))
+    for folder in (source, bucket.parents[1] / "home"):
+        shutil.rmtree(folder)
+
+    fields = {"train__then_evaluate": True, "parallel__fsdp": 2, "data__prepared_dir": data}
+    first, second = helpers.finish(
+        *helpers.spawn_hosts(command(source, "gs://bucket/run", **fields))
+    )
+    assert "on 2 x cpu" in first and "Report: gs://" in first and "Report" not in second
+    assert_same_run(bucket / "run", alone)
+
+    helpers.finish(helpers.spawn(["export", "--workdir=gs://bucket/run", "gs://bucket/a"]))
+    helpers.finish(helpers.spawn(["export", "--workdir=gs://bucket/a", tmp_path / "b"]))
+    there, here = (files.read(f / "model.safetensors") for f in (bucket / "a", tmp_path / "b"))
+    chex.assert_trees_all_equal(there, here)
 
 
 def test_sigterm_to_one_host_saves_on_both(alone, shapes, tmp_path):
