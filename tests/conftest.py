@@ -20,6 +20,7 @@ os.environ.update(
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would be fatal.
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
+import filelock
 import hypothesis
 import jax
 import pytest
@@ -39,6 +40,17 @@ def common_folder(tmp_path_factory):
     """A temporary folder that all the workers of this test run share."""
     own = tmp_path_factory.getbasetemp()
     return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+def made_once(tmp_path_factory, name, command):
+    """The folder that `command(folder)` fills, in whichever worker first needs it."""
+    folder = common_folder(tmp_path_factory) / "made" / name
+    folder.parent.mkdir(exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not (done := folder.with_suffix(".done")).exists():
+            assert cli.main(command(folder)) == 0
+            done.touch()
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,9 +73,11 @@ def shared():
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """Eight training and eight test videos. Tests that change them take a copy."""
-    folder = tmp_path_factory.mktemp("data") / "moving shapes"
-    assert cli.main(["generate", str(folder), "--videos", "8", "--seed", "3"]) == 0
-    return folder
+    return made_once(
+        tmp_path_factory,
+        "moving shapes",
+        lambda folder: ["generate", str(folder), "--videos", "8", "--seed", "3"],
+    )
 
 
 @pytest.fixture
@@ -74,17 +88,13 @@ def config(shapes):
 @pytest.fixture(scope="session")
 def run(tmp_path_factory, shapes):
     """The workdir of a short run, which has been evaluated."""
-    workdir = tmp_path_factory.mktemp("run")
-    assert cli.main(helpers.train_command(shapes, workdir)) == 0
-    return workdir
+    return made_once(tmp_path_factory, "run", lambda folder: helpers.train_command(shapes, folder))
 
 
 @pytest.fixture(scope="session")
 def moments_run(tmp_path_factory):
     """The workdir of a short run of RGTR on generated features, which has been evaluated."""
-    workdir = tmp_path_factory.mktemp("moments")
-    assert cli.main(helpers.moments_command(workdir)) == 0
-    return workdir
+    return made_once(tmp_path_factory, "moments", helpers.moments_command)
 
 
 @pytest.fixture(scope="session")

@@ -125,6 +125,7 @@ def test_steps_that_are_not_finite_are_skipped_and_a_run_of_them_stops(
     monkeypatch.setattr(TubeTask, "training_example", spoil)
     spoiled.append("train-00002")
     fields = FIELDS | {"data__val_fraction": 0, "train__max_skipped": 3}
+    fields |= {"train__checkpoint_every": 60}
     assert cli.main(helpers.train_command(shapes, tmp_path / "a", **fields)) == 0
     assert "not finite: train-00002.mp4\n" in capsys.readouterr().err
     assert 20 <= logs.read_history(tmp_path / "a")[-1]["skipped_steps"] <= 23  # 60 * 3 / 8
