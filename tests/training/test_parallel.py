@@ -52,9 +52,10 @@ def assert_same_run(workdir, alone):
     assert ours["strict"]["all"] == pytest.approx(expected["strict"]["all"], abs=0.1)
 
 
-def test_two_hosts_train_and_evaluate_as_one_does(alone, shapes, tmp_path):
-    fields = {"train__then_evaluate": True, "parallel__mode": "pmap"}
-    first, second = helpers.finish(*helpers.spawn_hosts(command(shapes, tmp_path, **fields)))
+@pytest.mark.parametrize("fields", [{"parallel__fsdp": 2}, {"parallel__mode": "pmap"}], ids=str)
+def test_two_hosts_train_and_evaluate_as_one_does(alone, shapes, tmp_path, fields):
+    hosts = helpers.spawn_hosts(command(shapes, tmp_path, train__then_evaluate=True, **fields))
+    first, second = helpers.finish(*hosts)
     assert "on 2 x cpu" in first and "Report" in first and "Report" not in second
     assert_same_run(tmp_path, alone)
 
