@@ -77,7 +77,9 @@ def _run_one(case: str, config: ConfigDict, workdir: Workdir, points: int) -> sw
     *_, control = measure(workdir, config, "val", checkpoint="latest", swap=True)
     rows = [row for row in logs.read_history(workdir.path) if f"val/{config.train.best_by}" in row]
     curve = {
-        int(row["step"]) * config.train.batch_size: {n: row[f"val/{n}"] for n in control.headline}
+        int(row["step"]) * config.train.batch_size: {
+            name: row.get(f"val/{name}") for name in control.headline
+        }
         for row in rows
     }
     return sweep.Run(case, config.seed, config.train.best_by, curve, control.headline)

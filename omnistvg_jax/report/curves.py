@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-_SHOWN = ("loss", "val/m_", "val/R1@0.5", "val/mAP", "val/mIoU", "learning_rate")
+_SHOWN = ("loss", "val/m_", "val/word_", "val/R1@0.5", "val/mAP", "val/mIoU", "learning_rate")
 _MOST_POINTS = 300
 
 
 def charts(history: Sequence[Mapping[str, float]]) -> list[dict[str, Any]]:
+    history = [{name: x for name, x in row.items() if x is not None} for row in history]
     names = {name for row in history for name in row if name.startswith(_SHOWN)}
     ordered = sorted(names, key=lambda name: ([name.startswith(s) for s in _SHOWN[::-1]], name))
     return [_chart(name, history) for name in ordered]

@@ -52,7 +52,6 @@ def write(
         notes=notes,
         scores=scores,
         groups=metrics.group_names(scores["strict"]),
-        metrics=metrics.METRICS,
         sections=document.sections({key: by_video[key]["vIoU"] for key in predictions}, case),
     )
 

@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tabulate
@@ -18,11 +19,11 @@ class Run:
     case: str
     seed: int
     metric: str
-    curve: dict[int, dict[str, float]]  # Validation scores by the number of examples seen.
-    swapped: dict[str, float]  # The last weights' scores with the wrong sentences.
+    curve: dict[int, dict[str, Any]]  # Validation scores by the number of examples seen.
+    swapped: dict[str, Any]  # The last weights' scores with the wrong sentences.
 
     @property
-    def final(self) -> dict[str, float]:
+    def final(self) -> dict[str, Any]:
         return self.curve[max(self.curve)]
 
 
@@ -42,7 +43,9 @@ def write(folder: storage.Path, runs: Sequence[Run]) -> None:
 def table(runs: Sequence[Run]) -> str:
     """Returns, in Markdown, each case's final scores: the mean and, over seeds, the range."""
 
-    def cell(values: list[float]) -> str:
+    def cell(scores: list[float | None]) -> str:
+        if not (values := [score for score in scores if score is not None]):
+            return "-"
         spread = f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else ""
         return f"{np.mean(values):.1f}{spread}"
 

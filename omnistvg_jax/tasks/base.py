@@ -25,7 +25,7 @@ class Evaluation:
     annotations: dict[str, Any]
     predictions: dict[str, Any]
     scores: dict[str, Any]
-    headline: dict[str, float]  # The few scores that training logs.
+    headline: dict[str, Any]  # The few scores that training logs; None where one is undefined.
     table: str
 
 

@@ -34,12 +34,13 @@ class Logs:
             events = str(self._folder / "tensorboard")
             self._board = tensorboardX.SummaryWriter(events, purge_step=step + 1)
 
-    def write(self, step: int, scalars: Mapping[str, float]) -> None:
+    def write(self, step: int, scalars: Mapping[str, float | None]) -> None:
         if self._board:
             with (self._folder / _NAME).open("a") as file:
                 file.write(json.dumps({"step": step, **scalars}) + "\n")
             for name, value in scalars.items():
-                self._board.add_scalar(name, value, step)
+                if value is not None:
+                    self._board.add_scalar(name, value, step)
 
     def flush(self) -> None:
         if self._board:

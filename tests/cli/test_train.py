@@ -19,6 +19,8 @@ def test_a_run_learns_and_logs(run):
     assert [row["step"] for row in history] == list(range(5, 41, 5))
     assert history[-1]["loss"] < 0.9 * history[0]["loss"]
     assert [row["step"] for row in history if "val/m_vIoU" in row] == [20, 40]
+    assert "val/word_accuracy" in history[-1]
+    assert "<th>word_accuracy</th>" in (run / "eval/report.html").read_text()
     assert json.loads((run / "config.json").read_text())["train"]["batch_size"] == 3
     assert any((run / "tensorboard").glob("events.*"))
 

@@ -33,6 +33,7 @@ def test_every_reference_figure(shared, capsys, protocol):
     assert cli.main(["score", *files, "--protocol", protocol, "--json"]) == 0
     actual = traverse_util.flatten_dict(json.loads(capsys.readouterr().out))
     expected = json.loads((folder / "expected.json").read_text())[protocol]
+    actual = {key: value for key, value in actual.items() if key[-1] != "word_accuracy"}
     assert actual == pytest.approx(traverse_util.flatten_dict(expected), abs=0.01)
 
 
@@ -60,6 +61,38 @@ def test_only_strict_charges_for_an_identity_swap(score):
 
 def test_a_video_with_no_prediction_scores_zero(score):
     assert score(record(), None) == (0, 0)
+
+
+def named(objects, words, **fields):
+    made = record([[box] * 4 for box in objects], **fields)
+    for item, word in zip(made["bbox"], words, strict=True):
+        item["position_id"] = word
+    return made
+
+
+@pytest.mark.parametrize(
+    ("true_words", "guess", "expected"),
+    [
+        ((1, 4), named([FAR, BOX], (4, 1)), 100),
+        ((1, 4), named([BOX, FAR], (4, 1)), 0),
+        ((1, 4), named([BOX, FAR, HALF], (4, 4, 1)), 50),  # The spare tube is in no pair.
+        ((1, 4), named([(0, 0, 10, 2), FAR], (4, 4)), 100),  # A vIoU of 0.2 is not above 0.2.
+        ((1, 4), named([HALF, FAR], (4, 4), start=2), 100),  # Nor is a third of 0.5.
+        ((1, 4), named([(30, 30, 40, 40)], (1,)), None),
+        ((4, 4), named([BOX, FAR], (4, 1)), None),
+    ],
+)
+def test_word_accuracy_judges_good_pairs_where_there_is_a_choice(
+    tmp_path, capsys, true_words, guess, expected
+):
+    paths = tmp_path / "truth.json", tmp_path / "guess.json"
+    for path, content in zip(paths, (named([BOX, FAR], true_words), guess), strict=True):
+        path.write_text(json.dumps({"v.mp4": content}))
+    assert cli.main(["score", *map(str, paths), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["all"]["word_accuracy"] == expected
+    assert cli.main(["score", *map(str, paths)]) == 0
+    header, row, *_ = map(str.split, capsys.readouterr().out.splitlines())
+    assert (header[-1], row[-1]) == ("word_accuracy", "-" if expected is None else f"{expected}.00")
 
 
 @hypothesis.given(strategies.groundings(), strategies.groundings())

@@ -57,7 +57,7 @@ def evaluate(config, *, as_published=False, absent=False):
 
 def test_right_outputs_score_100(config):
     assert evaluate(config).headline == pytest.approx(
-        {"m_tIoU": 100, "m_vIoU": 100, "vIoU@0.3": 100, "vIoU@0.5": 100}, abs=0.01
+        dict.fromkeys(("m_tIoU", "m_vIoU", "vIoU@0.3", "vIoU@0.5", "word_accuracy"), 100), abs=0.01
     )
 
 
