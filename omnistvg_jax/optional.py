@@ -6,8 +6,9 @@ from typing import Any
 from omnistvg_jax.errors import UserError
 
 
-def require(module: str, purpose: str) -> Any:
+def require(module: str, purpose: str, install: str = "") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"{purpose} needs {module}: run `pip install {module}`.") from error
+        advice = f"run `pip install {install or module}`"
+        raise UserError(f"{purpose} needs {module}: {advice}.") from error
