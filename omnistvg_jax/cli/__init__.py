@@ -14,12 +14,12 @@ from omnistvg_jax.errors import TerminatedError, UserError
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would say that it lacks PyTorch.
-    platforms.skip_absent_tpu()
     log, handler = logging.getLogger("omnistvg_jax"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
     quiet.hush_libraries()
+    platforms.choose()
     try:
         importlib.import_module(f"{__name__}.{args.command}").run(args)
         sys.stdout.flush()

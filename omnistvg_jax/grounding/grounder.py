@@ -40,7 +40,7 @@ class Grounder:
             detector: the zero-shot engine's OWL-ViT, as a Hugging Face name or a folder.
             overrides: config fields of a trained model, such as `inference.keep_threshold`.
         """
-        platforms.skip_absent_tpu()
+        platforms.choose()
         if source is not None:
             from omnistvg_jax.grounding import trained  # Orbax is slow to import.
 
@@ -62,6 +62,12 @@ class Grounder:
             sentence: its objects may be marked, as in "[a woman] plays with [two dogs]".
             image_fps: the frame rate of a folder of images.
         """
+        return self._ground(video, sentence, image_fps, None)
+
+    def _ground(
+        self, video: str | os.PathLike[str], sentence: str, image_fps: float, count: int | None
+    ) -> Result:
+        """`count` is the `img_num` of a record, whose numbering the result then has."""
         path = pathlib.Path(video).expanduser().absolute()
         if not 0 < image_fps <= limits.FPS:
             raise UserError(f"image_fps must be above 0 and at most {limits.FPS}, not {image_fps}.")
@@ -70,10 +76,10 @@ class Grounder:
             self._engine.check(sentence)
         files = sorted(path.iterdir()) if path.is_dir() else [path]
         stamps = [(p, p.stat().st_size, p.stat().st_mtime_ns) for p in files if p.is_file()]
-        if self._last is None or self._last[0] != (stamps, image_fps):
-            self._last, opened = None, Video(path, image_fps)
+        if self._last is None or self._last[0] != (stamps, image_fps, count):
+            self._last, opened = None, Video(path, image_fps, count=count)
             self._last = (
-                (stamps, image_fps),
+                (stamps, image_fps, count),
                 opened,
                 opened.settled(lambda: self._engine.watch(opened)),
             )

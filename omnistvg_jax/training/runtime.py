@@ -20,14 +20,20 @@ _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
 
 def start(args: argparse.Namespace) -> None:
     """Readies the process for a command that trains or evaluates."""
-    keep_compilations()
     reuse_memory()
     hosts.connect(args)
+    keep_compilations()
 
 
 def keep_compilations() -> None:
     """Lets the next run reuse compiled steps. JAX's own cache settings take precedence."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    # cuDNN's attention puts an address in the program, which would give every run another key.
+    if "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY" not in os.environ:
+        jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    # Only the first host writes the cache. Without a shared home it alone would skip compiling
+    # after a restart, and the others would wait for its share of the GPU's autotuning.
+    alone = not jax.distributed.is_initialized()
+    if alone and jax.config.values["jax_compilation_cache_dir"] is None:
         caches = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "omnistvg_jax"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
