@@ -24,7 +24,9 @@ from omnistvg_jax.synthetic import shapes
 class Bostvg(builder.SplitBuilder):
     """One split: each video's sampled frames as JPEGs, with its labels in those frames."""
 
-    VERSION = tfds.core.Version("1.0.0")
+    # Version 1.0.0 skipped or mended records whose frames were numbered at a constant rate, and
+    # those of VidSTG and HC-STVG with a box outside the frame. It read the others alike.
+    VERSION = tfds.core.Version("1.1.0")
     SETTINGS = ("generated_videos", "fps", "max_frames", "canvas", "position_base")
     HOW_TO_GET_IT = (
         "Download BOSTVG from https://huggingface.co/datasets/Jelly3000/OmniSTVG, unpack it so "
@@ -75,7 +77,7 @@ class Bostvg(builder.SplitBuilder):
         """The records of each video or segment, whose frames are stored once."""
         keys = collections.defaultdict(list)
         for key, truth in self._records.groundings.items():
-            keys[truth.video or key, truth.segment].append(key)
+            keys[truth.video or key, truth.segment, truth.file_frames].append(key)
         return keys
 
     @property
@@ -84,7 +86,8 @@ class Bostvg(builder.SplitBuilder):
         return decoding.Decoder(videos, data.fps, data.max_frames, data.canvas)
 
     def fingerprint(self) -> object:
-        return [self.settings.position_base, *map(self._decoder.identity, self._keys)]
+        videos = dict.fromkeys(map(self._decoder.identity, self._keys))
+        return [self.settings.position_base, *videos]
 
     def about(self) -> dict[str, Any]:
         return {"videos": self.VIDEOS}

@@ -8,6 +8,7 @@ from omnistvg_jax.datasets.bostvg import Bostvg
 
 from omnistvg_jax import annotations
 from omnistvg_jax.annotations import Grounding, Records, Tube
+from omnistvg_jax.checks.tubes import cut_to_frame
 from omnistvg_jax.fields import field, table, whole
 
 
@@ -30,7 +31,7 @@ class Hcstvg1(Bostvg):
         names = {file.stem: file.relative_to(folder).as_posix() for file in files}
 
         def parse(key: str, record: Any, _: Records) -> Grounding:
-            return _convert(record, names.get(pathlib.PurePath(key).stem, key))
+            return cut_to_frame(_convert(record, names.get(pathlib.PurePath(key).stem, key)))
 
         return annotations.read_records(path, parse)
 

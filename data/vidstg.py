@@ -12,6 +12,7 @@ from omnistvg_jax.datasets.bostvg import Bostvg
 
 from omnistvg_jax import storage
 from omnistvg_jax.annotations import Grounding, Records, Tube
+from omnistvg_jax.checks.tubes import cut_to_frame
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.fields import field, number, table, whole, within
 from omnistvg_jax.ops import linking
@@ -63,7 +64,8 @@ class Vidstg(Bostvg):
             for name, kind in _KINDS.items():
                 for count, sentence in enumerate(lists[name]):
                     with records.collecting(key := f"{vid}/{index}/{kind}{count}"):
-                        records.groundings[key] = _convert(item, sentence, kind, trajectories)
+                        truth = _convert(item, sentence, kind, trajectories)
+                        records.groundings[key] = cut_to_frame(truth)
         return records
 
 

@@ -52,6 +52,12 @@ class Grounding:
     video: str | None = None  # The file's name, if it is not the key.
     segment: tuple[int, int] | None = None  # The file's frames `[first, end)` that are the video.
     sentence_type: str | None = None  # Each type also gets scores of its own.
+    mended: tuple[str, ...] = ()  # The kinds of fault that its reader put right.
+
+    @property
+    def file_frames(self) -> int | None:
+        """What the record says is the number of frames in its whole file."""
+        return None if self.segment else self.num_frames
 
 
 @dataclasses.dataclass

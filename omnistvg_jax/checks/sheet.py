@@ -21,7 +21,8 @@ def write(path: pathlib.Path, records: list[tuple[pathlib.Path, Grounding]], bas
     chosen = records[:: -(-len(records) // _MOST)]
     sheet = Image.new("RGB", (_COLUMNS * _CELL[0], -(-len(chosen) // _COLUMNS) * _CELL[1]))
     for index, (file, truth) in enumerate(chosen):
-        video, shift = Video(file), truth.segment[0] if truth.segment else 0
+        video = Video(file, count=truth.file_frames)
+        shift = truth.segment[0] if truth.segment else 0
         tubes = tuple(
             dataclasses.replace(tube, position_id=tube.position_id - base, start=tube.start + shift)
             for tube in sorted(truth.tubes, key=lambda tube: tube.position_id)

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import dataclasses
 import math
 import os
 import pathlib
@@ -14,10 +15,10 @@ from omnistvg_jax import progress
 from omnistvg_jax.annotations import Grounding, Records
 from omnistvg_jax.checks.findings import Inspection, Problem, errors, spread
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.media.numbering import SLACK_FRAMES
 from omnistvg_jax.media.video import Facts, Video
 
 NOTHING_FOUND = "The record has no span and no object, so there is nothing to learn."
-_SLACK_FRAMES = 2
 _SLACK_SHARE = 0.05  # Of the frame's side, by which a box may stick out.
 
 
@@ -30,6 +31,7 @@ def problems(truth: Grounding, video: Facts | None, position_base: int) -> list[
         *_span(truth, video),
         *_words(truth, position_base),
         *_boxes(truth, video),
+        *(Problem(f"In this record {fault}.", fault) for fault in truth.mended),
     ]
 
 
@@ -49,7 +51,7 @@ def _against_video(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
             yield Problem(f"{message} Correct 'width', 'height' and the boxes, or the video.")
     if truth.num_frames not in (None, video.num_frames):
         message = f"'img_num' is {truth.num_frames}, but the video has {video.num_frames} frames."
-        if abs((truth.num_frames or 0) - video.num_frames) <= _SLACK_FRAMES:
+        if abs((truth.num_frames or 0) - video.num_frames) <= SLACK_FRAMES:
             yield Problem(f"{message} Its own count is used.", "the frame count was slightly off")
         else:
             yield Problem(f"{message} Use the video that was labelled, or correct the numbers.")
@@ -66,7 +68,7 @@ def _span(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
     end = max([truth.end, *(tube.end for tube in truth.tubes)])
     if count and end > count:
         message = f"The span or an object ends at frame {end}, but the video has {count} frames."
-        if end - count <= _SLACK_FRAMES and truth.start < count:
+        if end - count <= SLACK_FRAMES and truth.start < count:
             yield Problem(f"{message} It is cut there.", "an end was just past the last frame")
         else:
             yield Problem(f"{message} Correct 'end_frame' or 'temp'.")
@@ -122,6 +124,23 @@ def _box_fault(xyxy: np.ndarray, size: np.ndarray) -> tuple[str, int] | None:
     return None
 
 
+def cut_to_frame(truth: Grounding) -> Grounding:
+    """Reads a published benchmark's boxes, which users cannot correct, as TubeDETR does.
+
+    Each is cut to the frame. One of which nothing is left, as of an inverted one, is no box.
+    """
+    size, tubes, cut = np.tile([truth.width, truth.height], 2), [], False
+    for tube in truth.tubes:
+        xyxy = tube.boxes_xyxy.clip(0, size)
+        real = (xyxy[:, 2:] > xyxy[:, :2]).all(1)
+        cut |= not real.all() or (xyxy != tube.boxes_xyxy).any()
+        first, end = (real.argmax(), len(real) - real[::-1].argmax()) if real.any() else (0, 0)
+        boxes = np.where(real[:, None], xyxy, 0)[first:end]
+        tubes.append(dataclasses.replace(tube, start=tube.start + int(first), boxes_xyxy=boxes))
+    mended = ("boxes were cut to the frame, and empty ones left out",) if cut else ()
+    return dataclasses.replace(truth, tubes=tuple(tubes), mended=mended)
+
+
 def _for_the_model(truth: Grounding, model: ConfigDict) -> Iterator[Problem]:
     if len(truth.tubes) > model.num_queries:
         yield Problem(
@@ -136,12 +155,13 @@ def _for_the_model(truth: Grounding, model: ConfigDict) -> Iterator[Problem]:
 def inspect(records: Records, folder: pathlib.Path, config: ConfigDict, decode: bool) -> Inspection:
     truths, base, found = records.groundings, config.data.position_base, Inspection(folder=folder)
     found.videos = {key: truth.video or key for key, truth in truths.items()}
-    names = list(dict.fromkeys(found.videos.values()))
+    files = {key: (found.videos[key], truth.file_frames) for key, truth in truths.items()}
+    names = list(dict.fromkeys(files.values()))
 
-    def read(name: str) -> Facts | Problem | None:
+    def read(file: tuple[str, int | None]) -> Facts | Problem | None:
         try:
-            if decode or not (folder / name).exists():
-                return Video(folder / name).facts()
+            if decode or not (folder / file[0]).exists():
+                return Video(folder / file[0], count=file[1]).facts()
         except UserError as error:
             return Problem(f"{error} Put the video there again, or remove the record.")
         return None
@@ -152,7 +172,7 @@ def inspect(records: Records, folder: pathlib.Path, config: ConfigDict, decode: 
     for key, faults in records.faults.items():
         found.add(key, list(map(Problem, faults)))
     for key, truth in truths.items():
-        video = videos[found.videos[key]]
+        video = videos[files[key]]
         own = [video] if isinstance(video, Problem) else []
         facts = video.of_segment(truth.segment) if isinstance(video, Facts) else None
         own += [*problems(truth, facts, base), *_for_the_model(truth, config.model)]

@@ -5,7 +5,7 @@ import logging
 
 from omnistvg_jax import annotations, progress, storage
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.fields import field, within
+from omnistvg_jax.fields import field, whole, within
 from omnistvg_jax.grounding import phrases
 from omnistvg_jax.grounding.grounder import Grounder
 from omnistvg_jax.media.video import Video
@@ -55,14 +55,15 @@ def _ground_all(args: argparse.Namespace) -> None:
         raise UserError(f'{args.annotations} must map video names to {{"caption": ...}}.')
     for key, record in records.items():
         with within(f"{args.annotations}, video {key!r}"):
-            captions[key] = field(record, "caption", str)
+            caption, count = field(record, "caption", str), record.get("img_num")
+            captions[key] = caption, None if count is None else whole(count, "img_num")
     if not args.videos.is_dir():
         raise UserError(f"{args.videos} is not a folder.")
     grounder, found, note = load(args), {}, ""
     try:
-        for key, caption in progress.bar(captions.items(), "Grounding", unit="video"):
+        for key, (caption, count) in progress.bar(captions.items(), "Grounding", unit="video"):
             try:
-                result = grounder.ground(args.videos / key, caption, image_fps=args.image_fps)
+                result = grounder._ground(args.videos / key, caption, args.image_fps, count)
                 found[key], note = result._grounding, result.notes[0]
             except UserError as error:
                 _log.warning("%s", error)

@@ -16,6 +16,7 @@ from PIL import Image, ImageOps
 from omnistvg_jax import limits, optional
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.fields import within
+from omnistvg_jax.media import numbering
 
 T = TypeVar("T")
 _IMAGES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
@@ -50,10 +51,15 @@ class Facts:
 
 
 class Video:
-    """Frames are counted from 0, in the order in which they are shown."""
+    """Frames are counted from 0, in the order in which they are shown.
 
-    def __init__(self, path: pathlib.Path, image_fps: float = _DEFAULT_FPS) -> None:
-        self.path, self._images = path, []
+    `count` is a record's `img_num`. If it was counted at a constant rate, the frames are too.
+    """
+
+    def __init__(
+        self, path: pathlib.Path, image_fps: float = _DEFAULT_FPS, *, count: int | None = None
+    ) -> None:
+        self.path, self._images, self._count = path, [], count
         if not path.exists():
             raise UserError(f"{path} is missing.")
         if path.is_dir():
@@ -89,8 +95,8 @@ class Video:
 
     def settled(self, work: Callable[[], T]) -> T:
         """Does work that reads `frames`, and does it again if that corrected their count."""
-        count, result = self.num_frames, work()
-        return result if count == self.num_frames else work()
+        count, result = self._decoded, work()
+        return result if count == self._decoded else work()
 
     def frames(
         self, frame_ids: Iterable[int], size: Sequence[int] | None = None
@@ -106,16 +112,18 @@ class Video:
             return
         if self._turns % 2:
             height, width = width, height
+        if self._shown is not None:
+            frame_ids = map(self._shown.__getitem__, frame_ids)
         remaining, times = iter(frame_ids), array.array("d")
         wanted = next(remaining, None)
         with _open(self.path) as (container, stream):
             for frame in container.decode(stream):
-                if len(times) == wanted:
+                while len(times) == wanted:
                     rgb = frame.reformat(width, height, "rgb24", interpolation="AREA")
                     yield np.rot90(rgb.to_ndarray(), self._turns)
                     wanted = next(remaining, None)
                 times.append(np.nan if frame.time is None else frame.time - self._origin)
-        if len(times) != self.num_frames:
+        if len(times) != self._decoded:
             self._set_times(np.array(times), 1 / self.fps)
         while wanted is not None:  # These frames do not exist, and `settled` will start again.
             yield np.rot90(np.zeros((height, width, 3), np.uint8), self._turns)
@@ -135,6 +143,7 @@ class Video:
                     starts.append(start)
                     last = (packet.duration or 0) * unit
             usual = 1 / float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
+            self._rate = float(stream.guessed_rate or 1 / usual)
             promised = (container.duration or 0) / 1e6 - max(self._origin, 0)
             if reached and reached < 0.95 * promised - max(0.2, 2 * usual):
                 raise UserError(
@@ -157,6 +166,11 @@ class Video:
         if not (np.diff(starts) > 0).all() or np.isnan(starts).any():
             starts = np.arange(len(starts)) * last
         self.times = np.concatenate([[0], starts[1:].clip(min=0), [max(starts[-1], 0) + last]])
+        self._decoded, self._shown = len(starts), None
+        if self._count and self._count <= limits.FRAMES and not self._images:
+            self._shown = numbering.at_constant_rate(self.times, self._rate, self._count)
+        if self._shown is not None:
+            self.times = np.arange(len(self._shown) + 1) / self._rate
 
 
 def _check_side(path: pathlib.Path, pixels: int) -> None:
@@ -210,9 +224,10 @@ def read_frames(
     choose: Callable[[int, float], np.ndarray],
     size: Sequence[int],
     segment: tuple[int, int] | None = None,
+    count: int | None = None,
 ) -> SampledVideo:
     """Keeps the frames `choose(num_frames, fps)` of a video or its segment, stretched to (H, W)."""
-    video = Video(path)
+    video = Video(path, count=count)
 
     def sample() -> SampledVideo:
         facts = video.facts(decode=False).of_segment(segment)

@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from omnistvg_jax import storage
 from omnistvg_jax.checks.findings import Inspection
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.pipelines.prepared import Index
+from omnistvg_jax.pipelines.prepared import FIRST_VERSION, Index
 from omnistvg_jax.storage import digest
 
 
@@ -76,7 +76,7 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
     @classmethod
     def index(cls, data: ConfigDict) -> Index:
         source = data.source and str(pathlib.Path(data.source).expanduser().resolve())
-        name = digest([source, str(cls.VERSION), *(data[field] for field in cls.SETTINGS)])
+        name = digest([source, FIRST_VERSION, *(data[field] for field in cls.SETTINGS)])
         return Index(prepared_dir(data) / cls.name, name)
 
     @classmethod
@@ -145,9 +145,14 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
     def prepare(self) -> None:
         """Makes the index point to this split as the source is now, building it if need be."""
         index = self.index(self.settings)
-        relative = f"{self.builder_config.name}/{self.version}"
-        uploaded = index.root / relative / "source" / self.annotation_path.name
-        if not uploaded.exists():
+
+        def is_whole(data_dir: str) -> bool:
+            return (index.root / data_dir / "source" / self.annotation_path.name).exists()
+
+        relative, first = (f"{self.builder_config.name}/{v}" for v in (self.version, FIRST_VERSION))
+        if is_whole(first) and not index.has_faults(first):  # Decoding it again would take hours.
+            relative = first
+        if not is_whole(relative):
             with locked(self.scratch), contextlib.redirect_stdout(None):
                 tfds.disable_progress_bar()
                 self.download_and_prepare(

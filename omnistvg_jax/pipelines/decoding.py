@@ -16,8 +16,8 @@ from omnistvg_jax import progress, storage
 from omnistvg_jax.media import jpeg, video
 from omnistvg_jax.preprocessing import sampling
 
-# A file's name, and the segment of it if not the whole.
-Source = tuple[str, tuple[int, int] | None]
+# A file's name, the segment of it if not the whole, and the frames that its record says it has.
+Source = tuple[str, tuple[int, int] | None, int | None]
 Pending = concurrent.futures.Future[dict[str, Any]]
 
 
@@ -34,7 +34,7 @@ class Decoder:
         if path.exists():
             status = path.stat()
             stamp = status.st_size, status.st_mtime_ns
-        return storage.digest([key, stamp, self.rate, self.max_frames, self.canvas])
+        return storage.digest([key[:2], stamp, self.rate, self.max_frames, self.canvas])
 
     def decode_all(
         self, keys: Collection[Source], scratch: pathlib.Path
@@ -54,10 +54,10 @@ class Decoder:
             yield from queue
 
     def _decode(self, key: Source, scratch: pathlib.Path) -> dict[str, Any]:
-        path, kept = self.folder / key[0], scratch / f"{self.identity(key)}.npz"
+        path, kept = self.folder / key[0], scratch / f"{self.identity(key)}_{key[2]}.npz"
         if not kept.exists():
             choose = functools.partial(sampling.choose_frames, rate=self.rate, most=self.max_frames)
-            sampled = video.read_frames(path, choose, self.canvas, key[1])
+            sampled = video.read_frames(path, choose, self.canvas, *key[1:])
             frames = np.array([jpeg.encode(frame) for frame in sampled.frames])
             content = io.BytesIO()
             np.savez(content, **{**vars(sampled), "frames": frames})

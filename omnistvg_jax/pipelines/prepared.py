@@ -10,6 +10,7 @@ from omnistvg_jax import storage
 from omnistvg_jax.splits import Split
 
 FORMAT_VERSION = 1
+FIRST_VERSION = "1.0.0"  # Of every builder. It stays in an index's name, so that old data is found.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Index:
             storage.write_atomically(copy, source.read_bytes())
         if split not in self.split_names() or self._entry(split) != entry:
             storage.write_json(self._folder / f"{split}.json", entry)
+
+    def has_faults(self, data_dir: str) -> bool:
+        """Tells whether any record was skipped or mended."""
+        metadata = storage.read_json(self.root / data_dir / "metadata.json")
+        return bool(metadata["skipped"]) or any(s.get("mended") for s in metadata["summaries"])
 
     def open(self, split: str) -> Split:
         entry = self._entry(split)

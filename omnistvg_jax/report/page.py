@@ -62,7 +62,7 @@ def _case(path: pathlib.Path, truth: Grounding, guess: Grounding, base: int) -> 
     size = [2 * max(round(side * scale / 2), 1) for side in (truth.height, truth.width)]
     choose = functools.partial(sampling.choose_frames, rate=_MOST_FPS, most=_MOST_FRAMES)
     try:
-        sampled = video.read_frames(path, choose, size, truth.segment)
+        sampled = video.read_frames(path, choose, size, truth.segment, truth.file_frames)
     except UserError as error:
         return {"error": str(error)}
     clip_fps = len(sampled.frames) / sampled.num_frames * sampled.fps

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from omnistvg_jax.datasets.vidstg import Vidstg
 
-from omnistvg_jax import storage
+from omnistvg_jax import cli, storage
 from omnistvg_jax.media import jpeg
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.tasks.tubes.task import TubeTask
@@ -104,3 +104,19 @@ def test_hc_stvgs_frames_count_from_one_and_its_boxes_have_sizes(
     )
     assert (truth.caption, truth.start, truth.end) == ("A man turns.", 4, 13)
     assert truth.tubes[0].boxes_xyxy[0].tolist() == [10, 20, 40, 60]
+
+
+def test_hc_stvgs_boxes_are_cut_to_the_frame_and_empty_ones_left_out(shapes, tmp_path, capsys):
+    inverted, far_out, usual = [-40, 0, -27, -47], [100, -30, 90, 70], [10, 20, 30, 40]
+    record = {"img_num": put_video(shapes, tmp_path / "video/a.mp4"), "st_frame": 1}
+    record |= {"English": "A man turns.", "img_size": [128, 128, 3]}
+    boxes = [inverted, far_out, inverted, usual, inverted]
+    storage.write_json(tmp_path / "val_v2.json", {"a.mp4": record | {"bbox": boxes}})
+    config = helpers.tiny_config(data__builder="hcstvg2", data__source=tmp_path, data__fps=8)
+    split = sources.open_split(config.data, "test")
+    [truth] = TubeTask(config, {}).score(split, {}).annotations.values()
+    assert (truth.start, truth.end, truth.tubes[0].start) == (0, 5, 1)
+    assert truth.tubes[0].boxes_xyxy.tolist() == [[100, 0, 128, 40], [0] * 4, [10, 20, 40, 60]]
+    assert np.flatnonzero(split.read(split.summaries[0])["box_mask"]).tolist() == [1, 3]
+    assert cli.main(["check", str(tmp_path)]) == 0
+    assert "boxes were cut to the frame" in capsys.readouterr().out

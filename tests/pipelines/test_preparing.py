@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from omnistvg_jax.datasets.bostvg import Bostvg
 
 from omnistvg_jax import annotations
 from omnistvg_jax.errors import UserError
@@ -95,6 +96,22 @@ def test_unusable_records_are_skipped_with_their_reasons(config, source):
     assert len(split.summaries) == 5 and len(split.keys) == 8
     for reason, word in zip(split.skipped.values(), ("missing", "be read", "empty"), strict=True):
         assert word in reason
+
+
+@pytest.mark.parametrize("skipped", [{}, {"a.mp4": "'img_num' is 49, but the video has 40."}])
+def test_the_first_version_is_rebuilt_only_if_it_had_faults_and_its_source_is_there(
+    config, source, decoded, monkeypatch, skipped
+):
+    def folder():
+        return sources.open_split(config.data, "train").annotation_path.parents[1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Bostvg, "VERSION", type(Bostvg.VERSION)("1.0.0"))
+        helpers.edit_json(folder() / "metadata.json", lambda about: about.update(skipped=skipped))
+    away = source.rename(source.with_name("away"))
+    assert (folder().name, len(decoded)) == ("1.0.0", 8)
+    away.rename(source)
+    assert (folder().name, len(decoded)) == (("1.1.0", 16) if skipped else ("1.0.0", 8))
 
 
 def test_a_split_without_videos_is_refused(config, source):
