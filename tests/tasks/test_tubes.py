@@ -10,7 +10,7 @@ from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.preprocessing.sampling import Clip
 from omnistvg_jax.splits import Split
-from omnistvg_jax.tasks.tubes import classes, decoding
+from omnistvg_jax.tasks.tubes import classes, decoding, published
 from omnistvg_jax.tasks.tubes.task import TubeTask
 
 
@@ -66,6 +66,16 @@ def test_only_the_published_procedure_lets_labels_choose_tubes(config):
     published = evaluate(config, as_published=True, absent=True)
     assert published.headline["m_vIoU"] == pytest.approx(100, abs=0.01)
     assert all(prediction.used_labels for prediction in published.predictions.values())
+
+
+def test_the_published_procedure_steps_by_a_fifth_whatever_the_gap():
+    clip = Clip("dog", [], np.array([0, 8]), 9, 32.0, 100, 100)
+    boxes = np.array([[[[0.1, 0.95, 0.2, 0.2]]], [[[0.2, 0.95, 0.2, 0.2]]]])
+    passes = [outputs(box, np.zeros((1, 1), int), (0, 0), 1) for box in boxes]
+    decoder = decoding.Decoder(classes.Positions(1, base=0), 0, 0.5, 0.0)
+    [tube] = published.decode(passes, clip, [0], decoder).tubes
+    assert tube.boxes_xyxy[:, 0].tolist() == [0, 2, 4, 6, 8, 10, 12, 14, 10]
+    assert tube.boxes_xyxy[0, 3] == 105
 
 
 def test_categories_name_the_tubes(config):

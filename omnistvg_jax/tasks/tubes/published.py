@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
 
 from omnistvg_jax.annotations import Grounding, Tube
-from omnistvg_jax.ops import linking
+from omnistvg_jax.ops import boxes, linking
 from omnistvg_jax.preprocessing.sampling import Clip
 from omnistvg_jax.tasks.tubes import decoding
 from omnistvg_jax.tasks.tubes.classes import bare_words
@@ -46,10 +46,19 @@ def decode(
         tube = Tube(
             position_id=(index if word is None else word) + decoder.position_base,
             start=start,
-            boxes_xyxy=linking.pixel_boxes(clip.size, clip.frame_ids, cxcywh, start, end),
+            boxes_xyxy=_pixel_boxes(clip, cxcywh, start, end),
             category=decoder.classes.category(index),
             phrase="" if word is None else bare_words(clip.caption)[word],
             score=round(float(scores[query, index]), 4),
         )
         tubes.append(tube)
     return dataclasses.replace(decoding.grounding(clip, start, end, tubes), used_labels=True)
+
+
+def _pixel_boxes(clip: Clip, cxcywh: np.ndarray, start: int, end: int) -> np.ndarray:
+    """The authors cut boxes at the top and left only, and move them a fifth of the way to the next
+    sample in each frame, however far off that is."""
+    xyxy, frames = (boxes.to_xyxy(cxcywh) * np.tile(clip.size, 2)).clip(0), np.arange(start, end)
+    before = np.searchsorted(clip.frame_ids, frames, "right") - 1
+    steps = np.diff(xyxy, axis=0, append=xyxy[-1:]) / 5
+    return (xyxy[before] + (frames - clip.frame_ids[before])[:, None] * steps[before]).round(2)
