@@ -4,6 +4,8 @@ import importlib.metadata
 import os
 import pathlib
 import shutil
+import subprocess
+import sys
 
 os.environ.update(
     JAX_PLATFORMS="cpu",
@@ -107,6 +109,18 @@ def clip(tmp_path_factory):
 def owlvit():
     """The name of the real detector."""
     return helpers.downloaded("google/owlvit-base-patch32")
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    left_out = shutil.ignore_patterns(".*", "runs", "build", "pretrained", "*.egg-info", "BOSTVG")
+    source = shutil.copytree(pathlib.Path(__file__).parents[1], folder / "source", ignore=left_out)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", folder, source], check=True
+    )
+    shutil.rmtree(source)
+    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
 import json
 import os
+import pathlib
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
 
 import jax
 import numpy as np
@@ -57,6 +60,18 @@ def downloaded(name):
     except UserError as error:
         pytest.skip(f"cannot download {name}: {error}")
     return name
+
+
+def environment_without_us(folder):
+    """Returns the bin/ of a new virtual environment that has all of this one's other packages."""
+    venv.create(folder)
+    (libraries := folder / "libraries").mkdir()
+    for path in pathlib.Path(sysconfig.get_path("purelib")).iterdir():
+        if "omnistvg" not in path.name:
+            (libraries / path.name).symlink_to(path)
+    [packages] = folder.glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(str(libraries))
+    return folder / "bin"
 
 
 def free_port():

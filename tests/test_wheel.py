@@ -1,46 +1,19 @@
 """The built wheel, installed outside the checkout beside this environment's libraries."""
 
 import os
-import pathlib
-import shutil
 import subprocess
-import sys
-import sysconfig
-import venv
 
 import pytest
 
 from tests import helpers
 
-ROOT = pathlib.Path(__file__).parents[1]
-
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    left_out = shutil.ignore_patterns(".*", "runs", "build", "pretrained", "*.egg-info", "BOSTVG")
-    source = shutil.copytree(ROOT, folder / "source", ignore=left_out)
-    subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation", "-o", folder, source], check=True
-    )
-    shutil.rmtree(source)
-    venv.create(folder / "env")
-    python = folder / "env/bin/python"
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--no-deps",
-        "--no-index",
-    ]
-    subprocess.run([*install, *folder.glob("*.whl")], check=True)
-    # A folder named in a .pth file has its own .pth files ignored, the editable install's too.
-    [packages] = folder.glob("env/lib/*/site-packages")
-    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    return folder / "env/bin"
+def installed(wheel, tmp_path_factory):
+    programs = helpers.environment_without_us(tmp_path_factory.mktemp("installed"))
+    install = "-m", "pip", "install", "--no-deps", "--no-index", wheel
+    subprocess.run([programs / "python", *install], check=True)
+    return programs
 
 
 def run(command, folder):

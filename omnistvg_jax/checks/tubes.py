@@ -132,7 +132,7 @@ def cut_to_frame(truth: Grounding) -> Grounding:
     size, tubes, cut = np.tile([truth.width, truth.height], 2), [], False
     for tube in truth.tubes:
         xyxy = tube.boxes_xyxy.clip(0, size)
-        real = (xyxy[:, 2:] > xyxy[:, :2]).all(1)
+        real = (xyxy[:, 2] > xyxy[:, 0]) & (xyxy[:, 3] > xyxy[:, 1])
         cut |= not real.all() or (xyxy != tube.boxes_xyxy).any()
         first, end = (real.argmax(), len(real) - real[::-1].argmax()) if real.any() else (0, 0)
         boxes = np.where(real[:, None], xyxy, 0)[first:end]
