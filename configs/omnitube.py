@@ -7,7 +7,8 @@ release          the recipe of the authors' released code
 baseline         the paper's "Baseline", without query generation and attention blocks
 region           the paper's recipe with RGTR's region-guided decoder for the span
 demo             a tiny model on generated shapes, with no downloads
-demo_region      the demo with that decoder
+demo_paper       the demo with the paper recipe's anchors, losses and inference
+demo_region      the demo with the region-guided decoder
 small            pretrained ResNet-50 and RoBERTa at low resolution, for a CPU or little data
 vidstg, hcstvg1, hcstvg2   the paper's model on those benchmarks, which have one object a sentence
 """
@@ -27,6 +28,7 @@ def get_config(variant: str = "paper") -> ConfigDict:
             baseline,
             region,
             demo,
+            demo_paper,
             demo_region,
             small,
             vidstg,
@@ -41,6 +43,7 @@ def paper() -> ConfigDict:
     return ConfigDict(
         {
             "task": "tubes",
+            "defaults_version": 2,
             "seed": 0,
             "init_from": "",
             "matcher": "host",
@@ -85,7 +88,9 @@ def paper() -> ConfigDict:
                 "decoder_layers": 6,
                 "num_queries": 10,
                 "anchors": "learned",
+                "pointing": True,
                 "classes": "position",
+                "word_head": "match",
                 "top_m": 5,
                 "spatial_query_generation": True,
                 "spatial_attention": True,
@@ -108,7 +113,7 @@ def paper() -> ConfigDict:
                 "l1_weight": 10.0,
                 "class_weight": 2.0,
                 "boundary_weight": 1.0,
-                "inside_weight": 0.0,
+                "inside_weight": 2.0,
                 "cell_weight": 2.0,
                 "smooth_l1_beta": 0.1,
                 "class_loss": "sigmoid",
@@ -151,7 +156,7 @@ def paper() -> ConfigDict:
             "inference": {
                 "videos_per_device": 1,
                 "use_ema": True,
-                "keep_threshold": 0.5,
+                "keep_threshold": 0.1,
                 "max_tubes": 0,
                 "inside_weight": 0.0,
                 "scoring": "product",
@@ -169,7 +174,6 @@ def release() -> ConfigDict:
         l1_weight=5.0,
         class_weight=1.0,
         boundary_weight=10.0,
-        inside_weight=2.0,
         smooth_l1_beta=0.0,
         class_loss="softmax",
         boundary_kl="reverse",
@@ -238,6 +242,13 @@ def demo() -> ConfigDict:
     return config
 
 
+def demo_paper() -> ConfigDict:
+    config, recipe = demo(), paper()
+    config.model.anchors = recipe.model.anchors
+    config.update(loss=recipe.loss, inference=recipe.inference)
+    return config
+
+
 def demo_region() -> ConfigDict:
     config = demo()
     config.model.temporal_decoder = "regions"
@@ -267,7 +278,6 @@ def _short_run() -> ConfigDict:
         giou_weight=2.0,
         l1_weight=5.0,
         class_weight=1.0,
-        inside_weight=2.0,
         smooth_l1_beta=0.0,
         class_loss="softmax",
         no_object_weight=1.0,
@@ -276,5 +286,5 @@ def _short_run() -> ConfigDict:
     )
     config.optimizer.update(linear_parts=("*",), warmup=0.05, clip_norm=1.0, ema_decay=0.9)
     config.train.then_evaluate = True
-    config.inference.inside_weight = 1.0
+    config.inference.update(keep_threshold=0.5, inside_weight=1.0)
     return config

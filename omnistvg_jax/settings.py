@@ -12,10 +12,10 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from omnistvg_jax import configs, errors, storage
+from omnistvg_jax import config_history, configs, errors, storage
 from omnistvg_jax.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks the fields that `config_history` adds.
 
 
 def load(reference: str) -> ConfigDict:
@@ -32,7 +32,8 @@ def load(reference: str) -> ConfigDict:
         names = vars(importlib.import_module(f"{configs.__name__}.{location}"))
     if "get_config" not in names:
         raise UserError(f"{location} must define get_config(), which returns a ConfigDict.")
-    return (names["get_config"](variant) if variant else names["get_config"]()).lock()
+    config = names["get_config"](variant) if variant else names["get_config"]()
+    return config_history.complete(config).lock()
 
 
 def choose_variant(variants: Mapping[str, Callable[[], ConfigDict]], name: str) -> ConfigDict:
@@ -82,6 +83,7 @@ def save(config: ConfigDict, path: storage.Path) -> None:
 
 def read(path: storage.Path) -> ConfigDict:
     fields = traverse_util.flatten_dict(storage.read_json(path))
-    storage.check_version(fields.pop(("format_version",), None), FORMAT_VERSION, path)
+    if (version := fields.pop(("format_version",), None)) != 1:
+        storage.check_version(version, FORMAT_VERSION, path)
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-    return ConfigDict(traverse_util.unflatten_dict(fields)).lock()
+    return config_history.complete(ConfigDict(traverse_util.unflatten_dict(fields))).lock()

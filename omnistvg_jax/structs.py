@@ -38,6 +38,7 @@ class TubeInputs(struct.PyTreeNode):
     frame_mask: Array  # [B, T]
     tokens: Array  # [B, L] int32
     token_mask: Array  # [B, L]
+    token_words: Array  # [B, L] each token's word, counted from 0; -1 for a marker such as <s>
     view: Array | None = None  # [B, 4] training's crop and flip; see preprocessing/augment.py
 
 
@@ -70,7 +71,7 @@ class TubeOutputs(struct.PyTreeNode):
     class_logits: Array  # [B, K, T, Q, C + 1]; the last class is "no object"
     boundary_logits: Array | None  # [B, K, T, 2] start and end
     inside_logits: Array  # [B, K, T]
-    proposals: Proposals | None  # Only with text anchors.
+    proposals: Proposals | None  # With text anchors, or learned ones that point.
     regions: SpanOutputs | None = None  # In place of the boundary logits.
 
 

@@ -25,17 +25,17 @@ def run(args: argparse.Namespace) -> None:
     runs = []
     with hosts.together():
         folder, configs = storage.to_path(args.workdir), _configs(args)
-    for number, ((case, seed), config) in enumerate(configs.items(), 1):
+    for number, ((case, seed), (config, typed)) in enumerate(configs.items(), 1):
         _log.info("Run %d of %d: %s, seed %d", number, len(configs), case, seed)
         workdir = Workdir(folder / urllib.parse.quote(case, safe="=,") / f"seed={seed}")
-        runs.append(_run_one(case, config, workdir, args.points))
+        runs.append(_run_one(case, config, typed, workdir, args.points))
         if hosts.is_first():
             sweep.write(folder, runs)
     if hosts.is_first():
         print(sweep.table(runs), f"\nTable: {folder / 'sweep.csv'}\nPlot: {folder / 'sweep.png'}")
 
 
-def _configs(args: argparse.Namespace) -> dict[tuple[str, int], ConfigDict]:
+def _configs(args: argparse.Namespace) -> dict[tuple[str, int], tuple[ConfigDict, list[str]]]:
     """Makes and checks every run's config, so that a slip in the last is found before the first."""
     axes = [[(name, _fields(texts)) for name, *texts in args.case]] if args.case else []
     for field, *values in args.vary:
@@ -45,9 +45,10 @@ def _configs(args: argparse.Namespace) -> dict[tuple[str, int], ConfigDict]:
     configs = {}
     for *choices, seed in itertools.product(*axes, args.seeds or [None]):
         case = ",".join(name for name, _ in choices) or "default"
-        config = settings.override(settings.load(args.config), args.overrides)
-        for _, fields in choices:
+        config, typed = settings.load(args.config), []
+        for fields in (args.overrides, *(fields for _, fields in choices)):
             settings.override(config, fields)
+            typed += list(fields)
         config.seed = config.seed if seed is None else seed
         tasks.for_config(config)
         sources.check_present(config.data, "train")
@@ -57,7 +58,7 @@ def _configs(args: argparse.Namespace) -> dict[tuple[str, int], ConfigDict]:
             )
         if (case, config.seed) in configs:
             raise UserError(f"The run {case!r} with seed {config.seed} is listed twice.")
-        configs[case, config.seed] = config
+        configs[case, config.seed] = config, typed
         if len(configs) > _MOST_RUNS:
             raise UserError(f"A sweep may have at most {_MOST_RUNS} runs.")
     return configs
@@ -69,11 +70,13 @@ def _fields(texts: list[str]) -> dict[str, str]:
     return dict(text.removeprefix("config.").split("=", 1) for text in texts)
 
 
-def _run_one(case: str, config: ConfigDict, workdir: Workdir, points: int) -> sweep.Run:
+def _run_one(
+    case: str, config: ConfigDict, typed: list[str], workdir: Workdir, points: int
+) -> sweep.Run:
     with hosts.together():
         videos = len(sources.open_training(config.data)["train"].summaries)
     config.train.eval_every = -(-trainer.count_steps(config.train, videos) // points)
-    train(config, workdir)
+    train(config, workdir, typed)
     *_, control = measure(workdir, config, "val", checkpoint="latest", swap=True)
     rows = [row for row in logs.read_history(workdir.path) if f"val/{config.train.best_by}" in row]
     curve = {

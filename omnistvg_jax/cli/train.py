@@ -2,10 +2,11 @@
 
 import argparse
 import pathlib
+from collections.abc import Collection
 
 from ml_collections import ConfigDict
 
-from omnistvg_jax import settings, storage, tasks
+from omnistvg_jax import config_history, settings, storage, tasks
 from omnistvg_jax.cli import quiet
 from omnistvg_jax.cli.eval import evaluate
 from omnistvg_jax.errors import UserError
@@ -25,14 +26,15 @@ def run(args: argparse.Namespace) -> None:
     config = settings.override(settings.load(args.config), args.overrides)
     with hosts.together():
         workdir = Workdir(storage.to_path(args.workdir or _default_workdir(args.config)))
-    train(config, workdir)
+    train(config, workdir, args.overrides)
     if config.train.then_evaluate and "test" in sources.split_names(config.data):
         evaluate(workdir, config, "test")
     elif hosts.is_first():
         print(f"Done. To score it: omnistvg eval --workdir={workdir.path}")
 
 
-def train(config: ConfigDict, workdir: Workdir) -> None:
+def train(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> None:
+    """`typed` names the fields that the command sets; the others may follow an earlier run."""
     with hosts.together():
         task_type = tasks.for_config(config)
         # Whatever can be refused is refused before the videos are decoded.
@@ -45,9 +47,12 @@ def train(config: ConfigDict, workdir: Workdir) -> None:
             raise UserError(f"{workdir.path} is an exported model; pass it as --config.init_from.")
         inherited = None
         if continuing := workdir.has_checkpoint():
+            config_history.follow(config, workdir.read_config(), typed)
             workdir.check_continues(config)
         elif config.init_from:
-            inherited = origin(config.init_from)[0].read_assets()
+            earlier, _ = origin(config.init_from)
+            inherited = earlier.read_assets()
+            config_history.follow(config, earlier.read_config(), typed)
         else:
             task_type.locate_weights(config)
 

@@ -19,3 +19,12 @@ def nearest(points_xy: jax.Array, rows: int, columns: int) -> jax.Array:
     size = jnp.array([columns, rows])
     cell = (points_xy * size).round().astype(jnp.int32).clip(0, size - 1)
     return cell[..., 1] * columns + cell[..., 0]
+
+
+def closeness(
+    points_xy: jax.Array, deviations_xy: jax.Array | float, rows: int, columns: int
+) -> jax.Array:
+    """Maps fractions [..., 2] to [..., rows * columns]: a Gaussian's exponent at each cell."""
+    deviations = jnp.broadcast_to(deviations_xy, points_xy.shape)[..., None, :]
+    offsets = (centres(rows, columns) - points_xy[..., None, :]) / deviations
+    return -0.5 * jnp.square(offsets).sum(-1)

@@ -58,6 +58,13 @@ class Tokenizer:
     def __call__(self, sentence: str) -> list[int]:
         return self._tokenizer.encode(_normalize(sentence)).ids
 
+    def words(self, sentence: str) -> list[int]:
+        """Returns each token's whitespace-separated word, or -1 for a marker such as <s>."""
+        encoding = self._tokenizer.encode(text := _normalize(sentence))
+        # A token may begin with the space before its word, so its end is the one to go by.
+        ends = zip(encoding.offsets, encoding.special_tokens_mask, strict=True)
+        return [-1 if marker else text.count(" ", 0, end) for (_, end), marker in ends]
+
 
 def _normalize(sentence: str) -> str:
     return " ".join(sentence.lower().split())

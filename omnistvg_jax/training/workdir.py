@@ -22,6 +22,7 @@ EXPORT_VERSION = 1
 _EXPORTED = "model.safetensors"
 # Fields that may differ when a run continues.
 _FREE_FIELDS = (
+    "defaults_version",
     "train.steps",
     "train.epochs",
     "train.*_every",

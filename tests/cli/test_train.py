@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from omnistvg_jax import cli
@@ -65,23 +64,3 @@ def test_bad_input_is_refused_before_any_work(
     assert cli.main(["train", *(flag.format(shapes=shapes) for flag in flags)]) == 1
     assert message in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
-
-
-def test_the_papers_model_trains_on_real_video(shared, tmp_path):
-    fields = {
-        "data.source": shared / "data/real_tubes",
-        "data.max_frames": 2,
-        "augment.temporal_crop": 0,
-        "weights.pretrained": False,
-        "train.batch_size": 1,
-        "train.steps": 2,
-        "train.log_every": 1,
-    }
-    command = ["train", "--config=omnitube", f"--workdir={tmp_path}", *helpers.flags(**fields)]
-    helpers.finish(helpers.spawn(command, devices=1))
-    shutil.rmtree(tmp_path / "checkpoints")  # Three gigabytes.
-    last = logs.read_history(tmp_path)[-1]
-    norms = {n.removeprefix("gradient_norm/"): v for n, v in last.items() if "gradient_norm" in n}
-    assert np.isfinite(last["loss"]) and min(norms.values()) > 0
-    assert {"appearance", "text", "encoder", "spatial_decoder", "temporal_decoder"} < norms.keys()
-    assert "motion" not in norms

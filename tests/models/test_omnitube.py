@@ -7,7 +7,9 @@ import pytest
 from omnistvg_jax import settings, tasks
 from omnistvg_jax.models.omnitube import queries
 from omnistvg_jax.models.omnitube.encoder import Tokens
+from omnistvg_jax.ops import cells
 from omnistvg_jax.ops.matching import match_on_host
+from omnistvg_jax.structs import Proposals
 from omnistvg_jax.training import state
 from tests import helpers
 
@@ -40,6 +42,7 @@ def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anc
             frame_mask=inputs.frame_mask[:, :3],
             tokens=inputs.tokens[:, :7],
             token_mask=inputs.token_mask[:, :7],
+            token_words=inputs.token_words[:, :7],
         ),
         targets=targets.replace(
             boxes_cxcywh=targets.boxes_cxcywh[:, :3, :2],
@@ -106,6 +109,29 @@ def test_a_text_anchor_follows_one_object_however_the_cells_are_ranked():
     centres = rng.random((4, 2))[ranks] + 0.01 * np.arange(6)[:, None, None]
     order = jax.jit(queries.follow_over_time)(centres[None], np.eye(4)[ranks][None])[0]
     np.testing.assert_array_equal(np.take_along_axis(ranks, order, 1), np.tile(ranks[0], (6, 1)))
+
+
+def test_each_object_draws_one_learned_anchor_which_sees_its_box_and_features():
+    objects = [2 * 6 + 1, 2 * 6 + 2, 5 * 6 + 5]  # Two neighbours, and one in a corner.
+    scores = np.full(36, -8, np.float32)
+    scores[objects] = 4
+    boxes = np.concatenate([cells.centres(6, 6), np.full((36, 2), 0.1)], -1)
+    proposals = Proposals(scores.reshape(1, 1, 6, 6), boxes.reshape(1, 1, 6, 6, 4))
+    anchors, _ = queries.LearnedAnchors(6).init_with_output(jax.random.key(0))
+    moved, seen = jax.jit(queries.point)(anchors, proposals, np.eye(36)[None, None])
+    taken = seen[0, 0].argmax(-1).tolist()
+    assert len(set(taken)) == 6 and set(objects) < set(taken)
+    np.testing.assert_allclose(moved[0, 0], boxes[taken], atol=1e-6)
+    distances = np.linalg.norm(anchors[:, :2] - boxes[objects[-1], :2], axis=-1)
+    assert taken[distances.argmin()] == objects[-1]
+
+
+def test_learned_anchors_point_even_where_there_are_fewer_cells_than_queries():
+    boxes = np.float32([[0.1, 0.2, 0.1, 0.1], [0.5, 0.2, 0.1, 0.1]])
+    proposals = Proposals(np.zeros((1, 1, 1, 2)), boxes[None, None, None])
+    anchors = np.float32([[x, 0.2, 0.2, 0.2] for x in (0.1, 0.2, 0.9)])
+    moved, _ = jax.jit(queries.point)(anchors, proposals, np.eye(2)[None, None])
+    np.testing.assert_allclose(moved[0, 0], boxes[[0, 0, 1]], atol=1e-6)
 
 
 def test_rematerialisation_changes_no_gradient():

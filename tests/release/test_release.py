@@ -7,9 +7,7 @@ is `omnistvg features` with the random `clip/`, and `configs/` holds every shipp
 """
 
 import json
-import pathlib
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
@@ -20,14 +18,6 @@ from omnistvg_jax.pipelines import sources
 from tests import helpers
 
 SOURCES = {"paper": "shapes", "demo": "shapes", "moments": "events"}
-
-
-@pytest.fixture
-def release(tmp_path, monkeypatch):
-    with tarfile.open(pathlib.Path(__file__).with_name("892275e.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "prepared"))
-    return tmp_path
 
 
 def command(release, name, workdir, *flags):

@@ -1,7 +1,5 @@
 """Each backbone, loaded from a file, against its PyTorch reference."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,7 @@ from omnistvg_jax.backbones.roberta import Roberta
 from omnistvg_jax.backbones.video_swin import VideoSwin
 from omnistvg_jax.preprocessing import text
 from omnistvg_jax.weights import convert, files, layouts
-from tests import helpers
+from tests import helpers, published_weights
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
@@ -81,23 +79,12 @@ def test_roberta_and_its_tokenizer_on_real_weights():
     assert tokenize(" A man  feeds two dogs in the Café.") == tokens[0].tolist()
 
 
-def kinetics_name(name):
-    """The name that the published checkpoint has for one of torchvision's tensors."""
-    name = re.sub(
-        r"features\.([0246])\.(\d+)", lambda m: f"layers.{int(m[1]) // 2}.blocks.{m[2]}", name
-    )
-    name = re.sub(r"features\.([135])", lambda m: f"layers.{int(m[1]) // 2}.downsample", name)
-    name = name.replace("mlp.0", "mlp.fc1").replace("mlp.3", "mlp.fc2")
-    return name.replace("head", "cls_head.fc_cls") if "head" in name else f"backbone.{name}"
-
-
 def test_video_swin_t_from_a_file_laid_out_like_the_kinetics_checkpoint(tmp_path):
     reference = shake(torchvision.models.video.swin3d_t())
     for name, tensor in reference.state_dict().items():
         if name.endswith("bias_table"):
             tensor.normal_()
-    tensors = {kinetics_name(name): value for name, value in reference.state_dict().items()}
-    torch.save({"meta": {"epoch": 30}, "state_dict": tensors}, path := tmp_path / "swin.pth")
+    path = published_weights.save_swin(reference, tmp_path / "swin.pth")
     # The sizes need padding and shifting in the early stages, and shrunken windows in the late.
     video = np.random.default_rng(0).normal(size=(1, 16, 72, 120, 3)).astype(np.float32)
     # Its patches span two frames, so showing it each frame twice sums the kernel over time.

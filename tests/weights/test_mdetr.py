@@ -1,7 +1,5 @@
 """The MDETR loader, on a file built from the PyTorch modules that MDETR is made of."""
 
-import argparse
-
 import numpy as np
 import pytest
 
@@ -9,56 +7,27 @@ from omnistvg_jax import tasks
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.layers.attention import BlockSpec, EncoderLayer
 from omnistvg_jax.training import state
-from tests import helpers
+from tests import helpers, published_weights
 
 torch = pytest.importorskip("torch")
-torchvision = pytest.importorskip("torchvision")
-transformers = pytest.importorskip("transformers")
-nn = torch.nn
+SIZES = {"model__appearance__depths": "1,1,1,1", "model__appearance__width": 64}
 
 
 @pytest.fixture(scope="module")
 def mdetr(tmp_path_factory):
-    torch.manual_seed(0)
-    decoder = nn.TransformerDecoderLayer(16, 2, 16)
-    decoder.cross_attn_image, decoder.norm4 = decoder.multihead_attn, nn.LayerNorm(16)
-    del decoder.multihead_attn, decoder.norm2
-    text = transformers.RobertaConfig(
-        vocab_size=64,
-        hidden_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        intermediate_size=64,
-        max_position_embeddings=514,
-        type_vocab_size=1,
+    modules = published_weights.mdetr_modules(helpers.tiny_config(**SIZES).model)
+    tensors = published_weights.tensors_of(modules)
+    for value in filter(torch.is_floating_point, tensors.values()):
+        value.normal_(std=0.3)
+    path = published_weights.save_mdetr(
+        tensors, tmp_path_factory.mktemp("mdetr") / "checkpoint.pth"
     )
-    modules = {
-        "backbone.0.body": torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1] * 4),
-        "input_proj": nn.Conv2d(2048, 16, 1),
-        "query_embed": nn.Embedding(100, 16),
-        "bbox_embed.layers": nn.ModuleList([nn.Linear(16, n) for n in (16, 16, 4)]),
-        "transformer.text_encoder": transformers.RobertaModel(text),
-        "transformer.resizer.fc": nn.Linear(16, 16),
-        "transformer.resizer.layer_norm": nn.LayerNorm(16),
-        "transformer.encoder.layers.0": nn.TransformerEncoderLayer(16, 2, 16, batch_first=True),
-        "transformer.decoder.layers.0": decoder,
-        "transformer.decoder.norm": nn.LayerNorm(16),
-    }
-    tensors = {
-        f"{prefix}.{name}": value.normal_(std=0.3) if value.is_floating_point() else value
-        for prefix, module in modules.items()
-        for name, value in module.state_dict().items()
-    }
-    stale = {name: torch.zeros_like(value) for name, value in tensors.items()}
-    path = tmp_path_factory.mktemp("mdetr") / "checkpoint.pth"
-    torch.save({"model": stale, "model_ema": tensors, "args": argparse.Namespace(lr=1)}, path)
     return path, modules, tensors
 
 
 def load(path, **overrides):
-    sizes = {"model__appearance__depths": "1,1,1,1", "model__appearance__width": 64}
     config = helpers.tiny_config(
-        **sizes | {"model__anchors": "learned", "weights__mdetr": path} | overrides
+        **SIZES | {"model__anchors": "learned", "weights__mdetr": path} | overrides
     )
     task = tasks.for_config(config)(config, {})
     trained, frozen = state.shapes(task, config)

@@ -51,11 +51,11 @@ class DecoderLayer(nn.Module):
 
 
 class SpatialDecoder(nn.Module):
-    """Refines each query's anchor box layer by layer, and names its class."""
+    """Refines each query's anchor box layer by layer, and may name its class."""
 
     spec: BlockSpec
     layers: int
-    num_classes: int
+    num_classes: int | None  # None leaves the classes to another head.
     spatial_block: bool
     temporal_block: bool
 
@@ -68,8 +68,8 @@ class SpatialDecoder(nn.Module):
         frame_mask: jax.Array,
         *,
         train: bool,
-    ) -> tuple[jax.Array, jax.Array]:
-        """Returns boxes [B, K, T, Q, 4] and class logits [B, K, T, Q, C + 1]."""
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        """Returns the queries [B, K, T, Q, D], boxes [..., 4] and class logits [..., C + 1]."""
         width, dtype = self.spec.width, self.spec.dtype
         norm = layer_norm(dtype, "norm")
         anchor_code = MLP(width, 2, dtype=dtype, name="anchor_code")
@@ -85,10 +85,13 @@ class SpatialDecoder(nn.Module):
             anchor_logits = jax.scipy.special.logit(anchors_cxcywh.clip(1e-4, 1 - 1e-4))
             boxes.append(nn.sigmoid(anchor_logits + box_head(states[-1])))
             anchors_cxcywh = jax.lax.stop_gradient(boxes[-1])
+        stacked = jnp.stack(states, axis=1), jnp.stack(boxes, axis=1)
+        if self.num_classes is None:
+            return *stacked, None
         # With this bias the classes' sigmoids start by summing to about one.
         prior = -math.log(self.num_classes)
         class_head = MLP(self.num_classes + 1, 3, output_bias=prior, dtype=dtype, name="class_head")
-        return jnp.stack(boxes, axis=1), class_head(jnp.stack(states, axis=1))
+        return *stacked, class_head(stacked[0])
 
 
 class TemporalDecoder(nn.Module):

@@ -11,9 +11,10 @@ from omnistvg_jax.backbones.video_swin import VideoSwin
 from omnistvg_jax.layers.attention import BlockSpec
 from omnistvg_jax.models.omnitube import decoders, encoder, queries
 from omnistvg_jax.models.omnitube.encoder import Tokens
+from omnistvg_jax.models.omnitube.words import WordHead
 from omnistvg_jax.models.regions import RegionDecoder
 from omnistvg_jax.preprocessing import augment
-from omnistvg_jax.structs import TubeInputs, TubeOutputs
+from omnistvg_jax.structs import Proposals, TubeInputs, TubeOutputs
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
@@ -33,6 +34,8 @@ class OmniTube(nn.Module):
     num_classes: int
     top_m: int
     anchors: str
+    pointing: bool
+    match_words: bool
     spatial_query_generation: bool
     spatial_attention: bool
     spatial_temporal_attention: bool
@@ -45,7 +48,7 @@ class OmniTube(nn.Module):
     def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
         frame_mask = inputs.frame_mask
         chex.assert_shape(inputs.frames, (*frame_mask.shape, None, None, 3))
-        chex.assert_equal_shape([inputs.tokens, inputs.token_mask])
+        chex.assert_equal_shape([inputs.tokens, inputs.token_mask, inputs.token_words])
 
         modalities, grid = self._extract(inputs, train)
         fuse = encoder.MultimodalEncoder(self.spec, self.encoder_layers, self.remat, name="encoder")
@@ -62,22 +65,29 @@ class OmniTube(nn.Module):
         shape = (*frame_mask.shape, self.num_queries)
         x = content(self.spatial_query_generation, appearance, "spatial_query")
         x = jnp.broadcast_to(x[:, None, None], (*shape, self.spec.width))
-        if self.anchors == "text":
-            select = queries.TextAnchors(self.num_queries, grid, name="anchor_cells")
-            anchors, cell_features, proposals = select(appearance, text)
-            x += cell_features
-        else:
-            learned = queries.LearnedAnchors(self.num_queries, name="anchor_boxes")()
-            anchors, proposals = jnp.broadcast_to(learned, (*shape, 4)), None
-
-        boxes, class_logits = decoders.SpatialDecoder(
+        anchors, looks, proposals = self._anchors(appearance, text, grid)
+        states, boxes, class_logits = decoders.SpatialDecoder(
             self.spec,
             self.decoder_layers,
-            self.num_classes,
+            None if self.match_words else self.num_classes,
             self.spatial_attention,
             self.spatial_temporal_attention,
             name="spatial_decoder",
-        )(x, anchors, encoder.join(appearance, text), frame_mask, train=train)
+        )(
+            x + looks,
+            jnp.broadcast_to(anchors, (*shape, 4)),
+            encoder.join(appearance, text),
+            frame_mask,
+            train=train,
+        )
+        if class_logits is None:
+            class_logits = WordHead(self.num_classes, grid, self.spec.dtype, name="word_head")(
+                states,
+                boxes,
+                modalities["appearance"].features,
+                modalities["text"].features[:, 0],
+                jnp.where(inputs.token_mask, inputs.token_words, -1),
+            )
         features, boundary_logits, inside_logits = decoders.TemporalDecoder(
             self.spec,
             self.decoder_layers if self.regions is None else 1,
@@ -93,6 +103,19 @@ class OmniTube(nn.Module):
         )
         regions = None if self.regions is None else self.regions(features, frame_mask, train=train)
         return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals, regions)
+
+    @nn.nowrap
+    def _anchors(
+        self, appearance: Tokens, text: Tokens, grid: tuple[int, int]
+    ) -> tuple[jax.Array, jax.Array | float, Proposals | None]:
+        """Returns the queries' first boxes, what they see there, and the cells' proposals."""
+        learned = queries.LearnedAnchors(self.num_queries, name="anchor_boxes")
+        if self.anchors == "learned" and not self.pointing:
+            return learned(), 0.0, None
+        proposals = queries.CellProposals(grid, name="anchor_cells")(appearance, text)
+        if self.anchors == "learned":
+            return *queries.point(learned(), proposals, appearance.features), proposals
+        return *queries.best_cells(self.num_queries, proposals, appearance.features), proposals
 
     @nn.nowrap
     def _extract(

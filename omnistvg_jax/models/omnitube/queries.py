@@ -9,11 +9,12 @@ import optax
 
 from omnistvg_jax.layers.attention import MASKED_LOGIT
 from omnistvg_jax.models.omnitube.encoder import Tokens
-from omnistvg_jax.ops import cells
+from omnistvg_jax.ops import cells, matching
 from omnistvg_jax.ops.vectors import masked_mean, unit
 from omnistvg_jax.structs import Proposals
 
 _ANCHOR_SIZE = 0.2
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def _anchor_logits(centres: jax.Array) -> jax.Array:
@@ -45,21 +46,22 @@ class LearnedAnchors(nn.Module):
     def __call__(self) -> jax.Array:
         """Returns [Q, 4] as cxcywh."""
 
-        def scatter(key: jax.Array) -> jax.Array:
-            return _anchor_logits(jax.random.uniform(key, (self.count, 2), minval=0.1, maxval=0.9))
+        def spread(_: jax.Array) -> jax.Array:
+            """A Fibonacci lattice, which covers the frame evenly for any number of points."""
+            index = jnp.arange(self.count)
+            centres = jnp.stack([(index + 0.5) / self.count, (0.5 + index * _GOLDEN) % 1], axis=-1)
+            return _anchor_logits(0.1 + 0.8 * centres)
 
-        return nn.sigmoid(self.param("logits", scatter))
+        return nn.sigmoid(self.param("logits", spread))
 
 
-class TextAnchors(nn.Module):
-    """Each cell proposes a box. Queries start at the cells that score highest against the text."""
+class CellProposals(nn.Module):
+    """Each cell scores itself against the text, and proposes a box."""
 
-    count: int
     grid: tuple[int, int]
 
     @nn.compact
-    def __call__(self, appearance: Tokens, text: Tokens) -> tuple[jax.Array, jax.Array, Proposals]:
-        """Returns anchors [B, T, Q, 4], their cells' features [B, T, Q, D] and all proposals."""
+    def __call__(self, appearance: Tokens, text: Tokens) -> Proposals:
         features = appearance.features
         batch, frames, _, width = features.shape
         looks = nn.Dense(width, name="cells")(features)
@@ -71,17 +73,54 @@ class TextAnchors(nn.Module):
         scores = nn.logsumexp(similarity, axis=-1) + bias
         offsets = nn.Dense(4, kernel_init=nn.initializers.zeros, name="boxes")(features)
         boxes = nn.sigmoid(_anchor_logits(cells.centres(*self.grid)) + offsets)
-
-        def gather(indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-            take = functools.partial(jnp.take_along_axis, indices=indices[..., None], axis=2)
-            return take(jax.lax.stop_gradient(boxes)), take(features)
-
-        _, best = jax.lax.top_k(scores, self.count)
-        ranked, look = jax.lax.stop_gradient(gather(best))
-        order = follow_over_time(ranked[..., :2], look)
         shape = batch, frames, *self.grid
-        proposals = Proposals(scores.reshape(shape), boxes.reshape(*shape, 4))
-        return *gather(jnp.take_along_axis(best, order, axis=-1)), proposals
+        return Proposals(scores.reshape(shape), boxes.reshape(*shape, 4))
+
+
+def point(
+    anchors_cxcywh: jax.Array, proposals: Proposals, features: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Moves each anchor [Q, 4] to a cell of its own that is near it and fits the text.
+
+    A mean of several cells would lie between objects, and anchors that chose freely would take the
+    same object. So the choice is a matching, and only its gradient is that of a mean.
+
+    Returns:
+        The box [B, T, Q, 4] and the features [B, T, Q, D] of each anchor's cell.
+    """
+    scores, boxes = jax.lax.stop_gradient(_flat(proposals))
+    near = cells.closeness(*jnp.split(anchors_cxcywh, 2, axis=-1), *proposals.logits.shape[2:])
+    claims = near + scores[:, :, None]
+    _, _, count, offered = claims.shape
+    if offered < count:  # Too few cells to go round.
+        chosen = claims.argmax(-1)
+    else:
+        chosen = matching.match_on_device(-claims.mT, jnp.ones(claims.shape[:-1], bool))
+    mean = nn.softmax(claims)
+    weights = jax.nn.one_hot(chosen, offered) + (mean - jax.lax.stop_gradient(mean))
+    return jnp.matmul(weights, boxes, precision="highest"), weights.astype(
+        features.dtype
+    ) @ features
+
+
+def best_cells(
+    count: int, proposals: Proposals, features: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the boxes [B, T, Q, 4] and features [B, T, Q, D] of the cells that score highest."""
+    scores, boxes = _flat(proposals)
+
+    def gather(indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        take = functools.partial(jnp.take_along_axis, indices=indices[..., None], axis=2)
+        return take(jax.lax.stop_gradient(boxes)), take(features)
+
+    _, best = jax.lax.top_k(scores, count)
+    ranked, look = jax.lax.stop_gradient(gather(best))
+    order = follow_over_time(ranked[..., :2], look)
+    return gather(jnp.take_along_axis(best, order, axis=-1))
+
+
+def _flat(proposals: Proposals) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.collapse(proposals.logits, 2, 4), jax.lax.collapse(proposals.boxes_cxcywh, 2, 4)
 
 
 def follow_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:

@@ -48,6 +48,8 @@ def build_model(model: ConfigDict, num_classes: int) -> OmniTube:
         num_classes=num_classes,
         top_m=model.top_m,
         anchors=model.anchors,
+        pointing=model.pointing,
+        match_words=model.word_head == "match" and model.classes == "position",
         spatial_query_generation=model.spatial_query_generation,
         spatial_attention=model.spatial_attention,
         spatial_temporal_attention=model.spatial_temporal_attention,

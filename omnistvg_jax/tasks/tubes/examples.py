@@ -51,6 +51,7 @@ class Examples:
             frame_mask=np.arange(frames) < len(clip.jpegs),
             tokens=pad(ids, tokens),
             token_mask=np.arange(tokens) < len(ids),
+            token_words=pad(np.array(self.tokenize.words(clip.caption), np.int32), tokens),
         )
 
     def training(
@@ -92,12 +93,13 @@ class Examples:
             frame_mask=np.ones(frames, bool),
             tokens=rng.integers(model.text.vocabulary, size=_BENCHMARK_TOKENS, dtype=np.int32),
             token_mask=np.ones(_BENCHMARK_TOKENS, bool),
+            token_words=np.arange(_BENCHMARK_TOKENS, dtype=np.int32),
             view=np.array([0.9, 0.1, 0.1, 0.9], np.float32),
         )
         targets = TubeTargets(
             boxes_cxcywh=rng.uniform(0.2, 0.6, (frames, queries, 4)).astype(np.float32),
             box_mask=inside[:, None] & (np.arange(queries) < 3),
-            classes=np.arange(queries, dtype=np.int32) % model.max_words,
+            classes=np.arange(queries, dtype=np.int32) % min(model.max_words, _BENCHMARK_TOKENS),
             span=span,
         )
         return Batch(inputs, targets)

@@ -12,6 +12,7 @@ from omnistvg_jax.validation import BELOW_ONE, POSITIVE, between, one_of, sizes
 
 _RULES = {
     **regions.RULES,
+    "defaults_version": one_of(1, 2),
     "model.temporal_decoder": one_of("boundaries", "regions"),
     "data.generated_videos": between(0, 100_000),
     "data.fps": POSITIVE,
@@ -35,6 +36,7 @@ _RULES = {
     "model.num_queries": between(1, 1000),
     "model.top_m": between(1),
     "model.anchors": one_of("learned", "text"),
+    "model.word_head": one_of("match", "query"),
     "model.classes": one_of("position", "category"),
     "loss.*_weight": between(0),
     "loss.*_cost": between(0),

@@ -1,0 +1,48 @@
+"""Configs that release 892275e stored, or that users copied from it, beside today's."""
+
+import json
+
+import pytest
+
+from omnistvg_jax import cli, config_history, settings, tasks
+from omnistvg_jax.training import state
+from omnistvg_jax.training.workdir import Workdir
+from omnistvg_jax.weights import files
+
+
+def test_every_variant_continues_under_todays_defaults(release):
+    stored = sorted(release.glob("configs/*/*.json"))
+    assert len(stored) > 10
+    for path in stored:
+        earlier, today = settings.read(path), settings.load(f"{path.parent.name}:{path.stem}")
+        config_history.follow(today, earlier, typed=())
+        assert settings.flatten(today) == settings.flatten(earlier), path
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("model.pointing", "true"), ("loss.inside_weight", "2"), ("loss.giou_weight", "1")],
+)
+def test_only_the_field_that_the_user_changed_is_refused(release, field, value, capsys):
+    started = json.loads((release / "commands.json").read_text())["paper"]
+    flags = f"--workdir={release / 'runs/paper'}", f"--config.{field}={value}"
+    assert cli.main(["train", *started, *flags]) == 1
+    [change] = capsys.readouterr().err.split("continue it:")[1].strip().splitlines()
+    assert change.startswith(f"{field}: ")
+
+
+def test_a_run_of_todays_defaults_takes_none_back():
+    earlier = settings.override(settings.load("omnitube"), {"model.pointing": "false"})
+    config_history.follow(today := settings.load("omnitube"), earlier, typed=())
+    assert today.model.pointing
+
+
+def test_a_users_copy_of_the_released_file_builds_the_released_model(release):
+    fields = json.loads((release / "exports/paper/config.json").read_text())
+    del fields["format_version"]
+    (path := release / "mine.py").write_text(
+        f"from ml_collections import ConfigDict\nget_config = lambda: ConfigDict({fields!r})"
+    )
+    config, export = settings.load(str(path)), Workdir(release / "exports/paper")
+    trained, frozen = state.shapes(tasks.for_config(config)(config, export.read_assets()), config)
+    assert (trained | frozen).keys() == files.read(export.path / "model.safetensors").keys()
