@@ -89,7 +89,8 @@ def point(
         The box [B, T, Q, 4] and the features [B, T, Q, D] of each anchor's cell.
     """
     scores, boxes = jax.lax.stop_gradient(_flat(proposals))
-    near = cells.closeness(*jnp.split(anchors_cxcywh, 2, axis=-1), *proposals.logits.shape[2:])
+    centres, sizes = jnp.split(anchors_cxcywh, 2, axis=-1)
+    near = cells.closeness(centres, sizes, *proposals.logits.shape[2:])
     claims = near + scores[:, :, None]
     _, _, count, offered = claims.shape
     if offered < count:  # Too few cells to go round.
@@ -98,9 +99,8 @@ def point(
         chosen = matching.match_on_device(-claims.mT, jnp.ones(claims.shape[:-1], bool))
     mean = nn.softmax(claims)
     weights = jax.nn.one_hot(chosen, offered) + (mean - jax.lax.stop_gradient(mean))
-    return jnp.matmul(weights, boxes, precision="highest"), weights.astype(
-        features.dtype
-    ) @ features
+    pointed = jnp.matmul(weights, boxes, precision="highest")
+    return pointed, weights.astype(features.dtype) @ features
 
 
 def best_cells(
