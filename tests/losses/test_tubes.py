@@ -37,7 +37,7 @@ def test_the_papers_loss_by_hand():
     found = terms([[RIGHT, SMALL]], [[LEFT]])
     # IoU 1/2; one error of 0.2 in smooth L1; three sigmoids for a matched and a spare query.
     expected = {"giou": 6 * 0.5, "l1": 10 * 0.15, "class": 2 * 1.1 * 3 * math.log(2), "boundary": 0}
-    assert found == pytest.approx(expected, abs=1e-5)
+    assert found == pytest.approx(expected | {"inside": 2 * math.log(2)}, abs=1e-5)
 
 
 def test_the_releases_loss_by_hand():
