@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 
-from omnistvg_jax import annotations
+from omnistvg_jax import annotations, storage
 from omnistvg_jax.checks import findings
 from omnistvg_jax.checks import tubes as checks
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.media.video import Facts
+from omnistvg_jax.media.video import Facts, is_plain, stamp
 from omnistvg_jax.pipelines import builder, decoding
 from omnistvg_jax.preprocessing import sampling
 from omnistvg_jax.synthetic import shapes
@@ -25,7 +25,7 @@ class Bostvg(builder.SplitBuilder):
     """One split: each video's sampled frames as JPEGs, with its labels in those frames."""
 
     # Version 1.0.0 skipped or mended records whose frames were numbered at a constant rate, and
-    # those of VidSTG and HC-STVG with a box outside the frame. It read the others alike.
+    # those of VidSTG and HC-STVG with a box outside the frame. See also `Video.is_plain`.
     VERSION = tfds.core.Version("1.1.0")
     SETTINGS = ("generated_videos", "fps", "max_frames", "canvas", "position_base")
     HOW_TO_GET_IT = (
@@ -89,11 +89,21 @@ class Bostvg(builder.SplitBuilder):
         videos = dict.fromkeys(map(self._decoder.identity, self._keys))
         return [self.settings.position_base, *videos]
 
+    def video_paths(self) -> list[pathlib.Path]:
+        return [self._decoder.folder / name for name in dict.fromkeys(key[0] for key in self._keys)]
+
+    def stamp(self) -> str:
+        return storage.digest(list(map(stamp, self.video_paths())))
+
+    def is_plain(self) -> bool:
+        return all(map(is_plain, self.video_paths()))
+
     def about(self) -> dict[str, Any]:
         return {"videos": self.VIDEOS}
 
     def write_companions(self, folder: pathlib.Path) -> None:
-        annotations.write_groundings(folder / annotations.PREPARED, self._records.groundings)
+        content = annotations.to_json(self._records.groundings)
+        storage.write_atomically(folder / annotations.PREPARED, content)
 
     def _info(self) -> tfds.core.DatasetInfo:
         def tensor(dtype: type, *shape: int | None) -> tfds.features.Tensor:
@@ -136,9 +146,8 @@ class Bostvg(builder.SplitBuilder):
 
     def _record(self, key: str, video: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         truth, video = self._records.groundings[key], dict(video)
-        facts = Facts(
-            tuple(video.pop("size")), tuple(video.pop("stored_size")), video["num_frames"]
-        )
+        sizes = tuple(video.pop("size")), tuple(video.pop("stored_size"))
+        facts = Facts(*sizes, video["num_frames"], video.pop("bad_packets"))
         problems = checks.problems(truth, facts, self.settings.position_base)
         if fault := findings.errors(problems):
             raise UserError(fault)

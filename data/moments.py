@@ -48,7 +48,7 @@ class Moments(builder.SplitBuilder):
 
     @classmethod
     def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
-        found = {path.name.partition(".jsonl")[0] for path in cls.source(data).glob("*.jsonl*")}
+        found = {path.name.partition(".jsonl")[0] for path in cls.source(data).glob("[!.]*.jsonl*")}
         return {name: (f"{name}.jsonl",) for name in ("train", *sorted(found))}
 
     @staticmethod
@@ -99,12 +99,19 @@ class Moments(builder.SplitBuilder):
             "sentence_encoder": hub.canonical(data.sentence_encoder),
         }
 
-    def fingerprint(self) -> object:
+    def _feature_paths(self) -> list[pathlib.Path]:
         vids = dict.fromkeys(query.vid for query in self._records[0].values())
         paths = [path for vid in vids for path in self._folders.video_paths(vid)]
         if _reads_sentences(self._folders, self.annotation_path):
             paths += map(self._folders.sentence_path, self._records[0].values())
-        if missing := [path for path in paths if not path.is_file()]:
+        return paths
+
+    def stamp(self) -> str:
+        return storage.stamp(self._feature_paths())
+
+    def fingerprint(self) -> object:
+        paths = self._feature_paths()
+        if missing := [path for path in paths if not storage.exists(path)]:
             raise UserError(
                 f"{len(missing)} of {len(paths)} feature files are missing, first {missing[0]}. "
                 "config.data.features and video_features say where they are, and `omnistvg "

@@ -37,10 +37,12 @@ class Vidstg(Bostvg):
 
     def fingerprint(self) -> object:
         """Looks at the files' stamps only, as reading all of VidOR takes minutes."""
-        root = self.annotation_path.parents[1]
-        paths = [*_vidor_files(root).values(), *sorted((root / "video").glob("*/*"))]
+        paths = [*_vidor_files(self.annotation_path.parents[1]).values(), *self.video_paths()]
         stamps = [(status.st_size, status.st_mtime_ns) for status in map(pathlib.Path.stat, paths)]
         return [stamps, [self.settings[name] for name in self.SETTINGS]]
+
+    def video_paths(self) -> list[pathlib.Path]:
+        return sorted(self._decoder.folder.glob("*/[!.]*"))
 
     @classmethod
     def read(cls, path: pathlib.Path) -> Records:
@@ -77,7 +79,7 @@ def _vidor_files(root: pathlib.Path) -> dict[str, pathlib.Path]:
 def _read_vidor(path: pathlib.Path) -> _Trajectories:
     video, rows = storage.read_json(path), collections.defaultdict(list)
     for frame, boxes in enumerate(field(video, "trajectories", list)):
-        for box in boxes:
+        for box in field({"trajectories": boxes}, "trajectories", list):
             corners = (field(field(box, "bbox"), name) for name in ("xmin", "ymin", "xmax", "ymax"))
             rows[whole(field(box, "tid"), "tid")].append([frame, *corners])
     tracks = {tid: table(own, 5, "every box must be four numbers.") for tid, own in rows.items()}

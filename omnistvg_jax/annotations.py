@@ -4,18 +4,21 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+import pathlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from omnistvg_jax import limits, storage
+from omnistvg_jax import fields, limits, outputs, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.fields import field, number, table, whole, within
 
 FORMAT_VERSION = 1
 PREPARED = "_groundings.json"  # Any data set's readable records, kept with its prepared data.
 _OPTIONAL = ("used_labels", "moments", "video", "segment", "sentence_type")
+_FIELDS = (*_OPTIONAL, "img_num", "fps", "st_frame", "end_frame", "st_time", "ed_time", "caption")
+_TUBE_FIELDS = ("position_id", "category", "phrase", "score")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Grounding:
     video: str | None = None  # The file's name, if it is not the key.
     segment: tuple[int, int] | None = None  # The file's frames `[first, end)` that are the video.
     sentence_type: str | None = None  # Each type also gets scores of its own.
-    mended: tuple[str, ...] = ()  # The kinds of fault that its reader put right.
+    mended: tuple[str, ...] = ()  # The kinds of fault that its reader put right or passed over.
 
     @property
     def file_frames(self) -> int | None:
@@ -103,8 +106,29 @@ def read_groundings(path: storage.Path) -> dict[str, Grounding]:
 
 
 def write_groundings(path: storage.Path, groundings: Mapping[str, Grounding]) -> None:
-    lines = (f"{json.dumps(key)}: {json.dumps(to_record(g))}" for key, g in groundings.items())
-    storage.write_atomically(path, ("{" + ",\n".join(lines) + "}\n").encode())
+    outputs.write(path, to_json(groundings))
+
+
+def write_splits(folder: pathlib.Path, splits: Mapping[str, Mapping[str, Grounding]]) -> None:
+    """Writes a data set's `annos/`. No file appears before all are whole."""
+    with contextlib.ExitStack() as stack:
+        for split, groundings in splits.items():
+            writing = outputs.writing(folder / "annos" / f"{split}.json", remember=False)
+            stack.enter_context(writing).write_bytes(to_json(groundings))
+
+
+def refuse_labelled(folder: pathlib.Path) -> None:
+    if any(folder.glob("annos/[!.]*")):
+        raise UserError(f"{folder} already holds annotations; choose another folder.")
+
+
+def to_json(groundings: Mapping[str, Grounding]) -> bytes:
+    return join_records((key, to_record(grounding)) for key, grounding in groundings.items())
+
+
+def join_records(records: Iterable[tuple[str, dict[str, Any]]]) -> bytes:
+    lines = (f"{json.dumps(key)}: {json.dumps(record)}" for key, record in records)
+    return ("{" + ",\n".join(lines) + "}\n").encode()
 
 
 def to_record(grounding: Grounding) -> dict[str, Any]:
@@ -137,8 +161,33 @@ def _tube_record(tube: Tube) -> dict[str, Any]:
     }
 
 
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a record asks for: all of it that is not a label."""
+
+    caption: str
+    video: str | None
+    segment: tuple[int, int] | None
+    num_frames: int | None
+    mended: tuple[str, ...]
+
+
+def parse_request(key: str, record: Any) -> Request:
+    mended: list[str] = []
+    caption = fields.text(field(record, "caption", str), "caption", mended)
+    video = field(record, "video", str) if record.get("video") else None
+    segment = _range(record, "segment") if record.get("segment") else None
+    if segment and segment[1] <= segment[0]:
+        raise UserError(f"'segment' {list(segment)} must end after it starts.")
+    if fields.leaves_folder(video or key):
+        mended.append("the video is read from outside the data set's folder of videos")
+    count = None if record.get("img_num") is None else whole(record["img_num"], "img_num")
+    return Request(caption, video, segment, count, (*mended, *fields.unread(record, _FIELDS)))
+
+
 def _parse_record(key: str, record: Any, records: Records) -> Grounding:
-    caption = field(record, "caption", str)
+    request = parse_request(key, record)
+    caption, mended = request.caption, list(request.mended)
     storage.check_version(record.get("format_version", 1), FORMAT_VERSION, "the record")
     tubes, items = [], field(record, "bbox", list)
     limits.check(len(caption), limits.SENTENCE_CHARACTERS, "The caption has {} characters")
@@ -146,20 +195,25 @@ def _parse_record(key: str, record: Any, records: Records) -> Grounding:
     for index, item in enumerate(items):
         with records.collecting(key), within(f"object {index}"):
             tubes.append(_parse_tube(item))
-    fps, count = record.get("fps"), record.get("img_num")
+            mended += fields.unread(item, _TUBE_FIELDS)
+    fps, first = record.get("fps"), whole(field(record, "st_frame"), "st_frame")
+    if not first:
+        mended.append("'st_frame' 0 was read as 1, the first frame")
+    kind = field(record, "sentence_type", str) if record.get("sentence_type") else ""
     return Grounding(
         caption=caption,
         width=whole(field(record, "width"), "width", minimum=1),
         height=whole(field(record, "height"), "height", minimum=1),
         fps=None if fps is None else number(fps, "fps"),
-        num_frames=None if count is None else whole(count, "img_num"),
-        start=max(whole(field(record, "st_frame"), "st_frame") - 1, 0),
+        num_frames=request.num_frames,
+        start=max(first - 1, 0),
         end=whole(field(record, "end_frame"), "end_frame"),
         tubes=tuple(tubes),
         used_labels=record.get("used_labels") is True,
-        video=field(record, "video", str) if record.get("video") else None,
-        segment=_range(record, "segment") if record.get("segment") else None,
-        sentence_type=field(record, "sentence_type", str) if record.get("sentence_type") else None,
+        video=request.video,
+        segment=request.segment,
+        sentence_type=fields.text(kind, "sentence_type", mended) or None,
+        mended=tuple(dict.fromkeys(mended)),
     )
 
 

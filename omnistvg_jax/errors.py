@@ -9,12 +9,19 @@ class UserError(ValueError):
 
 
 class TerminatedError(Exception):
-    """Training saved and stopped early, because SIGTERM asked it to."""
+    """A job kept its work and stopped early, because SIGTERM asked it to."""
+
+
+def nearest(name: str, known: Iterable[str], likeness: float = 0.8) -> str | None:
+    """Returns the known name that `name` is probably a slip for."""
+    by_lower = {other.lower(): other for other in known}
+    found = difflib.get_close_matches(name[:100].strip().lower(), by_lower, n=1, cutoff=likeness)
+    return by_lower[found[0]] if found else None
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """Returns the error for a mistyped name, with the nearest valid one."""
     names = list(known)
-    [nearest] = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)
     choices = f" The choices are {', '.join(names)}." if len(names) <= 10 else ""
-    return UserError(f"There is no {kind} {name!r}; did you mean {nearest!r}?{choices}")
+    meant = nearest(name, names, 0)
+    return UserError(f"There is no {kind} {name!r}; did you mean {meant!r}?{choices}")

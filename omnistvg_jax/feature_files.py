@@ -3,13 +3,12 @@
 import dataclasses
 import io
 import pathlib
-import zipfile
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from omnistvg_jax import storage
+from omnistvg_jax import outputs, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.queries import Query
 
@@ -21,32 +20,41 @@ def read_note(folder: pathlib.Path) -> dict[str, Any]:
     """Returns the `extractor` and `clip_seconds` of a folder that `omnistvg features` wrote."""
     if not (folder / _NOTE).is_file():
         return {}
-    note = storage.read_json(folder / _NOTE)
-    storage.check_version(note.pop("format_version", None), FORMAT_VERSION, folder / _NOTE)
-    return note
+    return storage.read_object(folder / _NOTE, FORMAT_VERSION)
 
 
 def write_note(folder: pathlib.Path, note: dict[str, Any]) -> None:
-    storage.write_json(folder / _NOTE, {"format_version": FORMAT_VERSION, **note})
+    outputs.write(folder / _NOTE, storage.to_json({"format_version": FORMAT_VERSION, **note}))
+
+
+def pack(**arrays: Any) -> bytes:
+    np.savez(content := io.BytesIO(), **arrays)
+    return content.getvalue()
 
 
 def write(path: pathlib.Path, **arrays: Any) -> None:
-    content = io.BytesIO()
-    np.savez(content, **arrays)
-    storage.write_atomically(path, content.getvalue())
+    storage.write_atomically(path, pack(**arrays))
 
 
 def read(path: pathlib.Path, key: str) -> np.ndarray:
+    if not storage.exists(path):
+        raise UserError(f"{path} is missing.")
     try:
         with np.load(path) as stored:
             features = np.asarray_chkfinite(stored[key], np.float32)
-    except FileNotFoundError as error:
-        raise UserError(f"{path} is missing.") from error
-    except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except PermissionError:
+        raise
+    except Exception as error:  # zipfile, zlib and NumPy's parser each raise their own kinds.
         raise UserError(f"{path} must be a .npz file with finite numbers under {key!r}.") from error
     if features.ndim != 2 or not features.size:
         raise UserError(f"{path} must hold rows of features, not the shape {features.shape}.")
     return features
+
+
+def source(path: pathlib.Path) -> str:
+    """Returns the stamp of the video that a file was made from, if it says."""
+    with np.load(path) as stored:
+        return str(stored.get("source", ""))
 
 
 def normalized(features: np.ndarray) -> np.ndarray:

@@ -1,14 +1,19 @@
 """Reads the values of a JSON record, and says what is wrong with one that cannot be used."""
 
 import contextlib
+import functools
 import math
+import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from omnistvg_jax import limits
-from omnistvg_jax.errors import UserError
+from omnistvg_jax.errors import UserError, nearest
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @contextlib.contextmanager
@@ -31,10 +36,39 @@ def field(record: Any, name: str, kind: type = object) -> Any:
     if not isinstance(record, dict):
         raise UserError(f"expected a JSON object, not {record!r:.60}.")
     if name not in record:
-        raise UserError(f"{name!r} is missing.")
+        slip = nearest(name, record)
+        raise UserError(f"{name!r} is missing" + (f"; is it {slip!r}?" if slip else "."))
     if not isinstance(record[name], kind):
         raise UserError(f"{name!r} must be a {kind.__name__}, not {record[name]!r:.60}.")
     return record[name]
+
+
+def text(value: str, name: str, mended: list[str]) -> str:
+    """Mends half an emoji, which JSON can hold and no tokenizer takes."""
+    if _SURROGATE.search(value):
+        mended.append(f"a lone surrogate in {name!r} was replaced by U+FFFD")
+    return _SURROGATE.sub("\ufffd", value)
+
+
+def slips(record: dict[str, Any], known: tuple[str, ...]) -> dict[str, str]:
+    """Maps each of the known fields that the record lacks to one of nearly that name, if any."""
+    meant = {_meant(name, known): name for name in record if name not in known}
+    return {name: slip for name, slip in meant.items() if name and name not in record}
+
+
+_meant = functools.lru_cache(1024)(nearest)
+
+
+def unread(record: dict[str, Any], known: tuple[str, ...]) -> list[str]:
+    return [
+        f"the field {slip!r} is not read; did you mean {name!r}"
+        for name, slip in slips(record, known).items()
+    ]
+
+
+def leaves_folder(name: str) -> bool:
+    path = pathlib.PurePath(name)
+    return path.is_absolute() or ".." in path.parts
 
 
 def number(value: Any, name: str, minimum: float = 0) -> float:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from omnistvg_jax import limits, storage
+from omnistvg_jax import fields, limits, outputs, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.fields import field, number, table, whole, within
 
@@ -16,6 +16,8 @@ FORMAT_VERSION = 1
 _STA_LINE = re.compile(r"\s*(\S+)\s+(\S+)\s+(\S+?)\s*##(.*)")
 # The published Len and Mom files start their qids again halfway, so their lines are numbered anew.
 _RESPLIT = re.compile(r"(train|test)_(len|mom)_80\.jsonl")
+_ANSWER_FIELDS = ("pred_relevant_windows", "pred_saliency_scores")
+_FIELDS = ("relevant_windows", "relevant_clip_ids", "saliency_scores", *_ANSWER_FIELDS)
 T = TypeVar("T")
 
 
@@ -29,12 +31,14 @@ class Query:
     clip_ids: np.ndarray | None = None  # [C]
     ratings: np.ndarray | None = None  # [C, annotators]
     overran: bool = False
+    mended: tuple[str, ...] = ()  # The kinds of fault that its reader put right or passed over.
 
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
     windows: np.ndarray  # [N, 3] start, end and score, best first.
     saliency: np.ndarray  # [clips]
+    mended: tuple[str, ...] = ()
 
 
 def is_json_lines(path: storage.Path) -> bool:
@@ -70,6 +74,10 @@ def _query_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
 
 def _parse_query(record: Any) -> Query:
     duration = number(field(record, "duration"), "duration", minimum=0.001)
+    if duration > limits.SECONDS:
+        raise UserError(f"'duration' is {duration:g} s; the limit is {limits.SECONDS:,}.")
+    if slip := fields.slips(record, _FIELDS).get("relevant_windows"):
+        raise UserError(f"the field {slip!r} is not read; did you mean 'relevant_windows'?")
     listed = field(record, "relevant_windows", list) if "relevant_windows" in record else []
     windows = table(listed, 2, "'relevant_windows' must be a list of [start, end] in seconds.")
     clip_ids = ratings = None
@@ -86,7 +94,12 @@ def _parse_query(record: Any) -> Query:
         windows[:, 1] = windows[:, 1].clip(max=duration)
     sentence, vid = field(record, "query", str), str(field(record, "vid"))
     limits.check(len(sentence), limits.SENTENCE_CHARACTERS, "The sentence has {} characters")
-    return Query(_qid(record), sentence, vid, duration, windows, clip_ids, ratings, overran)
+    mended = fields.unread(record, _FIELDS)
+    sentence = fields.text(sentence, "query", mended)
+    if fields.leaves_folder(vid) or fields.leaves_folder(str(_qid(record))):
+        mended.append("its features are read from outside their folder")
+    labels = windows, clip_ids, ratings, overran
+    return Query(_qid(record), sentence, vid, duration, *labels, tuple(mended))
 
 
 def _qid(record: Any) -> int | str:
@@ -109,7 +122,7 @@ def write_answers(
     path: storage.Path, queries: Mapping[str, Query], answers: Mapping[str, Answer]
 ) -> None:
     lines = (json.dumps(_to_record(queries[key], answer)) + "\n" for key, answer in answers.items())
-    storage.write_atomically(path, "".join(lines).encode())
+    outputs.write(path, "".join(lines).encode())
 
 
 def _by_qid(
@@ -147,6 +160,7 @@ def _parse_answer(record: dict[str, Any]) -> Answer:
     return Answer(
         table(windows, 3, "'pred_relevant_windows' must be a list of [start, end, score]."),
         table(saliency, 1, "'pred_saliency_scores' must be a list of numbers.")[:, 0],
+        tuple(fields.unread(record, _ANSWER_FIELDS)),
     )
 
 
@@ -180,7 +194,7 @@ def companions(path: storage.Path) -> list[storage.Path]:
 
 def _sta_lines(path: storage.Path) -> Iterator[tuple[str, Any]]:
     """Charades-STA."""
-    videos = storage.read_json(*companions(path))
+    videos = storage.read_object(companions(path)[0])
     for qid, (place, line) in enumerate(_lines(path)):
         if not (match := _STA_LINE.fullmatch(line)):
             yield place, UserError("expected 'VIDEO START END##sentence'.")

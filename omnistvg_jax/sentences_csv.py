@@ -2,12 +2,14 @@
 
 import csv
 import io
+import logging
 import pathlib
 import re
 
 from omnistvg_jax import storage
-from omnistvg_jax.errors import UserError
+from omnistvg_jax.errors import UserError, nearest
 
+_log = logging.getLogger(__name__)
 COLUMNS = ("video", "sentence", "split", "tracks", "labels", "st_frame", "end_frame")
 
 
@@ -18,27 +20,54 @@ def read(path: pathlib.Path) -> list[tuple[str, dict[str, str]]]:
     if repeated := [name for name in COLUMNS if header.count(name) > 1]:
         raise UserError(f"{path} has the column {repeated[0]!r} twice; keep one.")
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
-    rows = []
+    rows, end = [], start + 1
     try:
         for cells in reader:
-            place, cells = (
-                f"{path}, line {start + 1 + reader.line_num}",
-                list(map(str.strip, cells)),
-            )
+            first, end = end, start + 1 + reader.line_num
+            place, cells = f"{path}, line {first + 1}", list(map(str.strip, cells))
+            if _swallows_rows(lines[first:end], separator, header.index("video")):
+                raise UserError(f"{place} opens a quote that is not closed in that row.")
             if any(cells[len(header) :]):
                 raise UserError(
                     f"{place} has more cells than the header. Put quotes around a sentence that "
                     f"holds {separator!r}."
                 )
             if any(cells) and list(map(_name, cells)) != header:
-                rows.append(
-                    (place, dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False)))
-                )
+                rows.append((place, cells))
     except csv.Error as error:
         raise UserError(f"{path}, line {start + 1 + reader.line_num}: {error}.") from error
     if not rows:
         raise UserError(f"{path} has no row below its header.")
-    return rows
+    for column, name in enumerate(header):
+        if name not in COLUMNS and any(any(cells[column : column + 1]) for _, cells in rows):
+            _name_unread(name, [other for other in COLUMNS if other not in header], path)
+    empty = dict.fromkeys(COLUMNS, "")
+    return [(place, empty | dict(zip(header, cells, strict=False))) for place, cells in rows]
+
+
+def _swallows_rows(lines: list[str], separator: str, video_column: int) -> bool:
+    """Tells a quote that was left open from a line break inside a cell."""
+    if not "".join(lines[1:]).strip():
+        return False
+    try:
+        list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    rows = (line.split(separator) for line in lines[1:-1] + lines[-1:] * (video_column == 0))
+    names = (cells[video_column] for cells in rows if len(cells) > max(video_column, 1))
+    return any(re.search(r"\w\.\w{2,4}$", name.strip('"\n ')) for name in names)
+
+
+def _name_unread(name: str, absent: list[str], path: pathlib.Path) -> None:
+    if meant := nearest(name, absent):
+        counting = " Frames there count from 1." * meant.endswith("_frame")
+        raise UserError(
+            f"{path} has a column {name!r}, which is not read. Call it {meant!r}, or remove it."
+            + counting
+        )
+    _log.warning(
+        "%s: the column %r is not read; those read are %s.", path, name, ", ".join(COLUMNS)
+    )
 
 
 def _name(cell: str) -> str:

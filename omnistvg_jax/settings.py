@@ -12,7 +12,7 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from omnistvg_jax import config_history, configs, errors, storage
+from omnistvg_jax import config_history, configs, errors, outputs, storage
 from omnistvg_jax.errors import UserError
 
 FORMAT_VERSION = 2  # Version 1 lacks the fields that `config_history` adds.
@@ -78,11 +78,11 @@ def _parse(name: str, text: str, present: Any) -> Any:
 
 
 def save(config: ConfigDict, path: storage.Path) -> None:
-    storage.write_json(path, {"format_version": FORMAT_VERSION, **config.to_dict()})
+    outputs.write(path, storage.to_json({"format_version": FORMAT_VERSION, **config.to_dict()}))
 
 
 def read(path: storage.Path) -> ConfigDict:
-    fields = traverse_util.flatten_dict(storage.read_json(path))
+    fields = traverse_util.flatten_dict(storage.read_object(path))
     if (version := fields.pop(("format_version",), None)) != 1:
         storage.check_version(version, FORMAT_VERSION, path)
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}

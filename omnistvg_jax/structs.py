@@ -5,6 +5,7 @@ C classes, D features. A mask is True for real data, and padding comes last.
 """
 
 import fnmatch
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,10 @@ Gather = Callable[[Array], Array]
 def matches(path: str, patterns: Iterable[str]) -> bool:
     """Tells whether a parameter's path fits one of the patterns, in which `*` is any text."""
     return any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)
+
+
+def checksum(params: Params) -> list[int]:
+    return [zlib.crc32(np.array(params[path]).tobytes()) for path in sorted(params)]
 
 
 class Batch(struct.PyTreeNode):

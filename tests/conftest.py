@@ -1,6 +1,7 @@
 """Tests run on two simulated CPU devices, contact no service and share one tiny trained run."""
 
 import importlib.metadata
+import logging
 import os
 import pathlib
 import shutil
@@ -23,6 +24,7 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag 
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 import filelock
+import huggingface_hub.constants
 import hypothesis
 import jax
 import pytest
@@ -58,6 +60,8 @@ def made_once(tmp_path_factory, name, command):
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
+    os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)  # Downloads are kept.
+    os.environ["XDG_CACHE_HOME"] = str(common_folder(tmp_path_factory) / "cache")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = str(
         common_folder(tmp_path_factory) / "compiled"
     )
@@ -144,3 +148,12 @@ def browser():
         page.on("request", lambda r: r.url.startswith(local) or faults.append(r.url))
         yield page
     assert faults == []
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    """A function that returns the package's warnings so far, whether or not a command ran."""
+    log = logging.getLogger("omnistvg_jax")
+    monkeypatch.setattr(log, "propagate", False)
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]

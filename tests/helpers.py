@@ -99,6 +99,14 @@ def spawn(command, devices=2):
     )
 
 
+def call_apart(function, *args):
+    """Calls a test module's function in a new process, which is what the mock bucket serves."""
+    script = f"import runpy; runpy.run_path({function.__code__.co_filename!r})"
+    script += f"[{function.__name__!r}](*{args!r})"
+    root = pathlib.Path(__file__).parents[1]
+    subprocess.run([sys.executable, "-c", script], cwd=root, check=True)
+
+
 def spawn_hosts(command, devices=1):
     """Starts two hosts that meet on a free port of the loopback interface."""
     common = f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from omnistvg_jax import progress, queries
+from omnistvg_jax import progress, queries, storage
 from omnistvg_jax.checks.findings import Inspection, Problem, spread
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.feature_files import Folders
@@ -20,6 +20,7 @@ def problems(query: queries.Query) -> list[Problem]:
 def _problems(query: queries.Query) -> Iterator[Problem]:
     if not query.sentence.strip():
         yield Problem("The sentence is empty; write one.")
+    yield from (Problem(f"In this record {fault}.", fault) for fault in query.mended)
     outside = [start for start, _ in query.windows if not 0 <= start < query.duration]
     if outside:
         yield Problem(
@@ -61,14 +62,16 @@ def inspect(path: pathlib.Path, folders: Folders, sentences: bool, decode: bool)
     for key, query in parsed.items():
         by_video[query.vid].append(query)
         found.add(key, problems(query))
+        if "train" in path.name and not len(query.windows):
+            found.add(key, [Problem("There are no 'relevant_windows' to learn; add them.")])
         try:
-            if sentences and (decode or not folders.sentence_path(query).is_file()):
+            if sentences and (decode or not storage.exists(folders.sentence_path(query))):
                 folders.sentence(query)
         except UserError as error:
             found.add(key, [Problem(f"{error} Make its features again.")])
     for vid, own in progress.bar(by_video.items(), "Checking", leave=False):
         try:
-            if decode or not all(path.is_file() for path in folders.video_paths(vid)):
+            if decode or not all(map(storage.exists, folders.video_paths(vid))):
                 read_clips(folders, vid, max(query.duration for query in own))
         except UserError as error:
             found.add(str(own[0].qid), [Problem(str(error))])

@@ -6,7 +6,7 @@ import pathlib
 
 from PIL import Image, ImageOps
 
-from omnistvg_jax import storage
+from omnistvg_jax import outputs
 from omnistvg_jax.annotations import Grounding
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.grounding.render import Painter
@@ -37,4 +37,4 @@ def write(path: pathlib.Path, records: list[tuple[pathlib.Path, Grounding]], bas
             ImageOps.pad(Image.fromarray(frame), _CELL), (column * _CELL[0], row * _CELL[1])
         )
     sheet.save(content := io.BytesIO(), "PNG")
-    storage.write_atomically(path, content.getvalue())
+    outputs.write(path, content.getvalue())

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 import numpy as np
 from ml_collections import ConfigDict
 
-from omnistvg_jax import progress
+from omnistvg_jax import progress, storage
 from omnistvg_jax.annotations import Grounding, Records
 from omnistvg_jax.checks.findings import Inspection, Problem, errors, spread
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.journal import Journal
 from omnistvg_jax.media.numbering import SLACK_FRAMES
-from omnistvg_jax.media.video import Facts, Video
+from omnistvg_jax.media.video import Facts, Video, stamp
 
 NOTHING_FOUND = "The record has no span and no object, so there is nothing to learn."
 _SLACK_SHARE = 0.05  # Of the frame's side, by which a box may stick out.
@@ -30,7 +31,7 @@ def problems(truth: Grounding, video: Facts | None, position_base: int) -> list[
         *_against_video(truth, video),
         *_span(truth, video),
         *_words(truth, position_base),
-        *_boxes(truth, video),
+        *box_problems(truth, video).values(),
         *(Problem(f"In this record {fault}.", fault) for fault in truth.mended),
     ]
 
@@ -41,6 +42,12 @@ def _same_shape(truth: Grounding, video: Facts) -> bool:
 
 def _against_video(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
     if video is None:
+        return
+    if video.bad_packets:
+        message = f"{video.bad_packets} of the video's packets cannot be decoded, and are left out."
+        yield Problem(message, "the video has a few bad packets")
+    if truth.segment and not video.num_frames:
+        yield Problem(f"The video ends before the 'segment' {list(truth.segment)}; correct it.")
         return
     if (truth.width, truth.height) not in (video.size, video.stored_size):
         sizes = f"{truth.width} x {truth.height}", "{} x {}".format(*video.size)
@@ -87,7 +94,8 @@ def _words(truth: Grounding, base: int) -> Iterator[Problem]:
         )
 
 
-def _boxes(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
+def box_problems(truth: Grounding, video: Facts | None) -> dict[str, Problem]:
+    """Returns them by their kind."""
     size = np.array([truth.width, truth.height])
     if video and not _same_shape(truth, video):
         size = np.maximum(size, video.size)  # It is the size that is wrong.
@@ -104,9 +112,13 @@ def _boxes(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
         "outside": f"lie outside the frame of {truth.width} x {truth.height}. Move them inside.",
         "edge": "stick out of the frame a little. They are cut to it.",
     }
-    for kind, objects in faults.items():
-        mended = "a box stuck out of the frame" if kind == "edge" else ""
-        yield Problem(f"Boxes of object {', '.join(objects[:5])} {messages[kind]}", mended)
+    return {
+        kind: Problem(
+            f"Boxes of object {', '.join(objects[:5])} {messages[kind]}",
+            "a box stuck out of the frame" if kind == "edge" else "",
+        )
+        for kind, objects in faults.items()
+    }
 
 
 def _box_fault(xyxy: np.ndarray, size: np.ndarray) -> tuple[str, int] | None:
@@ -152,16 +164,26 @@ def _for_the_model(truth: Grounding, model: ConfigDict) -> Iterator[Problem]:
         yield Problem(f"The caption has {words} words. Shorten it, or raise model.max_words.")
 
 
+def _decode(path: pathlib.Path, count: int | None, journal: Journal) -> Facts:
+    work = [str(path.resolve()), stamp(path), count] if storage.exists(path) else None
+    if kept := journal.get(work):
+        return Facts(tuple(kept[0]), tuple(kept[1]), *kept[2:])
+    journal.add(work, dataclasses.astuple(facts := Video(path, count=count).facts()))
+    return facts
+
+
 def inspect(records: Records, folder: pathlib.Path, config: ConfigDict, decode: bool) -> Inspection:
     truths, base, found = records.groundings, config.data.position_base, Inspection(folder=folder)
     found.videos = {key: truth.video or key for key, truth in truths.items()}
     files = {key: (found.videos[key], truth.file_frames) for key, truth in truths.items()}
     names = list(dict.fromkeys(files.values()))
 
+    journal = Journal.cached(["check", str(folder.resolve())])
+
     def read(file: tuple[str, int | None]) -> Facts | Problem | None:
         try:
-            if decode or not (folder / file[0]).exists():
-                return Video(folder / file[0], count=file[1]).facts()
+            if decode or not storage.exists(folder / file[0]):
+                return _decode(folder / file[0], file[1], journal)
         except UserError as error:
             return Problem(f"{error} Put the video there again, or remove the record.")
         return None

@@ -1,6 +1,7 @@
 """The `omnistvg` command. Each command's module is imported only when it runs."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be valid text.
+        sys.stdout.reconfigure(errors="backslashreplace")
     quiet.hush_libraries()
     platforms.choose()
     try:

@@ -1,22 +1,27 @@
 """`omnistvg check`."""
 
 import argparse
+import contextlib
 import json
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
-from omnistvg_jax import settings, tasks
+from ml_collections import ConfigDict
+
+from omnistvg_jax import outputs, settings, storage, tasks
 from omnistvg_jax.checks import sheet
 from omnistvg_jax.checks.findings import Inspection, Problem
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.media.images import files_of
 from omnistvg_jax.pipelines import sources
 
 _LAYOUTS = {
-    "annos/*.json*": "omnitube",
+    "annos/[!.]*.json*": "omnitube",
     "highlight_*.jsonl*": "rgtr:qvhighlights",
     "charades*": "rgtr:charades",
     "tacos_*.jsonl*": "rgtr:tacos",
-    "*.jsonl*": "rgtr:custom",
+    "[!.]*.jsonl*": "rgtr:custom",
     "annotations/*_annotations.json*": "omnitube:vidstg",
     "*v2.json*": "omnitube:hcstvg2",
 }
@@ -27,6 +32,8 @@ def run(args: argparse.Namespace) -> None:
     config.data.source = str(args.folder)
     tasks.for_config(settings.override(config, args.overrides))
     builder = sources.builder_type(config.data)
+    if args.sheet and args.sheet.exists():
+        outputs.check([args.sheet], _inputs(config))
     report: dict[str, Any] = {"errors": [], "warnings": [], "statistics": {}}
     first_split: dict[str, str] = {}
     drawn = []
@@ -36,6 +43,8 @@ def run(args: argparse.Namespace) -> None:
             found = builder.inspect(config, path, decode=not args.no_decode)
         except UserError as error:
             found = Inspection(problems=[("", "", Problem(str(error)))])
+        if found.statistics.get("records") == 0:
+            found.add("", [Problem("The file holds no record. Fill it, or remove it.")])
         for video, record in {video: record for record, video in found.videos.items()}.items():
             if (other := first_split.setdefault(video, split)) != split:
                 message = f"The video is in both splits, {other} and {split}. Keep it in one."
@@ -58,6 +67,16 @@ def run(args: argparse.Namespace) -> None:
         sheet.write(args.sheet, drawn, config.data.get("position_base", 0))
     if report["errors"]:
         raise UserError(f"{args.folder} has {len(report['errors'])} errors.")
+
+
+def _inputs(config: ConfigDict) -> Iterator[pathlib.Path]:
+    builder = sources.builder_type(config.data)
+    for split in builder.split_names(config.data):
+        yield (path := builder.locate(config.data, split))
+        with contextlib.suppress(UserError):  # It is reported with the others.
+            found = builder.inspect(config, path, decode=False)
+            videos = filter(storage.exists, {found.folder / name for name in found.videos.values()})
+            yield from (file for video in videos for file in files_of(video))
 
 
 def _config_for(folder: pathlib.Path) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import filecmp
 import logging
 import pathlib
 import re
@@ -10,22 +11,22 @@ import shutil
 
 import numpy as np
 
-from omnistvg_jax import annotations, mot, sentences_csv
+from omnistvg_jax import annotations, mot, sentences_csv, storage
 from omnistvg_jax.annotations import Grounding, Tube
 from omnistvg_jax.checks import findings
 from omnistvg_jax.checks import tubes as checks
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.fields import whole, within
+from omnistvg_jax.fields import leaves_folder, whole, within
 from omnistvg_jax.grounding import phrases
+from omnistvg_jax.media.numbering import SLACK_FRAMES
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.ops import linking
+from omnistvg_jax.ops import boxes, linking
 
 _log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> None:
-    if any(args.folder.glob("annos/*")):
-        raise UserError(f"{args.folder} already holds annotations; choose another folder.")
+    annotations.refuse_labelled(args.folder)
     splits: dict[str, dict[str, Grounding]] = collections.defaultdict(dict)
     uses: collections.Counter[str] = collections.Counter()
     faults = []
@@ -33,9 +34,9 @@ def run(args: argparse.Namespace) -> None:
         try:
             with within(place):
                 name, split = row["video"], row["split"].lower() or "train"
-                if not re.fullmatch(r"[\w-]+", split):
+                if not re.fullmatch(r"[\w-]{1,50}", split):
                     raise UserError(f"the split must be one word, such as train, not {split!r}.")
-                if not name or pathlib.Path(name).is_absolute() or ".." in pathlib.Path(name).parts:
+                if not name or leaves_folder(name) or not pathlib.Path(name).name:
                     raise UserError(
                         f"the video must be a file's name in {args.videos}, not {name!r}."
                     )
@@ -50,34 +51,39 @@ def run(args: argparse.Namespace) -> None:
     if faults:
         raise UserError("\n".join([*faults, "Nothing was written."]))
     _place_videos(args.videos, args.folder / "videos", list(uses))
+    annotations.write_splits(args.folder, splits)
     for split, groundings in splits.items():
-        annotations.write_groundings(path := args.folder / "annos" / f"{split}.json", groundings)
-        print(f"Wrote {len(groundings)} records to {path}.")
+        print(f"Wrote {len(groundings)} records to {args.folder / 'annos' / split}.json.")
 
 
 def _place_videos(source: pathlib.Path, target: pathlib.Path, names: list[str]) -> None:
+    """A file appears only once it is whole, and one that an earlier try copied stays."""
     if source.resolve() == target.resolve():
         return
-    if taken := [name for name in names if (target / name).exists()]:
-        raise UserError(f"{target / taken[0]} is there already; choose another folder.")
-    for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (shutil.copytree if (source / name).is_dir() else shutil.copy2)(
-            source / name, target / name
-        )
+    paths = [source / name for name in names]
+    files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
+    copies = {file: target / file.relative_to(source) for file in files}
+    for file, copy in copies.items():
+        if copy.exists() and not filecmp.cmp(file, copy, shallow=False):
+            raise UserError(f"{copy} is there already, and differs; choose another folder.")
+    for file, copy in copies.items():
+        if not copy.exists():
+            with storage.replacing(copy) as partial:
+                shutil.copy2(file, partial)
 
 
 def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Grounding:
     phrases.check_sentence(sentence := row["sentence"])
     stem = pathlib.Path(row["video"]).with_suffix("")
     names = [row["tracks"]] if row["tracks"] else [f"{stem}{end}" for end in (".txt", ".zip", "")]
-    if not (path := next((folder / name for name in names if (folder / name).exists()), None)):
+    if not (path := next((folder / name for name in names if storage.exists(folder / name)), None)):
         raise UserError(f"{folder} has no {' or '.join(names)} with the tracks.")
     tracks, labels = mot.read(path)
     if not tracks:
         _log.warning("%s holds no boxes, so its record has no objects.", path)
     labels = re.split(r"\s*[,;|]\s*", row["labels"]) if row["labels"] else labels
     tubes = tuple(_tube(track, _position(track.label, labels, sentence), video) for track in tracks)
+    _name_cut_boxes(tracks, video, path)
     if filled := sum(len(t.boxes_xyxy) for t in tubes) - sum(len(t.frames) for t in tracks):
         _log.info("%s: filled in %d boxes that were missing inside tracks.", path, filled)
     start, end = min((t.start for t in tubes), default=0), max((t.end for t in tubes), default=0)
@@ -90,8 +96,28 @@ def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Groundi
     return grounding
 
 
+def _name_cut_boxes(tracks: list[mot.Track], video: Video, path: pathlib.Path) -> None:
+    """Trackers let boxes leave the frame, but not most of them, and not for a whole track."""
+    size = np.tile([video.width, video.height], 2)
+    if not tracks:
+        return
+    kept = [boxes.iou(track.boxes_xyxy, track.boxes_xyxy.clip(0, size)) for track in tracks]
+    beyond = np.concatenate([abs(t.boxes_xyxy - t.boxes_xyxy.clip(0, size)).max(1) for t in tracks])
+    if beyond.max() <= 1:
+        return
+    outside = f"outside the frame of {video.width} x {video.height}, by up to {beyond.max():.0f} px"
+    if np.median(np.concatenate(kept)) < 0.5 or not all(share.any() for share in kept):
+        raise UserError(
+            f"{path} has boxes far {outside}. They must be left, top, width, height, in this "
+            "video's pixels."
+        )
+    _log.warning("%s: %d boxes lie partly %s; they are cut.", path, (beyond > 1).sum(), outside)
+
+
 def _tube(track: mot.Track, position: int, video: Video) -> Tube:
     start, end = int(track.frames[0]), int(track.frames[-1]) + 1
+    if end > video.num_frames + SLACK_FRAMES:  # Before its gaps are filled.
+        raise UserError(f"a track ends at frame {end}, but the video has {video.num_frames}.")
     xyxy = linking.interpolate(track.frames, track.boxes_xyxy, start, end)
     return Tube(position, start, xyxy.clip(0, np.tile([video.width, video.height], 2)))
 

@@ -1,10 +1,13 @@
 """`omnistvg eval`."""
 
 import argparse
+import contextlib
+from typing import Any
 
 from ml_collections import ConfigDict
 
-from omnistvg_jax import settings, storage, tasks
+from omnistvg_jax import outputs, settings, storage, tasks
+from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.splits import Split
 from omnistvg_jax.tasks.base import Evaluation, Task
@@ -52,7 +55,13 @@ def measure(
     shapes = devices.abstract(state.shapes(task, config))
     step, params = workdir.read_weights(checkpoint, *shapes, ema=config.inference.use_ema)
     evaluator = Evaluator(task, config.inference.videos_per_device, devices)
-    return task, split, step, evaluator(params, split, as_published=as_published, swap=swap)
+    job = config.to_dict()
+    return (
+        task,
+        split,
+        step,
+        evaluator(params, split, as_published=as_published, swap=swap, job=job),
+    )
 
 
 def evaluate(
@@ -89,7 +98,17 @@ def evaluate(
         "swapped_sentences": swap,
         "skipped": split.skipped,
     }
-    storage.write_json(folder / "metrics.json", about | evaluation.scores)
+    if any(folder.glob("[!.]*")) and not _holds(folder, about):
+        outputs.keep(folder)
+    outputs.write(folder / "metrics.json", storage.to_json(about | evaluation.scores))
     print(*notes, "", evaluation.table, "", sep="\n")
     task.write_results(folder, evaluation, split, notes, logs.read_history(workdir.path))
     print(f"Report: {folder / 'report.html'}")
+
+
+def _holds(folder: storage.Path, about: dict[str, Any]) -> bool:
+    """Tells whether the folder has an evaluation of the same weights on the same data."""
+    with contextlib.suppress(UserError, FileNotFoundError):
+        earlier = storage.read_object(folder / "metrics.json")
+        return all(earlier.get(name) == value for name, value in about.items())
+    return False

@@ -11,7 +11,7 @@ from omnistvg_jax.training.workdir import Workdir
 
 def run(args: argparse.Namespace) -> None:
     folder = storage.to_path(args.folder)
-    if any(folder.glob("*")):
+    if any(folder.glob("[!.]*")):
         raise UserError(f"{folder} is not empty; choose another folder.")
     workdir = Workdir.open(args.workdir)
     config, assets = settings.override(workdir.read_config(), args.overrides), workdir.read_assets()

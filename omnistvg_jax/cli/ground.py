@@ -1,17 +1,19 @@
 """`omnistvg ground`."""
 
 import argparse
-import logging
+import pathlib
+from collections.abc import Iterable
 
-from omnistvg_jax import annotations, progress, storage
+from omnistvg_jax import outputs, storage
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.fields import field, whole, within
-from omnistvg_jax.grounding import phrases
+from omnistvg_jax.fields import within
+from omnistvg_jax.grounding import batch, phrases
 from omnistvg_jax.grounding.grounder import Grounder
+from omnistvg_jax.media.images import files_of
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.training import runtime
 
-_log = logging.getLogger(__name__)
+_MODEL_FILES = ("config.json", "assets.json", "tokenizer*.json", "checkpoints", "*model*.[bs]*")
 
 
 def load(args: argparse.Namespace) -> Grounder:
@@ -23,16 +25,10 @@ def load(args: argparse.Namespace) -> Grounder:
 
 
 def run(args: argparse.Namespace) -> None:
-    outputs = [path for path in (args.json, args.video, args.mot) if path]
-    taken = {(args.annotations or args.source).resolve()}
-    for path in outputs:
-        if path.resolve() in taken or path.is_dir():
-            raise UserError(f"{path} is an input, a folder or another output; choose another name.")
-        taken.add(path.resolve())
-        path.parent.mkdir(parents=True, exist_ok=True)
     if args.annotations:
         _ground_all(args)
         return
+    _check_outputs(args, [args.source])
     with within(str(args.source)):  # Before the model takes its time to load.
         phrases.check_sentence(args.sentence)
     Video(args.source)
@@ -49,35 +45,26 @@ def run(args: argparse.Namespace) -> None:
             print(f"Wrote {path}")
 
 
+def _check_outputs(args: argparse.Namespace, sources: Iterable[pathlib.Path]) -> None:
+    model = pathlib.Path(args.workdir or args.detector).expanduser()
+    inputs = [path for pattern in _MODEL_FILES for path in model.glob(pattern)]
+    inputs += [file for source in sources if storage.exists(source) for file in files_of(source)]
+    targets = [path for path in (args.json, args.video, args.mot) if path]
+    outputs.check(targets, inputs)
+    for path in targets:
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
 def _ground_all(args: argparse.Namespace) -> None:
-    records, captions = storage.read_json(args.annotations), {}
-    if not isinstance(records, dict) or not records:
-        raise UserError(f'{args.annotations} must map video names to {{"caption": ...}}.')
-    for key, record in records.items():
-        with within(f"{args.annotations}, video {key!r}"):
-            caption, count = field(record, "caption", str), record.get("img_num")
-            captions[key] = caption, None if count is None else whole(count, "img_num")
+    requests = batch.read_requests(args.annotations)
     if not args.videos.is_dir():
         raise UserError(f"{args.videos} is not a folder.")
-    grounder, found, note = load(args), {}, ""
-    try:
-        for key, (caption, count) in progress.bar(captions.items(), "Grounding", unit="video"):
-            try:
-                result = grounder._ground(args.videos / key, caption, args.image_fps, count)
-                found[key], note = result._grounding, result.notes[0]
-            except UserError as error:
-                _log.warning("%s", error)
-    finally:
-        if found:  # An interruption keeps what was done.
-            annotations.write_groundings(args.json, found)
-    empty = sum(grounding.end <= grounding.start for grounding in found.values())
-    if found:
-        print(
-            note,
-            f"Wrote {len(found)} records to {args.json}; nothing was found in {empty}.",
-            sep="\n",
-        )
-    if len(found) < len(captions):
-        raise UserError(
-            f"{len(captions) - len(found)} of {len(captions)} videos could not be grounded."
-        )
+    videos = {args.videos / (request.video or key) for key, request in requests.items()}
+    _check_outputs(args, [args.annotations, *videos])
+    records, note = batch.ground_all(load(args), requests, args.videos, args.json, args.image_fps)
+    if records:
+        empty = sum(record["end_frame"] < record["st_frame"] for record in records.values())
+        print(note)
+        print(f"Wrote {len(records)} records to {args.json}; nothing was found in {empty}.")
+    if failed := len(requests) - len(records):
+        raise UserError(f"{failed} of {len(requests)} videos could not be grounded.")

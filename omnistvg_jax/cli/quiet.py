@@ -10,10 +10,7 @@ _report_unraisable = sys.unraisablehook
 def hush_libraries() -> None:
     for name in ("absl", "gcsfs"):
         logging.getLogger(name).addFilter(_errors_only)
-
-
-def hush_abandoned_writes() -> None:
-    """A save stops at its first failed write, which is reported. The rest would each print too."""
+    # Orbax stops at its first failed read or write, which is reported. The rest would print too.
     logging.getLogger("asyncio").addFilter(_is_awaited)
     sys.unraisablehook = _unless_abandoned
 

@@ -1,20 +1,20 @@
 """`omnistvg train`."""
 
 import argparse
+import contextlib
 import pathlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from ml_collections import ConfigDict
 
 from omnistvg_jax import config_history, settings, storage, tasks
-from omnistvg_jax.cli import quiet
 from omnistvg_jax.cli.eval import evaluate
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.loader import Loader
 from omnistvg_jax.splits import Split
 from omnistvg_jax.tasks.base import Assets
-from omnistvg_jax.training import hosts, runtime
+from omnistvg_jax.training import hosts, lease, runtime
 from omnistvg_jax.training.checkpoints import Checkpoints
 from omnistvg_jax.training.devices import Devices
 from omnistvg_jax.training.trainer import Trainer
@@ -35,16 +35,32 @@ def run(args: argparse.Namespace) -> None:
 
 def train(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> None:
     """`typed` names the fields that the command sets; the others may follow an earlier run."""
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            _check(config, workdir)
+            check_owner = (
+                stack.enter_context(lease.hold(workdir.path)) if hosts.is_first() else None
+            )
+        _train(config, workdir, typed, check_owner or (lambda: None))
+
+
+def _check(config: ConfigDict, workdir: Workdir) -> None:
+    """Whatever can be refused is refused before the videos are decoded."""
+    tasks.for_config(config)
+    Devices(fsdp=config.parallel.fsdp)
+    sources.check_present(config.data, "train")
+    if workdir.is_export():
+        raise UserError(f"{workdir.path} is an exported model; pass it as --config.init_from.")
+
+
+def _train(
+    config: ConfigDict, workdir: Workdir, typed: Collection[str], check_owner: Callable[[], None]
+) -> None:
     with hosts.together():
         task_type = tasks.for_config(config)
-        # Whatever can be refused is refused before the videos are decoded.
-        Devices(fsdp=config.parallel.fsdp)
-        sources.check_present(config.data, "train")
         for name in ("source", "features", "prepared_dir"):
             if config.data.get(name):  # So that eval.py finds them from any directory.
                 config.data[name] = str(storage.absolute(storage.to_path(config.data[name])))
-        if workdir.is_export():
-            raise UserError(f"{workdir.path} is an exported model; pass it as --config.init_from.")
         inherited = None
         if continuing := workdir.has_checkpoint():
             config_history.follow(config, workdir.read_config(), typed)
@@ -66,8 +82,7 @@ def train(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> None:
         if val:
             task.token_length(val.summaries)
     _write_for_all(workdir, config, assets, data)
-    quiet.hush_abandoned_writes()
-    Trainer(task, config, workdir, loader, val).run()
+    Trainer(task, config, workdir, loader, val).run(check_owner)
 
 
 def _write_for_all(workdir: Workdir, config: ConfigDict, assets: Assets, data: Split) -> None:

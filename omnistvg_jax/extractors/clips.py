@@ -14,6 +14,10 @@ from omnistvg_jax.weights import layouts
 _BATCH = 8
 
 
+def count(video: Video, clip_seconds: float) -> int:
+    return max(int(np.ceil(video.duration / clip_seconds - 0.01)), 1)
+
+
 class ClipEncoder:
     def __init__(self, source: str) -> None:
         config = hub.read_config(source, "clip")
@@ -28,7 +32,7 @@ class ClipEncoder:
         return video.settled(lambda: self._features(video, clip_seconds))
 
     def _features(self, video: Video, clip_seconds: float) -> np.ndarray:
-        middles = np.arange(max(np.ceil(video.duration / clip_seconds - 0.01), 1)) + 0.5
+        middles = np.arange(count(video, clip_seconds)) + 0.5
         frame_ids, repeats = np.unique(video.frame_at(middles * clip_seconds), return_inverse=True)
         squares, features = map(self.square, video.frames(frame_ids)), []
         while group := list(itertools.islice(squares, _BATCH)):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from omnistvg_jax import optional
+from omnistvg_jax import optional, storage
 from omnistvg_jax.backbones import clip
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.layers.attention import BlockSpec
@@ -22,6 +22,11 @@ def canonical(source: str) -> str:
     """Returns a hub name as it is, and a folder by a path that holds from any directory."""
     path = pathlib.Path(source).expanduser()
     return str(path.resolve()) if source and path.is_dir() else source
+
+
+def identity(source: str) -> str:
+    """Changes with the model's weights."""
+    return storage.stamp([files.locate(source)])
 
 
 def read_config(source: str, *kinds: str) -> Any:

@@ -18,6 +18,8 @@ class Found:
 
 
 class Engine(Protocol):
+    identity: object  # JSON that differs between engines whose answers may.
+
     def check(self, sentence: str) -> None:
         """Refuses a sentence before any frame is read."""
 

@@ -12,7 +12,7 @@ from omnistvg_jax.fields import within
 from omnistvg_jax.grounding import phrases, zero_shot
 from omnistvg_jax.grounding.engine import Engine
 from omnistvg_jax.grounding.result import Result, describe
-from omnistvg_jax.media.video import Video
+from omnistvg_jax.media.video import Video, stamp
 
 
 class Grounder:
@@ -62,27 +62,27 @@ class Grounder:
             sentence: its objects may be marked, as in "[a woman] plays with [two dogs]".
             image_fps: the frame rate of a folder of images.
         """
-        return self._ground(video, sentence, image_fps, None)
+        return self._ground(video, sentence, image_fps)
 
     def _ground(
-        self, video: str | os.PathLike[str], sentence: str, image_fps: float, count: int | None
+        self,
+        video: str | os.PathLike[str],
+        sentence: str,
+        image_fps: float,
+        count: int | None = None,
+        segment: tuple[int, int] | None = None,
     ) -> Result:
-        """`count` is the `img_num` of a record, whose numbering the result then has."""
+        """`count` and `segment` are those of a record, whose numbering the result then has."""
         path = pathlib.Path(video).expanduser().absolute()
         if not 0 < image_fps <= limits.FPS:
             raise UserError(f"image_fps must be above 0 and at most {limits.FPS}, not {image_fps}.")
         with within(str(video)):
             phrases.check_sentence(sentence)
             self._engine.check(sentence)
-        files = sorted(path.iterdir()) if path.is_dir() else [path]
-        stamps = [(p, p.stat().st_size, p.stat().st_mtime_ns) for p in files if p.is_file()]
-        if self._last is None or self._last[0] != (stamps, image_fps, count):
-            self._last, opened = None, Video(path, image_fps, count=count)
-            self._last = (
-                (stamps, image_fps, count),
-                opened,
-                opened.settled(lambda: self._engine.watch(opened)),
-            )
+        reading = path, stamp(path), image_fps, count, segment
+        if self._last is None or self._last[0] != reading:
+            self._last, opened = None, Video(path, image_fps, count=count, segment=segment)
+            self._last = reading, opened, opened.settled(lambda: self._engine.watch(opened))
         _, opened, watched = self._last
         return describe(
             opened, phrases.unmarked(sentence), self._engine.ground(watched, sentence), sentence

@@ -86,6 +86,8 @@ def unmarked(sentence: str) -> str:
 
 def check_sentence(sentence: str) -> None:
     limits.check(len(sentence), limits.SENTENCE_CHARACTERS, "The sentence has {} characters")
+    if re.search("[\ud800-\udfff]", sentence):
+        raise UserError("The sentence is not UTF-8 text.")
     if not unmarked(sentence).strip():
         raise UserError("The sentence is empty.")
 

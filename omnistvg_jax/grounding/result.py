@@ -9,10 +9,10 @@ import pathlib
 
 import numpy as np
 
-from omnistvg_jax import annotations, mot, storage
-from omnistvg_jax.errors import UserError
+from omnistvg_jax import annotations, mot, outputs
 from omnistvg_jax.grounding import phrases, render
 from omnistvg_jax.grounding.engine import Found
+from omnistvg_jax.media.images import files_of
 from omnistvg_jax.media.video import Video
 
 _LONGEST_SHOWN = 60.0  # Seconds of video that a notebook is given.
@@ -71,12 +71,11 @@ class Result:
 
     def save_video(self, path: str | os.PathLike[str]) -> None:
         """Writes an mp4 with the boxes, the sentence and a timeline, and without sound."""
-        with storage.replacing(self._target(path)) as partial, partial.open("wb") as file:
+        with outputs.writing(self._target(path)) as partial, partial.open("wb") as file:
             render.write(file, self._video, self._grounding, range(self._video.num_frames))
 
     def _target(self, path: str | os.PathLike[str]) -> pathlib.Path:
-        if (target := pathlib.Path(path).expanduser()).resolve() == self._video.path.resolve():
-            raise UserError(f"{target} is the video itself; choose another name.")
+        outputs.check([target := pathlib.Path(path).expanduser()], files_of(self._video.path))
         return target
 
     def _repr_html_(self) -> str:

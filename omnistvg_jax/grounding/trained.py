@@ -23,7 +23,7 @@ from omnistvg_jax.media.video import Video
 from omnistvg_jax.ops import linking
 from omnistvg_jax.preprocessing import sampling
 from omnistvg_jax.queries import Answer
-from omnistvg_jax.structs import stack
+from omnistvg_jax.structs import checksum, stack
 from omnistvg_jax.tasks.base import Assets
 from omnistvg_jax.tasks.moments import decoding, examples, rules
 from omnistvg_jax.training import state
@@ -44,7 +44,9 @@ def load(source: str, overrides: Mapping[str, str]) -> Engine:
     def infer(inputs: Any) -> Any:
         return jax.tree.map(lambda x: np.asarray(x)[0], compiled(stack([inputs], 1)))
 
-    return _ENGINES[config.task](config, assets, task, infer)
+    engine = _ENGINES[config.task](config, assets, task, infer)
+    engine.identity = [config.to_dict(), assets, checksum(params)]
+    return engine
 
 
 def _windows(length: int, size: int) -> Iterator[slice]:
@@ -58,6 +60,8 @@ def _padded(length: int) -> int:
 
 
 class Tubes:
+    identity: object
+
     def __init__(self, config: ConfigDict, assets: Assets, task: Any, infer: Infer) -> None:
         self._data, self._examples, self._infer = config.data, task.examples, infer
         self._decode = dataclasses.replace(task.decoder, position_base=0)
@@ -109,6 +113,8 @@ class Tubes:
 
 
 class Moments:
+    identity: object
+
     def __init__(self, config: ConfigDict, assets: Assets, task: Any, infer: Infer) -> None:
         data, trained = config.data, assets["features"]
         given = {name: hub.canonical(data[name]) for name in ("extractor", "sentence_encoder")}

@@ -8,6 +8,7 @@ import numpy as np
 from omnistvg_jax import limits, progress
 from omnistvg_jax.annotations import Tube
 from omnistvg_jax.errors import UserError
+from omnistvg_jax.extractors import hub
 from omnistvg_jax.extractors.detector import Detector, Patches
 from omnistvg_jax.grounding import phrases
 from omnistvg_jax.grounding.engine import Found
@@ -43,6 +44,7 @@ class Watched:
 class ZeroShot:
     def __init__(self, source: str, fps: float) -> None:
         self._detector, self._fps = Detector(source), fps
+        self.identity: object = [hub.identity(source), fps]
 
     def check(self, sentence: str) -> None:
         if not (named := phrases.find_phrases(sentence)):

@@ -2,39 +2,35 @@
 
 import array
 import collections
-import contextlib
 import dataclasses
-import itertools
+import logging
 import pathlib
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from omnistvg_jax import limits, optional
+from omnistvg_jax import limits, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.fields import within
-from omnistvg_jax.media import numbering
+from omnistvg_jax.media import ffmpeg, images, numbering
 
 T = TypeVar("T")
-_IMAGES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-_VIDEOS = {".3gp", ".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
-_VIDEOS |= {".ogv", ".ts", ".webm", ".wmv"}
+_log = logging.getLogger(__name__)
 _DEFAULT_FPS = 25.0
 
 
-def _listed(folder: pathlib.Path, suffixes: set[str]) -> list[pathlib.Path]:
-    """Leaves out hidden files, and puts "2" before "10"."""
-    paths = [p for p in folder.iterdir() if p.suffix.lower() in suffixes and p.name[0] != "."]
-    return sorted(paths, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name.lower()))
+def stamp(path: pathlib.Path) -> str:
+    """Changes when the video is replaced. Whatever is kept from a video is kept under it."""
+    return storage.stamp(images.files_of(path) if storage.exists(path) else [])
 
 
-def find_videos(folder: pathlib.Path) -> list[pathlib.Path]:
-    if not folder.is_dir() or not (paths := _listed(folder, _VIDEOS)):
-        raise UserError(f"{folder} is not a folder with videos ({' '.join(sorted(_VIDEOS))}).")
-    return paths
+def is_plain(path: pathlib.Path) -> bool:
+    """Tells whether version 1 of the stored formats, which corrected less, read a video rightly."""
+    try:
+        return Video(path).is_plain
+    except UserError:
+        return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +40,7 @@ class Facts:
     size: tuple[int, int]  # As shown, width first.
     stored_size: tuple[int, int]  # Upright, but before pixels that are not square are stretched.
     num_frames: int
+    bad_packets: int = 0
 
     def of_segment(self, segment: tuple[int, int] | None) -> "Facts":
         first, end = segment or (0, self.num_frames)
@@ -54,20 +51,26 @@ class Video:
     """Frames are counted from 0, in the order in which they are shown.
 
     `count` is a record's `img_num`. If it was counted at a constant rate, the frames are too.
+    With a `segment`, the video is only those frames `[first, end)` of the file.
     """
 
     def __init__(
-        self, path: pathlib.Path, image_fps: float = _DEFAULT_FPS, *, count: int | None = None
+        self,
+        path: pathlib.Path,
+        image_fps: float = _DEFAULT_FPS,
+        *,
+        count: int | None = None,
+        segment: tuple[int, int] | None = None,
     ) -> None:
-        self.path, self._images, self._count = path, [], count
-        if not path.exists():
+        self.path, self._images, self._count, self._segment = path, [], count, segment
+        self.is_plain, self._bad_packets = False, 0
+        if not storage.exists(path):
             raise UserError(f"{path} is missing.")
+        self.stamp = stamp(path)
         if path.is_dir():
-            self._images = _listed(path, _IMAGES)
-            if not self._images:
-                raise UserError(f"{path} is a folder with no images.")
-            self.width, self.height = self._stored_size = _read_image(self._images[0]).size
-            self._set_times(np.arange(len(self._images)) / image_fps, 1 / image_fps)
+            self._images, self._last = images.find_frames(path), 1 / image_fps
+            self.width, self.height = self._stored_size = images.read(self._images[0]).size
+            self._set_times(np.arange(len(self._images)) / image_fps)
         else:
             self._probe()
         with within(str(path)):
@@ -81,14 +84,11 @@ class Video:
     def duration(self) -> float:
         return float(self.times[-1])
 
-    @property
-    def fps(self) -> float:
-        return round(self.num_frames / self.duration, 6)
-
     def facts(self, *, decode: bool = True) -> Facts:
         if decode:
             collections.deque(self.frames(range(len(self._images)), (1, 1)), 0)
-        return Facts((self.width, self.height), self._stored_size, self.num_frames)
+        size = self.width, self.height
+        return Facts(size, self._stored_size, self.num_frames, self._bad_packets)
 
     def frame_at(self, seconds: np.ndarray) -> np.ndarray:
         return (np.searchsorted(self.times, seconds + 1e-6) - 1).clip(0, self.num_frames - 1)
@@ -102,111 +102,105 @@ class Video:
         self, frame_ids: Iterable[int], size: Sequence[int] | None = None
     ) -> Iterator[np.ndarray]:
         """Yields uint8 RGB for each of the rising `frame_ids`, stretched to `size` (H, W)."""
-        height, width = size or (self.height, self.width)
-        if self._images:
-            for index in frame_ids:
-                image = _read_image(self._images[index])
-                if image.size != self._stored_size:
-                    raise UserError(f"{self._images[index]} is not the size of the first image.")
-                yield np.asarray(image.resize((width, height)))
-            return
-        if self._turns % 2:
-            height, width = width, height
+        if stamp(self.path) != self.stamp:
+            raise UserError(f"{self.path} has been changed or removed since it was opened.")
         if self._shown is not None:
             frame_ids = map(self._shown.__getitem__, frame_ids)
-        remaining, times = iter(frame_ids), array.array("d")
-        wanted = next(remaining, None)
-        with _open(self.path) as (container, stream):
-            for frame in container.decode(stream):
+        read = self._read_images if self._images else self._decode
+        return read(iter(frame_ids), *(size or (self.height, self.width)))
+
+    def _read_images(self, ids: Iterator[int], height: int, width: int) -> Iterator[np.ndarray]:
+        for index in ids:
+            image = images.read(self._images[index])
+            if image.size != self._stored_size:
+                raise UserError(f"{self._images[index]} is not the size of the first image.")
+            yield np.asarray(image.resize((width, height)))
+
+    def _decode(self, ids: Iterator[int], height: int, width: int) -> Iterator[np.ndarray]:
+        exchanged, y, x = self._orientation
+        wanted, times = next(ids, None), array.array("d")
+        with ffmpeg.read(self.path) as reader:
+            for frame in reader.frames():
                 while len(times) == wanted:
-                    rgb = frame.reformat(width, height, "rgb24", interpolation="AREA")
-                    yield np.rot90(rgb.to_ndarray(), self._turns)
-                    wanted = next(remaining, None)
-                times.append(np.nan if frame.time is None else frame.time - self._origin)
-        if len(times) != self._decoded:
-            self._set_times(np.array(times), 1 / self.fps)
+                    if exchanged:
+                        yield reader.rgb(frame, height, width).swapaxes(0, 1)[::y, ::x]
+                    else:
+                        yield reader.rgb(frame, width, height)[::y, ::x]
+                    wanted = next(ids, None)
+                if self._segment and wanted is None:
+                    break
+                times.append(np.nan if frame.time is None else frame.time - reader.origin)
+            else:
+                if len(times) != self._decoded:
+                    self._set_times(np.array(times))
+        if reader.bad_packets > self._bad_packets:
+            self._bad_packets = count = reader.bad_packets
+            _log.warning("%s: %d packets cannot be decoded, and are left out.", self.path, count)
         while wanted is not None:  # These frames do not exist, and `settled` will start again.
-            yield np.rot90(np.zeros((height, width, 3), np.uint8), self._turns)
-            wanted = next(remaining, None)
+            yield np.zeros((height, width, 3), np.uint8)
+            wanted = next(ids, None)
 
     def _probe(self) -> None:
         """Headers miss or misstate the frames. The packets are quick to read, and seldom wrong."""
         starts, reached, last = array.array("d"), 0.0, 0.0
-        with _open(self.path) as (container, stream):
-            self._origin = (container.start_time or 0) / 1e6
-            for packet in container.demux():
-                stamp = packet.dts if packet.pts is None else packet.pts
-                unit = float(packet.time_base or 0)
-                start = np.nan if stamp is None else stamp * unit - self._origin
-                reached = max(reached, start + (packet.duration or 0) * unit)
-                if packet.stream is stream and packet.size and not packet.is_discard:
-                    starts.append(start)
-                    last = (packet.duration or 0) * unit
+        with ffmpeg.read(self.path) as reader:
+            stream = reader.stream
+            for packet in reader.packets():
+                start, length = reader.seconds(packet)
+                reached = max(reached, start + length)
+                if packet.stream is stream and not packet.is_discard:
+                    if packet.size:
+                        starts.append(start)
+                    last = length if packet.size else last + length
             usual = 1 / float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
-            self._rate = float(stream.guessed_rate or 1 / usual)
-            promised = (container.duration or 0) / 1e6 - max(self._origin, 0)
-            if reached and reached < 0.95 * promised - max(0.2, 2 * usual):
+            self._rate, self._last = float(stream.guessed_rate or 1 / usual), last or usual
+            promised = (reader.container.duration or 0) / 1e6 - max(reader.origin, 0)
+            if not (jumps := reader.jumps) and 0 < reached < 0.95 * promised - max(0.2, 2 * usual):
                 raise UserError(
                     f"{self.path} is cut off: it ends after {reached:.1f} of {promised:.1f} s."
                 )
-        with _open(self.path) as (container, stream):
-            if not starts or (first := next(container.decode(stream), None)) is None:
+        with ffmpeg.read(self.path) as reader:
+            if not starts or (first := next(reader.frames(), None)) is None:
                 raise UserError(f"{self.path} has no frame that can be decoded.")
-            self._turns, aspect = round(first.rotation / 90), stream.sample_aspect_ratio or 1
-        stored = first.width, first.height
-        self._stored_size = stored[::-1] if self._turns % 2 else stored
-        shown = max(round(first.width * aspect), 1), first.height
-        self.width, self.height = shown[::-1] if self._turns % 2 else shown
-        _check_side(self.path, max(shown))
-        self._set_times(np.array(starts), last or usual)
+            aspect = reader.stream.sample_aspect_ratio or 1
+        self._orientation = exchanged, y, x = ffmpeg.orientation(first)
+        stored, shown = (
+            (first.width, first.height),
+            (round(first.width * aspect) or 1, first.height),
+        )
+        self._stored_size = stored[::-1] if exchanged else stored
+        self.width, self.height = shown[::-1] if exchanged else shown
+        images.check_side(self.path, max(shown))
+        self._set_times(np.array(starts))
+        mirrored = (y * x < 0) != exchanged
+        self.is_plain = not (mirrored or jumps or self._late or ffmpeg.is_hdr(first))
 
-    def _set_times(self, starts: np.ndarray, last: float) -> None:
+    def _set_times(self, starts: np.ndarray) -> None:
         """`times` are the seconds at which each frame appears, and then the end."""
-        starts = np.sort(starts)
+        if not len(starts := np.sort(starts)):
+            raise UserError(f"{self.path} has no frame that can be decoded.")
         if not (np.diff(starts) > 0).all() or np.isnan(starts).any():
-            starts = np.arange(len(starts)) * last
-        self.times = np.concatenate([[0], starts[1:].clip(min=0), [max(starts[-1], 0) + last]])
+            starts = np.arange(len(starts)) * self._last
+        times = np.concatenate([[0], starts[1:].clip(min=0), [max(starts[-1], 0) + self._last]])
+        # Sound may begin first. The wait for the picture is no part of its rate.
+        self._late = (
+            float(starts[0]) if starts[0] > 2 * (times[-1] - starts[0]) / len(starts) else 0
+        )
         self._decoded, self._shown = len(starts), None
         if self._count and self._count <= limits.FRAMES and not self._images:
-            self._shown = numbering.at_constant_rate(self.times, self._rate, self._count)
+            self._shown = numbering.at_constant_rate(times, self._rate, self._count)
         if self._shown is not None:
-            self.times = np.arange(len(self._shown) + 1) / self._rate
-
-
-def _check_side(path: pathlib.Path, pixels: int) -> None:
-    with within(str(path)):
-        limits.check(pixels, limits.SIDE_PIXELS, "a side has {} pixels")
-
-
-def _read_image(path: pathlib.Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            _check_side(path, max(image.size))
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} cannot be read: {error}.") from error
-
-
-@contextlib.contextmanager
-def _open(path: pathlib.Path) -> Iterator[tuple[Any, Any]]:
-    av = optional.require("av", "Reading video")
-    # Before version 19, PyAV fails on tags that are not UTF-8 unless it is given this.
-    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-    try:
-        # An absolute path cannot be taken for one of FFmpeg's protocols, such as "http:".
-        with av.open(str(path.absolute()), **lenient) as container:
-            stream = container.streams.best("video")
-            cover = stream is not None and stream.disposition & av.stream.Disposition.attached_pic
-            if stream is None or cover or container.format.name == "tty":  # That one shows text.
-                raise UserError(f"{path} has no video stream.")
-            codec = stream.codec_context
-            if codec is None:
-                raise UserError(f"{path} has a video codec that FFmpeg cannot decode.")
-            _check_side(path, max(codec.width, codec.height))
-            yield container, stream
-    except av.FFmpegError as error:
-        cause = error.strerror if path.stat().st_size else "it is empty"
-        raise UserError(f"{path} cannot be read: {cause}.") from error
+            times, self._late = np.arange(len(self._shown) + 1) / self._rate, 0
+        self.fps = round((len(times) - 1) / float(times[-1] - self._late), 6)
+        if self._segment:
+            first, end, count = *self._segment, len(times) - 1
+            if first >= count:
+                raise UserError(
+                    f"{self.path} has {count} frames, none in the segment {first, end}."
+                )
+            self._shown = (np.arange(count) if self._shown is None else self._shown)[first:end]
+            times = times[first : end + 1] - times[first]
+        self.times = times
 
 
 @dataclasses.dataclass(frozen=True)
@@ -217,6 +211,7 @@ class SampledVideo:
     fps: float
     size: tuple[int, int]
     stored_size: tuple[int, int]
+    bad_packets: int
 
 
 def read_frames(
@@ -227,17 +222,11 @@ def read_frames(
     count: int | None = None,
 ) -> SampledVideo:
     """Keeps the frames `choose(num_frames, fps)` of a video or its segment, stretched to (H, W)."""
-    video = Video(path, count=count)
+    video = Video(path, count=count, segment=segment)
 
     def sample() -> SampledVideo:
-        facts = video.facts(decode=False).of_segment(segment)
-        if not facts.num_frames:
-            raise UserError(f"{path} has {video.num_frames} frames, none in the segment {segment}.")
-        frame_ids = choose(facts.num_frames, video.fps)
-        frames = video.frames(frame_ids + (segment[0] if segment else 0), size)
-        kept = list(itertools.islice(frames, len(frame_ids) if segment else None))
-        return SampledVideo(
-            kept, frame_ids, facts.num_frames, video.fps, facts.size, facts.stored_size
-        )
+        frame_ids = choose(video.num_frames, video.fps)
+        frames = list(video.frames(frame_ids, size))
+        return SampledVideo(frames, frame_ids, fps=video.fps, **vars(video.facts(decode=False)))
 
     return video.settled(sample)

@@ -1,18 +1,20 @@
 """BOSTVG's scores, as percentages, under the two protocols of docs/evaluation.md."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from omnistvg_jax.annotations import Grounding, Tube
+from omnistvg_jax.annotations import Grounding
 from omnistvg_jax.ops import boxes
 
 PROTOCOLS = ("strict", "official")
 GROUPS = {"all": (0, np.inf), "low": (1, 3), "medium": (4, 6), "high": (7, np.inf)}
 METRICS = ("m_tIoU", "m_vIoU", "vIoU@0.3", "vIoU@0.5")
 _NAMED_ABOVE = 0.2  # The vIoU from which a tube counts as its object's, and its word is judged.
+_PAIRS_AT_ONCE = 2**17
 
 
 class _Video(NamedTuple):
@@ -88,12 +90,9 @@ def _score_video(truth: Grounding, guess: Grounding | None, protocol: str) -> _V
     tiou = (end - start) / union
     if not (truth.tubes and guess.tubes):
         return _Video(tiou)
-    # Frames past the last box score 0, so they need no memory.
-    last = max(start, min(end, max(tube.end for tube in truth.tubes)))
-    dense = *_dense(truth.tubes, start, last), *_dense(guess.tubes, start, last)
     if protocol == "official":
-        return _Video(tiou, _official_total(*dense) / union)
-    total, pairs = _strict_total(*dense)
+        return _Video(tiou, _official_total(_stretches(truth, guess, start, end)) / union)
+    total, pairs = _strict_total(truth, guess, start, end)
     has_choice = len({tube.position_id for tube in truth.tubes}) > 1
     right_words = [
         truth.tubes[row].position_id == guess.tubes[column].position_id
@@ -103,40 +102,60 @@ def _score_video(truth: Grounding, guess: Grounding | None, protocol: str) -> _V
     return _Video(tiou, total / union, right_words)
 
 
-def _dense(tubes: Sequence[Tube], start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns boxes [frames, tubes, 4] and where they are present. Absent boxes have no area."""
-    xyxy = np.zeros((end - start, len(tubes), 4))
-    present = np.zeros(xyxy.shape[:2], bool)
-    for index, tube in enumerate(tubes):
-        frames = np.arange(max(start, tube.start), min(end, tube.end))
-        xyxy[frames - start, index] = tube.boxes_xyxy[frames - tube.start]
-        present[frames - start, index] = True
-    return xyxy, present
+class _Stretch(NamedTuple):
+    """Some frames in all of which the same objects and the same tubes are present."""
+
+    objects: np.ndarray  # [N] indices
+    tubes: np.ndarray  # [M]
+    true: np.ndarray  # [frames, N, 4]
+    guess: np.ndarray  # [frames, M, 4] in the annotation's pixels
+
+
+def _stretches(truth: Grounding, guess: Grounding, start: int, end: int) -> Iterator[_Stretch]:
+    """Leaves out the frames that lack either, which score 0."""
+    scale = np.tile([truth.width / guess.width, truth.height / guess.height], 2)
+    spans = [np.array([(t.start, t.end) for t in side.tubes]) for side in (truth, guess)]
+    for first, last in itertools.pairwise(np.unique(np.concatenate(spans).clip(start, end))):
+        objects, tubes = (np.flatnonzero((s[:, 0] <= first) & (first < s[:, 1])) for s in spans)
+        if not (pairs := len(objects) * len(tubes)):
+            continue
+        step = max(_PAIRS_AT_ONCE // pairs, 1)
+        for low in range(first, last, step):
+            frames = low, min(low + step, last)
+            true, found = _boxes(truth, objects, *frames), _boxes(guess, tubes, *frames)
+            yield _Stretch(objects, tubes, true, found * scale)
+
+
+def _boxes(grounding: Grounding, indices: np.ndarray, start: int, end: int) -> np.ndarray:
+    tubes = (grounding.tubes[index] for index in indices)
+    return np.stack([tube.boxes_xyxy[start - tube.start : end - tube.start] for tube in tubes], 1)
 
 
 def _strict_total(
-    true: np.ndarray, has_true: np.ndarray, guess: np.ndarray, has_guess: np.ndarray
+    truth: Grounding, guess: Grounding, start: int, end: int
 ) -> tuple[float, list[tuple[int, int, float]]]:
     """Also returns each pair: its object, its tube and their IoU summed over the frames."""
-    iou = boxes.iou(true[:, :, None], guess[:, None])
-    sums = iou.sum(0)
+    sums = np.zeros((len(truth.tubes), len(guess.tubes)))
+    for part in _stretches(truth, guess, start, end):
+        iou = boxes.iou(part.true[:, :, None], part.guess[:, None])
+        sums[np.ix_(part.objects, part.tubes)] += iou.sum(0)
     rows, columns = linear_sum_assignment(sums, maximize=True)
     overlapping = sums[rows, columns] > 0
-    rows, columns = rows[overlapping], columns[overlapping]
-    paired = (has_true[:, rows] & has_guess[:, columns]).sum(1)
-    count = has_true.sum(1) + has_guess.sum(1) - paired
-    total = float((iou[:, rows, columns].sum(1) / count.clip(min=1)).sum())
-    return total, list(zip(rows, columns, sums[rows, columns], strict=True))
+    rows, columns, total = rows[overlapping], columns[overlapping], 0.0
+    for part in _stretches(truth, guess, start, end):
+        both = np.isin(rows, part.objects) & np.isin(columns, part.tubes)
+        true = part.true[:, np.searchsorted(part.objects, rows[both])]
+        found = part.guess[:, np.searchsorted(part.tubes, columns[both])]
+        total += boxes.iou(true, found).sum() / (len(part.objects) + len(part.tubes) - both.sum())
+    return float(total), list(zip(rows, columns, sums[rows, columns], strict=True))
 
 
-def _official_total(
-    true: np.ndarray, has_true: np.ndarray, guess: np.ndarray, has_guess: np.ndarray
-) -> float:
-    iou = boxes.iou(guess[:, :, None], true[:, None])
-    # The authors' matcher reads corner coordinates as if they were centres and sizes.
-    cost = boxes.distance(guess[:, :, None], true[:, None])
+def _official_total(stretches: Iterator[_Stretch]) -> float:
     total = 0.0
-    for frame in np.flatnonzero(has_true.any(1) & has_guess.any(1)):
-        present = np.ix_(has_guess[frame], has_true[frame])
-        total += iou[frame][present][linear_sum_assignment(cost[frame][present])].mean()
+    for part in stretches:
+        # The authors' matcher reads corner coordinates as if they were centres and sizes.
+        costs = boxes.distance(part.guess[:, :, None], part.true[:, None])
+        for cost, guess, true in zip(costs, part.guess, part.true, strict=True):
+            rows, columns = linear_sum_assignment(cost)
+            total += boxes.iou(guess[rows], true[columns]).mean()
     return float(total)

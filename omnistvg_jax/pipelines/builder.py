@@ -70,7 +70,8 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
         # Work in progress outlives an interruption, and corrections to the annotations after it.
         self.scratch = root / self.name / "_partial" / digest(str(self.annotation_path.resolve()))
         content = hashlib.sha256(self.annotation_path.read_bytes()).hexdigest()
-        name = digest([content, self.fingerprint()])
+        self._first_name, self._stamp = digest([content, self.fingerprint()]), self.stamp()
+        name = digest([self._first_name, self._stamp])
         super().__init__(data_dir=root, config=tfds.core.BuilderConfig(name=name))
 
     @classmethod
@@ -120,6 +121,14 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
         """Returns, fit for JSON, all that shapes the records besides the annotation file."""
 
     @abc.abstractmethod
+    def stamp(self) -> str:
+        """Tells the videos or features from others of the same size and date."""
+
+    def is_plain(self) -> bool:
+        """Tells whether the first version read the videos as they are read now."""
+        return True
+
+    @abc.abstractmethod
     def records(self) -> Iterator[Record | Skipped]:
         """Yields an item for each annotation. A summary's `mended` lists its mended faults."""
 
@@ -149,21 +158,46 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
         def is_whole(data_dir: str) -> bool:
             return (index.root / data_dir / "source" / self.annotation_path.name).exists()
 
-        relative, first = (f"{self.builder_config.name}/{v}" for v in (self.version, FIRST_VERSION))
-        if is_whole(first) and not index.has_faults(first):  # Decoding it again would take hours.
-            relative = first
+        relative = f"{self.builder_config.name}/{self.version}"
         if not is_whole(relative):
-            with locked(self.scratch), contextlib.redirect_stdout(None):
-                tfds.disable_progress_bar()
+            if is_whole(first := f"{self._first_name}/{FIRST_VERSION}") and self._adopt(
+                index, first
+            ):
+                relative = first  # Decoding it again would take hours.
+            else:
+                self._build()
+                if storage.is_remote(index.root):
+                    storage.copy_tree(pathlib.Path(self.data_dir), index.root / relative)
+        index.add(self.split, relative, self.annotation_path.absolute())
+
+    def _adopt(self, index: Index, data_dir: str) -> bool:
+        """Data of the first version does not name its videos' stamp, so it gets it on first use."""
+        if (note := index.root / data_dir / "source" / "_stamp").exists():
+            return note.read_text() == self._stamp
+        if index.has_faults(data_dir) or not self.is_plain():
+            return False
+        with contextlib.suppress(OSError):  # The folder may be another user's.
+            storage.write_atomically(note, self._stamp.encode())
+        return True
+
+    def _build(self) -> None:
+        folder = pathlib.Path(self.data_dir)
+        with locked(self.scratch), contextlib.redirect_stdout(None):
+            for abandoned in folder.parent.glob("incomplete.*"):  # TFDS's, after SIGKILL.
+                shutil.rmtree(abandoned, ignore_errors=True)
+            tfds.disable_progress_bar()
+            try:
                 self.download_and_prepare(
                     file_format="array_record",
                     download_config=tfds.download.DownloadConfig(try_download_gcs=False),
                 )
-                self.write_companions(pathlib.Path(self.data_dir) / "source")
-                shutil.rmtree(self.scratch, ignore_errors=True)
-            if storage.is_remote(index.root):
-                storage.copy_tree(pathlib.Path(self.data_dir), index.root / relative)
-        index.add(self.split, relative, self.annotation_path.absolute())
+            except (OSError, RuntimeError) as error:  # ArrayRecord raises the second.
+                raise OSError(
+                    f"Cannot prepare the data in {folder}: {str(error).splitlines()[0]}. The same "
+                    "command goes on from here; --config.data.prepared_dir chooses another disk."
+                ) from error
+            self.write_companions(folder / "source")
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _split_generators(self, dl_manager: object) -> dict[str, Any]:
         return {"records": self._generate_examples()}

@@ -2,11 +2,12 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
-import io
 import os
 import pathlib
+import zipfile
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -29,9 +30,9 @@ class Decoder:
     canvas: tuple[int, int]
 
     def identity(self, key: Source) -> str:
-        """Changes when the file, or the way it is sampled, changes."""
+        """Changes with the file's size and date, and with the way it is sampled."""
         path, stamp = self.folder / key[0], None
-        if path.exists():
+        if storage.exists(path):
             status = path.stat()
             stamp = status.st_size, status.st_mtime_ns
         return storage.digest([key[:2], stamp, self.rate, self.max_frames, self.canvas])
@@ -54,13 +55,18 @@ class Decoder:
             yield from queue
 
     def _decode(self, key: Source, scratch: pathlib.Path) -> dict[str, Any]:
-        path, kept = self.folder / key[0], scratch / f"{self.identity(key)}_{key[2]}.npz"
-        if not kept.exists():
-            choose = functools.partial(sampling.choose_frames, rate=self.rate, most=self.max_frames)
-            sampled = video.read_frames(path, choose, self.canvas, *key[1:])
-            frames = np.array([jpeg.encode(frame) for frame in sampled.frames])
-            content = io.BytesIO()
-            np.savez(content, **{**vars(sampled), "frames": frames})
-            storage.write_atomically(kept, content.getvalue())
-        with np.load(kept) as stored:
-            return {name: array.tolist() for name, array in stored.items()}
+        path = self.folder / key[0]
+        kept = scratch / f"{storage.digest([self.identity(key), key[2], video.stamp(path)])}.npz"
+        with contextlib.suppress(FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+            return _load(kept)
+        choose = functools.partial(sampling.choose_frames, rate=self.rate, most=self.max_frames)
+        sampled = video.read_frames(path, choose, self.canvas, *key[1:])
+        frames = np.array([jpeg.encode(frame) for frame in sampled.frames])
+        with storage.replacing(kept) as partial, partial.open("wb") as file:
+            np.savez(file, **{**vars(sampled), "frames": frames})
+        return _load(kept)
+
+
+def _load(path: pathlib.Path) -> dict[str, Any]:
+    with np.load(path) as stored:
+        return {name: array.tolist() for name, array in stored.items()}

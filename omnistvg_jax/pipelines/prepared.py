@@ -21,7 +21,7 @@ class Index:
     name: str
 
     def split_names(self) -> list[str]:
-        return sorted(path.stem for path in self._folder.glob("*.json"))
+        return sorted(path.stem for path in self._folder.glob("[!.]*.json"))
 
     def add(self, split: str, data_dir: str, source: pathlib.Path) -> None:
         """Records a data set, given relative to the root, and keeps its annotations beside it."""
@@ -55,7 +55,7 @@ class Index:
         return self.root / "_sources" / self.name
 
     def _entry(self, split: str) -> dict[str, Any]:
-        entry = storage.read_json(path := self._folder / f"{split}.json")
+        entry = storage.read_object(path := self._folder / f"{split}.json")
         storage.check_version(entry.get("format_version"), FORMAT_VERSION, path)
         return entry
 

@@ -74,7 +74,7 @@ def open_split(data: ConfigDict, name: str) -> Split:
     _log.info("%s: %d records, prepared in %s", name, len(split.summaries), folder)
     mended = collections.Counter(fault for s in split.summaries for fault in s.get("mended", ()))
     for fault, count in mended.items():
-        _log.info("Mended in %d records: %s", count, fault)
+        _log.warning("In %d records %s.", count, fault)
     if split.skipped:
         listed = [f"\n  {key}: {reason}" for key, reason in split.skipped.items()][:_MOST_LISTED]
         _log.warning(

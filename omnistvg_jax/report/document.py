@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from omnistvg_jax import storage
+from omnistvg_jax import outputs, storage
 from omnistvg_jax.report import curves
 
 _CASES = 4  # Of the best, and of the worst.
@@ -23,4 +23,4 @@ def write(
 ) -> None:
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = templates.get_template(template).render(charts=curves.charts(history), **values)
-    storage.write_atomically(path, page.encode())
+    outputs.write(path, page.encode(errors="replace"))

@@ -11,7 +11,7 @@ import numpy as np
 import tabulate
 from matplotlib.figure import Figure
 
-from omnistvg_jax import storage
+from omnistvg_jax import outputs, storage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +34,15 @@ def write(folder: storage.Path, runs: Sequence[Run]) -> None:
     for run in runs:
         rows = [(examples, "own", scores) for examples, scores in run.curve.items()]
         for examples, sentences, scores in [*rows, (max(run.curve), "swapped", run.swapped)]:
-            about = {"case": run.case, "seed": run.seed, "examples": examples}
+            about = {"case": _as_text(run.case), "seed": run.seed, "examples": examples}
             writer.writerow(about | {"sentences": sentences} | scores)
-    storage.write_atomically(folder / "sweep.csv", text.getvalue().encode())
-    storage.write_atomically(folder / "sweep.png", _plot(runs))
+    outputs.write(folder / "sweep.csv", text.getvalue().encode())
+    outputs.write(folder / "sweep.png", _plot(runs))
+
+
+def _as_text(cell: str) -> str:
+    """Keeps a spreadsheet from taking the cell for a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def table(runs: Sequence[Run]) -> str:

@@ -8,6 +8,7 @@ the tubes follow from the video alone.
 import concurrent.futures
 import dataclasses
 import functools
+import io
 import os
 import pathlib
 from collections.abc import Mapping
@@ -15,8 +16,9 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image, ImageDraw
 
-from omnistvg_jax import annotations, progress
+from omnistvg_jax import annotations, outputs, progress, storage
 from omnistvg_jax.annotations import Grounding, Tube
+from omnistvg_jax.journal import Journal
 from omnistvg_jax.media import mp4
 
 VERSION = 1
@@ -62,27 +64,35 @@ class _Episode:
 
 def generate(folder: pathlib.Path, videos: Mapping[str, int], seed: int) -> None:
     """Writes `videos[split]` videos for each split. The annotations are written last."""
-    (folder / "videos").mkdir(parents=True, exist_ok=True)
+    splits, journal = {}, Journal.beside(folder / "videos")
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         for split, count in videos.items():
-            written = pool.map(functools.partial(_write_video, folder, seed, split), range(count))
+            write = functools.partial(_write_video, folder, journal, seed, split)
+            written = pool.map(write, range(count))
             shown = progress.bar(written, f"Generating {split}", total=count, unit="video")
-            annotations.write_groundings(folder / "annos" / f"{split}.json", dict(shown))
+            splits[split] = dict(shown)
+    annotations.write_splits(folder, splits)
+    journal.finish()
 
 
-def _write_video(folder: pathlib.Path, seed: int, split: str, index: int) -> tuple[str, Grounding]:
+def _write_video(
+    folder: pathlib.Path, journal: Journal, seed: int, split: str, index: int
+) -> tuple[str, Grounding]:
     rng = np.random.default_rng([seed, index, *split.encode()])
     length = int(rng.choice([29, 33]))
     groups = _draw_groups(length, rng)
     episodes = _draw_episodes(length, len(groups), rng)
-    frames = [
+    frames = (
         _render(groups, episode, frame)
         for episode in episodes
         for frame in range(episode.start, episode.end)
-    ]
+    )
     key = f"{split}-{index:05d}.mp4"
-    with (folder / "videos" / key).open("wb") as file:
-        mp4.write(file, frames, _FPS, crf=18)
+    path, work = folder / "videos" / key, [VERSION, seed, key]
+    if journal.get(work) != storage.stamp([path]):
+        mp4.write(content := io.BytesIO(), frames, _FPS, crf=18)
+        outputs.write(path, content.getvalue(), remember=False)
+        journal.add(work, storage.stamp([path]))
     return key, _describe(groups, episodes[rng.integers(len(episodes))], length, rng)
 
 

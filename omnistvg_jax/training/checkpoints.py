@@ -1,14 +1,16 @@
 """Orbax checkpoints. Each stands alone: it holds the frozen parameters too."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
 from flax import traverse_util
 
-from omnistvg_jax import storage
+from omnistvg_jax import outputs, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.structs import Params
 from omnistvg_jax.training import hosts
@@ -16,6 +18,11 @@ from omnistvg_jax.training.state import TrainState
 
 FORMAT_VERSION = 1
 _KEPT = 2
+_log = logging.getLogger(__name__)
+
+
+class DamagedError(UserError):
+    """A checkpoint cannot be read, whatever the config."""
 
 
 class Checkpoints:
@@ -32,7 +39,8 @@ class Checkpoints:
         return sorted(ocp.utils.checkpoint_steps(self._folder))
 
     def about(self, step: int) -> dict[str, Any]:
-        about = storage.read_json(self._path(step) / "about" / "metadata")
+        with self._reading(step):
+            about = storage.read_object(self._path(step) / "about" / "metadata")
         storage.check_version(about.get("format_version"), FORMAT_VERSION, self._path(step))
         return about
 
@@ -41,39 +49,81 @@ class Checkpoints:
         if not (steps := self.steps()):
             raise UserError(f"{self._folder} has no checkpoint yet; let training run for longer.")
         if name in ("best", "latest"):
-            best = self.about(steps[-1]).get("best")
+            best = self.best(steps[-1])
             return best["step"] if best and name == "best" else steps[-1]
         if name not in map(str, steps):
             choices = ", ".join(map(str, steps))
             raise UserError(f"There is no checkpoint {name!r}. Choose best, latest, {choices}.")
         return int(name)
 
+    def best(self, step: int) -> dict[str, Any] | None:
+        """Returns the best step and its score as of `step`, unless that checkpoint is gone."""
+        best = self.about(step).get("best")
+        return best if best and best["step"] in self.steps() else None
+
     def restore(self, step: int, **expected: Params) -> dict[str, Params]:
         """Reads the named items, with the shapes and the shardings of those given."""
         self.about(step)
-        where = self._path(step)
-        targets = {name: ocp.args.StandardRestore(_nested(item)) for name, item in expected.items()}
-        try:
-            for name, item in expected.items():
-                check_shapes(where / name, _stored(where / name), item)
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
-                items = reader.restore(where, args=ocp.args.Composite(**targets))
-        except UserError:
-            raise
-        except ValueError as error:
-            raise UserError(f"{where} is damaged: {str(error).splitlines()[0]}") from error
-        return {name: traverse_util.flatten_dict(items[name], sep="/") for name in expected}
+        items = {}
+        for name, item in expected.items():
+            check_shapes(where := self._path(step) / name, self._stored(step, name), item)
+            # A handler, unlike a checkpointer, does not wait for a host that has met damage.
+            with self._reading(step), contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+                found = reader.restore(where, args=ocp.args.StandardRestore(_nested(item)))
+            items[name] = traverse_util.flatten_dict(found, sep="/")
+        return items
+
+    def restore_latest(self, **expected: Params) -> tuple[int, dict[str, Params]]:
+        """Reads the latest checkpoint that is whole on all hosts, and sets later ones aside."""
+        damaged: dict[int, str] = {}
+        for step in reversed(self.steps()):
+            fault = ""
+            with hosts.together():
+                try:
+                    items = self.restore(step, **expected)
+                except DamagedError as error:
+                    fault = str(error).splitlines()[0]
+            if not (fault := max(hosts.gather(fault))):
+                break
+            damaged[step] = fault
+        else:
+            faults = "".join(f"\n  {fault}" for fault in damaged.values())
+            raise UserError(f"No checkpoint is whole. Move them away to start again.{faults}")
+        with hosts.together():
+            for later, fault in damaged.items() if hosts.is_first() else ():
+                _log.warning("%s Continuing from step %d.", fault, step)
+                outputs.keep(self._path(later))
+        return step, items
 
     def weights(self, step: int, trained: Params, frozen: Params, *, ema: bool) -> Params:
         """Reads every parameter, whether or not that run froze the same ones."""
         name = "ema" if ema else "params"
-        was_frozen, expected = _stored(self._path(step) / "frozen").keys(), trained | frozen
+        was_frozen, expected = self._stored(step, "frozen").keys(), trained | frozen
         items = self.restore(
             step,
             **{name: {path: x for path, x in expected.items() if path not in was_frozen}},
             frozen={path: x for path, x in expected.items() if path in was_frozen},
         )
         return items[name] | items["frozen"]
+
+    def _stored(self, step: int, name: str) -> Params:
+        with self._reading(step):
+            metadata = ocp.StandardCheckpointHandler().metadata(self._path(step) / name)
+            stored = traverse_util.flatten_dict(metadata.tree, sep="/")
+            return {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in stored.items()}
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many kinds, this one among them.
+            cause = f"{error}\n".splitlines()[0].partition(" [")[0].rstrip(".")
+            raise DamagedError(
+                f"{self._path(step)} is damaged: {cause}.\nThe training command sets it aside and "
+                "continues from an earlier one, which --checkpoint=STEP reads."
+            ) from error
 
     def _path(self, step: int) -> epath.Path:
         return self._folder / str(step)
@@ -145,11 +195,6 @@ class CheckpointWriter(Checkpoints):
 
 def _nested(params: Params) -> Any:
     return traverse_util.unflatten_dict(params, sep="/")
-
-
-def _stored(item: epath.Path) -> Params:
-    metadata = ocp.StandardCheckpointHandler().metadata(item)
-    return traverse_util.flatten_dict(metadata.tree, sep="/")
 
 
 def check_shapes(item: storage.Path, stored: Params, expected: Params) -> None:

@@ -1,21 +1,26 @@
 """Runs inference over a split. Each host takes its own videos, so any size of split will do."""
 
+import base64
 import collections
 import dataclasses
 import functools
+import logging
 import operator
+import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 
 from omnistvg_jax import progress
+from omnistvg_jax.journal import Journal
 from omnistvg_jax.splits import Split
-from omnistvg_jax.structs import Params, stack
+from omnistvg_jax.structs import Params, checksum, stack
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.training import hosts
 from omnistvg_jax.training.devices import Devices
 
+_log = logging.getLogger(__name__)
 Tagged = tuple[Any, Any]
 
 
@@ -30,21 +35,41 @@ class Evaluator:
         self.infer = jax.jit(task.infer, in_shardings=shardings, out_shardings=shardings[1])
 
     def __call__(
-        self, params: Params, split: Split, *, as_published: bool = False, swap: bool = False
+        self,
+        params: Params,
+        split: Split,
+        *,
+        as_published: bool = False,
+        swap: bool = False,
+        job: object = None,
     ) -> Evaluation:
-        """With `swap`, each video is given another's sentence."""
+        """With `swap`, each video is given another's sentence.
+
+        With a `job`, which is JSON that names the config, a stopped evaluation can go on.
+        """
         given = split.with_swapped_sentences() if swap else split
         own = given.summaries[jax.process_index() :: jax.process_count()]
-        forward = functools.partial(self.forward, self.localize(params))
-        predictions = {}
+        params, predictions, journal = self.localize(params), {}, None
+        if job is not None:
+            # The prepared folder's name changes with its videos.
+            data = str(split.annotation_path), own, as_published
+            journal = Journal.cached(["eval", job, checksum(params), data])
+            kept = {summary["key"]: journal.get(summary["key"]) for summary in own}
+            predictions = {key: _unpack(text) for key, text in kept.items() if text}
+            if predictions:
+                _log.info("Going on after the %d records that are finished.", len(predictions))
         with hosts.together():
-            if own:
-                share = dataclasses.replace(given, summaries=own)
+            if waiting := [summary for summary in own if summary["key"] not in predictions]:
+                share = dataclasses.replace(given, summaries=waiting)
+                forward = functools.partial(self.forward, params)
                 found = self._task.predict(share, forward, as_published=as_published)
-                shown = progress.bar(
-                    found, "Evaluating", total=len(own), leave=False, disable=not hosts.is_first()
-                )
-                predictions = dict(iter(shown))
+                shown = {"total": len(waiting), "leave": False, "disable": not hosts.is_first()}
+                for key, prediction in progress.bar(found, "Evaluating", **shown):
+                    predictions[key] = prediction
+                    if journal:
+                        journal.add(key, base64.b64encode(pickle.dumps(prediction)).decode())
+        if journal:
+            journal.finish()
         joined = {key: value for part in hosts.gather(predictions) for key, value in part.items()}
         return self._task.score(split, joined, as_published=as_published)
 
@@ -74,6 +99,11 @@ class Evaluator:
             if len(waiting[shapes]) == self._rows:
                 yield waiting.pop(shapes)
         yield from waiting.values()
+
+
+def _unpack(text: str) -> Any:
+    """Only this module's own journal, in the user's cache, is ever read this way."""
+    return pickle.loads(base64.b64decode(text))
 
 
 def _unstack(tags: Iterable[Any], outputs: Any) -> Iterator[Tagged]:

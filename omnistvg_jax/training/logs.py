@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import tensorboardX
 
-from omnistvg_jax import storage
+from omnistvg_jax import outputs, storage
 from omnistvg_jax.training import hosts
 
 _NAME = "metrics.jsonl"
@@ -29,6 +29,8 @@ class Logs:
         self._folder = pathlib.Path(self._staging.name if storage.is_remote(workdir) else workdir)
         self._board = None
         if hosts.is_first():
+            if not step and (old := workdir / _NAME).exists() and old.read_bytes():
+                outputs.keep(old)  # No checkpoint goes with it.
             kept = [json.dumps(row) + "\n" for row in read_history(workdir) if row["step"] <= step]
             storage.write_atomically(self._folder / _NAME, "".join(kept).encode())
             events = str(self._folder / "tensorboard")

@@ -3,14 +3,13 @@
 import argparse
 import ctypes
 import os
-import pathlib
 import platform
 import resource
 import sys
 
 import jax
 
-from omnistvg_jax import platforms
+from omnistvg_jax import platforms, storage
 from omnistvg_jax.training import hosts
 
 _CACHE_BYTES = 4 * 2**30
@@ -34,8 +33,7 @@ def keep_compilations() -> None:
     # after a restart, and the others would wait for its share of the GPU's autotuning.
     alone = not jax.distributed.is_initialized()
     if alone and jax.config.values["jax_compilation_cache_dir"] is None:
-        caches = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(caches / "omnistvg_jax"))
+        jax.config.update("jax_compilation_cache_dir", str(storage.cache()))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -51,14 +52,14 @@ class Trainer:
         self._evaluator = Evaluator(task, config.inference.videos_per_device, self._devices)
         self._about: dict[str, Any] = {"data": loader.split.digest(), "best": None, "tally": {}}
 
-    def run(self) -> None:
-        """Trains to the last step, from the latest checkpoint if there is one."""
+    def run(self, check_owner: Callable[[], None]) -> None:
+        """Trains to the last step, from the latest whole checkpoint if there is one."""
+        first, restored = self._restore() if self._workdir.has_checkpoint() else (0, None)
         with contextlib.closing(CheckpointWriter(self._workdir.checkpoints)) as checkpoints:
-            first = max(checkpoints.steps(), default=0)
             if first >= self._steps:
                 _log.info("%s has already reached step %d.", self._workdir.path, first)
                 return
-            state, frozen = self._restore(checkpoints, first) if first else self._start()
+            state, frozen = restored or self._start()
             _log.info(
                 "Training %.1fM parameters (%.1fM more are frozen) on %s, from step %d.",
                 *(sum(value.size for value in p.values()) / 1e6 for p in (state.params, frozen)),
@@ -66,7 +67,7 @@ class Trainer:
                 first,
             )
             with contextlib.closing(Logs(self._workdir.path, first)) as logs:
-                last = self._loop(state, frozen, first, logs, checkpoints)
+                last = self._loop(state, frozen, first, logs, checkpoints, check_owner)
         if last < self._steps:
             raise TerminatedError(f"Saved step {last} on SIGTERM. The same command continues.")
 
@@ -85,16 +86,16 @@ class Trainer:
         trained, frozen = states.separate(params, self._task, config)
         return states.start_sharded(trained, devices), frozen
 
-    def _restore(self, checkpoints: Checkpoints, step: int) -> tuple[TrainState, Params]:
-        about = checkpoints.about(step)
-        if about.get("data", self._about["data"]) != self._about["data"]:
-            _log.warning("The training data has changed since step %d, and so has its order.", step)
-        self._about.update(best=about.get("best"), tally=about.get("tally", {}))
-        trained, frozen = self._shapes
+    def _restore(self) -> tuple[int, tuple[TrainState, Params]]:
+        checkpoints, (trained, frozen) = Checkpoints(self._workdir.checkpoints), self._shapes
         like_trained = dict.fromkeys(("params", "ema", "moment1", "moment2"), trained)
-        items = checkpoints.restore(step, frozen=frozen, **like_trained)
+        step, items = checkpoints.restore_latest(frozen=frozen, **like_trained)
+        about = checkpoints.about(step)
+        if step < self._steps and about.get("data", self._about["data"]) != self._about["data"]:
+            _log.warning("The training data has changed since step %d, and so has its order.", step)
+        self._about.update(best=checkpoints.best(step), tally=about.get("tally", {}))
         count, moments = self._devices.put(np.int32(step)), (items["moment1"], items["moment2"])
-        return TrainState(count, items["params"], items["ema"], moments), items["frozen"]
+        return step, (TrainState(count, items["params"], items["ema"], moments), items["frozen"])
 
     def _loop(
         self,
@@ -103,6 +104,7 @@ class Trainer:
         first: int,
         logs: Logs,
         checkpoints: CheckpointWriter,
+        check_owner: Callable[[], None],
     ) -> int:
         """Returns the step that was reached."""
         train, quiet = self._config.train, not hosts.is_first()
@@ -134,6 +136,8 @@ class Trainer:
                 stop = must_stop(step)
                 if last or improved or stop or step % train.checkpoint_every == 0:
                     meter.wait()
+                    with hosts.together():
+                        check_owner()
                     logs.flush()
                     self._about["tally"] = dataclasses.asdict(meter.tally)
                     checkpoints.save(step, state, frozen, self._about)

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 from ml_collections import ConfigDict
 
-from omnistvg_jax import settings, storage
+from omnistvg_jax import outputs, settings, storage
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.structs import Params, matches
 from omnistvg_jax.tasks.base import Assets
@@ -73,12 +73,11 @@ class Workdir:
         return settings.read(self.path / "config.json")
 
     def read_assets(self) -> Assets:
-        assets = storage.read_json(path := self.path / "assets.json")
-        storage.check_version(assets.pop("format_version", None), ASSETS_VERSION, path)
-        return assets
+        return storage.read_object(self.path / "assets.json", ASSETS_VERSION)
 
     def write(self, config: ConfigDict, assets: Assets) -> None:
-        storage.write_json(self.path / "assets.json", {"format_version": ASSETS_VERSION, **assets})
+        content = storage.to_json({"format_version": ASSETS_VERSION, **assets})
+        outputs.write(self.path / "assets.json", content)
         settings.save(config, self.path / "config.json")
 
     def read_weights(

@@ -1,0 +1,119 @@
+"""One pass over a file's video stream, through PyAV, treating it as a player does."""
+
+import contextlib
+import math
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from omnistvg_jax import optional
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.media.images import check_side
+
+_LONGEST_JUMP = 10  # Seconds, as FFmpeg's -dts_delta_threshold.
+_MOST_BAD_SHARE, _MOST_BAD = 0.1, 2  # Of the packets; the larger counts.
+# Codes of ITU-T H.273.
+_BT709, _UNSPECIFIED, _HDR_TRANSFERS, _BT2020 = 1, 2, (16, 18), 9
+_CONVERTIBLE_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
+
+
+class Reader:
+    def __init__(self, path: pathlib.Path, container: Any, stream: Any) -> None:
+        self._av = optional.require("av", "Reading video")
+        self._path, self.container, self.stream = path, container, stream
+        self._scaler = self._av.video.reformatter.VideoReformatter()  # HDR's tables take seconds.
+        self.origin: float = (container.start_time or 0) / 1e6
+        self.bad_packets, self.jumps = 0, 0
+
+    @property
+    def clock_may_jump(self) -> bool:
+        """True of formats whose files can be joined end to end, and which state no length."""
+        return bool(self.container.format.flags & self._av.format.Flags.ts_discont.value)
+
+    def seconds(self, packet: Any) -> tuple[float, float]:
+        """Returns when a packet is shown, NaN if it does not say, and for how long."""
+        stamp, unit = packet.dts if packet.pts is None else packet.pts, float(packet.time_base or 0)
+        start = math.nan if stamp is None else stamp * unit - self.origin
+        return start, (packet.duration or 0) * unit
+
+    def packets(self) -> Iterator[Any]:
+        """Yields the packets of every stream. The picture's clock runs on where it would jump."""
+        may_jump, shift, previous, step, shown = self.clock_may_jump, 0, None, 1, 0
+        for packet in self.container.demux():
+            if may_jump and packet.stream is self.stream and None not in (packet.dts, packet.pts):
+                if previous is not None:
+                    if 0 <= packet.dts - previous <= step + _LONGEST_JUMP / packet.time_base:
+                        step = packet.dts - previous or step
+                    else:
+                        shift, self.jumps = shown - packet.pts, self.jumps + 1
+                previous, step = packet.dts, packet.duration or step
+                shown = max(shown, packet.pts + shift + step)
+                packet.dts, packet.pts = packet.dts + shift, packet.pts + shift
+            yield packet
+
+    def frames(self) -> Iterator[Any]:
+        """Passes over a few packets that cannot be decoded, and counts them in `bad_packets`."""
+        count, torn = 0, False
+        for packet in self.packets():
+            if packet.stream is self.stream and packet.size:  # An empty one repeats a frame.
+                count, torn = count + 1, False
+                try:
+                    yield from packet.decode()
+                except self._av.FFmpegError:
+                    self.bad_packets, torn = self.bad_packets + 1, packet.is_corrupt
+        if torn:
+            raise UserError(f"{self._path} is cut off: it ends in the middle of a frame.")
+        if self.bad_packets > max(_MOST_BAD, _MOST_BAD_SHARE * count):
+            raise UserError(
+                f"{self._path} is damaged: {self.bad_packets} of its {count} packets cannot be "
+                "decoded."
+            )
+        for frame in self.stream.decode(None):
+            frame.time_base = self.stream.time_base
+            yield frame
+
+    def rgb(self, frame: Any, width: int, height: int) -> np.ndarray:
+        """Returns the frame as it is stored, in a standard screen's colours."""
+        if frame.colorspace not in _CONVERTIBLE_MATRICES:
+            frame.colorspace = _UNSPECIFIED
+        screen = {"dst_color_trc": _BT709, "dst_color_primaries": _BT709} if is_hdr(frame) else {}
+        return self._scaler.reformat(
+            frame, width, height, "rgb24", interpolation="AREA", **screen
+        ).to_ndarray()
+
+
+def is_hdr(frame: Any) -> bool:
+    return frame.color_trc in _HDR_TRANSFERS or frame.color_primaries == _BT2020
+
+
+def orientation(frame: Any) -> tuple[bool, int, int]:
+    """Returns whether the display matrix exchanges the axes, and then the sign of y and of x."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32, 5)
+    exchanged = bool(abs(b) > abs(a))
+    y, x = (b, c) if exchanged else (d, a)
+    return exchanged, -1 if y < 0 else 1, -1 if x < 0 else 1
+
+
+@contextlib.contextmanager
+def read(path: pathlib.Path) -> Iterator[Reader]:
+    av = optional.require("av", "Reading video")
+    # Before version 19, PyAV fails on tags that are not UTF-8 unless it is given this.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+    try:
+        # An absolute path cannot be taken for one of FFmpeg's protocols, such as "http:".
+        with av.open(str(path.absolute()), **lenient) as container:
+            stream = container.streams.best("video")
+            cover = stream is not None and stream.disposition & av.stream.Disposition.attached_pic
+            if stream is None or cover or container.format.name == "tty":  # That one shows text.
+                raise UserError(f"{path} has no video stream.")
+            codec = stream.codec_context
+            if codec is None:
+                raise UserError(f"{path} has a video codec that FFmpeg cannot decode.")
+            check_side(path, max(codec.width, codec.height))
+            yield Reader(path, container, stream)
+    except av.FFmpegError as error:
+        cause = error.strerror if path.stat().st_size else "it is empty"
+        raise UserError(f"{path} cannot be read: {cause}.") from error

@@ -1,0 +1,97 @@
+"""One trainer owns a workdir, and a damaged checkpoint does not end its run."""
+
+import json
+import shutil
+import socket
+
+import pytest
+
+from omnistvg_jax import cli, storage
+from omnistvg_jax.errors import UserError
+from omnistvg_jax.training import lease
+from tests import helpers
+
+
+def test_a_second_trainer_is_refused_but_readers_are_not(moments_run, tmp_path, capsys):
+    workdir = shutil.copytree(moments_run, tmp_path / "run")
+    with lease.hold(workdir):
+        assert cli.main(helpers.moments_command(workdir)) == 1
+        pid = json.loads((workdir / ".trainer.json").read_text())["pid"]
+        assert f"Process {pid} on " in capsys.readouterr().err
+        assert cli.main(["export", f"--workdir={workdir}", str(tmp_path / "export")]) == 0
+        assert cli.main(["eval", f"--workdir={workdir}"]) == 0
+    assert cli.main(helpers.moments_command(workdir)) == 0
+
+
+def meet_from_other_hosts(place):
+    workdir = storage.to_path(place)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lease, "_BEAT", 0.2)
+        patch.setattr(socket, "gethostname", lambda: "first")
+        with lease.hold(workdir) as check:
+            patch.setattr(socket, "gethostname", lambda: "second")
+            with pytest.raises(UserError, match="on first is training"), lease.hold(workdir):
+                pass
+            check()
+            last = (workdir / ".trainer.json").read_bytes()
+        (workdir / ".trainer.json").write_bytes(last)  # As SIGKILL leaves it.
+        patch.setattr(lease, "_PATIENCE", 0.5)
+        with lease.hold(workdir) as check:
+            check()
+    assert not (workdir / ".trainer.json").exists()
+
+
+def test_another_host_is_told_by_its_heartbeat(tmp_path):
+    meet_from_other_hosts(str(tmp_path))
+
+
+def test_a_bucket_has_one_owner_too(bucket):
+    helpers.call_apart(meet_from_other_hosts, "gs://bucket/run")
+
+
+def test_a_trainer_that_was_taken_for_dead_stops(tmp_path):
+    with lease.hold(tmp_path) as check:
+        helpers.edit_json(tmp_path / ".trainer.json", lambda note: note.update(token="", pid=7))
+        with pytest.raises(UserError, match="Process 7 on"):
+            check()
+    assert (tmp_path / ".trainer.json").exists()
+
+
+def _files(checkpoint, pattern):
+    found = [path for path in checkpoint.glob(pattern) if path.is_file()]
+    assert found
+    return found
+
+
+DAMAGE = {
+    "no about": lambda folder: shutil.rmtree(folder / "about"),
+    "no item": lambda folder: shutil.rmtree(folder / "moment2"),
+    "empty files": lambda folder: [path.write_bytes(b"") for path in _files(folder, "**/*")],
+    "short data": lambda folder: [
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+        for path in _files(folder, "ema/ocdbt*/d/*")
+    ],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside(run, shapes, tmp_path, capsys, damage):
+    workdir = shutil.copytree(run, tmp_path / "run")
+    DAMAGE[damage](workdir / "checkpoints/40")
+    if damage != "no item":
+        assert cli.main(["eval", f"--workdir={workdir}", "--checkpoint=latest"]) == 1
+        assert "40 is damaged" in capsys.readouterr().err
+    assert cli.main(helpers.train_command(shapes, workdir, **{"train.then_evaluate": False})) == 0
+    said = capsys.readouterr().err
+    assert "Continuing from step 20" in said and "40.1.bak" in said and "Traceback" not in said
+    assert (workdir / "checkpoints/40.1.bak").is_dir()
+    assert helpers.losses(workdir) == helpers.losses(run)
+
+
+def test_with_no_whole_checkpoint_nothing_is_moved(run, shapes, tmp_path, capsys):
+    workdir = shutil.copytree(run, tmp_path / "run")
+    for folder in (before := sorted((workdir / "checkpoints").iterdir())):
+        DAMAGE["no about"](folder)
+    assert cli.main(helpers.train_command(shapes, workdir)) == 1
+    assert "No checkpoint is whole" in capsys.readouterr().err
+    assert sorted((workdir / "checkpoints").iterdir()) == before
