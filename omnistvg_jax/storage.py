@@ -88,14 +88,17 @@ def stamp(paths: Iterable[pathlib.Path]) -> str:
 
 
 def move(source: Path, target: Path) -> None:
-    if is_remote(source) and source.is_dir():  # A bucket can rename only single objects.
+    if not is_remote(source):
+        source.rename(target)
+    elif source.is_dir():  # A bucket's folders are only the starts of its objects' names.
         for entry in list(source.iterdir()):
             if entry != source:
                 move(entry, target / entry.name)
         with contextlib.suppress(OSError):
             epath.Path(source).rmtree()
     else:
-        source.rename(target)
+        epath.Path(source).copy(target)
+        source.unlink()
 
 
 def copy_tree(source: pathlib.Path, target: Path) -> None:
