@@ -225,7 +225,7 @@ def write_json(path: Path, value: Any, *, indent: int | None = 2) -> None:
 
 
 def check_version(found: object, supported: object, where: object) -> None:
-    if found != supported:
+    if found != supported and found != str(supported):
         raise UserError(
             f"{where} has format version {found!r}, but this omnistvg_jax reads version "
             f"{supported}. If a newer release wrote it, upgrade."

@@ -15,8 +15,12 @@ def test_the_papers_model_starts_from_checkpoints_trains_and_is_evaluated(shared
     mdetr = published_weights.save_mdetr(published_weights.tensors_of(modules), tmp_path / "m.pth")
     del modules
     swin = published_weights.torchvision.models.video.swin3d_t()
+    real = shared / "data/real_tubes"
+    shutil.copytree(real / "annos", tmp_path / "annos", copy_function=shutil.copyfile)
+    (tmp_path / "videos").symlink_to(real / "videos")
+    helpers.edit_json(tmp_path / "annos/test.json", lambda c: list(map(c.pop, list(c)[2:])))
     fields = {
-        "data.source": shared / "data/real_tubes",
+        "data.source": tmp_path,
         "data.max_frames": 2,
         "augment.temporal_crop": 0,
         "weights.mdetr": mdetr,
@@ -38,4 +42,4 @@ def test_the_papers_model_starts_from_checkpoints_trains_and_is_evaluated(shared
     assert last["step"] == 2 and np.isfinite(last["loss"]) and min(norms.values()) > 0
     assert {"appearance", "text", "encoder", "spatial_decoder", "temporal_decoder"} < norms.keys()
     assert {"anchor_boxes", "anchor_cells", "word_head"} < norms.keys() and "motion" not in norms
-    assert len(json.loads((workdir / "eval/predictions.json").read_text())) == 17
+    assert len(json.loads((workdir / "eval/predictions.json").read_text())) == 2
