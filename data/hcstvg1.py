@@ -9,7 +9,7 @@ from omnistvg_jax.datasets.bostvg import Bostvg
 from omnistvg_jax import annotations
 from omnistvg_jax.annotations import Grounding, Records, Tube
 from omnistvg_jax.checks.tubes import cut_to_frame
-from omnistvg_jax.fields import field, table, whole
+from omnistvg_jax.fields import field, table, text, whole
 
 
 class Hcstvg1(Bostvg):
@@ -45,8 +45,10 @@ def _convert(record: Any, video: str) -> Grounding:
     else:
         height, width = field(record, "height"), field(record, "width")
     start = max(whole(field(record, "st_frame"), "st_frame") - 1, 0)
+    name = "English" if "English" in record else "caption"
+    mended: list[str] = []
     return Grounding(
-        caption=field(record, "English" if "English" in record else "caption", str),
+        caption=text(field(record, name, str), name, mended),
         width=whole(width, "width", 1),
         height=whole(height, "height", 1),
         fps=None,
@@ -55,4 +57,5 @@ def _convert(record: Any, video: str) -> Grounding:
         end=start + len(boxes),
         tubes=(Tube(0, start, boxes),),
         video=video,
+        mended=tuple(mended),
     )

@@ -14,7 +14,7 @@ from omnistvg_jax import storage
 from omnistvg_jax.annotations import Grounding, Records, Tube
 from omnistvg_jax.checks.tubes import cut_to_frame
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.fields import field, number, table, whole, within
+from omnistvg_jax.fields import field, number, table, text, whole, within
 from omnistvg_jax.ops import linking
 
 _KINDS = {"captions": "declarative", "questions": "interrogative"}
@@ -102,8 +102,9 @@ def _convert(
     if not len(track):
         raise UserError(f"VidOR has no box of the object {target} during the event.")
     seen = int(track[0, 0]), int(track[-1, 0]) + 1
+    mended: list[str] = []
     return Grounding(
-        caption=field(sentence, "description", str),
+        caption=text(field(sentence, "description", str), "description", mended),
         width=whole(field(item, "width"), "width", 1),
         height=whole(field(item, "height"), "height", 1),
         fps=number(field(item, "fps"), "fps"),
@@ -114,4 +115,5 @@ def _convert(
         video=video,
         segment=(first, last + 1),
         sentence_type=kind,
+        mended=tuple(mended),
     )

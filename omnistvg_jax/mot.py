@@ -21,7 +21,7 @@ _COLUMNS = "frame, id, left, top, width, height"
 # What a header may call a column, without its punctuation.
 _CORNER = re.compile(r"(bb|bbox|box)?(x2|xmax|maxx|right|xbr)")
 _CENTRE = re.compile(r"(bb|bbox|box)?(cx|xc|xcent(er|re)|cent(er|re)x)")
-_ELSEWHERE = {"frame": 0, "id": 1, "trackid": 1, "left": 2, "bbleft": 2, "x": 2, "x1": 2, "xmin": 2}
+_PLACES = {"frame": 0, "id": 1, "trackid": 1, "left": 2, "bbleft": 2, "x": 2, "x1": 2, "xmin": 2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +116,8 @@ def _rows(text: str, path: pathlib.Path) -> tuple[list[str], list[int], np.ndarr
             values = [number(cell or -1, "each value", -np.inf) for cell in cells[:8]]
             if len(values) < 6 or not all(cells[:6]):
                 raise UserError(f"expected {_COLUMNS}.")
-            whole(values[0], "frame", 1), whole(abs(values[1]), "id")
+            whole(values[0], "frame", 1)
+            whole(abs(values[1]), "id")
         values += [float(c) if re.fullmatch(r"-?\d+\.?\d*", c) else -1 for c in cells[8:10]]
         lines.append(count)
         rows.append([*values, -1, -1, -1, -1][:10])
@@ -125,8 +126,9 @@ def _rows(text: str, path: pathlib.Path) -> tuple[list[str], list[int], np.ndarr
 
 def _corners(header: list[str], values: np.ndarray, path: pathlib.Path) -> np.ndarray:
     names = header[:6] if len(header) >= 6 else [""] * 6
-    for column, name in enumerate(names):
-        if _ELSEWHERE.get(name, column) != column:
+    known = [(column, name) for column, name in enumerate(names) if name in _PLACES]
+    for column, name in known if len(known) >= 3 else ():  # A title may hold one or two.
+        if _PLACES[name] != column:
             raise UserError(f"{path} has {name!r} in column {column + 1}; order them {_COLUMNS}.")
     first, second = values[:, :2], values[:, 2:]
     if _CORNER.fullmatch(names[4]):

@@ -183,12 +183,6 @@ def test_converting_goes_on_after_a_full_disk(shapes, tmp_path):
     assert cli.main(command) == 0 == cli.main(["check", str(tmp_path / "set")])
 
 
-def replace_keeping_date(path, content):
-    before = path.stat()
-    path.write_bytes(content)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
 @pytest.mark.parametrize("stamped", [True, False], ids=["new", "as the first release wrote"])
 def test_features_notice_a_replaced_video(clip, tmp_path, stamped):
     (folder := tmp_path / "videos").mkdir()
@@ -202,11 +196,11 @@ def test_features_notice_a_replaced_video(clip, tmp_path, stamped):
         feature_files.write(target, features=feature_files.read(target, "features"))
     before = target.stat().st_mtime_ns
     assert cli.main(command) == 0 and target.stat().st_mtime_ns == before
-    replace_keeping_date(
+    videos.replace_keeping_date(
         path, videos.write(tmp_path / "b.mp4", [videos.picture()] * 20).read_bytes()
     )
     assert cli.main(command) == 0 and len(feature_files.read(target, "features")) == 2
-    replace_keeping_date(path, b"no video")
+    videos.replace_keeping_date(path, b"no video")
     assert cli.main(command) == 1 and not target.exists()
 
 
@@ -222,5 +216,5 @@ def test_prepared_data_notices_a_video_of_the_same_size_and_date(config, tmp_pat
     (tmp_path / "annos/train.json").write_text(json.dumps({"a.avi": record}))
     config.data.source = str(tmp_path)
     first = sources.open_split(config.data, "train").records[0]["frames"][0]
-    replace_keeping_date(tmp_path / "videos/a.avi", left)
+    videos.replace_keeping_date(tmp_path / "videos/a.avi", left)
     assert sources.open_split(config.data, "train").records[0]["frames"][0] != first

@@ -1,6 +1,7 @@
 """Makes small videos, each awkward in one way."""
 
 import fractions
+import os
 
 import av
 import numpy as np
@@ -37,6 +38,12 @@ def spoil(path, *numbers):
                 content[packet.pos : packet.pos + packet.size] = bytes(packet.size)
     path.write_bytes(content)
     return path
+
+
+def replace_keeping_date(path, content):
+    before = path.stat()
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def red_box(frame):

@@ -150,7 +150,7 @@ def cut_to_frame(truth: Grounding) -> Grounding:
         boxes = np.where(real[:, None], xyxy, 0)[first:end]
         tubes.append(dataclasses.replace(tube, start=tube.start + int(first), boxes_xyxy=boxes))
     mended = ("boxes were cut to the frame, and empty ones left out",) if cut else ()
-    return dataclasses.replace(truth, tubes=tuple(tubes), mended=mended)
+    return dataclasses.replace(truth, tubes=tuple(tubes), mended=truth.mended + mended)
 
 
 def _for_the_model(truth: Grounding, model: ConfigDict) -> Iterator[Problem]:

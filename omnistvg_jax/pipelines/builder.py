@@ -55,6 +55,10 @@ def locked(folder: pathlib.Path) -> filelock.BaseFileLock:
     return filelock.FileLock(f"{folder}.lock")
 
 
+def _stamped(name: str, stamp: str) -> str:
+    return digest([name, stamp])
+
+
 class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Builds one split. The TFDS config is named after the source, so a change makes a new one."""
 
@@ -71,7 +75,7 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
         self.scratch = root / self.name / "_partial" / digest(str(self.annotation_path.resolve()))
         content = hashlib.sha256(self.annotation_path.read_bytes()).hexdigest()
         self._first_name, self._stamp = digest([content, self.fingerprint()]), self.stamp()
-        name = digest([self._first_name, self._stamp])
+        name = _stamped(self._first_name, self._stamp)
         super().__init__(data_dir=root, config=tfds.core.BuilderConfig(name=name))
 
     @classmethod

@@ -54,6 +54,7 @@ class _Lease:
             "format_version": FORMAT_VERSION,
             "token": uuid.uuid4().hex,
             "host": socket.gethostname(),
+            "workdir": str(storage.absolute(workdir)),  # A copy of the folder has the note too.
             "pid": os.getpid(),
             "started": psutil.Process().create_time(),
         }
@@ -62,7 +63,7 @@ class _Lease:
         if (first := self._read()) is not None:
             patience = _PATIENCE
             if first.get("host") == self._own["host"]:
-                if _is_running(first):
+                if first["workdir"] == self._own["workdir"] and _is_running(first):
                     raise self._refusal(first)
                 patience = min(_SHORT_PATIENCE - (time.time() - first["time"]), _SHORT_PATIENCE)
             deadline = time.monotonic() + patience

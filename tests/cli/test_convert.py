@@ -73,10 +73,11 @@ ONE = "video,sentence\ntest-00000.mp4,a man and a dog"
         ("1,1,5,5,9,9,1,0,1\n1,2,5,5,9,9,1,1,1", [1, 4], [5, 5, 14, 14], "counted from 0"),
         ("frame,id,x1,y1,x2,y2\n1,1,5,5,9,9", [1], [5, 5, 9, 9], "two corners"),
         ("Frame;ID;cx;cy;w;h\n1;1;5;5;4;2", [1], [3, 4, 7, 6], "centre"),
+        ("Boxes for each id and frame of it\n1,1,5,5,9,9", [1], [5, 5, 14, 14], ""),
         ("1,1,-3,5,9,9", [1], [0, 5, 6, 14], "by up to 3 px"),
         ("1,1,5,5,9,9,1\n2,1,5,5,9,9,0", [1], [5, 5, 14, 14], "left out 1 boxes"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_other_tools_tracks(convert, tmp_path, capsys, tracks, words, box, message):
     assert convert(ONE, tracks) == 0

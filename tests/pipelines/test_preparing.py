@@ -8,8 +8,8 @@ from omnistvg_jax.datasets.bostvg import Bostvg
 from omnistvg_jax import annotations
 from omnistvg_jax.errors import UserError
 from omnistvg_jax.media import mp4, video
-from omnistvg_jax.pipelines import sources
-from tests import helpers
+from omnistvg_jax.pipelines import builder, sources
+from tests import helpers, videos
 
 
 @pytest.fixture
@@ -98,20 +98,29 @@ def test_unusable_records_are_skipped_with_their_reasons(config, source):
         assert word in reason
 
 
-@pytest.mark.parametrize("skipped", [{}, {"a.mp4": "'img_num' is 49, but the video has 40."}])
+@pytest.mark.parametrize("fault", ["", "skipped", "mirrored", "replaced later"])
 def test_the_first_version_is_rebuilt_only_if_it_had_faults_and_its_source_is_there(
-    config, source, decoded, monkeypatch, skipped
+    config, source, decoded, monkeypatch, fault
 ):
     def folder():
         return sources.open_split(config.data, "train").annotation_path.parents[1]
 
+    path = source / "videos/train-00000.mp4"
+    if fault == "mirrored":
+        videos.write(path, [videos.picture()], arrange=lambda s: s.set_display_rotation(0, True))
     with monkeypatch.context() as patch:
         patch.setattr(Bostvg, "VERSION", type(Bostvg.VERSION)("1.0.0"))
+        # That version's name did not take in the videos' stamp.
+        patch.setattr(builder, "_stamped", lambda name, _: name)
+        skipped = {"a.mp4": "'img_num' is 49, but the video has 40."} if fault == "skipped" else {}
         helpers.edit_json(folder() / "metadata.json", lambda about: about.update(skipped=skipped))
     away = source.rename(source.with_name("away"))
     assert (folder().name, len(decoded)) == ("1.0.0", 8)
     away.rename(source)
-    assert (folder().name, len(decoded)) == (("1.1.0", 16) if skipped else ("1.0.0", 8))
+    if fault == "replaced later":
+        assert folder().name == "1.0.0"
+        videos.replace_keeping_date(path, path.read_bytes().replace(b"Lavf", b"Lavg"))
+    assert (folder().name, len(decoded)) == (("1.1.0", 16) if fault else ("1.0.0", 8))
 
 
 def test_a_split_without_videos_is_refused(config, source):

@@ -1,6 +1,6 @@
 """One trainer owns a workdir, and a damaged checkpoint does not end its run."""
 
-import json
+import os
 import shutil
 import socket
 
@@ -16,8 +16,7 @@ def test_a_second_trainer_is_refused_but_readers_are_not(moments_run, tmp_path, 
     workdir = shutil.copytree(moments_run, tmp_path / "run")
     with lease.hold(workdir):
         assert cli.main(helpers.moments_command(workdir)) == 1
-        pid = json.loads((workdir / ".trainer.json").read_text())["pid"]
-        assert f"Process {pid} on " in capsys.readouterr().err
+        assert f"Process {os.getpid()} on " in capsys.readouterr().err
         assert cli.main(["export", f"--workdir={workdir}", str(tmp_path / "export")]) == 0
         assert cli.main(["eval", f"--workdir={workdir}"]) == 0
     assert cli.main(helpers.moments_command(workdir)) == 0
@@ -47,6 +46,14 @@ def test_another_host_is_told_by_its_heartbeat(tmp_path):
 
 def test_a_bucket_has_one_owner_too(bucket):
     helpers.call_apart(meet_from_other_hosts, "gs://bucket/run")
+
+
+def test_a_copy_of_a_running_workdir_is_free(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_SHORT_PATIENCE", 0.5)
+    with lease.hold(tmp_path / "a") as check:
+        with lease.hold(shutil.copytree(tmp_path / "a", tmp_path / "b")):
+            check()
+        assert not any((tmp_path / "b").iterdir())
 
 
 def test_a_trainer_that_was_taken_for_dead_stops(tmp_path):
