@@ -25,9 +25,15 @@ class Split:
     about: dict[str, Any] = dataclasses.field(default_factory=dict)  # What made the records.
 
     def read(self, summary: Summary) -> dict[str, Any]:
-        record = self.records[summary["row"]]
-        if "sentence_row" in summary:
-            return {**record, "sentence": self.records[summary["sentence_row"]]}
+        try:
+            record = self.records[summary["row"]]
+            if "sentence_row" in summary:
+                return {**record, "sentence": self.records[summary["sentence_row"]]}
+        except RuntimeError as error:  # ArrayRecord's, whatever the fault.
+            raise UserError(
+                f"The prepared data in {self.annotation_path.parent.parent} cannot be read: "
+                f"{str(error).splitlines()[0]}. Delete that folder, and it is prepared again."
+            ) from error
         return record
 
     @property

@@ -15,7 +15,7 @@ from omnistvg_jax.media.images import check_side
 _LONGEST_JUMP = 10  # Seconds, as FFmpeg's -dts_delta_threshold.
 _MOST_BAD_SHARE, _MOST_BAD = 0.1, 2  # Of the packets; the larger counts.
 # Codes of ITU-T H.273.
-_BT709, _UNSPECIFIED, _HDR_TRANSFERS, _BT2020 = 1, 2, (16, 18), 9
+_BT709, _UNSPECIFIED, _BT2020, _SRGB, _HDR_TRANSFERS = 1, 2, 9, 13, (16, 18)
 _CONVERTIBLE_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
 
 
@@ -78,7 +78,7 @@ class Reader:
         """Returns the frame as it is stored, in a standard screen's colours."""
         if frame.colorspace not in _CONVERTIBLE_MATRICES:
             frame.colorspace = _UNSPECIFIED
-        screen = {"dst_color_trc": _BT709, "dst_color_primaries": _BT709} if is_hdr(frame) else {}
+        screen = {"dst_color_trc": _SRGB, "dst_color_primaries": _BT709} if is_hdr(frame) else {}
         return self._scaler.reformat(
             frame, width, height, "rgb24", interpolation="AREA", **screen
         ).to_ndarray()

@@ -1,6 +1,7 @@
 """A run's scalars, in `metrics.jsonl` and for TensorBoard."""
 
 import json
+import logging
 import pathlib
 import tempfile
 from collections.abc import Mapping
@@ -10,14 +11,21 @@ import tensorboardX
 from omnistvg_jax import outputs, storage
 from omnistvg_jax.training import hosts
 
+_log = logging.getLogger(__name__)
 _NAME = "metrics.jsonl"
 
 
 def read_history(workdir: storage.Path) -> list[dict[str, float]]:
     path = workdir / _NAME
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    # A run that was killed may have left half a line.
-    return [json.loads(line) for line in lines if line.endswith(b"}\n")]
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append({"step": (row := json.loads(line))["step"], **row})
+        except (ValueError, KeyError, TypeError):
+            if line.endswith(b"\n"):  # Half a last line is only a write that is under way.
+                _log.warning("%s, line %d is damaged, and is left out.", path, number)
+    return rows
 
 
 class Logs:

@@ -95,7 +95,7 @@ def test_hdr_is_shown_in_a_standard_screens_colours(tmp_path, ffmpeg):
     ffmpeg("-i", plain, "-vf", to_hlg, *tags, path := tmp_path / "hlg.mp4")
     frame = every_frame(Video(path))[1]
     np.testing.assert_allclose(frame[20, 40], videos.GREY, atol=8)
-    np.testing.assert_allclose(frame[8, 14], videos.RED, atol=35)
+    np.testing.assert_allclose(frame[8, 14], videos.RED, atol=25)
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])

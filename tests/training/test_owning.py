@@ -8,7 +8,7 @@ import pytest
 
 from omnistvg_jax import cli, storage
 from omnistvg_jax.errors import UserError
-from omnistvg_jax.training import lease
+from omnistvg_jax.training import lease, logs
 from tests import helpers
 
 
@@ -62,6 +62,12 @@ def test_a_trainer_that_was_taken_for_dead_stops(tmp_path):
         with pytest.raises(UserError, match="Process 7 on"):
             check()
     assert (tmp_path / ".trainer.json").exists()
+
+
+def test_a_damaged_line_of_the_log_is_passed_over(tmp_path, warnings):
+    (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1}\n\0\0\0{"a": 1}\n{"step": 3}\n{"st')
+    assert logs.read_history(tmp_path) == [{"step": 1}, {"step": 3}]
+    assert ["line 2 is damaged" in warning for warning in warnings()] == [True]
 
 
 def _files(checkpoint, pattern):
