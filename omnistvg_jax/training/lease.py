@@ -26,7 +26,9 @@ _SETTLING = 0.2  # In which the later of two that start together overwrites the 
 @contextlib.contextmanager
 def hold(workdir: storage.Path) -> Iterator[Callable[[], None]]:
     """Gives a function that raises if another trainer has taken over, as after a long pause."""
-    lease, stop, made = _Lease(workdir), threading.Event(), not workdir.exists()
+    lease, stop = _Lease(workdir), threading.Event()
+    folders = () if storage.is_remote(workdir) else (workdir, *workdir.parents)
+    made = [folder for folder in folders if not folder.exists()]
     lease.take()
 
     def beat() -> None:
@@ -43,8 +45,8 @@ def hold(workdir: storage.Path) -> Iterator[Callable[[], None]]:
         with contextlib.suppress(UserError, OSError):
             lease.check()
             (workdir / _NAME).unlink()
-            if made and not storage.is_remote(workdir):
-                workdir.rmdir()  # Only if the run was refused before it wrote anything.
+            for folder in made:
+                folder.rmdir()  # Only if the run was refused before it wrote anything.
 
 
 class _Lease:
