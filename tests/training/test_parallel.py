@@ -91,6 +91,17 @@ def test_sigterm_to_one_host_saves_on_both(alone, shapes, tmp_path):
     assert all(f"Saved step {step} on SIGTERM" in output for output in outputs)
 
 
+def test_two_hosts_set_a_damaged_checkpoint_aside_together(alone, shapes, tmp_path):
+    workdir = shutil.copytree(alone, tmp_path / "run")
+    damaged = shutil.copytree(workdir / "checkpoints/10", workdir / "checkpoints/11")
+    for path in damaged.glob("ema/ocdbt*/d/*"):
+        path.write_bytes(b"")
+    hosts = helpers.spawn_hosts(command(shapes, workdir, train__steps=11, parallel__fsdp=2))
+    first, second = helpers.finish(*hosts)
+    assert "11.1.bak" in first and "from step 10" in first and "Traceback" not in first + second
+    assert Checkpoints(workdir / "checkpoints").choose("latest") == 11
+
+
 def test_hosts_without_prepared_data_say_how_to_prepare_it(shapes, tmp_path):
     hosts = helpers.spawn_hosts(command(shapes, tmp_path / "run", data__prepared_dir=tmp_path))
     for output in helpers.finish(*hosts, status=1):
