@@ -1,17 +1,22 @@
 PYTHON ?= python3
+PYTEST = .venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/.base
 	.venv/bin/python train.py --config=configs/omnitube.py:demo
 
 test: .venv/.test
-	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.test
+	$(PYTEST) -m slow
 
 lint: .venv/.test
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

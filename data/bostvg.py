@@ -9,24 +9,27 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
-from ml_collections import ConfigDict
 
-from omnistvg_jax import annotations, storage
-from omnistvg_jax.checks import findings
-from omnistvg_jax.checks import tubes as checks
-from omnistvg_jax.errors import UserError
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.recipe import VideoData
+from omnistvg_jax.formats import annotations
 from omnistvg_jax.media.video import Facts, is_plain, stamp
 from omnistvg_jax.pipelines import builder, decoding
-from omnistvg_jax.preprocessing import sampling
-from omnistvg_jax.synthetic import shapes
+from omnistvg_jax.pipelines.checks import findings
+from omnistvg_jax.pipelines.checks import tubes as checks
+from omnistvg_jax.pipelines.labels import sample_labels
+from omnistvg_jax.pipelines.records import TubeSummary
+from omnistvg_jax.pipelines.synthetic import shapes
 
 
-class Bostvg(builder.SplitBuilder):
+class Bostvg(builder.SplitBuilder[VideoData]):
     """One split: each video's sampled frames as JPEGs, with its labels in those frames."""
 
     # Version 1.0.0 skipped or mended records whose frames were numbered at a constant rate, and
     # those of VidSTG and HC-STVG with a box outside the frame. See also `Video.is_plain`.
     VERSION = tfds.core.Version("1.1.0")
+    SUMMARY = TubeSummary
     SETTINGS = ("generated_videos", "fps", "max_frames", "canvas", "position_base")
     HOW_TO_GET_IT = (
         "Download BOSTVG from https://huggingface.co/datasets/Jelly3000/OmniSTVG, unpack it so "
@@ -36,7 +39,7 @@ class Bostvg(builder.SplitBuilder):
     VIDEOS = "../videos"  # From the annotation file's folder.
 
     @classmethod
-    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: VideoData) -> dict[str, tuple[str, ...]]:
         found = {
             path.name.partition(".json")[0] for path in cls.source(data).glob("annos/[!.]*.json*")
         }
@@ -52,12 +55,14 @@ class Bostvg(builder.SplitBuilder):
 
     @classmethod
     def inspect(
-        cls, config: ConfigDict, path: pathlib.Path, *, decode: bool
+        cls, data: VideoData, path: pathlib.Path, decode: bool, for_model: findings.Judge
     ) -> findings.Inspection:
-        return checks.inspect(cls.read(path), cls._videos(path), config, decode)
+        return checks.inspect(
+            cls.read(path), cls._videos(path), data.position_base, decode, for_model
+        )
 
     @staticmethod
-    def source(data: ConfigDict) -> pathlib.Path:
+    def source(data: VideoData) -> pathlib.Path:
         if data.source or not data.generated_videos:
             return pathlib.Path(data.source).expanduser()
         count = data.generated_videos
@@ -153,7 +158,7 @@ class Bostvg(builder.SplitBuilder):
             raise UserError(fault)
         if truth.end <= truth.start:
             raise UserError(checks.NOTHING_FOUND)
-        labels = sampling.sample_labels(truth, np.array(video["frame_ids"]))
+        labels = sample_labels(truth, np.array(video["frame_ids"]))
         size = {"width": truth.width, "height": truth.height}
         summary = {
             "caption": truth.caption,

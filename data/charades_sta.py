@@ -1,7 +1,8 @@
 """The TFDS builder for Charades-STA and its Len, Mom and CD splits."""
 
-from ml_collections import ConfigDict
 from omnistvg_jax.datasets.moments import Moments
+
+from omnistvg_jax.core.recipe import FeatureData
 
 
 class CharadesSta(Moments):
@@ -12,7 +13,7 @@ class CharadesSta(Moments):
     )
 
     @classmethod
-    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: FeatureData) -> dict[str, tuple[str, ...]]:
         if data.resplit == "cd":
             stems = {"train": "train", "val": "val", "test": "test_ood", "test_iid": "test_iid"}
             return {

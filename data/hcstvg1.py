@@ -3,13 +3,14 @@
 import pathlib
 from typing import Any
 
-from ml_collections import ConfigDict
 from omnistvg_jax.datasets.bostvg import Bostvg
 
-from omnistvg_jax import annotations
-from omnistvg_jax.annotations import Grounding, Records, Tube
-from omnistvg_jax.checks.tubes import cut_to_frame
-from omnistvg_jax.fields import field, table, text, whole
+from omnistvg_jax.core.fields import field, table, text, whole
+from omnistvg_jax.core.recipe import VideoData
+from omnistvg_jax.formats import annotations
+from omnistvg_jax.formats.annotations import Records
+from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.pipelines.checks.tubes import cut_to_frame
 
 
 class Hcstvg1(Bostvg):
@@ -20,7 +21,7 @@ class Hcstvg1(Bostvg):
     VIDEOS = "video"
 
     @classmethod
-    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: VideoData) -> dict[str, tuple[str, ...]]:
         return {split: (f"{split}.json",) for split in ("train", "test")}
 
     @classmethod

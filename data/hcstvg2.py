@@ -1,12 +1,13 @@
 """The TFDS builder for the second version of HC-STVG, whose test labels are not public."""
 
-from ml_collections import ConfigDict
 from omnistvg_jax.datasets.hcstvg1 import Hcstvg1
+
+from omnistvg_jax.core.recipe import VideoData
 
 
 class Hcstvg2(Hcstvg1):
     @classmethod
-    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: VideoData) -> dict[str, tuple[str, ...]]:
         """Papers report on the file called val, so it is the test split here, and picks nothing."""
         stems = {"train": "train", "test": "val"}
         return {split: (f"{stem}_v2.json", f"{stem}v2.json") for split, stem in stems.items()}

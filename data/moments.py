@@ -9,25 +9,28 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
-from ml_collections import ConfigDict
 
-from omnistvg_jax import feature_files, progress, queries, storage
-from omnistvg_jax.checks import findings
-from omnistvg_jax.checks import moments as checks
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.extractors import hub
-from omnistvg_jax.extractors.sentences import SentenceEncoder
-from omnistvg_jax.fields import within
+from omnistvg_jax.core import progress, storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.fields import within
+from omnistvg_jax.core.recipe import FeatureData
+from omnistvg_jax.formats import feature_files, queries
+from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.pipelines import builder
-from omnistvg_jax.queries import Query
-from omnistvg_jax.synthetic import events
+from omnistvg_jax.pipelines.checks import findings
+from omnistvg_jax.pipelines.checks import moments as checks
+from omnistvg_jax.pipelines.records import MomentSummary
+from omnistvg_jax.pipelines.synthetic import events
+from omnistvg_jax.pretrained import hub
+from omnistvg_jax.pretrained.sentences import SentenceEncoder
 
 
-class Moments(builder.SplitBuilder):
+class Moments(builder.SplitBuilder[FeatureData]):
     """One split. A row holds the features of a sentence, or of a video that sentences share."""
 
     VERSION = tfds.core.Version("1.0.0")
     SHARES_VIDEOS = True  # As in the Len and Mom splits.
+    SUMMARY = MomentSummary
     SETTINGS = (
         "features",
         "resplit",
@@ -47,12 +50,12 @@ class Moments(builder.SplitBuilder):
     )
 
     @classmethod
-    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: FeatureData) -> dict[str, tuple[str, ...]]:
         found = {path.name.partition(".jsonl")[0] for path in cls.source(data).glob("[!.]*.jsonl*")}
         return {name: (f"{name}.jsonl",) for name in ("train", *sorted(found))}
 
     @staticmethod
-    def source(data: ConfigDict) -> pathlib.Path:
+    def source(data: FeatureData) -> pathlib.Path:
         if data.source or not data.generated_videos:
             return pathlib.Path(data.source).expanduser()
         count = data.generated_videos
@@ -78,9 +81,9 @@ class Moments(builder.SplitBuilder):
 
     @classmethod
     def inspect(
-        cls, config: ConfigDict, path: pathlib.Path, *, decode: bool
+        cls, data: FeatureData, path: pathlib.Path, decode: bool, for_model: findings.Judge
     ) -> findings.Inspection:
-        folders = _folders(config.data, path)
+        folders = _folders(data, path)
         return checks.inspect(path, folders, _reads_sentences(folders, path), decode)
 
     def about(self) -> dict[str, Any]:
@@ -121,7 +124,7 @@ class Moments(builder.SplitBuilder):
             (s.st_size, s.st_mtime_ns)
             for s in (p.stat() for p in (*paths, *queries.companions(self.annotation_path)))
         ]
-        return [self.about(), [self.settings[name] for name in self.SETTINGS], stamps]
+        return [self.about(), [getattr(self.settings, name) for name in self.SETTINGS], stamps]
 
     def _info(self) -> tfds.core.DatasetInfo:
         rows = tfds.features.Tensor(shape=(None, None), dtype=np.float16, encoding="bytes")
@@ -169,7 +172,7 @@ class Moments(builder.SplitBuilder):
         yield from encode(tokens)
 
 
-def _folders(data: ConfigDict, path: pathlib.Path) -> feature_files.Folders:
+def _folders(data: FeatureData, path: pathlib.Path) -> feature_files.Folders:
     return feature_files.Folders(pathlib.Path(data.features or path.parent).expanduser(), data)
 
 

@@ -1,7 +1,8 @@
 """The TFDS builder for QVHighlights."""
 
-from ml_collections import ConfigDict
 from omnistvg_jax.datasets.moments import Moments
+
+from omnistvg_jax.core.recipe import FeatureData
 
 
 class Qvhighlights(Moments):
@@ -12,7 +13,7 @@ class Qvhighlights(Moments):
     )
 
     @classmethod
-    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: FeatureData) -> dict[str, tuple[str, ...]]:
         return {
             "train": ("highlight_train_release.jsonl",),
             "val": ("highlight_val_release.jsonl",),

@@ -1,7 +1,8 @@
 """The TFDS builder for TACoS."""
 
-from ml_collections import ConfigDict
 from omnistvg_jax.datasets.moments import Moments
+
+from omnistvg_jax.core.recipe import FeatureData
 
 
 class Tacos(Moments):
@@ -11,7 +12,7 @@ class Tacos(Moments):
     )
 
     @classmethod
-    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: FeatureData) -> dict[str, tuple[str, ...]]:
         return {
             split: (f"tacos_{split}_release.jsonl", f"{split}.jsonl", f"{split}.json")
             for split in ("train", "val", "test")

@@ -7,15 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 from omnistvg_jax.datasets.bostvg import Bostvg
 
-from omnistvg_jax import storage
-from omnistvg_jax.annotations import Grounding, Records, Tube
-from omnistvg_jax.checks.tubes import cut_to_frame
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.fields import field, number, table, text, whole, within
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.fields import field, number, table, text, whole, within
+from omnistvg_jax.core.recipe import VideoData
+from omnistvg_jax.formats.annotations import Records
+from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.ops import linking
+from omnistvg_jax.pipelines.checks.tubes import cut_to_frame
 
 _KINDS = {"captions": "declarative", "questions": "interrogative"}
 # A video's path, and each object's frames and boxes.
@@ -32,14 +33,14 @@ class Vidstg(Bostvg):
     VIDEOS = "../video"
 
     @classmethod
-    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: VideoData) -> dict[str, tuple[str, ...]]:
         return {s: (f"annotations/{s}_annotations.json",) for s in ("train", "val", "test")}
 
     def fingerprint(self) -> object:
         """Looks at the files' stamps only, as reading all of VidOR takes minutes."""
         paths = [*_vidor_files(self.annotation_path.parents[1]).values(), *self.video_paths()]
         stamps = [(status.st_size, status.st_mtime_ns) for status in map(pathlib.Path.stat, paths)]
-        return [stamps, [self.settings[name] for name in self.SETTINGS]]
+        return [stamps, [getattr(self.settings, name) for name in self.SETTINGS]]
 
     def video_paths(self) -> list[pathlib.Path]:
         return sorted(self._decoder.folder.glob("*/[!.]*"))

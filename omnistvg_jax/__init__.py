@@ -8,9 +8,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from omnistvg_jax.grounding.grounder import Grounder
-    from omnistvg_jax.grounding.phrases import Phrase, find_phrases
-    from omnistvg_jax.grounding.result import Result, Span, TrackedObject
+    from omnistvg_jax.inference.grounder import Grounder
+    from omnistvg_jax.inference.result import Result, Span, TrackedObject
+    from omnistvg_jax.language.phrases import Phrase, find_phrases
 
 __version__ = "0.1.0"
 __all__ = ["Grounder", "Phrase", "Result", "Span", "TrackedObject", "__version__", "find_phrases"]
@@ -20,7 +20,6 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `omnistvg --help` need not wait for JAX."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"Grounder": "grounder", "Phrase": "phrases", "find_phrases": "phrases"}.get(
-        name, "result"
-    )
-    return getattr(importlib.import_module(f"{__name__}.grounding.{module}"), name)
+    module = "inference.grounder" if name == "Grounder" else "inference.result"
+    module = "language.phrases" if name in ("Phrase", "find_phrases") else module
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -12,8 +12,9 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from omnistvg_jax import config_history, configs, errors, outputs, storage
-from omnistvg_jax.errors import UserError
+from omnistvg_jax import configs
+from omnistvg_jax.core import config_history, errors, outputs, storage
+from omnistvg_jax.core.errors import UserError
 
 FORMAT_VERSION = 2  # Version 1 lacks the fields that `config_history` adds.
 

@@ -32,7 +32,7 @@ from playwright import sync_api
 
 from omnistvg_jax import cli, settings
 from tests import bucket as mock_bucket
-from tests import helpers, tiny_models
+from tests import helpers, programs, tiny_models
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50
@@ -66,6 +66,13 @@ def private_folders(tmp_path_factory):
         common_folder(tmp_path_factory) / "compiled"
     )
     jax.config.update("jax_compilation_cache_dir", compiled)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs():
+    with pytest.MonkeyPatch.context() as patch:
+        programs.share(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
-from omnistvg_jax import settings
-from omnistvg_jax.errors import UserError
+from omnistvg_jax import settings, tasks
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import weight_files as files
+from omnistvg_jax.pipelines import sources
 from omnistvg_jax.training import logs
-from omnistvg_jax.weights import files
 
 TINY = {
     "model.width": "16",
@@ -38,6 +39,10 @@ TINY = {
 def tiny_config(**overrides):
     renamed = {name.replace("__", "."): str(value) for name, value in overrides.items()}
     return settings.override(settings.load("omnitube:demo"), TINY | renamed)
+
+
+def open_split(config, name):
+    return sources.open_split(tasks.for_config(config).data(), name)
 
 
 def flags(**fields):

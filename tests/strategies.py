@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from omnistvg_jax.annotations import Grounding, Tube
+from omnistvg_jax.formats.grounding import Grounding, Tube
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),

@@ -1,7 +1,7 @@
 import pytest
 
 from omnistvg_jax import settings, tasks
-from omnistvg_jax.errors import UserError
+from omnistvg_jax.core.errors import UserError
 
 
 @pytest.mark.parametrize("variant", ["", ":release", ":baseline", ":demo", ":small"])

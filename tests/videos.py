@@ -6,6 +6,9 @@ import os
 import av
 import numpy as np
 
+from omnistvg_jax.media import sampling
+from omnistvg_jax.media.video import Video
+
 GREY, RED = (205, 205, 200), (220, 30, 30)
 
 
@@ -44,6 +47,13 @@ def replace_keeping_date(path, content):
     before = path.stat()
     path.write_bytes(content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def scanned(path, size=None):
+    """The video as decoding shows it to be, and all its frames."""
+    opened = path if isinstance(path, Video) else Video.open(path)
+    sampled = sampling.sample(opened, lambda video: np.arange(video.num_frames), size=size)
+    return sampled.video, np.array(sampled.samples[:])
 
 
 def red_box(frame):

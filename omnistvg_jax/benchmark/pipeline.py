@@ -4,21 +4,18 @@ import time
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from omnistvg_jax import tasks
 from omnistvg_jax.pipelines import sources
-from omnistvg_jax.pipelines.loader import Loader
+from omnistvg_jax.tasks.base import Task
+from omnistvg_jax.training.loader import Loader
 
 _SAMPLES = 128
 _FEWEST_STEPS = 16  # The first few also pay for mapping the prefetch buffers.
 
 
-def measure(config: ConfigDict) -> dict[str, Any]:
-    task_type = tasks.for_config(config)
-    split = sources.open_training(config.data)["train"]
-    loader = Loader(task_type(config, task_type.fit_assets(config, split)), split, config)
-    size = config.train.batch_size
+def measure(task: Task) -> dict[str, Any]:
+    split = sources.open_training(task.data())["train"]
+    loader, size = Loader(task.fitted(split), split), task.config.train.batch_size
     steps = max(-(-_SAMPLES // size), _FEWEST_STEPS)
     cpu, wall = time.process_time(), time.perf_counter()
     for _ in loader.batches(0, steps, np.arange(size)[None]):

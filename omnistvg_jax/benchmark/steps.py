@@ -1,21 +1,21 @@
 """Times the trainer's own training and inference steps, on random data and weights."""
 
-import copy
 import pathlib
 import tempfile
 from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
+import tabulate
+from flax import traverse_util
 
-from omnistvg_jax import tasks
 from omnistvg_jax.benchmark import parts, timing
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.layers import precision
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.inference.batching import Batcher
+from omnistvg_jax.models.base import Model
+from omnistvg_jax.networks import precision
 from omnistvg_jax.training import state as states
-from omnistvg_jax.training.devices import Devices
-from omnistvg_jax.training.evaluator import Evaluator
 from omnistvg_jax.training.optimizer import Optimizer, part_of
 from omnistvg_jax.training.parallel import TrainStep
 
@@ -23,18 +23,17 @@ _SCHEDULE_STEPS = 1000
 
 
 class StepBenchmark:
-    def __init__(self, config: ConfigDict, *, frames: int, videos_per_device: int) -> None:
-        task = tasks.for_config(config)(config, {})
-        self._config, self._frames = config, frames
+    def __init__(self, model: Model, *, frames: int, videos_per_device: int) -> None:
+        self._model, self._config, self._frames = model, (config := model.config), frames
         self._devices = devices = Devices(fsdp=config.parallel.fsdp)
         self._videos = videos_per_device * devices.count
         self._optimizer = Optimizer(config.optimizer, _SCHEDULE_STEPS, self._videos)
-        self._step = TrainStep(task, self._optimizer, config, devices)
-        self._evaluator = Evaluator(task, videos_per_device, devices)
+        self._step = TrainStep(model, self._optimizer, devices)
+        self._batcher = Batcher(model, videos_per_device, devices)
         sizes = np.random.default_rng(config.seed), self._videos, frames
-        self._batch, self._inputs = task.random_batch(*sizes), task.random_inputs(*sizes)
-        params = devices.put(task.init(states.root_key(config.seed)))
-        trained, self._frozen = states.separate(params, task, config)
+        self._batch, self._inputs = model.random_batch(*sizes), model.random_inputs(*sizes)
+        params = devices.put(model.init(config.seed))
+        trained, self._frozen = states.separate(params, model)
         self._state = states.start_sharded(trained, devices)
         self._parts = {*map(part_of, params), "loss", "optimizer"}
 
@@ -43,10 +42,10 @@ class StepBenchmark:
             raise UserError("--parts and --trace need --config.parallel.mode=jit.")
         batch = self._step.put(self._batch)
         first_train, train_seconds = timing.first_and_median(lambda: self._advance(batch), repeats)
-        params = self._evaluator.localize(self._state.ema | self._frozen)
-        inputs = self._evaluator.put(self._inputs)
+        params = self._batcher.localize(self._state.ema | self._frozen)
+        inputs = self._batcher.put(self._inputs)
         first_infer, infer_seconds = timing.first_and_median(
-            lambda: self._evaluator.infer(params, inputs), repeats
+            lambda: self._batcher.infer(params, inputs), repeats
         )
         memory = timing.peak_memory()
         dtype = precision.choose(self._config.model.dtype)
@@ -84,11 +83,9 @@ class StepBenchmark:
 
     def _count_flops(self) -> list[Any]:
         """Recomputation is not the model's work, and a fused kernel hides its own."""
-        plain = copy.deepcopy(self._config)
-        plain.model.update(remat=False, fused_attention=False)
-        task = tasks.for_config(plain)(plain, {})
-        gradients, _ = TrainStep(task, self._optimizer, plain, self._devices).trace(self._batch)
-        infer = jax.make_jaxpr(task.infer)(self._state.ema | self._frozen, self._inputs)
+        plain = self._model.changed(remat=False, fused_attention=False)
+        gradients, _ = TrainStep(plain, self._optimizer, self._devices).trace(self._batch)
+        infer = jax.make_jaxpr(plain.infer)(self._state.ema | self._frozen, self._inputs)
         return [parts.flops(traced.jaxpr, self._parts) for traced in (gradients.jaxpr, infer)]
 
     def _profile(self, batch: Any, trace: pathlib.Path | None) -> dict[str, float]:
@@ -99,3 +96,9 @@ class StepBenchmark:
             with jax.profiler.trace(folder):
                 jax.block_until_ready(self._advance(batch))
             return parts.time_shares(folder, program, self._parts)
+
+
+def table(results: dict[str, Any]) -> str:
+    rows = traverse_util.flatten_dict(results, sep=".").items()
+    cells = [(name, f"{x:,.3f}" if isinstance(x, float) else x) for name, x in rows]
+    return tabulate.tabulate(cells, tablefmt="plain", disable_numparse=True)

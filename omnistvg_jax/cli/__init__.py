@@ -1,20 +1,23 @@
-"""The `omnistvg` command. Each command's module is imported only when it runs."""
+"""The `omnistvg` command. It alone changes the process's environment, logging and hooks."""
 
-import importlib
 import io
 import logging
 import os
 import sys
 from collections.abc import Sequence
 
-from omnistvg_jax import platforms
-from omnistvg_jax.cli import arguments, quiet
-from omnistvg_jax.errors import TerminatedError, UserError
+import fsspec
+
+from omnistvg_jax.cli import arguments, commands, platforms, quiet
+from omnistvg_jax.core.errors import TerminatedError, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would say that it lacks PyTorch.
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    # A cached listing would hide what other hosts, or Orbax's own client, have written since.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     log, handler = logging.getLogger("omnistvg_jax"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -24,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     quiet.hush_libraries()
     platforms.choose()
     try:
-        importlib.import_module(f"{__name__}.{args.command}").run(args)
+        getattr(commands, f"run_{args.command}")(args)
         sys.stdout.flush()
     except BrokenPipeError:  # As after `| head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -2,44 +2,37 @@
 
 import argparse
 import pathlib
+import signal
 from collections.abc import Iterable
 
-from omnistvg_jax import outputs, storage
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.fields import within
-from omnistvg_jax.grounding import batch, phrases
-from omnistvg_jax.grounding.grounder import Grounder
+from omnistvg_jax.cli import process
+from omnistvg_jax.core import outputs, storage
+from omnistvg_jax.core.errors import TerminatedError, UserError
+from omnistvg_jax.core.fields import within
+from omnistvg_jax.inference import batch
+from omnistvg_jax.inference.grounder import Grounder, load_runner
+from omnistvg_jax.inference.runner import Runner
+from omnistvg_jax.language import phrases
 from omnistvg_jax.media.images import files_of
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.training import runtime
 
 _MODEL_FILES = ("config.json", "assets.json", "tokenizer*.json", "checkpoints", "*model*.[bs]*")
 
 
-def load(args: argparse.Namespace) -> Grounder:
-    runtime.keep_compilations()
-    runtime.reuse_memory()
-    return Grounder.load(
-        args.workdir, fps=args.fps, detector=args.detector, overrides=args.overrides
-    )
+def load(args: argparse.Namespace) -> Runner:
+    process.start(args)
+    return load_runner(args.workdir, args.fps, args.detector, args.overrides, args.long_videos)
 
 
-def run(args: argparse.Namespace) -> None:
-    if args.annotations:
-        _ground_all(args)
-        return
+def one_video(args: argparse.Namespace) -> None:
     _check_outputs(args, [args.source])
     with within(str(args.source)):  # Before the model takes its time to load.
         phrases.check_sentence(args.sentence)
-    Video(args.source)
-    result = load(args).ground(args.source, args.sentence, image_fps=args.image_fps)
+    Video.open(args.source)
+    result = Grounder(load(args)).ground(args.source, args.sentence, image_fps=args.image_fps)
     print(result)
-    savers = (
-        (args.json, result.save_json),
-        (args.mot, result.save_mot),
-        (args.video, result.save_video),
-    )
-    for path, save in savers:
+    savers = result.save_json, result.save_mot, result.save_video
+    for path, save in zip((args.json, args.mot, args.video), savers, strict=True):
         if path:
             save(path)
             print(f"Wrote {path}")
@@ -55,16 +48,24 @@ def _check_outputs(args: argparse.Namespace, sources: Iterable[pathlib.Path]) ->
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _ground_all(args: argparse.Namespace) -> None:
+def every_record(args: argparse.Namespace) -> None:
     requests = batch.read_requests(args.annotations)
     if not args.videos.is_dir():
         raise UserError(f"{args.videos} is not a folder.")
     videos = {args.videos / (request.video or key) for key, request in requests.items()}
     _check_outputs(args, [args.annotations, *videos])
-    records, note = batch.ground_all(load(args), requests, args.videos, args.json, args.image_fps)
+    runner, before = load(args), signal.signal(signal.SIGTERM, _stop)
+    try:
+        records = batch.ground_all(runner, requests, args.videos, args.json, args.image_fps)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     if records:
         empty = sum(record["end_frame"] < record["st_frame"] for record in records.values())
-        print(note)
+        print(runner.engine.NAME)
         print(f"Wrote {len(records)} records to {args.json}; nothing was found in {empty}.")
     if failed := len(requests) - len(records):
         raise UserError(f"{failed} of {len(requests)} videos could not be grounded.")
+
+
+def _stop(*_: object) -> None:
+    raise TerminatedError("Stopped by SIGTERM. The same command goes on from here.")

@@ -1,1 +1,1 @@
-"""Reading and writing video."""
+"""Reading, sampling, drawing on and writing video."""

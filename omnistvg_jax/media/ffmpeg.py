@@ -1,6 +1,7 @@
 """One pass over a file's video stream, through PyAV, treating it as a player does."""
 
 import contextlib
+import itertools
 import math
 import pathlib
 from collections.abc import Iterator
@@ -8,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from omnistvg_jax import optional
-from omnistvg_jax.errors import UserError
+from omnistvg_jax.core import optional
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.media.images import check_side
 
 _LONGEST_JUMP = 10  # Seconds, as FFmpeg's -dts_delta_threshold.
@@ -25,12 +26,17 @@ class Reader:
         self._path, self.container, self.stream = path, container, stream
         self._scaler = self._av.video.reformatter.VideoReformatter()  # HDR's tables take seconds.
         self.origin: float = (container.start_time or 0) / 1e6
-        self.bad_packets, self.jumps = 0, 0
+        self.bad_packets, self.jumps, self._count, self._torn = 0, 0, 0, False
 
     @property
     def clock_may_jump(self) -> bool:
         """True of formats whose files can be joined end to end, and which state no length."""
         return bool(self.container.format.flags & self._av.format.Flags.ts_discont.value)
+
+    @property
+    def is_indexed(self) -> bool:
+        """True of formats that list their key frames."""
+        return self.container.format.name.startswith(("mov,", "matroska,"))
 
     def seconds(self, packet: Any) -> tuple[float, float]:
         """Returns when a packet is shown, NaN if it does not say, and for how long."""
@@ -54,25 +60,42 @@ class Reader:
             yield packet
 
     def frames(self) -> Iterator[Any]:
-        """Passes over a few packets that cannot be decoded, and counts them in `bad_packets`."""
-        count, torn = 0, False
+        """Passes over the packets that cannot be decoded, and counts them in `bad_packets`."""
         for packet in self.packets():
             if packet.stream is self.stream and packet.size:  # An empty one repeats a frame.
-                count, torn = count + 1, False
+                self._count, self._torn = self._count + 1, False
                 try:
                     yield from packet.decode()
                 except self._av.FFmpegError:
-                    self.bad_packets, torn = self.bad_packets + 1, packet.is_corrupt
-        if torn:
-            raise UserError(f"{self._path} is cut off: it ends in the middle of a frame.")
-        if self.bad_packets > max(_MOST_BAD, _MOST_BAD_SHARE * count):
-            raise UserError(
-                f"{self._path} is damaged: {self.bad_packets} of its {count} packets cannot be "
-                "decoded."
-            )
+                    self.bad_packets, self._torn = self.bad_packets + 1, packet.is_corrupt
         for frame in self.stream.decode(None):
             frame.time_base = self.stream.time_base
             yield frame
+
+    def frames_from(self, seconds: float) -> Iterator[Any]:
+        """Starts at the key frame before that time or, if the file's index fails, at the first."""
+        for early in (0, 1):  # An open group of pictures needs the key frame before its own.
+            with contextlib.suppress(self._av.FFmpegError, StopIteration):
+                tick = round((seconds - early + self.origin) / self.stream.time_base)
+                self.container.seek(tick, stream=self.stream)
+                if self.shown(first := next(frames := self.frames())) <= seconds + 1e-6:
+                    yield from itertools.chain([first], frames)
+                    return
+        with read(self._path) as again:
+            yield from again.frames()
+
+    def shown(self, frame: Any) -> float:
+        return math.nan if frame.time is None else frame.time - self.origin
+
+    def check_whole(self) -> None:
+        """After all the `frames`, refuses a file that has more than a few bad packets."""
+        if self._torn:
+            raise UserError(f"{self._path} is cut off: it ends in the middle of a frame.")
+        if self.bad_packets > max(_MOST_BAD, _MOST_BAD_SHARE * self._count):
+            raise UserError(
+                f"{self._path} is damaged: {self.bad_packets} of its {self._count} packets cannot "
+                "be decoded."
+            )
 
     def rgb(self, frame: Any, width: int, height: int) -> np.ndarray:
         """Returns the frame as it is stored, in a standard screen's colours."""

@@ -8,9 +8,9 @@ import re
 import numpy as np
 from PIL import Image, ImageOps
 
-from omnistvg_jax import limits
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.fields import within
+from omnistvg_jax.core import limits
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.fields import within
 
 _log = logging.getLogger(__name__)
 _IMAGES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from omnistvg_jax import optional
+from omnistvg_jax.core import optional
 
 
 def encode(frame: np.ndarray) -> bytes:

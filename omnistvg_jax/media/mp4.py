@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from omnistvg_jax import optional
+from omnistvg_jax.core import optional
 
 _TICK = fractions.Fraction(1, 90_000)
 

@@ -1,13 +1,64 @@
-"""The second way to number a video's frames: as `ffmpeg -f rawvideo` puts them out.
+"""When a video's frames are shown, and the two ways to number them.
 
-That is how BOSTVG's authors read their videos. FFmpeg repeats and drops frames to keep a constant
-rate, so its numbers differ from decoding order if the rate varies or the picture starts late.
+The first is decoding order. The second is that of `ffmpeg -f rawvideo`, by which BOSTVG's authors
+read their videos. It repeats and drops frames to keep a constant rate, so the two differ if the
+rate varies or the picture starts late.
 """
+
+import dataclasses
 
 import numpy as np
 
+from omnistvg_jax.core import limits
+from omnistvg_jax.core.errors import UserError
+
 SLACK_FRAMES = 2  # By which two programs' counts of one video may differ.
 _DRIFT = 1.1  # Frames by which FFmpeg lets its output run ahead or behind.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Clock:
+    starts: np.ndarray  # The seconds at which each of the file's frames appears.
+    last: float  # For how long the last one stays.
+    rate: float
+    count: int | None
+    segment: tuple[int, int] | None
+    is_stamped: bool  # Whether the `starts` are the file's own, and so identify its frames.
+    late: float  # The wait for the picture, if sound begins first. It is no part of the rate.
+    fps: float
+    stored: np.ndarray  # The file's frame that each number shows.
+    times: np.ndarray  # The seconds at which each number appears, and then the end.
+
+    @classmethod
+    def of(
+        cls,
+        starts: np.ndarray,
+        last: float,
+        rate: float,
+        count: int | None,
+        segment: tuple[int, int] | None,
+    ) -> "Clock":
+        starts = np.sort(starts)
+        if not (stamped := bool((np.diff(starts) > 0).all() and not np.isnan(starts).any())):
+            starts = np.arange(len(starts)) * last
+        times = np.concatenate([[0], starts[1:].clip(min=0), [max(starts[-1], 0) + last]])
+        late = float(starts[0]) if starts[0] > 2 * (times[-1] - starts[0]) / len(starts) else 0
+        stored = at_constant_rate(times, rate, count) if count and count <= limits.FRAMES else None
+        if stored is None:
+            stored = np.arange(len(starts))
+        else:
+            times, late = np.arange(len(stored) + 1) / rate, 0
+        fps = round(len(stored) / float(times[-1] - late), 6)
+        first, end = segment or (0, len(stored))
+        if first >= len(stored):
+            raise UserError(f"it has {len(stored)} frames, none in the segment {first, end}.")
+        stored, times = stored[first:end], times[first : end + 1] - times[first]
+        limits.check(len(stored), limits.FRAMES, "it has {} frames")
+        times.flags.writeable = False
+        return cls(starts, last, rate, count, segment, stamped, late, fps, stored, times)
+
+    def restarted(self, starts: np.ndarray) -> "Clock":
+        return Clock.of(starts, self.last, self.rate, self.count, self.segment)
 
 
 def at_constant_rate(times: np.ndarray, rate: float, count: int) -> np.ndarray | None:

@@ -1,21 +1,21 @@
-"""Reads a video, a GIF or a folder of images as a stream of frames, as a player shows them."""
+"""A video, a GIF or a folder of images, whose frames are read as a player shows them."""
 
 import array
-import collections
 import dataclasses
+import functools
 import logging
 import pathlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from omnistvg_jax import limits, storage
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.fields import within
-from omnistvg_jax.media import ffmpeg, images, numbering
+from omnistvg_jax.core import limits, storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.fields import within
+from omnistvg_jax.media import ffmpeg, images
+from omnistvg_jax.media.numbering import Clock
 
-T = TypeVar("T")
 _log = logging.getLogger(__name__)
 _DEFAULT_FPS = 25.0
 
@@ -28,7 +28,7 @@ def stamp(path: pathlib.Path) -> str:
 def is_plain(path: pathlib.Path) -> bool:
     """Tells whether version 1 of the stored formats, which corrected less, read a video rightly."""
     try:
-        return Video(path).is_plain
+        return Video.open(path).is_plain
     except UserError:
         return False
 
@@ -47,34 +47,54 @@ class Facts:
         return dataclasses.replace(self, num_frames=max(min(end, self.num_frames) - first, 0))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Video:
-    """Frames are counted from 0, in the order in which they are shown.
+    """A description that never changes. Frames count from 0, in the order they are shown."""
 
-    `count` is a record's `img_num`. If it was counted at a constant rate, the frames are too.
-    With a `segment`, the video is only those frames `[first, end)` of the file.
-    """
+    path: pathlib.Path
+    stamp: str
+    width: int
+    height: int
+    stored_size: tuple[int, int]
+    clock: Clock
+    images: Sequence[pathlib.Path] = ()
+    orientation: tuple[bool, int, int] = (False, 1, 1)
+    is_plain: bool = False
+    is_indexed: bool = False
+    bad_packets: int = 0
 
-    def __init__(
-        self,
+    @classmethod
+    def open(
+        cls,
         path: pathlib.Path,
         image_fps: float = _DEFAULT_FPS,
         *,
         count: int | None = None,
         segment: tuple[int, int] | None = None,
-    ) -> None:
-        self.path, self._images, self._count, self._segment = path, [], count, segment
-        self.is_plain, self._bad_packets = False, 0
+    ) -> "Video":
+        """`count` is a record's `img_num`. If that was at a constant rate, the frames are too.
+
+        With a `segment`, the video is only those frames `[first, end)` of the file.
+        """
+        if not 0 < image_fps <= limits.FPS:
+            raise UserError(f"image_fps must be above 0 and at most {limits.FPS}, not {image_fps}.")
         if not storage.exists(path):
             raise UserError(f"{path} is missing.")
-        self.stamp = stamp(path)
-        if path.is_dir():
-            self._images, self._last = images.find_frames(path), 1 / image_fps
-            self.width, self.height = self._stored_size = images.read(self._images[0]).size
-            self._set_times(np.arange(len(self._images)) / image_fps)
-        else:
-            self._probe()
+        if not path.is_dir():
+            return _probe(path, count, segment)
+        size = images.read((files := images.find_frames(path))[0]).size
         with within(str(path)):
-            limits.check(self.num_frames, limits.FRAMES, "it has {} frames")
+            clock = Clock.of(np.arange(len(files)) / image_fps, 1 / image_fps, 0, None, segment)
+        return cls(path, stamp(path), *size, size, clock, files)
+
+    @property
+    def times(self) -> np.ndarray:
+        """The seconds at which each frame appears, and then the end."""
+        return self.clock.times
+
+    @property
+    def fps(self) -> float:
+        return self.clock.fps
 
     @property
     def num_frames(self) -> int:
@@ -84,149 +104,99 @@ class Video:
     def duration(self) -> float:
         return float(self.times[-1])
 
-    def facts(self, *, decode: bool = True) -> Facts:
-        if decode:
-            collections.deque(self.frames(range(len(self._images)), (1, 1)), 0)
-        size = self.width, self.height
-        return Facts(size, self._stored_size, self.num_frames, self._bad_packets)
+    @property
+    def facts(self) -> Facts:
+        return Facts((self.width, self.height), self.stored_size, self.num_frames, self.bad_packets)
 
     def frame_at(self, seconds: np.ndarray) -> np.ndarray:
         return (np.searchsorted(self.times, seconds + 1e-6) - 1).clip(0, self.num_frames - 1)
 
-    def settled(self, work: Callable[[], T]) -> T:
-        """Does work that reads `frames`, and does it again if that corrected their count."""
-        count, result = self._decoded, work()
-        return result if count == self._decoded else work()
-
     def frames(
-        self, frame_ids: Iterable[int], size: Sequence[int] | None = None
-    ) -> Iterator[np.ndarray]:
-        """Yields uint8 RGB for each of the rising `frame_ids`, stretched to `size` (H, W)."""
+        self, frame_ids: Iterable[int], size: Sequence[int] | None = None, *, scan: bool = False
+    ) -> Generator[np.ndarray, None, "Video"]:
+        """Yields uint8 RGB for each of the rising `frame_ids`, stretched to `size` (H, W).
+
+        It starts at the key frame before the first, and holds the picture over a frame that cannot
+        be decoded. With `scan`, it decodes the file from its start, and returns the video as that
+        shows it to be; `sampling.sample` acts on any difference.
+        """
         if stamp(self.path) != self.stamp:
             raise UserError(f"{self.path} has been changed or removed since it was opened.")
-        if self._shown is not None:
-            frame_ids = map(self._shown.__getitem__, frame_ids)
-        read = self._read_images if self._images else self._decode
-        return read(iter(frame_ids), *(size or (self.height, self.width)))
-
-    def _read_images(self, ids: Iterator[int], height: int, width: int) -> Iterator[np.ndarray]:
+        height, width = size or (self.height, self.width)
+        ids = map(self.clock.stored.__getitem__, frame_ids)
+        if not self.images:
+            return (yield from self._decode(ids, height, width, scan))
         for index in ids:
-            image = images.read(self._images[index])
-            if image.size != self._stored_size:
-                raise UserError(f"{self._images[index]} is not the size of the first image.")
+            if (image := images.read(self.images[index])).size != self.stored_size:
+                raise UserError(f"{self.images[index]} is not the size of the first image.")
             yield np.asarray(image.resize((width, height)))
+        return self
 
-    def _decode(self, ids: Iterator[int], height: int, width: int) -> Iterator[np.ndarray]:
-        exchanged, y, x = self._orientation
-        wanted, times = next(ids, None), array.array("d")
+    def _decode(
+        self, ids: Iterator[int], height: int, width: int, scan: bool
+    ) -> Generator[np.ndarray, None, "Video"]:
+        clock, wanted, times, held = self.clock, next(ids, None), array.array("d"), None
         with ffmpeg.read(self.path) as reader:
-            for frame in reader.frames():
-                while len(times) == wanted:
-                    if exchanged:
-                        yield reader.rgb(frame, height, width).swapaxes(0, 1)[::y, ::x]
-                    else:
-                        yield reader.rgb(frame, width, height)[::y, ::x]
+            picture = functools.partial(self._picture, reader, height, width)
+            seek = not scan and clock.is_stamped and self.is_indexed
+            for frame in reader.frames_from(clock.starts[wanted or 0]) if seek else reader.frames():
+                times.append(reader.shown(frame))
+                number = clock.starts.searchsorted(times[-1] + 1e-6) - 1 if seek else len(times) - 1
+                while wanted is not None and wanted <= number:
+                    yield picture(frame if wanted == number or held is None else held)
                     wanted = next(ids, None)
-                if self._segment and wanted is None:
+                if wanted is None and (clock.segment or not scan):
                     break
-                times.append(np.nan if frame.time is None else frame.time - reader.origin)
+                held = frame
             else:
-                if len(times) != self._decoded:
-                    self._set_times(np.array(times))
-        if reader.bad_packets > self._bad_packets:
-            self._bad_packets = count = reader.bad_packets
-            _log.warning("%s: %d packets cannot be decoded, and are left out.", self.path, count)
-        while wanted is not None:  # These frames do not exist, and `settled` will start again.
-            yield np.zeros((height, width, 3), np.uint8)
-            wanted = next(ids, None)
+                if scan:
+                    reader.check_whole()
+                if scan and len(times) != len(clock.starts):
+                    with within(str(self.path)):
+                        clock = clock.restarted(np.array(times))
+            while wanted is not None:
+                yield picture(held)
+                wanted = next(ids, None)
+        if (bad := reader.bad_packets) > self.bad_packets:
+            _log.warning("%s: %d packets cannot be decoded, and are left out.", self.path, bad)
+        return dataclasses.replace(self, clock=clock, bad_packets=bad)
 
-    def _probe(self) -> None:
-        """Headers miss or misstate the frames. The packets are quick to read, and seldom wrong."""
-        starts, reached, last = array.array("d"), 0.0, 0.0
-        with ffmpeg.read(self.path) as reader:
-            stream = reader.stream
-            for packet in reader.packets():
-                start, length = reader.seconds(packet)
-                reached = max(reached, start + length)
-                if packet.stream is stream and not packet.is_discard:
-                    if packet.size:
-                        starts.append(start)
-                    last = length if packet.size else last + length
-            usual = 1 / float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
-            self._rate, self._last = float(stream.guessed_rate or 1 / usual), last or usual
-            promised = (reader.container.duration or 0) / 1e6 - max(reader.origin, 0)
-            if not (jumps := reader.jumps) and 0 < reached < 0.95 * promised - max(0.2, 2 * usual):
-                raise UserError(
-                    f"{self.path} is cut off: it ends after {reached:.1f} of {promised:.1f} s."
-                )
-        with ffmpeg.read(self.path) as reader:
-            if not starts or (first := next(reader.frames(), None)) is None:
-                raise UserError(f"{self.path} has no frame that can be decoded.")
-            aspect = reader.stream.sample_aspect_ratio or 1
-        self._orientation = exchanged, y, x = ffmpeg.orientation(first)
-        stored, shown = (
-            (first.width, first.height),
-            (round(first.width * aspect) or 1, first.height),
-        )
-        self._stored_size = stored[::-1] if exchanged else stored
-        self.width, self.height = shown[::-1] if exchanged else shown
-        images.check_side(self.path, max(shown))
-        self._set_times(np.array(starts))
-        mirrored = (y * x < 0) != exchanged
-        self.is_plain = not (mirrored or jumps or self._late or ffmpeg.is_hdr(first))
-
-    def _set_times(self, starts: np.ndarray) -> None:
-        """`times` are the seconds at which each frame appears, and then the end."""
-        if not len(starts := np.sort(starts)):
-            raise UserError(f"{self.path} has no frame that can be decoded.")
-        if not (np.diff(starts) > 0).all() or np.isnan(starts).any():
-            starts = np.arange(len(starts)) * self._last
-        times = np.concatenate([[0], starts[1:].clip(min=0), [max(starts[-1], 0) + self._last]])
-        # Sound may begin first. The wait for the picture is no part of its rate.
-        self._late = (
-            float(starts[0]) if starts[0] > 2 * (times[-1] - starts[0]) / len(starts) else 0
-        )
-        self._decoded, self._shown = len(starts), None
-        if self._count and self._count <= limits.FRAMES and not self._images:
-            self._shown = numbering.at_constant_rate(times, self._rate, self._count)
-        if self._shown is not None:
-            times, self._late = np.arange(len(self._shown) + 1) / self._rate, 0
-        self.fps = round((len(times) - 1) / float(times[-1] - self._late), 6)
-        if self._segment:
-            first, end, count = *self._segment, len(times) - 1
-            if first >= count:
-                raise UserError(
-                    f"{self.path} has {count} frames, none in the segment {first, end}."
-                )
-            self._shown = (np.arange(count) if self._shown is None else self._shown)[first:end]
-            times = times[first : end + 1] - times[first]
-        self.times = times
+    def _picture(self, reader: ffmpeg.Reader, height: int, width: int, frame: Any) -> np.ndarray:
+        exchanged, y, x = self.orientation
+        if exchanged:
+            return reader.rgb(frame, height, width).swapaxes(0, 1)[::y, ::x]
+        return reader.rgb(frame, width, height)[::y, ::x]
 
 
-@dataclasses.dataclass(frozen=True)
-class SampledVideo:
-    frames: list[np.ndarray]  # Each [H, W, 3] uint8 RGB.
-    frame_ids: np.ndarray  # [T]
-    num_frames: int
-    fps: float
-    size: tuple[int, int]
-    stored_size: tuple[int, int]
-    bad_packets: int
-
-
-def read_frames(
-    path: pathlib.Path,
-    choose: Callable[[int, float], np.ndarray],
-    size: Sequence[int],
-    segment: tuple[int, int] | None = None,
-    count: int | None = None,
-) -> SampledVideo:
-    """Keeps the frames `choose(num_frames, fps)` of a video or its segment, stretched to (H, W)."""
-    video = Video(path, count=count, segment=segment)
-
-    def sample() -> SampledVideo:
-        frame_ids = choose(video.num_frames, video.fps)
-        frames = list(video.frames(frame_ids, size))
-        return SampledVideo(frames, frame_ids, fps=video.fps, **vars(video.facts(decode=False)))
-
-    return video.settled(sample)
+def _probe(path: pathlib.Path, count: int | None, segment: tuple[int, int] | None) -> Video:
+    """Headers miss or misstate the frames. The packets are quick to read, and seldom wrong."""
+    source, starts, reached, last = stamp(path), array.array("d"), 0.0, 0.0
+    with ffmpeg.read(path) as reader:
+        stream, indexed = reader.stream, reader.is_indexed
+        for packet in reader.packets():
+            start, length = reader.seconds(packet)
+            reached = max(reached, start + length)
+            if packet.stream is stream and not packet.is_discard:
+                if packet.size:
+                    starts.append(start)
+                    indexed &= packet.pts is not None
+                last = length if packet.size else last + length
+        usual = 1 / float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
+        rate = float(stream.guessed_rate or 1 / usual)
+        promised = (reader.container.duration or 0) / 1e6 - max(reader.origin, 0)
+        if not (jumps := reader.jumps) and 0 < reached < 0.95 * promised - max(0.2, 2 * usual):
+            raise UserError(f"{path} is cut off: it ends after {reached:.1f} of {promised:.1f} s.")
+    with ffmpeg.read(path) as reader:
+        if not starts or (first := next(reader.frames(), None)) is None:
+            reader.check_whole()
+            raise UserError(f"{path} has no frame that can be decoded.")
+        aspect = reader.stream.sample_aspect_ratio or 1
+    orientation = exchanged, y, x = ffmpeg.orientation(first)
+    stored, shown = (first.width, first.height), (round(first.width * aspect) or 1, first.height)
+    if exchanged:
+        stored, shown = stored[::-1], shown[::-1]
+    images.check_side(path, max(shown))
+    with within(str(path)):
+        clock = Clock.of(np.array(starts), last or usual, rate, count, segment)
+    plain = not ((y * x < 0) != exchanged or jumps or clock.late or ffmpeg.is_hdr(first))
+    return Video(path, source, *shown, stored, clock, (), orientation, plain, indexed)

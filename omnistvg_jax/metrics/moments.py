@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import tabulate
 
+from omnistvg_jax.formats.queries import Grounding, Query
 from omnistvg_jax.ops import boxes
-from omnistvg_jax.queries import Answer, Query
 
 # The scores that training logs, by their short names.
 HEADLINE = {name: f"MR-full-{name}" for name in ("R1@0.3", "R1@0.5", "R1@0.7", "mIoU", "mAP")}
@@ -15,10 +15,10 @@ _RANGES = {"short": (0, 10), "middle": (10, 30), "long": (30, 150)}
 _RATINGS = {"Fair": 2, "Good": 3, "VeryGood": 4}
 _RATED_SECONDS = 2
 _LISTED = 10
-_NO_ANSWER = Answer(np.zeros((0, 3)), np.zeros(0))
+_NO_ANSWER = Grounding()
 
 
-def score(truths: Mapping[str, Query], answers: Mapping[str, Answer]) -> dict[str, float]:
+def score(truths: Mapping[str, Query], answers: Mapping[str, Grounding]) -> dict[str, float]:
     """A query with no answer scores 0, and a score with no query to average over is left out."""
     pairs = [(q, answers.get(key, _NO_ANSWER)) for key, q in truths.items() if len(q.windows)]
     if not pairs:
@@ -48,13 +48,13 @@ def format_table(scores: Mapping[str, float]) -> str:
     return tabulate.tabulate(scores.items(), tablefmt="plain", floatfmt=".2f")
 
 
-def top_iou(query: Query, answer: Answer) -> float:
-    return float(boxes.iou(answer.windows[:1, None, :2], query.windows).max(initial=0))
+def top_iou(query: Query, answer: Grounding) -> float:
+    return float(boxes.iou(answer.moments[:1, None, :2], query.windows).max(initial=0))
 
 
-def _precisions(windows: np.ndarray, answer: Answer) -> np.ndarray:
+def _precisions(windows: np.ndarray, answer: Grounding) -> np.ndarray:
     """Returns the average precision at each threshold."""
-    listed = answer.windows[:_LISTED]
+    listed = answer.moments[:_LISTED]
     ranked = listed[np.argsort(-listed[:, 2], kind="stable"), :2]
     free = np.ones((len(_THRESHOLDS), len(windows)), bool)
     hits = np.zeros((len(_THRESHOLDS), len(ranked)), bool)
@@ -67,7 +67,7 @@ def _precisions(windows: np.ndarray, answer: Answer) -> np.ndarray:
     return (np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1] * hits).sum(1) / len(windows)
 
 
-def _highlights(query: Query, answer: Answer, least: int) -> tuple[float, float]:
+def _highlights(query: Query, answer: Grounding, least: int) -> tuple[float, float]:
     """Returns the mean over annotators of the average precision, and whether the top clip hits."""
     assert query.ratings is not None and query.clip_ids is not None
     if not len(answer.saliency):

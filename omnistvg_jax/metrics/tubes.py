@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from omnistvg_jax.annotations import Grounding
+from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.ops import boxes
 
 PROTOCOLS = ("strict", "official")

@@ -1,1 +1,1 @@
-"""Forward passes."""
+"""Models: each joins a network to its weights, inputs, loss and decoding."""

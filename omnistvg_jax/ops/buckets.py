@@ -26,3 +26,8 @@ def choose(lengths: Sequence[int], most: int) -> list[int]:
 
 def fit(length: int, buckets: Sequence[int]) -> int:
     return buckets[bisect.bisect_left(buckets, length)]
+
+
+def rounded(length: int) -> int:
+    """Pads a length that is not known in advance, so that similar ones share a program."""
+    return -(-length // 8) * 8

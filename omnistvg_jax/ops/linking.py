@@ -38,12 +38,10 @@ def link(boxes_cxcywh: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     return np.stack(order)
 
 
-def covered_frames(
-    frame_ids: np.ndarray, first: int, last: int, num_frames: int
-) -> tuple[int, int]:
-    """Returns the frames `[start, end)` whose nearest sample is one of `first` to `last`."""
+def covered_frames(frame_ids: np.ndarray, samples: np.ndarray, num_frames: int) -> tuple[int, int]:
+    """Returns the frames `[start, end)` nearest to the stretch of the rising `samples`."""
     edges = np.concatenate([[0], (frame_ids[:-1] + frame_ids[1:]) // 2 + 1, [num_frames]])
-    return int(edges[first]), int(edges[last + 1])
+    return int(edges[samples[0]]), int(edges[samples[-1] + 1])
 
 
 def interpolate(frame_ids: np.ndarray, sampled: np.ndarray, start: int, end: int) -> np.ndarray:

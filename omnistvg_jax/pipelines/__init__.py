@@ -1,1 +1,1 @@
-"""TFDS preparation and Grain loading."""
+"""From users' folders to checked, prepared splits."""

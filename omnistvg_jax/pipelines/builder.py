@@ -8,24 +8,27 @@ import itertools
 import pathlib
 import shutil
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import filelock
 import tensorflow_datasets as tfds
-from ml_collections import ConfigDict
 
-from omnistvg_jax import storage
-from omnistvg_jax.checks.findings import Inspection
-from omnistvg_jax.errors import UserError
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.recipe import Data
+from omnistvg_jax.core.storage import digest
+from omnistvg_jax.pipelines.checks.findings import Inspection, Judge
 from omnistvg_jax.pipelines.prepared import FIRST_VERSION, Index
-from omnistvg_jax.storage import digest
+from omnistvg_jax.pipelines.records import Summary
+
+D = TypeVar("D", bound=Data)
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
     key: str
     features: dict[str, Any]
-    summary: dict[str, Any] | None  # None for a row that other records share.
+    summary: dict[str, Any] | None  # The fields of `SUMMARY`; None for a row that others share.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,19 +37,16 @@ class Skipped:
     reason: str
 
 
-def prepared_dir(data: ConfigDict) -> storage.Path:
+def prepared_dir(data: Data) -> storage.Path:
     folder = data.prepared_dir or tfds.core.constants.get_default_data_dir()
     return storage.absolute(storage.to_path(str(folder)))
 
 
-def local_dir(data: ConfigDict) -> pathlib.Path:
+def local_dir(data: Data) -> pathlib.Path:
     """Returns where data is built. ArrayRecord reads from a bucket, but cannot write to one."""
-    folder = prepared_dir(data)
-    return (
-        pathlib.Path.home() / "tensorflow_datasets"
-        if storage.is_remote(folder)
-        else pathlib.Path(folder)
-    )
+    if storage.is_remote(folder := prepared_dir(data)):
+        return pathlib.Path.home() / "tensorflow_datasets"
+    return pathlib.Path(folder)
 
 
 def locked(folder: pathlib.Path) -> filelock.BaseFileLock:
@@ -59,15 +59,16 @@ def _stamped(name: str, stamp: str) -> str:
     return digest([name, stamp])
 
 
-class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registration=True):  # type: ignore[call-arg]
     """Builds one split. The TFDS config is named after the source, so a change makes a new one."""
 
     # The fields of `config.data`, besides `source`, that shape the records.
     SETTINGS: tuple[str, ...]
+    SUMMARY: type[Summary]
     HOW_TO_GET_IT: str
     SHARES_VIDEOS = False  # Whether a video may be in several splits.
 
-    def __init__(self, settings: ConfigDict, split: str) -> None:
+    def __init__(self, settings: D, split: str) -> None:
         self.settings, self.split = settings, split
         self.annotation_path = self.locate(settings, split)
         root = local_dir(settings)
@@ -79,13 +80,13 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
         super().__init__(data_dir=root, config=tfds.core.BuilderConfig(name=name))
 
     @classmethod
-    def index(cls, data: ConfigDict) -> Index:
+    def index(cls, data: D) -> Index:
         source = data.source and str(pathlib.Path(data.source).expanduser().resolve())
-        name = digest([source, FIRST_VERSION, *(data[field] for field in cls.SETTINGS)])
+        name = digest([source, FIRST_VERSION, *(getattr(data, field) for field in cls.SETTINGS)])
         return Index(prepared_dir(data) / cls.name, name)
 
     @classmethod
-    def _files(cls, data: ConfigDict) -> dict[str, pathlib.Path]:
+    def _files(cls, data: D) -> dict[str, pathlib.Path]:
         found: dict[str, pathlib.Path] = {}
         for split, names in cls.file_names(data).items():
             for path in (cls.source(data) / f"{n}{end}" for n in names for end in ("", ".gz")):
@@ -94,11 +95,11 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
         return found
 
     @classmethod
-    def split_names(cls, data: ConfigDict) -> list[str]:
+    def split_names(cls, data: D) -> list[str]:
         return sorted(cls._files(data))
 
     @classmethod
-    def locate(cls, data: ConfigDict, split: str) -> pathlib.Path:
+    def locate(cls, data: D, split: str) -> pathlib.Path:
         if split not in (files := cls._files(data)):
             names = " or ".join(cls.file_names(data).get(split, [f"split {split!r}"]))
             advice = f"The splits there are: {', '.join(files)}." if files else cls.HOW_TO_GET_IT
@@ -107,17 +108,17 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
 
     @staticmethod
     @abc.abstractmethod
-    def source(data: ConfigDict) -> pathlib.Path:
+    def source(data: D) -> pathlib.Path:
         """Returns the data set's folder, generating the data if the config asks for that."""
 
     @classmethod
     @abc.abstractmethod
-    def file_names(cls, data: ConfigDict) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: D) -> dict[str, tuple[str, ...]]:
         """Returns the names that each split's file may have there, the preferred one first."""
 
     @classmethod
     @abc.abstractmethod
-    def inspect(cls, config: ConfigDict, path: pathlib.Path, *, decode: bool) -> Inspection:
+    def inspect(cls, data: D, path: pathlib.Path, decode: bool, for_model: Judge) -> Inspection:
         """Finds every problem of one annotation file, by the rules that `records` applies."""
 
     @abc.abstractmethod
@@ -164,9 +165,8 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
 
         relative = f"{self.builder_config.name}/{self.version}"
         if not is_whole(relative):
-            if is_whole(first := f"{self._first_name}/{FIRST_VERSION}") and self._adopt(
-                index, first
-            ):
+            first = f"{self._first_name}/{FIRST_VERSION}"
+            if is_whole(first) and self._adopt(index, first):
                 relative = first  # Decoding it again would take hours.
             else:
                 self._build()

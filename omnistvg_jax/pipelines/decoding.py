@@ -4,7 +4,6 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 import os
 import pathlib
 import zipfile
@@ -13,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from omnistvg_jax import progress, storage
-from omnistvg_jax.media import jpeg, video
-from omnistvg_jax.preprocessing import sampling
+from omnistvg_jax.core import progress, storage
+from omnistvg_jax.media import sampling, video
 
 # A file's name, the segment of it if not the whole, and the frames that its record says it has.
 Source = tuple[str, tuple[int, int] | None, int | None]
@@ -59,11 +57,11 @@ class Decoder:
         kept = scratch / f"{storage.digest([self.identity(key), key[2], video.stamp(path)])}.npz"
         with contextlib.suppress(FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
             return _load(kept)
-        choose = functools.partial(sampling.choose_frames, rate=self.rate, most=self.max_frames)
-        sampled = video.read_frames(path, choose, self.canvas, *key[1:])
-        frames = np.array([jpeg.encode(frame) for frame in sampled.frames])
+        opened = video.Video.open(path, segment=key[1], count=key[2])
+        sampled = sampling.as_jpegs(opened, rate=self.rate, most=self.max_frames, size=self.canvas)
+        about: dict[str, Any] = {"frame_ids": sampled.frame_ids, "fps": sampled.video.fps}
         with storage.replacing(kept) as partial, partial.open("wb") as file:
-            np.savez(file, **{**vars(sampled), "frames": frames})
+            np.savez(file, frames=np.array(sampled.samples[:]), **about | vars(sampled.video.facts))
         return _load(kept)
 
 

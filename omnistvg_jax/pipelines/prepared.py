@@ -6,8 +6,9 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 
-from omnistvg_jax import storage
-from omnistvg_jax.splits import Split
+from omnistvg_jax.core import storage
+from omnistvg_jax.pipelines.records import Summary
+from omnistvg_jax.pipelines.splits import Split
 
 FORMAT_VERSION = 1
 FIRST_VERSION = "1.0.0"  # Of every builder. It stays in an index's name, so that old data is found.
@@ -36,7 +37,7 @@ class Index:
         metadata = storage.read_json(self.root / data_dir / "metadata.json")
         return bool(metadata["skipped"]) or any(s.get("mended") for s in metadata["summaries"])
 
-    def open(self, split: str) -> Split:
+    def open(self, split: str, summary: type[Summary]) -> Split:
         entry = self._entry(split)
         folder = self.root / entry["data_dir"]
         metadata = storage.read_json(folder / "metadata.json")
@@ -45,7 +46,8 @@ class Index:
             source=pathlib.Path(entry["source"]),
             annotation_path=self._annotations(entry),
             records=tfds.builder_from_directory(str(folder)).as_data_source("records"),
-            summaries=metadata["summaries"],
+            summaries=[summary(**fields) for fields in metadata["summaries"]],
+            stored=metadata["summaries"],
             skipped=metadata["skipped"],
             about=metadata.get("about", {}),
         )

@@ -7,14 +7,15 @@ import logging
 import pkgutil
 
 import jax
-from ml_collections import ConfigDict
 
-from omnistvg_jax import datasets, errors
-from omnistvg_jax.checks.tubes import NOTHING_FOUND
-from omnistvg_jax.errors import UserError
+from omnistvg_jax import datasets
+from omnistvg_jax.core import errors
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.recipe import Data
+from omnistvg_jax.core.storage import digest
 from omnistvg_jax.pipelines.builder import SplitBuilder, prepared_dir
-from omnistvg_jax.splits import Split
-from omnistvg_jax.storage import digest
+from omnistvg_jax.pipelines.checks.tubes import NOTHING_FOUND
+from omnistvg_jax.pipelines.splits import Split
 
 _log = logging.getLogger(__name__)
 _MOST_LISTED = 20
@@ -24,7 +25,7 @@ _HOW_TO_PREPARE = (
 )
 
 
-def builder_type(data: ConfigDict) -> type[SplitBuilder]:
+def builder_type(data: Data) -> type[SplitBuilder]:
     """`data/some_name.py` holds the builder `SomeName`."""
     shipped = [module.name for module in pkgutil.iter_modules(datasets.__path__)]
     if data.builder not in shipped:
@@ -33,13 +34,13 @@ def builder_type(data: ConfigDict) -> type[SplitBuilder]:
     return getattr(module, data.builder.title().replace("_", ""))
 
 
-def split_names(data: ConfigDict) -> list[str]:
+def split_names(data: Data) -> list[str]:
     """Returns the source's splits or, where it is not read, those prepared from it."""
     builder = builder_type(data)
     return builder.split_names(data) if _reads_source(data) else builder.index(data).split_names()
 
 
-def check_present(data: ConfigDict, name: str) -> None:
+def check_present(data: Data, name: str) -> None:
     """Refuses, without decoding anything, a split that cannot be opened."""
     if _reads_source(data):
         builder_type(data).locate(data, name)
@@ -50,39 +51,34 @@ def check_present(data: ConfigDict, name: str) -> None:
         )
 
 
-def _reads_source(data: ConfigDict) -> bool:
+def _reads_source(data: Data) -> bool:
     """Several hosts never prepare. One host does, unless it has only the prepared data."""
     builder = builder_type(data)
-    return jax.process_count() == 1 and bool(
-        builder.split_names(data) or not builder.index(data).split_names()
-    )
+    alone = jax.process_count() == 1
+    return alone and bool(builder.split_names(data) or not builder.index(data).split_names())
 
 
-def open_split(data: ConfigDict, name: str) -> Split:
+def open_split(data: Data, name: str) -> Split:
     """With `data.val_fraction`, "val" is held out of "train"."""
     if data.val_fraction and name in ("train", "val"):
         return open_training(data)[name]
     check_present(data, name)
     if _reads_source(data):
         builder_type(data)(data, name).prepare()
-    split = builder_type(data).index(data).open(name)
+    split = builder_type(data).index(data).open(name, builder_type(data).SUMMARY)
     if not split.source.is_file():
         _log.info("There is no %s here; using the data that was prepared from it.", split.source)
     elif split.source.read_bytes() != split.annotation_path.read_bytes():
         raise UserError(f"{split.source} has changed since it was prepared. {_HOW_TO_PREPARE}")
     folder = split.annotation_path.parent.parent
     _log.info("%s: %d records, prepared in %s", name, len(split.summaries), folder)
-    mended = collections.Counter(fault for s in split.summaries for fault in s.get("mended", ()))
+    mended = collections.Counter(fault for s in split.summaries for fault in s.mended)
     for fault, count in mended.items():
         _log.warning("In %d records %s.", count, fault)
     if split.skipped:
         listed = [f"\n  {key}: {reason}" for key, reason in split.skipped.items()][:_MOST_LISTED]
-        _log.warning(
-            "Skipped %d of %d records; metadata.json in that folder lists them all.%s",
-            len(split.skipped),
-            len(split.keys),
-            "".join(listed),
-        )
+        where = "metadata.json in that folder lists them all." + "".join(listed)
+        _log.warning("Skipped %d of %d records; %s", len(split.skipped), len(split.keys), where)
         unusable = sum(reason != NOTHING_FOUND for reason in split.skipped.values())
         if unusable > data.max_skipped * len(split.keys):
             raise UserError(
@@ -93,19 +89,19 @@ def open_split(data: ConfigDict, name: str) -> Split:
     return split
 
 
-def open_training(data: ConfigDict) -> dict[str, Split]:
+def open_training(data: Data) -> dict[str, Split]:
     """Returns "train" and, if the source or `data.val_fraction` gives one, "val"."""
-    whole = open_split(ConfigDict({**data.to_dict(), "val_fraction": 0.0}), "train")
+    whole = open_split(dataclasses.replace(data, val_fraction=0.0), "train")
     if not data.val_fraction:
         own = {"val": open_split(data, "val")} if "val" in split_names(data) else {}
         return {"train": whole, **own}
     # By name, so that the choice depends on neither the seed nor the file's order.
-    names = {summary["video"] for summary in whole.summaries}
+    names = {summary.video for summary in whole.summaries}
     count = max(round(data.val_fraction * len(names)), 1)
     if count == len(names):
         raise UserError(f"data.val_fraction={data.val_fraction} leaves no video to train on.")
     held = set(sorted(names, key=digest)[:count])
-    val, train = ([s for s in whole.summaries if (s["video"] in held) == v] for v in (True, False))
+    val, train = ([s for s in whole.summaries if (s.video in held) == v] for v in (True, False))
     return {
         "train": dataclasses.replace(whole, summaries=train),
         "val": dataclasses.replace(whole, name="val", summaries=val, skipped={}),

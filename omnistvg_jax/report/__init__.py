@@ -1,1 +1,1 @@
-"""The HTML evaluation report."""
+"""What people look at: pages, sheets, plots and the app."""

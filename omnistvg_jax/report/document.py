@@ -5,9 +5,10 @@ from typing import Any
 
 import jinja2
 
-from omnistvg_jax import outputs, storage
+from omnistvg_jax.core import outputs, storage
 from omnistvg_jax.report import curves
 
+History = Sequence[Mapping[str, float]]  # The rows of metrics.jsonl.
 _CASES = 4  # Of the best, and of the worst.
 
 
@@ -18,9 +19,7 @@ def sections(scores: Mapping[str, float], describe: Callable[[str], Any]) -> dic
     return {title: list(map(describe, keys)) for title, keys in chosen.items() if keys}
 
 
-def write(
-    path: storage.Path, template: str, history: Sequence[Mapping[str, float]], **values: Any
-) -> None:
+def write(path: storage.Path, template: str, history: History, **values: Any) -> None:
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = templates.get_template(template).render(charts=curves.charts(history), **values)
     outputs.write(path, page.encode(errors="replace"))

@@ -1,28 +1,23 @@
-"""RGTR's report, with timelines and saliency curves."""
+"""The report of moments, with timelines and saliency curves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from omnistvg_jax import storage
+from omnistvg_jax.core import storage
 from omnistvg_jax.metrics import moments as metrics
-from omnistvg_jax.queries import Answer, Query
 from omnistvg_jax.report import document
+from omnistvg_jax.tasks.base import Evaluation
 
 _WINDOWS = 3
 _UNLABELLED = 8
 
 
 def write(
-    path: storage.Path,
-    *,
-    truths: Mapping[str, Query],
-    answers: Mapping[str, Answer],
-    scores: Mapping[str, float],
-    notes: Sequence[str],
-    history: Sequence[Mapping[str, float]],
+    path: storage.Path, evaluation: Evaluation, notes: Sequence[str], history: document.History
 ) -> None:
+    truths, answers, scores = evaluation.annotations, evaluation.predictions, evaluation.scores
     ious = {k: metrics.top_iou(truths[k], a) for k, a in answers.items() if len(truths[k].windows)}
 
     def case(key: str) -> dict[str, Any]:
@@ -38,7 +33,7 @@ def write(
             "query": query,
             "iou": ious.get(key),
             "true": bars(query.windows),
-            "predicted": bars(answer.windows[:_WINDOWS]),
+            "predicted": bars(answer.moments[:_WINDOWS]),
             "saliency": " ".join(points),
         }
 

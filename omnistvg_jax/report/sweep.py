@@ -11,7 +11,7 @@ import numpy as np
 import tabulate
 from matplotlib.figure import Figure
 
-from omnistvg_jax import outputs, storage
+from omnistvg_jax.core import outputs, storage
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,19 +1,27 @@
-"""Tasks: all that the trainer and the commands know of a model and its data."""
+"""Tasks own data and scores, and are handed a model. Here a `ConfigDict` becomes typed records."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from ml_collections import ConfigDict
 
-from omnistvg_jax import errors, validation
+from omnistvg_jax.core import errors
+from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.omnitube.model import OmniTubeModel
+from omnistvg_jax.models.rgtr.model import RgtrModel
 from omnistvg_jax.tasks.base import Task
-from omnistvg_jax.tasks.moments.task import MomentTask
-from omnistvg_jax.tasks.tubes.task import TubeTask
+from omnistvg_jax.tasks.moments import MomentTask
+from omnistvg_jax.tasks.tubes import TubeTask
 
-_TASKS: dict[str, type[Task]] = {"tubes": TubeTask, "moments": MomentTask}
+_KINDS: dict[str, tuple[type[Task], type[Model]]] = {
+    "tubes": (TubeTask, OmniTubeModel),
+    "moments": (MomentTask, RgtrModel),
+}
 
 
-def for_config(config: ConfigDict) -> type[Task]:
-    """Checks the config, and returns the class of its task."""
-    if config.task not in _TASKS:
-        raise errors.unknown("task", config.task, _TASKS)
-    validation.check_trainer(config)
-    _TASKS[config.task].check(config)
-    return _TASKS[config.task]
+def for_config(config: ConfigDict, assets: Mapping[str, Any] | None = None) -> Task:
+    """Checks the config, and returns its task with its model."""
+    if (name := config.get("task", "")) not in _KINDS:
+        raise errors.unknown("task", name, _KINDS)
+    task, model = _KINDS[name]
+    return task(model.read(config.to_dict(), assets or {}))

@@ -1,1 +1,1 @@
-"""The trainer. It knows a model only through its `Task`."""
+"""The trainer, and a run's evaluation. They know only `Task` and `Model`."""

@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from omnistvg_jax import storage
-from omnistvg_jax.errors import UserError
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
 
 FORMAT_VERSION = 1
 _NAME = ".trainer.json"

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 
 import tensorboardX
 
-from omnistvg_jax import outputs, storage
-from omnistvg_jax.training import hosts
+from omnistvg_jax.core import hosts, outputs, storage
 
 _log = logging.getLogger(__name__)
 _NAME = "metrics.jsonl"

@@ -4,13 +4,12 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.training import runtime
+from omnistvg_jax.core.devices import peak_host_memory
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.training.step import Report
 
 _log = logging.getLogger(__name__)
@@ -31,9 +30,9 @@ class Meter:
     """Reads each step's report one step late, so that the devices never wait for the host."""
 
     def __init__(
-        self, tally: dict[str, Any], videos_of: Callable[[int], list[str]], max_skipped: int
+        self, tally: Tally, videos_of: Callable[[int], list[str]], max_skipped: int
     ) -> None:
-        self.tally, self._videos_of, self._max_skipped = Tally(**tally), videos_of, max_skipped
+        self.tally, self._videos_of, self._max_skipped = tally, videos_of, max_skipped
         self._running: tuple[int, Report] | None = None
         self.restart_clock()
 
@@ -66,7 +65,7 @@ class Meter:
         return means | {
             "skipped_steps": tally.skipped_steps,
             "videos_per_second": self._videos / (time.perf_counter() - self._since),
-            "peak_host_gib": runtime.peak_host_memory() / 2**30,
+            "peak_host_gib": peak_host_memory() / 2**30,
         }
 
     def _skip(self, step: int, faulty: np.ndarray) -> None:

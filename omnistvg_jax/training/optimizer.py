@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import optax
-from ml_collections import ConfigDict
 
-from omnistvg_jax.structs import Params, matches
+from omnistvg_jax.core.arrays import Params, matches
+from omnistvg_jax.core.recipe import Updates
 
 _EMA_BATCH = 32  # The batch size for which `ema_decay` is given.
 _SCALING_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
@@ -19,7 +19,7 @@ def part_of(path: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    settings: ConfigDict
+    settings: Updates
     steps: int
     batch_size: int
 

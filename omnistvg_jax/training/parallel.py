@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from ml_collections import ConfigDict
 
+from omnistvg_jax.core.arrays import Batch, Params
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.models.base import Model
 from omnistvg_jax.ops import matching
-from omnistvg_jax.structs import Batch, Params
-from omnistvg_jax.tasks.base import Task
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training import step as steps
-from omnistvg_jax.training.devices import Devices
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.state import TrainState
 from omnistvg_jax.training.step import Report, Share
@@ -27,16 +26,15 @@ class TrainStep:
     Python loops over the parts, because a CPU runs convolutions very slowly in `lax.scan`.
     """
 
-    def __init__(
-        self, task: Task, optimizer: Optimizer, config: ConfigDict, devices: Devices
-    ) -> None:
+    def __init__(self, model: Model, optimizer: Optimizer, devices: Devices) -> None:
+        config = model.config
         self._devices, self._seed = devices, np.uint32(config.seed)
         self._pmap = config.parallel.mode == "pmap"
         self._matcher = matching.MATCHERS[config.matcher]
         self._differentiate = functools.partial(
-            steps.differentiate, task=task, batch_size=optimizer.batch_size
+            steps.differentiate, model=model, batch_size=optimizer.batch_size
         )
-        trained, self._frozen = devices.abstract(states.shapes(task, config))
+        trained, self._frozen = devices.abstract(states.shapes(model))
         self._state = devices.abstract(jax.eval_shape(states.start, trained))
         self._gradients = self._under_pmap() if self._pmap else self._under_jit(trained)
         self._add = jax.jit(optax.tree.add, donate_argnums=0)
@@ -71,15 +69,11 @@ class TrainStep:
     def trace(self, part: Batch) -> tuple[Any, Any]:
         """Traces the gradients and the update as `jit` runs them. `part` may be abstract."""
         state, devices = self._state, self._devices
-        part = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.by_video), part
-        )
+        part = devices.abstract(part, devices.by_video)
         program = self._under_jit(state.params) if self._pmap else self._gradients
         gradients = program.trace(state.params, self._frozen, state.step, self._seed, part)
         share = gradients.out_info
-        total = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.replicated), share
-        )
+        total = devices.abstract(share, devices.replicated)
         total = total.replace(gradients=devices.abstract(share.gradients))
         return gradients, self._update.trace(state, total)
 

@@ -3,12 +3,11 @@
 import jax
 import jax.numpy as jnp
 from flax import struct
-from ml_collections import ConfigDict
 
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.structs import Params, matches
-from omnistvg_jax.tasks.base import Task
-from omnistvg_jax.training.devices import Devices
+from omnistvg_jax.core.arrays import Params, matches
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.models.base import Model
 
 
 class TrainState(struct.PyTreeNode):
@@ -20,14 +19,9 @@ class TrainState(struct.PyTreeNode):
     moments: tuple[Params, Params]
 
 
-def root_key(seed: int) -> jax.Array:
-    """XLA's own generator compiles and runs faster than JAX's default, Threefry."""
-    return jax.random.key(seed, impl="rbg")
-
-
-def separate(params: Params, task: Task, config: ConfigDict) -> tuple[Params, Params]:
+def separate(params: Params, model: Model) -> tuple[Params, Params]:
     """Returns the trained and the frozen parameters."""
-    patterns = config.optimizer.frozen
+    patterns = model.config.optimizer.frozen
     for pattern in patterns:
         # The default freezes the motion backbone, which an ablation removes.
         if pattern != "motion/*" and not any(matches(path, [pattern]) for path in params):
@@ -35,7 +29,7 @@ def separate(params: Params, task: Task, config: ConfigDict) -> tuple[Params, Pa
                 f"The pattern {pattern!r} in optimizer.frozen matches no parameter. Paths look "
                 f"like {min(params)!r}."
             )
-    frozen = {p: v for p, v in params.items() if matches(p, (*patterns, *task.constants))}
+    frozen = {p: v for p, v in params.items() if matches(p, (*patterns, *model.CONSTANTS))}
     return {p: v for p, v in params.items() if p not in frozen}, frozen
 
 
@@ -49,6 +43,6 @@ def start_sharded(params: Params, devices: Devices) -> TrainState:
     return jax.jit(start, out_shardings=devices.shardings(jax.eval_shape(start, params)))(params)
 
 
-def shapes(task: Task, config: ConfigDict) -> tuple[Params, Params]:
+def shapes(model: Model) -> tuple[Params, Params]:
     """Returns the shapes of the trained and the frozen parameters."""
-    return separate(jax.eval_shape(task.init, root_key(0)), task, config)
+    return separate(model.shapes, model)

@@ -1,4 +1,4 @@
-"""The one loss and the one update, whatever the task and however the devices share them."""
+"""The one loss and the one update, whatever the model and however the devices share them."""
 
 import collections
 
@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from omnistvg_jax.core.arrays import Batch, Gather, Params
+from omnistvg_jax.models.base import Model
 from omnistvg_jax.ops import dropout_keys
 from omnistvg_jax.ops.matching import Matcher
-from omnistvg_jax.structs import Batch, Gather, Params
-from omnistvg_jax.tasks.base import Task
 from omnistvg_jax.training.optimizer import Optimizer, part_of
 from omnistvg_jax.training.state import TrainState
 
@@ -38,7 +38,7 @@ def differentiate(
     seed: jax.Array,
     batch: Batch,
     *,
-    task: Task,
+    model: Model,
     matcher: Matcher,
     batch_size: int,
     gather: Gather = lambda videos: videos,
@@ -48,7 +48,7 @@ def differentiate(
     real = batch.place >= 0
 
     def objective(params: Params) -> tuple[jax.Array, tuple[Scalars, jax.Array]]:
-        by_video = task.loss(params | frozen, batch, key, matcher, gather)
+        by_video = model.loss(params | frozen, batch, key, matcher, gather)
         terms = {name: term.sum(where=real) / batch_size for name, term in by_video.items()}
         return jnp.stack(list(terms.values())).sum(), (terms, jnp.isfinite(sum(by_video.values())))
 

@@ -1,56 +1,47 @@
 """The training loop."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
-from omnistvg_jax import progress
-from omnistvg_jax.errors import TerminatedError
-from omnistvg_jax.splits import Split
-from omnistvg_jax.structs import Params
+from omnistvg_jax.core import hosts, progress
+from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.core.errors import TerminatedError
+from omnistvg_jax.formats.checkpoints import Checkpoints, CheckpointWriter
+from omnistvg_jax.formats.workdir import Workdir, origin
+from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Task
-from omnistvg_jax.training import hosts
 from omnistvg_jax.training import state as states
-from omnistvg_jax.training.checkpoints import Checkpoints, CheckpointWriter
-from omnistvg_jax.training.devices import Devices
 from omnistvg_jax.training.evaluator import Evaluator
+from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.logs import Logs
-from omnistvg_jax.training.meter import Meter
+from omnistvg_jax.training.meter import Meter, Tally
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.parallel import TrainStep
 from omnistvg_jax.training.state import TrainState
-from omnistvg_jax.training.workdir import Workdir, origin
-
-if TYPE_CHECKING:
-    from omnistvg_jax.pipelines.loader import Loader
 
 _log = logging.getLogger(__name__)
-
-
-def count_steps(train: ConfigDict, videos: int) -> int:
-    return train.steps or math.ceil(train.epochs * videos / train.batch_size)
+_ITEMS = "params", "ema", "moment1", "moment2"
 
 
 class Trainer:
-    def __init__(
-        self, task: Task, config: ConfigDict, workdir: Workdir, loader: "Loader", val: Split | None
-    ) -> None:
-        self._task, self._config, self._workdir = task, config, workdir
+    def __init__(self, task: Task, workdir: Workdir, loader: Loader, val: Split | None) -> None:
+        self._model, self._config, self._workdir = task.model, (config := task.config), workdir
         self._loader, self._val = loader, val
-        self._steps = count_steps(config.train, len(loader.split.summaries))
+        self._steps = config.train.count_steps(len(loader.split.summaries))
         self._devices = Devices(fsdp=config.parallel.fsdp)
-        self._shapes = self._devices.abstract(states.shapes(task, config))
         optimizer = Optimizer(config.optimizer, self._steps, config.train.batch_size)
-        self._step = TrainStep(task, optimizer, config, self._devices)
-        self._evaluator = Evaluator(task, config.inference.videos_per_device, self._devices)
-        self._about: dict[str, Any] = {"data": loader.split.digest(), "best": None, "tally": {}}
+        self._step = TrainStep(task.model, optimizer, self._devices)
+        self._evaluator = Evaluator(task, self._devices)
+        self._data, self._tally = loader.split.digest(), Tally()
+        self._best: dict[str, Any] | None = None  # The step and its score.
 
     def run(self, check_owner: Callable[[], None]) -> None:
         """Trains to the last step, from the latest whole checkpoint if there is one."""
@@ -60,12 +51,9 @@ class Trainer:
                 _log.info("%s has already reached step %d.", self._workdir.path, first)
                 return
             state, frozen = restored or self._start()
-            _log.info(
-                "Training %.1fM parameters (%.1fM more are frozen) on %s, from step %d.",
-                *(sum(value.size for value in p.values()) / 1e6 for p in (state.params, frozen)),
-                self._devices,
-                first,
-            )
+            trained, kept = (sum(x.size for x in p.values()) / 1e6 for p in (state.params, frozen))
+            counts = f"{trained:.1f}M parameters ({kept:.1f}M more are frozen)"
+            _log.info("Training %s on %s, from step %d.", counts, self._devices, first)
             with contextlib.closing(Logs(self._workdir.path, first)) as logs:
                 last = self._loop(state, frozen, first, logs, checkpoints, check_owner)
         if last < self._steps:
@@ -75,25 +63,26 @@ class Trainer:
         config, devices = self._config, self._devices
         if config.init_from:
             workdir, name = origin(config.init_from)
-            step, params = workdir.read_weights(name, *self._shapes, ema=config.inference.use_ema)
+            shapes = devices.abstract(self._model.shapes)
+            step, params = workdir.read_weights(name, shapes, config)
             _log.info("Starting from the weights of %s at step %d.", workdir.path, step)
         else:
             # On the host, so that no accelerator ever holds more than its shards.
             with hosts.together(), jax.default_device(jax.local_devices(backend="cpu")[0]):
-                params = self._task.init(states.root_key(config.seed))
-                params |= self._task.pretrained(params)
+                params = self._model.init(config.seed) | self._model.pretrained()
             params = devices.put(params)
-        trained, frozen = states.separate(params, self._task, config)
+        trained, frozen = states.separate(params, self._model)
         return states.start_sharded(trained, devices), frozen
 
     def _restore(self) -> tuple[int, tuple[TrainState, Params]]:
-        checkpoints, (trained, frozen) = Checkpoints(self._workdir.checkpoints), self._shapes
-        like_trained = dict.fromkeys(("params", "ema", "moment1", "moment2"), trained)
+        checkpoints = Checkpoints(self._workdir.checkpoints)
+        trained, frozen = self._devices.abstract(states.shapes(self._model))
+        like_trained = dict.fromkeys(_ITEMS, trained)
         step, items = checkpoints.restore_latest(frozen=frozen, **like_trained)
         about = checkpoints.about(step)
-        if step < self._steps and about.get("data", self._about["data"]) != self._about["data"]:
+        if step < self._steps and about.get("data", self._data) != self._data:
             _log.warning("The training data has changed since step %d, and so has its order.", step)
-        self._about.update(best=checkpoints.best(step), tally=about.get("tally", {}))
+        self._best, self._tally = checkpoints.best(step), Tally(**about.get("tally", {}))
         count, moments = self._devices.put(np.int32(step)), (items["moment1"], items["moment2"])
         return step, (TrainState(count, items["params"], items["ema"], moments), items["frozen"])
 
@@ -108,7 +97,7 @@ class Trainer:
     ) -> int:
         """Returns the step that was reached."""
         train, quiet = self._config.train, not hosts.is_first()
-        meter = Meter(self._about["tally"], self._loader.videos_of, train.max_skipped)
+        meter = Meter(self._tally, self._loader.videos_of, train.max_skipped)
         places = self._devices.places(train.batch_size, train.accumulate)
         own = np.split(places, jax.process_count(), axis=1)[jax.process_index()]
         with (
@@ -122,37 +111,35 @@ class Trainer:
                 state, report = self._step(state, frozen, map(self._step.put, parts))
                 meter.add(step, report)
                 bar.update()
-                last, improved = step == self._steps, False
-                validate = self._val is not None and (last or step % train.eval_every == 0)
-                if last or validate or step % train.log_every == 0:
+                last, best = step == self._steps, self._best
+                val = self._val if last or step % train.eval_every == 0 else None
+                if last or val or step % train.log_every == 0:
                     row = meter.take_means()
-                    if validate:
-                        row |= self._validate(state, frozen)
-                        improved = self._note_best(step, row[f"val/{train.best_by}"])
+                    row |= self._validate(step, state, frozen, val) if val else {}
                     bar.set_postfix(loss=f"{row.get('loss', math.nan):.3f}", refresh=False)
                     logs.write(step, row)
                     meter.restart_clock()
                 checkpoints.check()
                 stop = must_stop(step)
-                if last or improved or stop or step % train.checkpoint_every == 0:
+                if last or self._best is not best or stop or step % train.checkpoint_every == 0:
                     meter.wait()
                     with hosts.together():
                         check_owner()
                     logs.flush()
-                    self._about["tally"] = dataclasses.asdict(meter.tally)
-                    checkpoints.save(step, state, frozen, self._about)
+                    about = {"data": self._data, "best": self._best, "tally": asdict(self._tally)}
+                    arrays = state.params, state.ema, *state.moments
+                    items = dict(zip(_ITEMS, arrays, strict=True))
+                    checkpoints.save(step, items | {"frozen": frozen}, about)
                 if stop:
                     return step
         return self._steps
 
-    def _validate(self, state: TrainState, frozen: Params) -> dict[str, float]:
-        assert self._val is not None
+    def _validate(
+        self, step: int, state: TrainState, frozen: Params, val: Split
+    ) -> dict[str, float]:
         params = (state.ema if self._config.inference.use_ema else state.params) | frozen
-        scores = self._evaluator(params, self._val).headline
+        scores, best = self._evaluator(params, val).headline, self._best
+        score = scores[self._config.train.best_by]
+        if best is None or score > best["score"]:
+            self._best = {"step": step, "score": score}
         return {f"val/{name}": value for name, value in scores.items()}
-
-    def _note_best(self, step: int, score: float) -> bool:
-        best = self._about["best"]
-        if improved := best is None or score > best["score"]:
-            self._about["best"] = {"step": step, "score": score}
-        return improved

@@ -8,11 +8,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from omnistvg_jax import cli, feature_files, limits, storage
-from omnistvg_jax.annotations import Grounding, Tube
-from omnistvg_jax.errors import UserError
+from omnistvg_jax import cli
+from omnistvg_jax.core import limits, storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import feature_files
+from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.metrics import tubes
-from omnistvg_jax.synthetic import events
+from omnistvg_jax.pipelines.synthetic import events
 from tests import helpers
 
 BOXES = [[10, 10, 30, 40]] * 4

@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pytest
 
-from omnistvg_jax import Grounder, cli, feature_files, settings
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.pipelines import sources
-from omnistvg_jax.synthetic import events
+from omnistvg_jax import Grounder, cli, settings
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import feature_files
+from omnistvg_jax.pipelines.synthetic import events
 from tests import helpers
 
 
@@ -54,7 +54,7 @@ def test_faulty_features_are_named_before_training(tmp_path, rows, message):
         feature_files.write(path, features=rows)
     config = settings.override(settings.load("rgtr:demo"), {"data.source": str(tmp_path)})
     with pytest.raises(UserError, match=message):
-        sources.open_split(config.data, "train")
+        helpers.open_split(config, "train")
 
 
 def test_qvhighlights_is_read_with_lighthouses_folders(shared, tmp_path):
@@ -68,11 +68,11 @@ def test_qvhighlights_is_read_with_lighthouses_folders(shared, tmp_path):
         tmp_path / f"clip_text/qid{record['qid']}.npz", last_hidden_state=np.ones((9, 512))
     )
     config = settings.override(settings.load("rgtr"), {"data.source": str(tmp_path)})
-    split = sources.open_split(config.data, "val")
+    split = helpers.open_split(config, "val")
     stored = split.read(summary := split.summaries[0])
     np.testing.assert_allclose(stored["features"][74, [0, -1]], [2304**-0.5, 512**-0.5], rtol=1e-3)
     assert stored["sentence"]["features"].shape == (9, 512)
-    assert summary["grades"][0] == [
+    assert summary.grades[0] == [
         record["relevant_clip_ids"][0],
         sum(record["saliency_scores"][0]),
     ]
@@ -120,6 +120,9 @@ def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_pa
         shapes / "videos" / first["qid"], first["query"]
     )
     np.testing.assert_allclose(result.moments[0], first["pred_relevant_windows"][0], atol=0.01)
+    thin = Grounder.load(tmp_path / "run", overrides={"data.max_frames": 3}, long_videos="thin")
+    moments = np.array(thin.ground(shapes / "videos" / first["qid"], first["query"]).moments)
+    assert moments[:, 1].max() > 3 * 0.5 and tuple(moments[0]) != result.moments[0]
     ground = ["ground", str(shapes / "videos" / first["qid"]), "a square", workdir]
     assert cli.main([*ground, "--config.data.extractor=other/clip"]) == 1
     assert "trained on features with extractor" in capsys.readouterr().err

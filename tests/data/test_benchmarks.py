@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from omnistvg_jax.datasets.vidstg import Vidstg
 
-from omnistvg_jax import cli, storage
+from omnistvg_jax import cli, tasks
+from omnistvg_jax.core import storage
 from omnistvg_jax.media import jpeg
-from omnistvg_jax.pipelines import sources
-from omnistvg_jax.tasks.tubes.task import TubeTask
 from tests import helpers
 
 
@@ -71,14 +70,14 @@ def test_vidstgs_sentences_share_their_segment_and_are_scored_by_type(shapes, tm
     item["questions"] = [{"description": "what glows?", "target_id": 5}]
     storage.write_json(tmp_path / "annotations/test_annotations.json", [item])
     config = helpers.tiny_config(data__builder="vidstg", data__source=tmp_path, augment__flip=0)
-    split = sources.open_split(config.data, "test")
-    task = TubeTask(config, TubeTask.fit_assets(config, split))
+    split = helpers.open_split(config, "test")
+    task = tasks.for_config(config).fitted(split)
     question, rng = split.summaries[1], np.random.default_rng(0)
-    example = task.training_example(split.read(question), question, slice(0, 5), rng, 5, 8)
+    example = task.model.example(*task.labelled(split, question, slice(0, 5)), rng, 5, 8)
     assert example.targets.span.tolist() == [1, 3] and len(split.records[1]["frames"]) == 0
     np.testing.assert_array_equal(example.inputs.frames, jpeg.decode(split.records[0]["frames"], 5))
     np.testing.assert_allclose(example.targets.boxes_cxcywh[1, 0] * 128, [52, 52.5, 76, 95])
-    assert example.inputs.tokens[:3].tolist() == task.examples.tokenize("what glows?")
+    assert example.inputs.tokens[:3].tolist() == task.model.tokenize("what glows?")
     key, truth = next(iter(task.score(split, {}).annotations.items()))
     scores = task.score(split, {key: truth}).scores["strict"]
     assert (scores["declarative"]["m_vIoU"], scores["interrogative"]["m_vIoU"]) == (100, 0)
@@ -100,7 +99,7 @@ def test_hc_stvgs_frames_count_from_one_and_its_boxes_have_sizes(
     )
     config = helpers.tiny_config(data__builder=builder, data__source=tmp_path)
     [truth] = (
-        TubeTask(config, {}).score(sources.open_split(config.data, "test"), {}).annotations.values()
+        tasks.for_config(config).score(helpers.open_split(config, "test"), {}).annotations.values()
     )
     assert (truth.caption, truth.start, truth.end) == ("A man turns.", 4, 13)
     assert truth.tubes[0].boxes_xyxy[0].tolist() == [10, 20, 40, 60]
@@ -113,8 +112,8 @@ def test_hc_stvgs_boxes_are_cut_to_the_frame_and_empty_ones_left_out(shapes, tmp
     boxes = [inverted, far_out, inverted, usual, inverted]
     storage.write_json(tmp_path / "val_v2.json", {"a.mp4": record | {"bbox": boxes}})
     config = helpers.tiny_config(data__builder="hcstvg2", data__source=tmp_path, data__fps=8)
-    split = sources.open_split(config.data, "test")
-    [truth] = TubeTask(config, {}).score(split, {}).annotations.values()
+    split = helpers.open_split(config, "test")
+    [truth] = tasks.for_config(config).score(split, {}).annotations.values()
     assert (truth.start, truth.end, truth.tubes[0].start) == (0, 5, 1)
     assert truth.tubes[0].boxes_xyxy.tolist() == [[100, 0, 128, 40], [0] * 4, [10, 20, 40, 60]]
     assert np.flatnonzero(split.read(split.summaries[0])["box_mask"]).tolist() == [1, 3]

@@ -7,10 +7,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from omnistvg_jax import annotations, cli
+from omnistvg_jax import cli
+from omnistvg_jax.formats import annotations
 from omnistvg_jax.media import jpeg, mp4
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.pipelines import sources
 from tests import helpers
 
 # At ten frames a second, with frame 29 held for a second. Frame n has the grey level 5 n.
@@ -42,7 +42,7 @@ def numbers(frames):
     ],
 )
 def test_frames_follow_the_numbering_that_the_count_matches(tmp_path, count, expected):
-    video = Video(write(tmp_path / "gap.mp4", GAP), count=count)
+    video = Video.open(write(tmp_path / "gap.mp4", GAP), count=count)
     assert numbers(video.frames(range(video.num_frames))) == list(expected)
     assert video.duration == pytest.approx(4.9)
 
@@ -53,8 +53,8 @@ def test_that_numbering_is_ffmpegs(tmp_path, times):
     path = write(tmp_path / "uneven.mp4", times)
     command = ["ffmpeg", "-v", "error", "-i", path, "-f", "rawvideo", "-pix_fmt", "rgb24", "-"]
     expected = np.frombuffer(subprocess.check_output(command), np.uint8).reshape(-1, 50, 100, 3)
-    video = Video(path, count=len(expected))
-    assert video.num_frames == len(expected) != Video(path).num_frames
+    video = Video.open(path, count=len(expected))
+    assert video.num_frames == len(expected) != Video.open(path).num_frames
     ours = numbers(video.frames(range(video.num_frames)))
     np.testing.assert_allclose(ours, numbers(expected), atol=1)  # FFmpeg's versions differ by that.
 
@@ -75,7 +75,7 @@ def folder(tmp_path):
 def test_each_record_is_checked_and_prepared_in_its_own_numbering(folder, capsys):
     assert cli.main(["check", str(folder), f"--sheet={folder / 'sheet.png'}"]) == 0
     assert "0 errors, 0 warnings" in capsys.readouterr().out
-    split = sources.open_split(helpers.tiny_config(data__source=folder, data__fps=30).data, "test")
+    split = helpers.open_split(helpers.tiny_config(data__source=folder, data__fps=30), "test")
     assert len(split.summaries) == 2
     for record in map(split.read, split.summaries):
         frames = jpeg.decode(record["frames"], len(record["frames"]))

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from omnistvg_jax.errors import UserError
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.media import images
 from omnistvg_jax.media.video import Video, stamp
 from tests import videos
 
 
 def every_frame(video):
-    return np.array(video.settled(lambda: list(video.frames(range(video.num_frames)))))
+    return videos.scanned(video)[1]
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_every_orientation(tmp_path, degrees, mirrored):
     def turn(stream):
         stream.set_display_rotation(degrees, hflip=mirrored)
 
-    video = Video(videos.write(tmp_path / "a.mp4", [videos.picture()], arrange=turn))
+    video = Video.open(videos.write(tmp_path / "a.mp4", [videos.picture()], arrange=turn))
     expected = np.rot90(videos.picture(), degrees // 90)[:, :: -1 if mirrored else 1]
     [frame] = every_frame(video)
     assert frame.shape == expected.shape == (video.height, video.width, 3)
@@ -41,11 +41,11 @@ def test_every_orientation(tmp_path, degrees, mirrored):
 
 def test_a_few_bad_packets_are_named_and_many_are_refused(tmp_path, warnings):
     path = videos.write(tmp_path / "a.mp4", [videos.picture()] * 20, g="1")
-    video = Video(videos.spoil(path, 7))
-    assert len(every_frame(video)) == 19 and video.duration == pytest.approx(2)
+    video, frames = videos.scanned(videos.spoil(path, 7))
+    assert len(frames) == 19 and video.duration == pytest.approx(2)
     assert warnings() == [f"{path}: 1 packets cannot be decoded, and are left out."]
     with pytest.raises(UserError, match="damaged: 8 of its 20 packets"):
-        every_frame(Video(videos.spoil(path, *range(12, 19))))
+        every_frame(Video.open(videos.spoil(path, *range(12, 19))))
 
 
 def test_a_file_that_lacks_only_its_last_bytes_is_still_refused(tmp_path, ffmpeg):
@@ -53,14 +53,14 @@ def test_a_file_that_lacks_only_its_last_bytes_is_still_refused(tmp_path, ffmpeg
     ffmpeg("-i", whole, "-c", "copy", "-movflags", "faststart", cut := tmp_path / "b.mp4")
     cut.write_bytes(cut.read_bytes()[:-20])
     with pytest.raises(UserError, match="cut off"):
-        every_frame(Video(cut))
+        every_frame(Video.open(cut))
 
 
 def test_empty_packets_hold_the_frame_before_them(tmp_path, ffmpeg):
     still = videos.write(tmp_path / "a.mp4", [*[videos.picture()] * 19, videos.picture(30)])
     ffmpeg("-i", still, "-c:v", "libtheora", "-g", "64", "-q:v", "2", path := tmp_path / "a.ogv")
-    video = Video(path)
-    assert len(every_frame(video)) < 20 and video.duration == pytest.approx(2)
+    video, frames = videos.scanned(path)
+    assert len(frames) < 20 and video.duration == pytest.approx(2)
 
 
 @pytest.mark.parametrize("starts", [(100, 0), (0, 0), (0, 500), (100, 99)])
@@ -70,7 +70,7 @@ def test_joined_recordings_follow_one_another(tmp_path, starts):
         for left, start in zip((8, 40), starts, strict=True)
     ]
     (path := tmp_path / "joined.ts").write_bytes(b"".join(parts))
-    video = Video(path)
+    video = Video.open(path)
     assert [videos.red_box(frame)[0] > 30 for frame in every_frame(video)] == [0] * 20 + [1] * 20
     np.testing.assert_allclose(video.times, np.arange(41) / 10, atol=1e-3)
 
@@ -79,12 +79,14 @@ def test_a_picture_that_starts_after_the_sound_keeps_its_rate(tmp_path, ffmpeg):
     late = "-itsoffset", 1, "-i", videos.write(tmp_path / "a.mp4", [videos.picture()] * 20)
     sound = "-f", "lavfi", "-i", "sine=duration=3"
     ffmpeg(*late, *sound, "-c:v", "copy", path := tmp_path / "late.mp4")
-    assert Video(path).fps == pytest.approx(10) and Video(path).times[1] == pytest.approx(1.1)
+    assert Video.open(path).fps == pytest.approx(10) and Video.open(path).times[1] == pytest.approx(
+        1.1
+    )
 
 
 def test_a_colour_matrix_that_cannot_be_converted_does_not_stop_reading(tmp_path):
     path = videos.write(tmp_path / "a.mp4", [videos.picture()] * 3, colorspace="ycgco")
-    np.testing.assert_allclose(every_frame(Video(path))[:, 20, 40], [videos.GREY] * 3, atol=5)
+    np.testing.assert_allclose(every_frame(Video.open(path))[:, 20, 40], [videos.GREY] * 3, atol=5)
 
 
 def test_hdr_is_shown_in_a_standard_screens_colours(tmp_path, ffmpeg):
@@ -93,7 +95,7 @@ def test_hdr_is_shown_in_a_standard_screens_colours(tmp_path, ffmpeg):
     to_hlg = f"zscale={source}:t=arib-std-b67:p=2020:m=2020_ncl:npl=203,format=yuv420p10le"
     tags = "-color_trc", "arib-std-b67", "-color_primaries", "bt2020", "-colorspace", "bt2020nc"
     ffmpeg("-i", plain, "-vf", to_hlg, *tags, path := tmp_path / "hlg.mp4")
-    frame = every_frame(Video(path))[1]
+    frame = every_frame(Video.open(path))[1]
     np.testing.assert_allclose(frame[20, 40], videos.GREY, atol=8)
     np.testing.assert_allclose(frame[8, 14], videos.RED, atol=25)
 
@@ -101,10 +103,10 @@ def test_hdr_is_shown_in_a_standard_screens_colours(tmp_path, ffmpeg):
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 def test_sixteen_bit_images_are_scaled(tmp_path, suffix):
     Image.fromarray(np.array([[204, 20]], np.uint16) * 257).save(tmp_path / f"0.{suffix}")
-    assert every_frame(Video(tmp_path))[0, 0].tolist() == [[204] * 3, [20] * 3]
+    assert every_frame(Video.open(tmp_path))[0, 0].tolist() == [[204] * 3, [20] * 3]
     Image.fromarray(np.array([[0.8, 0.1]], np.float32)).save(tmp_path / "1.tif")
     with pytest.raises(UserError, match="unknown range"):
-        every_frame(Video(tmp_path))
+        every_frame(Video.open(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -120,19 +122,19 @@ def test_images_are_ordered_by_seconds_or_by_counters(tmp_path, names, warnings)
 
 def test_a_segment_is_a_video_of_its_own(tmp_path):
     path = videos.write(tmp_path / "a.mp4", map(videos.picture, range(0, 40, 2)))
-    video = Video(path, segment=(5, 9))
+    video = Video.open(path, segment=(5, 9))
     assert [videos.red_box(frame)[0] for frame in every_frame(video)] == [10, 12, 14, 16]
     assert (video.duration, video.fps) == pytest.approx((0.4, 10))
 
 
 def test_a_replacement_of_the_same_size_and_date_is_noticed(tmp_path):
     Image.new("RGB", (4, 4), "red").save(path := tmp_path / "0.bmp")
-    before, video = path.stat(), Video(tmp_path)
+    before, video = path.stat(), Video.open(tmp_path)
     Image.new("RGB", (4, 4), "blue").save(path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert path.stat().st_size == before.st_size and stamp(tmp_path) != video.stamp
     with pytest.raises(UserError, match="has been changed"):
-        video.frames([0])
+        next(video.frames([0]))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,5 @@ def test_a_replacement_of_the_same_size_and_date_is_noticed(tmp_path):
     ],
 )
 def test_the_reported_files(shared, name, count, seconds, fps):
-    video = Video(shared / "faults" / name)
-    assert (len(every_frame(video)), video.duration, video.fps) == pytest.approx(
-        (count, seconds, fps)
-    )
+    video, frames = videos.scanned(shared / "faults" / name)
+    assert (len(frames), video.duration, video.fps) == pytest.approx((count, seconds, fps))

@@ -4,8 +4,9 @@ import hypothesis
 import numpy as np
 
 from omnistvg_jax import cli
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.metrics import moments
-from omnistvg_jax.queries import Answer, Query
 from tests import strategies
 
 
@@ -22,7 +23,7 @@ def test_the_official_evaluators_figures(shared, capsys):
 @hypothesis.given(strategies.windows, strategies.windows)
 def test_scores_are_ordered_perfect_for_the_truth_and_halved_by_a_missing_answer(true, guessed):
     def answer(windows):
-        return Answer(np.column_stack([windows, np.linspace(1, 0, len(windows))]), np.zeros(0))
+        return Grounding(moments=np.column_stack([windows, np.linspace(1, 0, len(windows))]))
 
     query = Query(0, "a", "v", 150, np.array(true, float))
     scores = moments.score({"0": query}, {"0": answer(guessed)})

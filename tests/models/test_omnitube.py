@@ -5,29 +5,27 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import settings, tasks
-from omnistvg_jax.models.omnitube import queries
-from omnistvg_jax.models.omnitube.encoder import Tokens
+from omnistvg_jax.networks.omnitube import queries
+from omnistvg_jax.networks.omnitube.encoder import Tokens
+from omnistvg_jax.networks.structs import Proposals
 from omnistvg_jax.ops import cells
 from omnistvg_jax.ops.matching import match_on_host
-from omnistvg_jax.structs import Proposals
-from omnistvg_jax.training import state
 from tests import helpers
 
 
 def build(config):
-    task = tasks.for_config(config)(config, {})
-    trained, frozen = state.shapes(task, config)
-    return task, trained | frozen
+    model = tasks.for_config(config).model
+    return model, model.shapes
 
 
 @pytest.mark.parametrize(("anchors", "decoder"), [("learned", "regions"), ("text", "boundaries")])
 def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anchors, decoder):
     swin = {"model__motion__depths": "2,", "model__motion__window": "4,2,2"}
-    task, shapes = build(
+    model, shapes = build(
         helpers.tiny_config(model__anchors=anchors, model__temporal_decoder=decoder, **swin)
     )
     params, rng = helpers.noise_like(shapes), np.random.default_rng(0)
-    padded = task.random_batch(rng, 2, 9)  # Its noise stays in what is masked.
+    padded = model.random_batch(rng, 2, 9)  # Its noise stays in what is masked.
     padded.inputs.frame_mask[0, 3:] = padded.inputs.token_mask[0, 7:] = False
     padded.targets.span[0] = 1, 2
     padded.targets.box_mask[0] = False
@@ -53,8 +51,8 @@ def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anc
 
     @jax.jit
     def run(params, batch):
-        outputs = jax.tree.map(lambda x: x[0, :3], task.infer(params, batch.inputs))
-        terms = task.loss(params, batch, jax.random.key(0), match_on_host, None)
+        outputs = jax.tree.map(lambda x: x[0, :3], model.infer(params, batch.inputs))
+        terms = model.loss(params, batch, jax.random.key(0), match_on_host, None)
         return outputs, jax.tree.map(lambda x: x[0], terms)
 
     close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-5, equal_nan=False)
@@ -65,9 +63,9 @@ def test_bfloat16_compute_keeps_float32_parameters_and_stays_near_float32():
     outputs = {}
     for dtype in ("float32", "bfloat16"):
         config = helpers.tiny_config(model__dtype=dtype, model__anchors="learned", model__top_m=999)
-        task, shapes = build(config)
-        inputs = task.random_batch(np.random.default_rng(0), 1, 4).inputs
-        outputs[dtype] = jax.jit(task.infer)(helpers.noise_like(shapes), inputs)
+        model, shapes = build(config)
+        inputs = model.random_batch(np.random.default_rng(0), 1, 4).inputs
+        outputs[dtype] = jax.jit(model.infer)(helpers.noise_like(shapes), inputs)
         assert {x.dtype.name for x in jax.tree.leaves((shapes, outputs[dtype]))} == {"float32"}
     error = np.abs(outputs["bfloat16"].boxes_cxcywh - outputs["float32"].boxes_cxcywh).max()
     assert 0 < error < 0.02
@@ -137,11 +135,13 @@ def test_learned_anchors_point_even_where_there_are_fewer_cells_than_queries():
 def test_rematerialisation_changes_no_gradient():
     gradients = []
     for remat in (False, True):
-        task, shapes = build(helpers.tiny_config(model__remat=remat, model__dropout=0.1))
-        batch = task.random_batch(np.random.default_rng(0), 1, 2)
+        model, shapes = build(helpers.tiny_config(model__remat=remat, model__dropout=0.1))
+        batch = model.random_batch(np.random.default_rng(0), 1, 2)
 
-        def loss(params, task=task, batch=batch):
-            return sum(task.loss(params, batch, jax.random.key(0), match_on_host, None).values())[0]
+        def loss(params, model=model, batch=batch):
+            return sum(model.loss(params, batch, jax.random.key(0), match_on_host, None).values())[
+                0
+            ]
 
         traced = jax.jit(jax.grad(loss)).trace(params := helpers.noise_like(shapes))
         assert ("optimization_barrier" in traced.lower().as_text()) == remat

@@ -1,15 +1,16 @@
 import functools
 
+import chex
 import jax
 import numpy as np
 import pytest
+from flax import traverse_util
 
 from omnistvg_jax import settings, tasks
-from omnistvg_jax.losses.regions import RegionLoss
-from omnistvg_jax.models import regions
+from omnistvg_jax.networks import regions
+from omnistvg_jax.networks.losses.regions import RegionLoss
+from omnistvg_jax.networks.structs import SpanOutputs
 from omnistvg_jax.ops.matching import match_on_host
-from omnistvg_jax.structs import SpanOutputs
-from omnistvg_jax.training import state
 from tests import helpers
 
 
@@ -17,15 +18,15 @@ def build(name="rgtr:demo", **fields):
     config = settings.override(
         settings.load(name), {k.replace("__", "."): v for k, v in fields.items()}
     )
-    task = tasks.for_config(config)(config, {})
-    return task, jax.eval_shape(task.init, state.root_key(0))
+    model = tasks.for_config(config).model
+    return model, model.shapes
 
 
 @pytest.mark.parametrize("form", ["tr_detr", "paper"])
 def test_padded_clips_words_and_videos_change_no_output_and_no_loss(form):
-    task, shapes = build(loss__rank_form=form, loss__align_form=form, model__regions__layers="2")
+    model, shapes = build(loss__rank_form=form, loss__align_form=form, model__regions__layers="2")
     params = helpers.noise_like(shapes)
-    alone = task.random_batch(np.random.default_rng(0), 2, 6)
+    alone = model.random_batch(np.random.default_rng(0), 2, 6)
 
     def grow(x):
         widths = [(0, 1), (0, 3 if x.ndim > 1 and x.shape[1] in (6, 32) else 0), (0, 0)][: x.ndim]
@@ -33,12 +34,21 @@ def test_padded_clips_words_and_videos_change_no_output_and_no_loss(form):
 
     @jax.jit
     def run(batch):
-        terms = task.loss(params, batch, jax.random.key(0), match_on_host, lambda x: x)
-        found = task.infer(params, batch.inputs)
-        return jax.tree.map(lambda x: x[:2], (terms, found.replace(saliency=found.saliency[:, :6])))
+        terms = model.loss(params, batch, jax.random.key(0), match_on_host, lambda x: x)
+        *found, saliency = model.infer(params, batch.inputs)
+        return jax.tree.map(lambda x: x[:2], (terms, found, saliency[:, :6]))
 
     close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4, equal_nan=False)
     jax.tree.map(close, run(jax.tree.map(grow, alone)), run(alone))
+
+
+def test_parameters_are_drawn_as_flax_draws_them():
+    """`Model.init` edits the traced program, through parts of JAX that may move."""
+    model, _ = build()
+    expected = jax.jit(model.network.init)(*model.init_arguments(3))["params"]
+    chex.assert_trees_all_close(
+        model.init(3), traverse_util.flatten_dict(expected, sep="/"), atol=1e-6
+    )
 
 
 def test_the_decoders_loss_on_a_case_worked_by_hand():
@@ -88,5 +98,5 @@ def test_both_models_have_the_same_decoder():
 def test_an_ablation_changes_the_scores(fields):
     (full, shapes), (ablated, _) = (build(model__regions__layers="2", **f) for f in ({}, fields))
     params, inputs = helpers.noise_like(shapes), full.random_inputs(np.random.default_rng(0), 1, 5)
-    scores = [jax.jit(task.infer)(params, inputs).scores for task in (full, ablated)]
+    scores = [jax.jit(model.infer)(params, inputs)[1] for model in (full, ablated)]
     assert np.abs(scores[0] - scores[1]).max() > 1e-4

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from omnistvg_jax.datasets.bostvg import Bostvg
 
-from omnistvg_jax import annotations
-from omnistvg_jax.errors import UserError
-from omnistvg_jax.media import mp4, video
-from omnistvg_jax.pipelines import builder, sources
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import annotations
+from omnistvg_jax.media import mp4, sampling, video
+from omnistvg_jax.pipelines import builder
 from tests import helpers, videos
 
 
@@ -22,25 +22,25 @@ def source(shapes, config, tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the videos decoded so far."""
-    names, read = [], video.read_frames
+    names, read = [], sampling.as_jpegs
 
-    def counting(path, *args):
-        names.append(path.name)
-        return read(path, *args)
+    def counting(opened, **options):
+        names.append(opened.path.name)
+        return read(opened, **options)
 
-    monkeypatch.setattr(video, "read_frames", counting)
+    monkeypatch.setattr(sampling, "as_jpegs", counting)
     return names
 
 
 def test_records_hold_the_annotated_boxes_at_the_sampled_frames(config, shapes):
-    split = sources.open_split(config.data, "train")
+    split = helpers.open_split(config, "train")
     truths = annotations.read_groundings(shapes / "annos/train.json")
     assert split.keys == list(truths)
     for summary in split.summaries:
-        record, truth = split.read(summary), truths[summary["key"]]
+        record, truth = split.read(summary), truths[summary.key]
         frame_ids = record["frame_ids"]
         inside = (frame_ids >= truth.start) & (frame_ids < truth.end)
-        assert len(record["frames"]) == len(frame_ids) == summary["length"]
+        assert len(record["frames"]) == len(frame_ids) == summary.length
         assert (record["box_mask"] == inside[:, None]).all()
         xyxy = truth.tubes[-1].boxes_xyxy[frame_ids[inside] - truth.start] / truth.width
         np.testing.assert_allclose(
@@ -50,7 +50,7 @@ def test_records_hold_the_annotated_boxes_at_the_sampled_frames(config, shapes):
 
 def test_videos_are_decoded_once_and_changes_are_noticed(config, source, decoded):
     def first():
-        split = sources.open_split(config.data, "train")
+        split = helpers.open_split(config, "train")
         return split.read(split.summaries[0])
 
     before = first()
@@ -60,7 +60,7 @@ def test_videos_are_decoded_once_and_changes_are_noticed(config, source, decoded
         source / "annos/train.json", lambda a: a["train-00000.mp4"].update(caption="x " * 16)
     )
     assert first()["caption"] == b"x " * 16
-    count = video.Video(path := source / "videos/train-00000.mp4").num_frames
+    count = video.Video.open(path := source / "videos/train-00000.mp4").num_frames
     with path.open("wb") as file:
         mp4.write(file, np.zeros((count, 128, 128, 3), np.uint8), 8)
     assert first()["frames"][0] != before["frames"][0]
@@ -69,17 +69,17 @@ def test_videos_are_decoded_once_and_changes_are_noticed(config, source, decoded
 
 
 def test_preparing_continues_after_an_interruption(config, source, decoded, monkeypatch):
-    read = video.read_frames
+    read = sampling.as_jpegs
 
-    def interrupted(path, *args):
-        if path.name >= "train-00005":
+    def interrupted(opened, **options):
+        if opened.path.name >= "train-00005":
             raise KeyboardInterrupt
-        return read(path, *args)
+        return read(opened, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(video, "read_frames", interrupted)
-        sources.open_split(config.data, "train")
-    assert len(sources.open_split(config.data, "train").summaries) == 8
+        patch.setattr(sampling, "as_jpegs", interrupted)
+        helpers.open_split(config, "train")
+    assert len(helpers.open_split(config, "train").summaries) == 8
     assert sorted(decoded) == [f"train-0000{n}.mp4" for n in range(8)]
 
 
@@ -90,9 +90,9 @@ def test_unusable_records_are_skipped_with_their_reasons(config, source):
         source / "annos/train.json", lambda a: a["train-00003.mp4"].update(caption="")
     )
     with pytest.raises(UserError, match=r"3 of the 8 records .* data\.max_skipped=0\.2"):
-        sources.open_split(config.data, "train")
+        helpers.open_split(config, "train")
     config.data.max_skipped = 0.5
-    split = sources.open_split(config.data, "train")
+    split = helpers.open_split(config, "train")
     assert len(split.summaries) == 5 and len(split.keys) == 8
     for reason, word in zip(split.skipped.values(), ("missing", "be read", "empty"), strict=True):
         assert word in reason
@@ -103,7 +103,7 @@ def test_the_first_version_is_rebuilt_only_if_it_had_faults_and_its_source_is_th
     config, source, decoded, monkeypatch, fault
 ):
     def folder():
-        return sources.open_split(config.data, "train").annotation_path.parents[1]
+        return helpers.open_split(config, "train").annotation_path.parents[1]
 
     path = source / "videos/train-00000.mp4"
     if fault == "mirrored":
@@ -124,25 +124,25 @@ def test_the_first_version_is_rebuilt_only_if_it_had_faults_and_its_source_is_th
 
 
 def test_damaged_prepared_data_is_named_and_can_be_deleted(config, source):
-    folder = sources.open_split(config.data, "train").annotation_path.parents[1]
+    folder = helpers.open_split(config, "train").annotation_path.parents[1]
     next(folder.glob("*array_record*")).write_bytes(b"torn")
-    split = sources.open_split(config.data, "train")
+    split = helpers.open_split(config, "train")
     with pytest.raises(UserError, match="Delete that folder"):
         split.read(split.summaries[0])
     shutil.rmtree(folder)
-    assert len(sources.open_split(config.data, "train").read(split.summaries[0])["frames"])
+    assert len(helpers.open_split(config, "train").read(split.summaries[0])["frames"])
 
 
 def test_a_split_without_videos_is_refused(config, source):
     shutil.rmtree(source / "videos")
     with pytest.raises(UserError, match=r"no usable record.*missing"):
-        sources.open_split(config.data, "train")
+        helpers.open_split(config, "train")
 
 
 def test_validation_videos_are_held_out_whatever_the_files_order(config, source):
     config.data.val_fraction = 0.25
-    train, val = (sources.open_split(config.data, name).keys for name in ("train", "val"))
+    train, val = (helpers.open_split(config, name).keys for name in ("train", "val"))
     assert len(val) == 2 and len({*train, *val}) == len(train) + 2 == 8
     path = source / "annos/train.json"
     path.write_text(json.dumps(dict(reversed(json.loads(path.read_text()).items()))))
-    assert sources.open_split(config.data, "val").keys == val[::-1]
+    assert helpers.open_split(config, "val").keys == val[::-1]

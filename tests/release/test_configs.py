@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from omnistvg_jax import cli, config_history, settings, tasks
-from omnistvg_jax.training import state
-from omnistvg_jax.training.workdir import Workdir
-from omnistvg_jax.weights import files
+from omnistvg_jax import cli, settings, tasks
+from omnistvg_jax.core import config_history
+from omnistvg_jax.formats import weight_files as files
+from omnistvg_jax.formats.workdir import Workdir
 
 
 def test_every_variant_continues_under_todays_defaults(release):
@@ -44,5 +44,5 @@ def test_a_users_copy_of_the_released_file_builds_the_released_model(release):
         f"from ml_collections import ConfigDict\nget_config = lambda: ConfigDict({fields!r})"
     )
     config, export = settings.load(str(path)), Workdir(release / "exports/paper")
-    trained, frozen = state.shapes(tasks.for_config(config)(config, export.read_assets()), config)
-    assert (trained | frozen).keys() == files.read(export.path / "model.safetensors").keys()
+    shapes = tasks.for_config(config, export.read_assets()).model.shapes
+    assert shapes.keys() == files.read(export.path / "model.safetensors").keys()

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
-from omnistvg_jax import Grounder, annotations, cli, feature_files, settings
-from omnistvg_jax.pipelines import sources
+from omnistvg_jax import Grounder, cli, settings
+from omnistvg_jax.formats import annotations, feature_files
 from tests import helpers
 
 SOURCES = {"paper": "shapes", "demo": "shapes", "moments": "events"}
@@ -111,9 +111,7 @@ def test_a_feature_folder_is_prepared_and_holds_what_is_extracted_now(release):
     fields = {"source": release, "video_features": "'features',", "video_widths": "16,"}
     fields |= {"sentence_encoder": release / "clip", "sentence_width": 24}
     overrides = {f"data.{name}": str(value) for name, value in fields.items()}
-    split = sources.open_split(
-        settings.override(settings.load("rgtr:custom"), overrides).data, "train"
-    )
+    split = helpers.open_split(settings.override(settings.load("rgtr:custom"), overrides), "train")
     now = feature_files.normalized(feature_files.read(release / "now/test-00000.npz", "features"))
     np.testing.assert_allclose(split.read(split.summaries[0])["features"], now, atol=5e-3)
     assert split.about["extractor"] == "/example/clip"

@@ -2,9 +2,10 @@ import dataclasses
 
 import pytest
 
-from omnistvg_jax import annotations
+from omnistvg_jax.formats import annotations
 from omnistvg_jax.metrics import tubes as metrics
-from omnistvg_jax.report import page as report
+from omnistvg_jax.report import tubes as report
+from omnistvg_jax.tasks.base import Evaluation
 
 PAINTED = """canvas => canvas.getContext("2d")
     .getImageData(0, 0, canvas.width, canvas.height).data.some(value => value > 0)"""
@@ -35,16 +36,10 @@ def test_boxes_follow_the_timeline_and_users_text_stays_text(shapes, tmp_path, b
     words = truth.caption.split()
     words[truth.tubes[0].position_id] = markup = "</script><img/src=x>"
     truths = {key: dataclasses.replace(truth, caption=" ".join(words))}
-    report.write(
-        tmp_path / "report.html",
-        annotations=truths,
-        predictions=truths,
-        scores={"strict": metrics.score(truths, truths, "strict")},
-        videos=shapes / "videos",
-        position_base=0,
-        notes=[markup],
-        history=[],
+    evaluation = Evaluation(
+        truths, truths, {"strict": metrics.score(truths, truths, "strict")}, {}, ""
     )
+    report.write(tmp_path / "report.html", evaluation, [markup], [], shapes / "videos", 0)
     page = browse(tmp_path / "report.html")
     assert page.locator("mark").first.inner_text() == markup and not page.locator("img").count()
 

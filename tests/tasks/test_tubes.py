@@ -1,17 +1,21 @@
 """The task's host side, with a stand-in for the model that answers from the labels."""
 
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
 from scipy.special import softmax
 
-from omnistvg_jax.errors import UserError
+from omnistvg_jax import tasks
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.inference.runner import Runner
+from omnistvg_jax.models.omnitube import decoding, published
 from omnistvg_jax.pipelines import sources
-from omnistvg_jax.preprocessing.sampling import Clip
-from omnistvg_jax.splits import Split
-from omnistvg_jax.tasks.tubes import classes, decoding, published
-from omnistvg_jax.tasks.tubes.task import TubeTask
+from omnistvg_jax.pipelines.records import Clip, Summary, TubeLabels
+from omnistvg_jax.pipelines.splits import Split
+from omnistvg_jax.tasks.published import PublishedTask
+from tests import helpers
 
 
 def outputs(boxes, labels, span, num_classes):
@@ -25,34 +29,51 @@ def outputs(boxes, labels, span, num_classes):
     )
 
 
-def oracle(split, assets, *, absent=False):
-    names = list(assets.get("categories", []))
+def oracle(task, split, *, absent=False):
+    summaries, classes = {s.key: s for s in split.summaries}, task.model.decoder.classes
 
-    def forward(examples):
+    def forward(params, examples):
         for tag, _ in examples:
-            summary, _, number, length = tag
-            record = split.read(summary)
-            frames = slice(number, None, 1 if length == summary["length"] else 2)
-            mask = record["box_mask"][frames]
-            own = list(map(names.index, summary["categories"])) if names else summary["positions"]
-            span = np.flatnonzero(mask.any(1))[[0, -1]]
-            answer = outputs(
-                record["boxes_cxcywh"][frames], np.where(mask, own, -1), span, len(names) or 16
-            )
+            key, _, part, _ = tag
+            _, labels = task.labelled(split, summaries[key], part)
+            mask, own = labels.box_mask, classes.of_objects(labels)
+            span = np.flatnonzero(mask.any(1))[[0, -1]] if mask.any() else (0, 0)
+            answer = outputs(labels.boxes_cxcywh, np.where(mask, own, -1), span, classes.count)
             yield tag, answer.replace(probabilities=answer.probabilities + absent)
 
     return forward
 
 
-def evaluate(config, *, as_published=False, absent=False):
+def evaluate(config, *, as_published=False, absent=False, long_videos="thin"):
     config.data.fps = 8.0  # Every frame, so that a right answer scores 100.
     config.inference.keep_threshold = 0.5
-    split = sources.open_split(config.data, "train")
-    assets = TubeTask.fit_assets(config, split)
-    forward = oracle(split, assets, absent=absent)
-    task = TubeTask(config, assets)
-    predictions = dict(task.predict(split, forward, as_published=as_published))
-    return task.score(split, predictions, as_published=as_published)
+    split = sources.open_split(tasks.for_config(config).data(long_videos), "train")
+    task = tasks.for_config(config).fitted(split)
+    task = PublishedTask(task.model) if as_published else task
+    runner = Runner(task.model, long_videos, oracle(task, split, absent=absent))
+    questions = ((summary.key, task.question(split, summary)) for summary in split.summaries)
+    return task.score(split, dict(runner(questions, split)))
+
+
+def test_the_window_that_holds_the_event_gives_the_answer_in_the_whole_videos_frames(config):
+    config.data.max_frames = 4
+    evaluation = evaluate(config, long_videos="windows")
+    for key, truth in evaluation.annotations.items():
+        found = evaluation.predictions[key]
+        assert truth.start <= found.start < found.end <= truth.end
+        first, tube = truth.tubes[0], found.tubes[0]
+        true = [t.boxes_xyxy[tube.start - first.start] for t in truth.tubes]
+        assert np.abs(tube.boxes_xyxy[0] - true).max(1).min() < 0.02
+
+
+def test_predictions_count_words_as_the_annotations_do(config, shapes, tmp_path):
+    def count_from_one(records):
+        for tube in (tube for record in records.values() for tube in record["bbox"]):
+            tube["position_id"] += 1
+
+    config.data.update(source=str(shutil.copytree(shapes, tmp_path / "set")), position_base=1)
+    helpers.edit_json(tmp_path / "set/annos/train.json", count_from_one)
+    assert evaluate(config).headline["word_accuracy"] == 100
 
 
 def test_right_outputs_score_100(config):
@@ -71,9 +92,10 @@ def test_only_the_published_procedure_lets_labels_choose_tubes(config):
 def test_the_published_procedure_steps_by_a_fifth_whatever_the_gap():
     clip = Clip("dog", [], np.array([0, 8]), 9, 32.0, 100, 100)
     boxes = np.array([[[[0.1, 0.95, 0.2, 0.2]]], [[[0.2, 0.95, 0.2, 0.2]]]])
-    passes = [outputs(box, np.zeros((1, 1), int), (0, 0), 1) for box in boxes]
-    decoder = decoding.Decoder(classes.Positions(1, base=0), 0, 0.5, 0.0)
-    [tube] = published.decode(passes, clip, [0], decoder).tubes
+    passes = [(slice(n, 2, 2), outputs(boxes[n], np.zeros((1, 1), int), (0, 0), 1)) for n in (0, 1)]
+    labels = TubeLabels(span=None, boxes_cxcywh=None, box_mask=None, positions=[0], categories=[])
+    model = PublishedTask(tasks.for_config(helpers.tiny_config(model__max_words=1)).model).model
+    [tube] = model.decode(published.LabelledClip(**vars(clip), labels=labels), passes).tubes
     assert tube.boxes_xyxy[:, 0].tolist() == [0, 2, 4, 6, 8, 10, 12, 14, 10]
     assert tube.boxes_xyxy[0, 3] == 105
 
@@ -92,27 +114,29 @@ def test_a_tube_lasts_while_its_object_is_seen_and_needs_a_word_of_the_sentence(
     boxes = np.tile([[0.2, 0.2, 0.2, 0.2], [0.5, 0.5, 0.2, 0.2], [0.8, 0.8, 0.2, 0.2]], (5, 1, 1))
     labels = np.tile([1, 3, -1], (5, 1))
     labels[:2, 0] = -1
-    decoder = decoding.Decoder(classes.Positions(8, base=1), 1, 0.5, 0.0)
+    decoder = tasks.for_config(
+        helpers.tiny_config(model__max_words=8, inference__keep_threshold=0.5)
+    ).model.decoder
     result = decoder(outputs(boxes, labels, (1, 3), 8), clip)
     [tube] = result.tubes
     assert (result.start, result.end, tube.start, tube.end) == (6, 36, 16, 36)
-    assert (tube.position_id, tube.phrase) == (2, "dog")
+    assert (tube.position_id, tube.phrase) == (1, "dog")
     np.testing.assert_allclose(tube.boxes_xyxy, [[20, 10, 60, 30]] * 20)
 
 
 def test_swapping_leaves_no_video_its_own_sentence():
-    split = Split(
-        "test", None, None, [], [{"caption": caption, "video": caption} for caption in "aabcca"], {}
-    )
-    assert [s["caption"] for s in split.with_swapped_sentences().summaries] == list("bbcaab")
+    summaries = [Summary(key="", row=0, video=said, caption=said, length=1) for said in "aabcca"]
+    split = Split("test", None, None, [], summaries, {}, {}, [])
+    assert [s.caption for s in split.with_swapped_sentences().summaries] == list("bbcaab")
     with pytest.raises(UserError, match="different ones"):
         dataclasses.replace(split, summaries=split.summaries[:2]).with_swapped_sentences()
 
 
 def test_a_caption_past_the_limit_is_refused(config):
     config.model.max_words = 3
+    split = helpers.open_split(config, "train")
     with pytest.raises(UserError, match=r"model\.max_words is 3"):
-        TubeTask.fit_assets(config, sources.open_split(config.data, "train"))
+        tasks.for_config(config).fitted(split).model.accept(split)
 
 
 @pytest.mark.parametrize("weight, expected", [(0.0, [0, 1]), (1.0, [4, 7])])

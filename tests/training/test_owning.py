@@ -6,8 +6,9 @@ import socket
 
 import pytest
 
-from omnistvg_jax import cli, storage
-from omnistvg_jax.errors import UserError
+from omnistvg_jax import cli
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.training import lease, logs
 from tests import helpers
 

@@ -7,9 +7,9 @@ import signal
 import chex
 import pytest
 
+from omnistvg_jax.formats import weight_files as files
+from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.training import logs
-from omnistvg_jax.training.checkpoints import Checkpoints
-from omnistvg_jax.weights import files
 from tests import helpers
 
 

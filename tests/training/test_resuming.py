@@ -1,3 +1,4 @@
+import dataclasses
 import random
 import resource
 import shutil
@@ -10,12 +11,12 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import cli, tasks
-from omnistvg_jax.tasks.tubes.task import TubeTask
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.formats.checkpoints import Checkpoints
+from omnistvg_jax.formats.workdir import Workdir
+from omnistvg_jax.tasks.tubes import TubeTask
 from omnistvg_jax.training import logs
 from omnistvg_jax.training import state as states
-from omnistvg_jax.training.checkpoints import Checkpoints
-from omnistvg_jax.training.devices import Devices
-from omnistvg_jax.training.workdir import Workdir
 from tests import helpers
 
 # JAX keeps a program with no callback in its cache, so each restart is quick.
@@ -25,7 +26,7 @@ FIELDS |= {"train__steps": 60, "train__checkpoint_every": 7, "train__log_every":
 
 def saved(workdir, name="latest"):
     config, checkpoints = Workdir(workdir).read_config(), Checkpoints(workdir / "checkpoints")
-    trained, _ = Devices().abstract(states.shapes(tasks.for_config(config)(config, {}), config))
+    trained, _ = Devices().abstract(states.shapes(tasks.for_config(config).model))
     items = dict.fromkeys(("params", "ema", "moment1", "moment2"), trained)
     return jax.device_get(checkpoints.restore(checkpoints.choose(name), **items))
 
@@ -114,15 +115,15 @@ def test_the_best_checkpoint_is_kept_and_starts_another_run(shapes, tmp_path, mo
 def test_steps_that_are_not_finite_are_skipped_and_a_run_of_them_stops(
     shapes, tmp_path, monkeypatch, capsys
 ):
-    example, spoiled = TubeTask.training_example, []
+    example, spoiled = TubeTask.labelled, []
 
-    def spoil(task, record, summary, *others):
-        batch = example(task, record, summary, *others)
-        if summary["key"].startswith(tuple(spoiled)):
-            batch.targets.boxes_cxcywh[:] = np.nan
-        return batch
+    def spoil(task, split, summary, window):
+        clip, labels = example(task, split, summary, window)
+        if summary.key.startswith(tuple(spoiled)):
+            labels = dataclasses.replace(labels, boxes_cxcywh=labels.boxes_cxcywh * np.nan)
+        return clip, labels
 
-    monkeypatch.setattr(TubeTask, "training_example", spoil)
+    monkeypatch.setattr(TubeTask, "labelled", spoil)
     spoiled.append("train-00002")
     fields = FIELDS | {"data__val_fraction": 0, "train__max_skipped": 3}
     fields |= {"train__checkpoint_every": 60}

@@ -3,12 +3,12 @@ import jax
 import numpy as np
 import pytest
 
-from omnistvg_jax.errors import UserError
+from omnistvg_jax import tasks
+from omnistvg_jax.core.arrays import pad
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.ops import matching
-from omnistvg_jax.structs import pad
-from omnistvg_jax.tasks.tubes.task import TubeTask
 from omnistvg_jax.training import state as states
-from omnistvg_jax.training.devices import Devices
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.parallel import TrainStep
 from tests import helpers
@@ -16,13 +16,13 @@ from tests import helpers
 
 def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch):
     config = helpers.tiny_config()
-    task, calls, solve = TubeTask(config, {}), [], matching._solve
+    model, calls, solve = tasks.for_config(config).model, [], matching._solve
     monkeypatch.setattr(matching, "_solve", lambda *a: calls.append(len(a[0])) or solve(*a))
-    trained, frozen = map(helpers.noise_like, states.shapes(task, config))
-    batch = task.random_batch(np.random.default_rng(0), 3, 4)
+    trained, frozen = map(helpers.noise_like, states.shapes(model))
+    batch = model.random_batch(np.random.default_rng(0), 3, 4)
 
     def step(devices):
-        train = TrainStep(task, Optimizer(config.optimizer, 10, 3), config, devices)
+        train = TrainStep(model, Optimizer(model.config.optimizer, 10, 3), devices)
         [places] = devices.places(3, 1)
         rows = jax.tree.map(lambda leaf: pad(leaf, len(places)), batch).replace(place=places)
         state = states.start_sharded(devices.put(trained), devices)
@@ -38,7 +38,7 @@ def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch)
 
 def test_frozen_parameters_have_no_optimiser_state():
     config = helpers.tiny_config(optimizer__frozen=("text/*",))
-    trained, frozen = states.shapes(TubeTask(config, {}), config)
+    trained, frozen = states.shapes(tasks.for_config(config).model)
     state = jax.eval_shape(states.start, trained)
     assert "text/words/embedding" in frozen and "appearance/stem/norm/mean" in frozen
     assert "appearance/stem/kernel" in trained
@@ -48,4 +48,4 @@ def test_frozen_parameters_have_no_optimiser_state():
 def test_a_frozen_pattern_that_matches_nothing_is_refused():
     config = helpers.tiny_config(optimizer__frozen=("roberta/*",))
     with pytest.raises(UserError, match="matches no parameter"):
-        states.shapes(TubeTask(config, {}), config)
+        states.shapes(tasks.for_config(config).model)

@@ -1,1 +1,1 @@
-"""OmniTube (Yao et al., OmniSTVG, section 4)."""
+"""OmniTube as a `Model`."""

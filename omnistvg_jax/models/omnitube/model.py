@@ -1,145 +1,181 @@
-"""OmniTube's forward pass."""
+"""OmniTube behind the `Model` interface."""
 
-import chex
-import flax.linen as nn
-import jax
-import jax.numpy as jnp
+import dataclasses
+import functools
+import logging
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
-from omnistvg_jax.backbones.resnet import ResNet
-from omnistvg_jax.backbones.roberta import Roberta
-from omnistvg_jax.backbones.video_swin import VideoSwin
-from omnistvg_jax.layers.attention import BlockSpec
-from omnistvg_jax.models.omnitube import decoders, encoder, queries
-from omnistvg_jax.models.omnitube.encoder import Tokens
-from omnistvg_jax.models.omnitube.words import WordHead
-from omnistvg_jax.models.regions import RegionDecoder
-from omnistvg_jax.preprocessing import augment
-from omnistvg_jax.structs import Proposals, TubeInputs, TubeOutputs
+import numpy as np
+from scipy.special import softmax
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+from omnistvg_jax.core.arrays import Batch, Params, pad
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.language import phrases, text
+from omnistvg_jax.language.words import mirror_sentence
+from omnistvg_jax.media import jpeg, sampling
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.models.base import Model, Passes, Rng
+from omnistvg_jax.models.omnitube import classes, decoding, examples, weights
+from omnistvg_jax.models.omnitube.config import Assets, Config
+from omnistvg_jax.networks import precision
+from omnistvg_jax.networks.backbones.roberta import MAX_TOKENS
+from omnistvg_jax.networks.losses.tubes import class_probabilities
+from omnistvg_jax.networks.omnitube.model import OmniTube
+from omnistvg_jax.networks.regions import FIXED_ANCHORS, rank
+from omnistvg_jax.networks.structs import TubeInputs
+from omnistvg_jax.ops import buckets
+from omnistvg_jax.pipelines.checks.findings import Problem
+from omnistvg_jax.pipelines.records import Clip, TubeLabels, TubeSummary
+from omnistvg_jax.pipelines.splits import Split
+
+_log = logging.getLogger(__name__)
 
 
-class OmniTube(nn.Module):
-    """Predicts boxes, their classes and the event's span. docs/configuration.md has the fields."""
+class OmniTubeModel(Model):
+    NAME = "OmniTube."
+    CONSTANTS = ("appearance/*/norm/*", FIXED_ANCHORS)
+    config: Config
+    assets: Assets
 
-    appearance: ResNet
-    motion: VideoSwin | None
-    text: Roberta
-    spec: BlockSpec
-    head_dropout: float
-    encoder_layers: int
-    decoder_layers: int
-    num_queries: int
-    num_classes: int
-    top_m: int
-    anchors: str
-    pointing: bool
-    match_words: bool
-    spatial_query_generation: bool
-    spatial_attention: bool
-    spatial_temporal_attention: bool
-    temporal_query_generation: bool
-    temporal_attention: bool
-    remat: bool
-    regions: RegionDecoder | None = None  # Replaces the temporal decoder.
+    @functools.cached_property
+    def network(self) -> OmniTube:
+        model = self.config.model
+        return OmniTube(model, precision.block_spec(model), self.decoder.classes.count)
 
-    @nn.compact
-    def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
-        frame_mask = inputs.frame_mask
-        chex.assert_shape(inputs.frames, (*frame_mask.shape, None, None, 3))
-        chex.assert_equal_shape([inputs.tokens, inputs.token_mask, inputs.token_words])
+    @functools.cached_property
+    def tokenize(self) -> text.Tokenizer:
+        return text.Tokenizer(self.assets.tokenizer)
 
-        modalities, grid = self._extract(inputs, train)
-        fuse = encoder.MultimodalEncoder(self.spec, self.encoder_layers, self.remat, name="encoder")
-        fused = fuse(modalities, train=train)
-        appearance, text = fused["appearance"], fused["text"]
-        motion = fused.get("motion", appearance)
+    @functools.cached_property
+    def decoder(self) -> decoding.Decoder:
+        kind = classes.Classes(self.config.model.max_words, self.assets.categories)
+        return decoding.Decoder(kind, self.config.inference)
 
-        def content(generate: bool, visual: Tokens, name: str) -> jax.Array:
-            if generate:
-                return queries.pool_by_text(visual, text, frame_mask, self.top_m)
-            learned = self.param(name, nn.initializers.normal(1.0), (1, self.spec.width))
-            return learned.astype(self.spec.dtype)
+    def locate_weights(self) -> dict[str, pathlib.Path]:
+        return weights.locate(self.config)
 
-        shape = (*frame_mask.shape, self.num_queries)
-        x = content(self.spatial_query_generation, appearance, "spatial_query")
-        x = jnp.broadcast_to(x[:, None, None], (*shape, self.spec.width))
-        anchors, looks, proposals = self._anchors(appearance, text, grid)
-        states, boxes, class_logits = decoders.SpatialDecoder(
-            self.spec,
-            self.decoder_layers,
-            None if self.match_words else self.num_classes,
-            self.spatial_attention,
-            self.spatial_temporal_attention,
-            name="spatial_decoder",
-        )(
-            x + looks,
-            jnp.broadcast_to(anchors, (*shape, 4)),
-            encoder.join(appearance, text),
-            frame_mask,
-            train=train,
-        )
-        if class_logits is None:
-            class_logits = WordHead(self.num_classes, grid, self.spec.dtype, name="word_head")(
-                states,
-                boxes,
-                modalities["appearance"].features,
-                modalities["text"].features[:, 0],
-                jnp.where(inputs.token_mask, inputs.token_words, -1),
+    def pretrained(self) -> Params:
+        fitted = {FIXED_ANCHORS: np.array(self.assets.anchors, "f")} if self.assets.anchors else {}
+        return weights.load(self.config, self.shapes) | fitted
+
+    def fit(self, train: Split[TubeSummary], read: Callable[[Any], Clip], *, inherit: bool) -> Self:
+        model, summaries = self.config.model, train.summaries
+        captions, categories = [summary.caption for summary in summaries], None
+        if model.classes == "category":
+            categories = classes.fit_categories(summaries, self.config.data.position_base)
+        if inherit:
+            text.warn_of_unknown_words(self.assets.tokenizer, captions)
+            classes.check_inherited(categories, self.assets.categories)
+            fitted = self
+        else:
+            if model.tokenizer == "words":
+                tokenizer = text.fit_tokenizer([*captions, *map(mirror_sentence, captions)])
+            else:
+                tokenizer = text.download_tokenizer(model.tokenizer)
+            spans = np.array([(np.arange(2) + s.span) / s.length for s in summaries])
+            by_regions = model.temporal_decoder == "regions"
+            anchors = model.regions.fit(spans, self.config.seed) if by_regions else ()
+            assets = Assets(tokenizer=tokenizer, categories=categories, anchors=anchors)
+            fitted = dataclasses.replace(self, assets=assets)
+        if (needed := fitted.tokenize.vocabulary) > model.text.vocabulary:
+            raise UserError(
+                f"The tokenizer has {needed} tokens, but the text encoder has room for "
+                f"{model.text.vocabulary}. Pass --config.model.text.vocabulary={needed}."
             )
-        features, boundary_logits, inside_logits = decoders.TemporalDecoder(
-            self.spec,
-            self.decoder_layers if self.regions is None else 1,
-            self.temporal_attention,
-            self.head_dropout,
-            self.regions is None,
-            name="temporal_decoder",
-        )(
-            content(self.temporal_query_generation, motion, "temporal_query"),
-            encoder.join(motion, text),
-            frame_mask,
-            train=train,
+        if crowded := [s.key for s in summaries if len(s.positions) > model.num_queries]:
+            _log.warning(
+                f"{len(crowded)} videos, the first {crowded[0]!r}, have more objects than "
+                f"model.num_queries={model.num_queries}. Training uses those that are seen for "
+                "longest."
+            )
+        return fitted
+
+    def problems(self, truth: Grounding) -> Iterator[Problem]:
+        model = self.config.model
+        if len(truth.tubes) > model.num_queries:
+            yield Problem(
+                f"There are too many objects, {len(truth.tubes)}, for model.num_queries="
+                f"{model.num_queries}. Raise it, or training uses those seen for longest.",
+                "too many objects",
+            )
+        if (words := len(truth.caption.split())) > model.max_words:
+            yield Problem(f"The caption has {words} words. Shorten it, or raise model.max_words.")
+
+    def check(self, sentence: str) -> None:
+        self._tokens(phrases.unmarked(sentence))
+
+    def accept(self, split: Split) -> int:
+        return max(self._tokens(s.caption, f"The caption of {s.key!r}") for s in split.summaries)
+
+    def _tokens(self, caption: str, name: str = "The sentence") -> int:
+        if (words := len(caption.split())) > (most := self.config.model.max_words):
+            raise UserError(
+                f"{name} has {words} words, but model.max_words is {most}. Shorten it, or train "
+                "with a larger model.max_words."
+            )
+        tokens = max(len(self.tokenize(said)) for said in {caption, mirror_sentence(caption)})
+        if tokens > MAX_TOKENS:
+            raise UserError(f"{name} has {tokens} tokens; the limit is {MAX_TOKENS}.")
+        return tokens
+
+    def watch(self, video: Video, most: int) -> sampling.Sampled:
+        data = self.config.data
+        return sampling.as_jpegs(video, rate=data.fps, most=most, size=data.canvas)
+
+    def ask(self, watched: sampling.Sampled, sentence: str) -> Clip:
+        video = watched.video
+        about = video.num_frames, video.fps, video.width, video.height
+        return Clip(phrases.unmarked(sentence), watched.samples, watched.frame_ids, *about)
+
+    def inputs(self, question: Clip, part: slice, frames: int, tokens: int) -> TubeInputs:
+        ids, jpegs = np.array(self.tokenize(question.caption), np.int32), question.jpegs[part]
+        tokens = max(tokens, buckets.rounded(len(ids)))
+        return TubeInputs(
+            frames=jpeg.decode(jpegs, frames),
+            frame_mask=np.arange(frames) < len(jpegs),
+            tokens=pad(ids, tokens),
+            token_mask=np.arange(tokens) < len(ids),
+            token_words=pad(np.array(self.tokenize.words(question.caption), np.int32), tokens),
         )
-        regions = None if self.regions is None else self.regions(features, frame_mask, train=train)
-        return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals, regions)
 
-    @nn.nowrap
-    def _anchors(
-        self, appearance: Tokens, text: Tokens, grid: tuple[int, int]
-    ) -> tuple[jax.Array, jax.Array | float, Proposals | None]:
-        """Returns the queries' first boxes, what they see there, and the cells' proposals."""
-        learned = queries.LearnedAnchors(self.num_queries, name="anchor_boxes")
-        if self.anchors == "learned" and not self.pointing:
-            return learned(), 0.0, None
-        proposals = queries.CellProposals(grid, name="anchor_cells")(appearance, text)
-        if self.anchors == "learned":
-            return *queries.point(learned(), proposals, appearance.features), proposals
-        return *queries.best_cells(self.num_queries, proposals, appearance.features), proposals
+    def example(
+        self, question: Clip, labels: TubeLabels, rng: Rng, frames: int, tokens: int
+    ) -> Batch:
+        named = self.decoder.classes.of_objects(labels)
+        view, targets = examples.targets(labels, named, self.config, rng, frames)
+        if view[0] > view[2]:
+            question = dataclasses.replace(question, caption=mirror_sentence(question.caption))
+        return Batch(self.inputs(question, slice(None), frames, tokens).replace(view=view), targets)
 
-    @nn.nowrap
-    def _extract(
-        self, inputs: TubeInputs, train: bool
-    ) -> tuple[dict[str, Tokens], tuple[int, int]]:
-        """Runs the backbones. Returns their tokens at one width, and the appearance map's size."""
-        dtype = self.spec.dtype
-        batch, frames = inputs.frame_mask.shape
+    def noise(self, rng: Rng, frames: int) -> Batch:
+        return examples.noise(self.config, rng, frames)
 
-        def project(x: jax.Array, name: str) -> jax.Array:
-            return nn.Dense(self.spec.width, dtype=dtype, name=f"{name}_projection")(x)
+    def random_inputs(self, rng: Rng, videos: int, frames: int) -> TubeInputs:
+        return super().random_inputs(rng, videos, frames).replace(view=None)
 
-        pixels = inputs.frames
-        if inputs.view is not None:
-            pixels = jax.vmap(augment.frames_in_view)(pixels, inputs.view)
-        pixels = (pixels / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_DEVIATION)
-        pixels = pixels.astype(dtype)
-        maps = project(self.appearance(pixels.reshape(-1, *pixels.shape[2:])), "appearance")
-        tokens = {"appearance": encoder.map_tokens(maps.reshape(batch, frames, *maps.shape[1:]))}
-        if self.motion is not None:
-            motion = project(self.motion(pixels, inputs.frame_mask), "motion")
-            tokens["motion"] = encoder.map_tokens(motion)
-        text = project(self.text(inputs.tokens, inputs.token_mask, train=train), "text")
-        text = nn.LayerNorm(epsilon=1e-12, dtype=dtype, name="text_norm")(text)  # MDETR's epsilon.
-        text = nn.Dropout(self.spec.dropout, deterministic=not train)(text)
-        tokens["text"] = encoder.text_tokens(text, inputs.token_mask, frames)
-        return tokens, (maps.shape[1], maps.shape[2])
+    def infer(self, params: Params, inputs: TubeInputs) -> decoding.FrameOutputs:
+        outputs, inference = self.apply(params, inputs), self.config.inference
+        logits, inside = outputs.class_logits[:, -1], outputs.inside_logits[:, -1]
+        if outputs.regions is None:
+            ends = outputs.boundary_logits[:, -1]
+        else:
+            spans = rank(outputs.regions, inference.scoring)
+            ends = decoding.boundaries_of_best(
+                *spans, inference.inside_weight * inside, inputs.frame_mask
+            )
+        chances = class_probabilities(logits, self.config.loss.class_loss)
+        return decoding.FrameOutputs(outputs.boxes_cxcywh[:, -1], logits, chances, ends, inside)
+
+    def decode(self, question: Clip, passes: Passes) -> Grounding:
+        """Of several windows, the one in which the model is surest gives the answer."""
+
+        def in_window(part: slice, padded: decoding.FrameOutputs) -> tuple[float, Grounding]:
+            outputs = padded.first(part.stop - part.start)
+            found = self.decoder(outputs, question, part.start)
+            surety = softmax(outputs.boundary_logits, axis=0).max(0).prod()
+            return surety * max((tube.score or 0 for tube in found.tubes), default=0), found
+
+        return max((in_window(*seen) for seen in passes), key=lambda pair: pair[0])[1]

@@ -1,1 +1,1 @@
-"""RGTR, which finds the moments that a sentence describes."""
+"""RGTR as a `Model`."""

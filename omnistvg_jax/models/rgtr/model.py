@@ -1,92 +1,187 @@
-"""RGTR's forward pass."""
+"""RGTR behind the `Model` interface."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from omnistvg_jax.layers.attention import BlockSpec
-from omnistvg_jax.models.regions import RegionDecoder
-from omnistvg_jax.models.rgtr import encoder
-from omnistvg_jax.ops import boxes
-from omnistvg_jax.ops.vectors import likeness, masked_mean
-from omnistvg_jax.structs import MomentInputs, MomentOutputs, SpanOutputs
+from omnistvg_jax.core.arrays import Batch, Params, pad
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats.feature_files import normalized
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.language import phrases
+from omnistvg_jax.media.sampling import Sampled
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.models.base import Model, Passes, Rng
+from omnistvg_jax.models.rgtr.config import Assets, Config, Extraction
+from omnistvg_jax.networks import precision
+from omnistvg_jax.networks.regions import FIXED_ANCHORS, rank
+from omnistvg_jax.networks.rgtr.model import WORD_STATISTICS, Rgtr, prelu
+from omnistvg_jax.networks.structs import MomentInputs, MomentTargets
+from omnistvg_jax.ops import boxes, buckets
+from omnistvg_jax.pipelines.records import Features, MomentLabels, MomentSummary
+from omnistvg_jax.pipelines.splits import Split
+from omnistvg_jax.pretrained import clips, hub
+from omnistvg_jax.pretrained.sentences import SentenceEncoder
 
-WORD_STATISTICS = "word_statistics"
+_SAMPLED_SENTENCES = 1000
+_KEPT = 10
+_MOST_WINDOWS = 5
+_BENCHMARK_TOKENS = 32
 
 
-def prelu(x: jax.Array) -> jax.Array:
-    return nn.PReLU(negative_slope_init=0.25, name="activation")(x)
+class RgtrModel(Model):
+    NAME = "RGTR: it finds moments, and no boxes."
+    CONSTANTS = (FIXED_ANCHORS, WORD_STATISTICS)
+    config: Config
+    assets: Assets
 
+    @functools.cached_property
+    def network(self) -> Rgtr:
+        model, xavier = self.config.model, nn.initializers.xavier_uniform()
+        return Rgtr(model, precision.block_spec(model, activation=prelu, kernel_init=xavier))
 
-class Rgtr(nn.Module):
-    """Predicts spans and each clip's saliency. docs/moments.md has the fields."""
+    def pretrained(self) -> Params:
+        fitted = {FIXED_ANCHORS: self.assets.anchors, WORD_STATISTICS: self.assets.word_statistics}
+        return {path: np.array(rows, np.float32) for path, rows in fitted.items() if rows}
 
-    spec: BlockSpec
-    regions: RegionDecoder
-    input_dropout: float
-    cross_layers: int
-    encoder_layers: int
-    standardize: bool
-    span_evidence: bool
-    remat: bool
+    def fit(
+        self, train: Split[MomentSummary], read: Callable[[Any], Features], *, inherit: bool
+    ) -> Self:
+        config, summaries, assets = self.config, train.summaries, self.assets
+        if bare := [summary.key for summary in summaries if not summary.windows]:
+            raise UserError(f"{train.source}: query {bare[0]} has no 'relevant_windows' to learn.")
+        if not inherit:
+            statistics = []
+            if config.model.standardize:
+                sample = summaries[:: -(-len(summaries) // _SAMPLED_SENTENCES)]
+                words = np.concatenate([read(summary).words for summary in sample], dtype=float)
+                statistics = [words.mean(0).tolist(), (words.std(0) + 1e-4).tolist()]
+            spans = np.concatenate([s.spans(config.data.clip_seconds) for s in summaries])
+            anchors = config.model.regions.fit(spans, config.seed)
+            features = Extraction(**train.about)
+            assets = Assets(features=features, word_statistics=statistics, anchors=anchors)
+        longest = max(assets.longest, *(summary.length for summary in summaries))
+        return dataclasses.replace(self, assets=dataclasses.replace(assets, longest=longest))
 
-    @nn.compact
-    def __call__(self, inputs: MomentInputs, *, train: bool = False) -> MomentOutputs:
-        spec, clip_mask, word_mask = self.spec, inputs.clip_mask, inputs.word_mask
-        clips, words = self._features(inputs)
-        clips = encoder.Projection(spec, self.input_dropout, name="video")(clips, train=train)
-        words = encoder.Projection(spec, self.input_dropout, name="text")(words, train=train)
-        saliency = encoder.Saliency(name="saliency")
-        align = encoder.AlignmentEncoder(
-            spec, self.cross_layers, self.encoder_layers, self.remat, name="encoder"
-        )
-        fused = align(clips, clip_mask, words, word_mask, saliency, train=train)
-        regions = self.regions(fused, clip_mask, train=train)
-        if self.span_evidence:
-            regions = self._weigh(regions, likeness(clips, words, word_mask), clip_mask)
-        moment = self._read_best_span(clips.astype(jnp.float32), clip_mask, regions)
-        alike = jnp.einsum("btd,bd->bt", clips, moment)
-        return MomentOutputs(regions, saliency(fused) * (1 + alike), clips, words)
+    def check_raw_video(self) -> None:
+        _ = self._encoders
 
-    @nn.nowrap
-    def _features(self, inputs: MomentInputs) -> tuple[jax.Array, jax.Array]:
-        """Returns the clips, with their start and end as two more channels, and the words."""
-        mask = inputs.clip_mask
-        clips = jnp.where(mask[..., None], inputs.clips, 0).astype(jnp.float32)
-        words = jnp.where(inputs.word_mask[..., None], inputs.words, 0).astype(jnp.float32)
-        if self.standardize:  # What all of a video's clips share says nothing about when.
-            clips -= masked_mean(clips, mask)[:, None]
-            variance = masked_mean(jnp.square(clips), mask).mean(-1)
-            clips *= jax.lax.rsqrt(variance + 1e-8)[:, None, None]
-            mean, deviation = self.param(
-                WORD_STATISTICS, nn.initializers.ones, (2, words.shape[-1])
+    @functools.cached_property
+    def _encoders(self) -> tuple[clips.ClipEncoder, SentenceEncoder]:
+        data, trained = self.config.data, self.assets.features
+        extractor, encoder = hub.canonical(data.extractor), hub.canonical(data.sentence_encoder)
+        trained.check_same(extractor=extractor, sentence_encoder=encoder)
+        extractor, encoder = trained.extractor or extractor, trained.sentence_encoder or encoder
+        if len(trained.video_widths) > 1 or not encoder:
+            raise UserError(
+                "This model reads features that cannot be made here, such as SlowFast's, so it "
+                "cannot take a raw video. Train on features from `omnistvg features`."
             )
-            words = (words - mean) / deviation
-        edges = jnp.arange(mask.shape[1])[:, None] + jnp.arange(2)
-        edges /= jnp.maximum(mask.sum(1), 1)[:, None, None]
-        return jnp.concatenate([clips, edges], axis=-1), words
+        if not extractor:
+            raise UserError(
+                "This model's features came from an unknown extractor. If they are CLIP's, name "
+                "it, as in --config.data.extractor=openai/clip-vit-base-patch32."
+            )
+        frames, sentences = clips.ClipEncoder(extractor), SentenceEncoder(encoder)
+        trained.check_same(video_widths=[frames.width])
+        if sentences.width != data.sentence_width:
+            raise UserError(
+                f"{encoder} gives features of width {sentences.width}, not {data.sentence_width}."
+            )
+        return frames, sentences
 
-    @nn.nowrap
-    def _weigh(self, found: SpanOutputs, relevance: jax.Array, mask: jax.Array) -> SpanOutputs:
-        """Adds to a span's scores how much more like the sentence its clips are than the rest."""
-        length = jnp.maximum(mask.sum(1), 1)[:, None, None, None]
-        ends = boxes.to_xyxy(jax.lax.stop_gradient(found.spans)) * length
-        reached = (ends[..., None] - jnp.arange(mask.shape[1])).clip(0, 1)
-        covered = (reached[..., 1, :] - reached[..., 0, :]) * mask[:, None, None]
-        contrast = relevance - masked_mean(relevance[..., None], mask)
-        evidence = jnp.einsum("bkqt,bt->bkq", covered, contrast) / (covered.sum(-1) + 1)
-        gains = self.param("evidence_gains", nn.initializers.constant(5.0), (2,))
-        iou_logits = None if found.iou_logits is None else found.iou_logits + gains[1] * evidence
-        return SpanOutputs(found.spans, found.logits + gains[0] * evidence, iou_logits)
+    def check(self, sentence: str) -> None:
+        self._encoders[1].tokens(phrases.unmarked(sentence))
 
-    @nn.nowrap
-    def _read_best_span(self, clips: jax.Array, mask: jax.Array, found: SpanOutputs) -> jax.Array:
-        """Returns [B, D]: a GRU's state after the clips of the most confident span."""
-        best = found.logits[:, -1].argmax(-1)[:, None, None]
-        span = boxes.to_xyxy(jnp.take_along_axis(found.spans[:, -1], best, axis=1)[:, 0])
-        length = jnp.maximum(mask.sum(1, keepdims=True), 1)
-        first, last = jnp.floor(span * length).astype(jnp.int32).clip(0, length - 1).T
-        order = jnp.minimum(first[:, None] + jnp.arange(mask.shape[1]), last[:, None])
-        read = nn.RNN(nn.GRUCell(clips.shape[-1], name="gru"), return_carry=True)
-        moment = jnp.take_along_axis(clips, order[..., None], axis=1)
-        return read(moment, seq_lengths=last - first + 1)[0]
+    def accept(self, split: Split) -> int:
+        self.assets.features.check_same(**split.about)
+        return max(summary.tokens for summary in split.summaries)
+
+    @property
+    def window(self) -> int:
+        return self.assets.longest
+
+    def watch(self, video: Video, most: int) -> Sampled:
+        return self._encoders[0](video, self.assets.features.clip_seconds, most)
+
+    def ask(self, watched: Sampled, sentence: str) -> Features:
+        caption, encode, video = phrases.unmarked(sentence), self._encoders[1], watched.video
+        [words] = encode([encode.tokens(caption)], batch=1)
+        rows, seconds = np.stack(watched.samples[:]), self.assets.features.clip_seconds
+        if len(rows) < clips.count(video, seconds):  # It was thinned.
+            seconds = video.duration / len(rows)
+        return Features(caption, normalized(rows), normalized(words), seconds, video.duration)
+
+    def inputs(self, question: Features, part: slice, frames: int, tokens: int) -> MomentInputs:
+        rows, words = question.clips[part], question.words
+        tokens = max(tokens, buckets.rounded(len(words)))
+        masks = np.arange(frames) < len(rows), np.arange(tokens) < len(words)
+        return MomentInputs(pad(rows, frames), masks[0], pad(words, tokens), masks[1])
+
+    def example(
+        self, question: Features, labels: MomentLabels, rng: Rng, frames: int, tokens: int
+    ) -> Batch:
+        targets = _targets(labels, len(question), self.config, rng, frames)
+        return Batch(self.inputs(question, slice(None), frames, tokens), targets)
+
+    def noise(self, rng: Rng, frames: int) -> Batch:
+        data = self.config.data
+        rows = rng.normal(size=(frames, sum(data.video_widths))).astype(np.float16)
+        words = rng.normal(size=(_BENCHMARK_TOKENS, data.sentence_width)).astype(np.float16)
+        labels = MomentLabels(spans=np.sort(rng.random(4)).reshape(2, 2))
+        return self.example(Features("", rows, words, 1, frames), labels, rng, frames, 0)
+
+    def infer(self, params: Params, inputs: MomentInputs) -> tuple[jax.Array, ...]:
+        """Returns spans [B, Q, 2] as fractions, their scores [B, Q] and saliency [B, T]."""
+        outputs = self.apply(params, inputs)
+        return *rank(outputs.regions, self.config.inference.scoring), outputs.saliency
+
+    def decode(self, question: Features, passes: Passes) -> Grounding:
+        """Ranks the spans of all the windows together, and leaves out those that repeat another."""
+        inference, rows, saliency = self.config.inference, [], np.full(len(question), -np.inf)
+        for part, (spans, scores, salient) in passes:
+            length = part.stop - part.start
+            spans = spans.clip(0, 1) if length < len(question) else spans
+            ends = part.start + spans.astype(float) * length
+            seconds = (ends.round() if inference.round_to_clips else ends) * question.clip_seconds
+            rows.append(np.column_stack([seconds.clip(0, question.duration), scores]))
+            saliency[part] = np.maximum(saliency[part], salient[:length])
+        found = np.concatenate(rows)
+        found = found[np.argsort(-found[:, 2], kind="stable")].round(4)
+        moments = found[boxes.suppress(found[:, :2], inference.nms, _KEPT)]
+        return Grounding(question.caption, moments=moments, saliency=saliency.round(4))
+
+
+def _targets(
+    labels: MomentLabels, length: int, config: Config, rng: Rng, frames: int
+) -> MomentTargets:
+    windows, most = labels.spans, min(_MOST_WINDOWS, config.model.regions.count)
+    relevant, grades = np.zeros(length, bool), np.zeros(length, np.float32)
+    if rated := labels.grades:
+        clip_ids, values = np.array(rated).T
+        relevant[clip_ids.astype(int)], grades[clip_ids.astype(int)] = True, values
+    else:
+        for start, end in (windows * length).round(4):
+            first = min(int(start), length - 1)
+            grades[first : max(int(end), first + 1)] = 1
+            relevant[first : max(int(np.ceil(end)), first + 1)] = True
+    inside, outside = np.flatnonzero(relevant if rated else grades), np.flatnonzero(~relevant)
+    pairs = np.stack([rng.choice(inside, 2), rng.choice(outside if len(outside) else inside, 2)], 1)
+    if not len(outside):
+        pairs[:, 1] = pairs[:, 0]
+    if rated:
+        order = inside[np.argsort(grades[inside], kind="stable")]
+        pairs[: 1 if len(outside) else 2] = order[-1], order[0]
+    drawn = boxes.to_cxcywh(rng.permutation(windows)[:most]).astype(np.float32)
+    return MomentTargets(
+        spans=pad(drawn, most),
+        span_mask=np.arange(most) < len(drawn),
+        relevant=pad(relevant, frames),
+        grades=pad(grades, frames),
+        pairs=pairs.astype(np.int32),
+    )

@@ -1,0 +1,160 @@
+"""From each command's flags to the library and back."""
+
+import argparse
+import json
+import pathlib
+from typing import Any
+
+from etils import epy
+
+from omnistvg_jax.core.errors import UserError
+
+with epy.lazy_imports():  # Each command waits only for the libraries that it uses.
+    from omnistvg_jax import settings, tasks
+    from omnistvg_jax.benchmark import planning, steps
+    from omnistvg_jax.cli import ground, process
+    from omnistvg_jax.core import hosts, outputs, storage
+    from omnistvg_jax.formats import annotations
+    from omnistvg_jax.formats import workdir as workdirs
+    from omnistvg_jax.inference import grounder
+    from omnistvg_jax.pipelines import convert, features, sources
+    from omnistvg_jax.pipelines.checks import scoring
+    from omnistvg_jax.pipelines.synthetic import shapes
+    from omnistvg_jax.report import app, check, sheet
+    from omnistvg_jax.report import sweep as sweeps
+    from omnistvg_jax.tasks import published
+    from omnistvg_jax.training import evaluation, run, sweep
+
+
+def _config(args: argparse.Namespace) -> Any:
+    return settings.override(settings.load(args.config), args.overrides)
+
+
+def _show(args: argparse.Namespace, content: Any, text: str) -> None:
+    print(json.dumps(content, indent=2) if args.json else text)
+
+
+def run_ground(args: argparse.Namespace) -> None:
+    (ground.every_record if args.annotations else ground.one_video)(args)
+
+
+def run_app(args: argparse.Namespace) -> None:
+    app.serve(lambda: grounder.Grounder(ground.load(args)), args.host, args.port)
+
+
+def run_train(args: argparse.Namespace) -> None:
+    process.start(args)
+    config, (location, _, variant) = _config(args), args.config.partition(":")
+    name = "_".join(filter(None, [pathlib.Path(location).stem, variant]))
+    with hosts.together():
+        workdir = workdirs.Workdir(storage.to_path(args.workdir or f"runs/{name}"))
+    task = run.train(config, workdir, args.overrides)
+    said = f"Done. To score it: omnistvg eval --workdir={workdir.path}"
+    if config.train.then_evaluate and "test" in sources.split_names(task.data()):
+        said = evaluation.Job(workdir, task, "test").run()
+    if hosts.is_first():
+        print(said)
+
+
+def run_eval(args: argparse.Namespace) -> None:
+    process.start(args)
+    with hosts.together():
+        workdir = workdirs.Workdir.open(args.workdir)
+        task = tasks.for_config(workdir.read_config(args.overrides), workdir.read_assets())
+        task = published.PublishedTask(task.model) if args.as_published else task
+    job = evaluation.Job(
+        workdir, task, args.split, args.checkpoint, args.swap_sentences, args.long_videos
+    )
+    if said := job.run():
+        print(said)
+
+
+def run_export(args: argparse.Namespace) -> None:
+    step = run.export(args.workdir, args.folder, args.checkpoint, args.overrides)
+    print(f"Wrote the weights of step {step} to {args.folder}.")
+
+
+def run_sweep(args: argparse.Namespace) -> None:
+    def fields(texts: list[str]) -> dict[str, str]:
+        if wrong := [text for text in texts if "=" not in text]:
+            raise UserError(f"--case takes a name and then FIELD=VALUE pairs, not {wrong[0]!r}.")
+        return dict(text.removeprefix("config.").split("=", 1) for text in texts)
+
+    axes = [[(name, fields(texts)) for name, *texts in args.case]] if args.case else []
+    for field, *values in args.vary:
+        if not values:
+            raise UserError(f"--vary {field} needs values, as in --vary train.batch_size 8 16 32.")
+        axes.append([(f"{field}={value}", fields([f"{field}={value}"])) for value in values])
+    process.start(args)
+    with hosts.together():
+        folder = storage.to_path(args.workdir)
+        configs = sweep.plan(args.config, args.overrides, axes, args.seeds)
+    runs = sweep.run(configs, folder, args.points)
+    if hosts.is_first():
+        print(sweeps.table(runs), f"\nTable: {folder / 'sweep.csv'}\nPlot: {folder / 'sweep.png'}")
+
+
+def run_plan(args: argparse.Namespace) -> None:
+    process.without_accelerators()
+    plan = planning.plan(tasks.for_config(_config(args)).model, args.tpu)
+    _show(args, plan, planning.text(plan))
+
+
+def run_bench(args: argparse.Namespace) -> None:
+    process.reuse_memory()
+    task = tasks.for_config(_config(args))
+    if args.pipeline:
+        from omnistvg_jax.benchmark import pipeline
+
+        results = pipeline.measure(task)
+    else:
+        benchmark = steps.StepBenchmark(
+            task.model, frames=args.frames, videos_per_device=args.batch
+        )
+        results = benchmark.measure(args.repeats, by_part=args.parts, trace=args.trace)
+    _show(args, results, steps.table(results))
+
+
+def run_check(args: argparse.Namespace) -> None:
+    args.config = args.config or check.config_for(args.folder)
+    args.overrides = {"data.source": str(args.folder)} | args.overrides
+    task = tasks.for_config(config := _config(args))
+    if args.sheet and args.sheet.exists():
+        outputs.check([args.sheet], check.inputs(task))
+    report, usable = check.check(task, decode=not args.no_decode)
+    _show(args, report, check.text(report))
+    if args.sheet:
+        sheet.write(args.sheet, usable, config.data.get("position_base", 0))
+    if report["errors"]:
+        raise UserError(f"{args.folder} has {len(report['errors'])} errors.")
+
+
+def run_convert(args: argparse.Namespace) -> None:
+    for split, count in convert.convert(
+        args.sentences, args.folder, args.videos, args.tracks
+    ).items():
+        print(f"Wrote {count} records to {args.folder / 'annos' / split}.json.")
+
+
+def run_prepare(args: argparse.Namespace) -> None:
+    builder = sources.builder_type(data := tasks.for_config(_config(args)).data(args.long_videos))
+    if not (present := builder.split_names(data)):
+        builder.locate(data, "train")  # It says how to get the data.
+    for name in [args.split] if args.split else present:
+        sources.open_split(data, name)
+
+
+def run_features(args: argparse.Namespace) -> None:
+    process.start(args)
+    count = features.extract(args.videos, args.output, args.model, args.clip_seconds)
+    print(f"{args.output} holds the features of {count} videos.")
+
+
+def run_score(args: argparse.Namespace) -> None:
+    _show(args, *scoring.score(args.annotations, args.predictions, args.protocol))
+
+
+def run_generate(args: argparse.Namespace) -> None:
+    annotations.refuse_labelled(args.folder)
+    shapes.generate(args.folder, dict.fromkeys(("train", "test"), args.videos), args.seed)
+    print(f"Wrote {args.videos} training and {args.videos} test videos to {args.folder}.")

@@ -1,0 +1,75 @@
+"""The process as a whole: its hosts, its compilation cache and its memory."""
+
+import argparse
+import ctypes
+import logging
+import os
+import platform
+
+import jax
+
+from omnistvg_jax.cli import platforms
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
+
+_CACHE_BYTES = 4 * 2**30
+# M_TRIM_THRESHOLD: never. M_MMAP_MAX: none. M_ARENA_MAX: one, as only the main arena obeys those.
+_MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
+
+
+def start(args: argparse.Namespace) -> None:
+    """Readies the process for a command that runs a model. It must precede any use of a device."""
+    reuse_memory()
+    if getattr(args, "coordinator", None):
+        local = args.coordinator.startswith(("localhost:", "127.0.0.1:"))
+        jax.distributed.initialize(
+            args.coordinator,
+            args.num_processes,
+            args.process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=args.coordinator if local else None,
+        )
+    elif getattr(args, "distributed", False):
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise UserError(
+                f"--distributed found no TPU pod or Slurm job ({error}) Name the hosts with "
+                "--coordinator=HOST:PORT --num_processes=N --process_id=I."
+            ) from error
+    if jax.distributed.is_initialized() and jax.process_index():
+        logging.getLogger("omnistvg_jax").setLevel(logging.WARNING)
+    _keep_compilations()
+
+
+def without_accelerators() -> None:
+    """Readies it to compile for a TPU that is not there. None is opened, even if there is one."""
+    jax.config.update("jax_platforms", "cpu")
+    # Without these, libtpu asks a cloud metadata server about the machine.
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_ACCELERATOR_TYPE="v5litepod-8"
+    )
+
+
+def _keep_compilations() -> None:
+    """Lets the next run reuse compiled steps. JAX's own cache settings take precedence."""
+    # cuDNN's attention puts an address in the program, which would give every run another key.
+    if "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY" not in os.environ:
+        jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    # Only the first host writes the cache. Without a shared home it alone would skip compiling
+    # after a restart, and the others would wait for its share of the GPU's autotuning.
+    alone = not jax.distributed.is_initialized()
+    if alone and jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(storage.cache()))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+
+
+def reuse_memory() -> None:
+    """On a CPU, XLA frees its buffers after each use, and glibc would hand them back to Linux.
+
+    Having those pages mapped and zeroed again can take as long as the arithmetic. This works only
+    before JAX starts its threads, so it cannot ask JAX for the devices.
+    """
+    if platform.libc_ver()[0] == "glibc" and platforms.is_cpu_only():
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,0 +1,1 @@
+"""What every other layer needs: errors, limits, files, typed settings, arrays and devices."""

@@ -1,0 +1,88 @@
+"""A mesh of devices, and where on it the videos and the parameters live."""
+
+import resource
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from omnistvg_jax.core.errors import UserError
+
+# Smaller arrays, such as biases, cost more to gather than they take to keep whole.
+_SMALLEST_SHARDED = 1024
+
+
+class Devices:
+    """Videos are shared among all the devices, and each parameter among `fsdp` of them."""
+
+    def __init__(self, devices: Sequence[Any] | None = None, *, fsdp: int = 1) -> None:
+        self.all = sorted(devices or jax.devices(), key=lambda device: device.process_index)
+        self.count, self._fsdp = len(self.all), fsdp
+        if self.count % fsdp:
+            raise UserError(
+                f"config.parallel.fsdp must divide the number of devices, {self.count}, not be "
+                f"{fsdp}."
+            )
+        shape = self.count // fsdp, fsdp
+        grid = np.reshape(self.all, shape)  # pmap's order.
+        if fsdp > 1:  # Neighbours on a TPU's torus share the parameters.
+            grid = mesh_utils.create_device_mesh(shape, self.all, allow_split_physical_axes=True)
+        self.mesh = Mesh(grid, ("data", "fsdp"))
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.by_video = NamedSharding(self.mesh, PartitionSpec(("data", "fsdp")))
+
+    def __str__(self) -> str:
+        return f"{self.count} x {self.all[0].device_kind}"
+
+    def places(self, batch_size: int, accumulate: int) -> np.ndarray:
+        """Returns [accumulate, rows]: each row's place in the step's batch, or -1 for padding."""
+        rows = -(-batch_size // (accumulate * self.count)) * self.count
+        parts = np.array_split(np.arange(batch_size, dtype=np.int32), accumulate)
+        return np.stack([np.pad(part, (0, rows - len(part)), constant_values=-1) for part in parts])
+
+    def shardings(self, tree: Any) -> Any:
+        """Returns the sharding of each parameter, or of whatever has a parameter's shape."""
+        return jax.tree.map(self._sharding, tree)
+
+    def abstract(self, tree: Any, sharding: NamedSharding | None = None) -> Any:
+        """Returns the arrays' shapes, sharded as parameters are unless told otherwise."""
+
+        def shape(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding or self._sharding(x))
+
+        return jax.tree.map(shape, tree)
+
+    def put(self, tree: Any) -> Any:
+        """Sends each device its shards of parameters that every host holds."""
+
+        def put(x: Any) -> jax.Array:
+            whole = np.asarray(x)
+            return jax.make_array_from_callback(x.shape, self._sharding(x), whole.__getitem__)
+
+        return jax.tree.map(put, tree)
+
+    def adopt(self, tree: Any) -> Any:
+        """Gives this mesh arrays of which each of its local devices holds a copy already."""
+
+        def adopt(x: jax.Array) -> jax.Array:
+            copies = [shard.data for shard in x.addressable_shards]
+            return jax.make_array_from_single_device_arrays(x.shape, self.replicated, copies)
+
+        return jax.tree.map(adopt, tree)
+
+    def _sharding(self, array: Any) -> NamedSharding:
+        divisible = [axis for axis, size in enumerate(array.shape) if size % self._fsdp == 0]
+        if self._fsdp == 1 or array.size < _SMALLEST_SHARDED or not divisible:
+            return self.replicated
+        longest = max(divisible, key=array.shape.__getitem__)
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * longest, "fsdp"))
+
+
+def peak_host_memory() -> int:
+    """Returns the most bytes that this process has held."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

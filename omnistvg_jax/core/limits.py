@@ -1,0 +1,18 @@
+"""The largest inputs that are accepted. docs/checking.md lists them."""
+
+from omnistvg_jax.core.errors import UserError
+
+SENTENCE_CHARACTERS = 5000
+OBJECTS = 1000
+FRAMES = 10_000_000
+SECONDS = 1_000_000
+FPS = 1000
+SIDE_PIXELS = 16384
+TEXT_FILE_BYTES = 2 * 2**30
+UPLOAD_BYTES = 8 * 2**30
+
+
+def check(value: float, limit: int, what: str) -> None:
+    """`what` has {} where the value goes, as in "it has {} objects"."""
+    if value > limit:
+        raise UserError(f"{what.replace('{}', f'{value:,}')}; the limit is {limit:,}.")

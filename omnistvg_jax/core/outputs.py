@@ -1,0 +1,75 @@
+"""The one way to write a file that a user asked for, so that nothing of theirs is destroyed."""
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import pathlib
+import tempfile
+from collections.abc import Iterable, Iterator
+
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+def check(outputs: Iterable[pathlib.Path], inputs: Iterable[pathlib.Path]) -> None:
+    """Refuses, before any work, outputs that are inputs. A folder stands for all that it holds."""
+    targets: dict[pathlib.Path, pathlib.Path] = {}
+    for path in outputs:
+        if path.resolve() in targets or (path.exists() and not path.is_file()):
+            raise UserError(f"{path} is another output, or not a file; choose another name.")
+        targets[path.resolve()] = path
+    for source in filter(storage.exists, inputs):
+        for target, path in targets.items():
+            if any(
+                place.exists() and place.samefile(source) for place in (target, *target.parents)
+            ):
+                raise UserError(f"{path} is an input; choose another name.")
+
+
+@contextlib.contextmanager
+def writing(path: storage.Path, *, remember: bool = True) -> Iterator[pathlib.Path]:
+    """Gives a local file to write, which takes the place of `path` once it is whole.
+
+    What was there is kept beside it, unless it is an unchanged earlier output. With
+    `remember=False`, this one will not count as such.
+    """
+    remote = storage.is_remote(path)
+    with contextlib.ExitStack() as stack:
+        if remote:
+            partial = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()), "output")
+        else:
+            path = pathlib.Path(path).resolve() if pathlib.Path(path).is_symlink() else path
+            partial = stack.enter_context(storage.replacing(pathlib.Path(path)))
+        yield partial
+        written = _content(partial)
+        note = storage.cache("outputs") / storage.digest(str(storage.absolute(path)))
+        if path.exists():
+            if not path.is_file():
+                raise UserError(f"{path} is not a file; choose another name.")
+            if _content(path) not in (written, note.read_bytes() if storage.exists(note) else b""):
+                keep(path)
+        if remote:
+            path.write_bytes(partial.read_bytes())
+    if remember:
+        with contextlib.suppress(OSError):  # The next write then keeps this file, which is safe.
+            storage.write_atomically(note, written)
+
+
+def write(path: storage.Path, content: bytes, *, remember: bool = True) -> None:
+    with writing(path, remember=remember) as partial:
+        partial.write_bytes(content)
+
+
+def keep(path: storage.Path) -> None:
+    """Moves a file or a folder to a name that no command reads, and says where."""
+    names = (path.parent / f"{path.name}.{number}.bak" for number in itertools.count(1))
+    storage.move(path, kept := next(name for name in names if not name.exists()))
+    _log.warning("The earlier %s is kept as %s.", path, kept)
+
+
+def _content(path: storage.Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]

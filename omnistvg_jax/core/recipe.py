@@ -1,0 +1,130 @@
+"""The config fields that are no model's own. docs/configuration.md explains them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from omnistvg_jax.core import typed
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.typed import BelowOne, Count, Record, Share, Weight, between
+
+FOLDERS = "source", "features", "prepared_dir"  # The fields of `Data` that hold paths.
+_LOCAL = typed.Rule(
+    lambda value: "://" not in value, "a folder on the machine that prepares the data"
+)
+_RATES = typed.Rule(
+    lambda rates: all(map(between(0).holds, rates.values())), "at least 0 for each part"
+)
+
+
+class Data(Record):
+    builder: str
+    source: Annotated[str, _LOCAL]
+    generated_videos: Annotated[int, between(0, 100_000)]
+    prepared_dir: str
+    val_fraction: BelowOne
+    max_skipped: Share
+    max_frames: Annotated[int, between(1, 4096)]
+    buckets: Annotated[int, between(1, 32)]
+    fill_buckets: bool
+
+
+class VideoData(Data):
+    fps: typed.Positive
+    max_frames: Annotated[int, between(2, 4096)]
+    canvas: Annotated[tuple[int, int], typed.sizes(2, 2)]
+    position_base: Literal[0, 1]
+
+
+class FeatureData(Data):
+    features: Annotated[str, _LOCAL]
+    resplit: Literal["", "len", "mom", "cd"]
+    video_features: tuple[str, ...]
+    video_widths: Annotated[tuple[int, ...], typed.sizes(1, 8, 65536)]
+    extractor: str
+    clip_seconds: Annotated[float, between(0.01, 3600)]
+    sentence_features: str
+    sentence_encoder: str
+    sentence_width: typed.Width
+
+    def __post_init__(self) -> None:
+        if len(self.video_features) != len(self.video_widths):
+            raise UserError("config.data.video_widths needs one number for each of video_features.")
+
+
+class Augment(Record):
+    temporal_crop: Share
+
+
+class Compute(Record):
+    dtype: Literal["auto", "float32", "bfloat16"]
+    fused_attention: bool
+    remat: bool
+    width: typed.Width
+    heads: Count
+    feedforward: Count
+    dropout: BelowOne
+
+
+class Parallel(Record):
+    mode: Literal["jit", "pmap"]
+    fsdp: Count
+
+    def __post_init__(self) -> None:
+        if self.mode == "pmap" and self.fsdp > 1:
+            raise UserError(
+                "config.parallel.fsdp needs parallel.mode=jit; pmap keeps whole copies."
+            )
+
+
+class Updates(Record):
+    name: Literal["adamw", "lamb"]
+    scaling: Literal["none", "linear", "sqrt"]
+    base_batch_size: Count
+    learning_rate: Weight
+    part_rates: Annotated[Mapping[str, float], _RATES] = dataclasses.field(default_factory=dict)
+    frozen: tuple[str, ...]
+    weight_decay: Weight
+    clip_norm: typed.Positive
+    linear_parts: tuple[str, ...]
+    warmup: BelowOne
+    drop_after: Share
+    ema_decay: BelowOne
+
+
+class Train(Record):
+    batch_size: Annotated[int, between(1, 65536)]
+    accumulate: Count
+    epochs: Annotated[int, between(1, 100_000)]
+    steps: Annotated[int, between(0, 10**9)]
+    log_every: Count
+    checkpoint_every: Count
+    eval_every: Count
+    best_by: str
+    max_skipped: Count
+
+    def __post_init__(self) -> None:
+        between(1, self.batch_size).apply("config.train.accumulate", self.accumulate)
+
+    def count_steps(self, videos: int) -> int:
+        return self.steps or -int(-self.epochs * videos // self.batch_size)
+
+
+class Inference(Record):
+    videos_per_device: Annotated[int, between(1, 4096)]
+    use_ema: bool
+    scoring: Literal["product", "sum", "confidence"]
+
+
+class Recipe(Record):
+    seed: Annotated[int, between(0, 2**31 - 1)]
+    init_from: str
+    matcher: Literal["host", "device"]
+    parallel: Parallel
+    data: Data
+    augment: Augment
+    model: Compute
+    loss: Callable[..., Any]  # Maps outputs, their batch, a matcher and a gather to the terms.
+    optimizer: Updates
+    train: Train
+    inference: Inference

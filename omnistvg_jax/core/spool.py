@@ -1,0 +1,34 @@
+"""A list of arrays in a temporary file, so that memory does not grow with a video's length."""
+
+import array
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Spool(Generic[T]):
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._file, self._offsets = tempfile.TemporaryFile(), array.array("q")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for item in items:
+            self.append(item)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getitem__(self, part: slice) -> list[T]:
+        return list(self.read(part))
+
+    def append(self, item: T) -> None:
+        self._offsets.append(self._file.seek(0, os.SEEK_END))
+        pickle.dump(item, self._file)
+
+    def read(self, part: slice = slice(None)) -> Iterator[T]:
+        for offset in self._offsets[part]:
+            self._file.seek(offset)
+            yield pickle.load(self._file)

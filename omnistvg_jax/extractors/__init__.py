@@ -1,1 +1,0 @@
-"""Pretrained encoders that make features of frames and sentences."""

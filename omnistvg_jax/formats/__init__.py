@@ -1,0 +1,1 @@
+"""The one result, and every file that is read or stored."""

@@ -1,0 +1,194 @@
+"""BOSTVG's JSON format, which holds both annotations and predictions (docs/data.md)."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import pathlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from omnistvg_jax.core import fields, limits, outputs, storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.fields import field, number, table, whole, within
+from omnistvg_jax.formats.grounding import Grounding, Tube
+
+FORMAT_VERSION = 1
+PREPARED = "_groundings.json"  # Any data set's readable records, kept with its prepared data.
+_OPTIONAL = ("used_labels", "video", "segment", "sentence_type")
+_SPAN = ("st_frame", "end_frame", "st_time", "ed_time")
+_FIELDS = (*_OPTIONAL, "moments", "caption", "img_num", "fps", *_SPAN)
+_TUBE_FIELDS = ("position_id", "category", "phrase", "score")
+
+
+@dataclasses.dataclass
+class Records:
+    """A file's records by their keys: those that can be read, and the faults of the others."""
+
+    groundings: dict[str, Grounding] = dataclasses.field(default_factory=dict)
+    faults: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def collecting(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.faults.setdefault(key, []).append(str(error))
+
+
+def read_records(
+    path: storage.Path, parse: Callable[[str, Any, Records], Grounding] | None = None
+) -> Records:
+    repeated: list[str] = []
+    content, records = storage.parse_json(storage.read_text(path), path, repeated), Records()
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold one JSON object that maps video names to records.")
+    for key in repeated:
+        if key not in content:
+            raise UserError(f"{path}: a record has the field {key!r} twice; keep one.")
+        records.faults[key] = ["The key is a duplicate: it appears more than once. Keep one."]
+    for key in list(content):
+        with records.collecting(key):
+            grounding = (parse or _parse_record)(key, content.pop(key), records)
+            if key not in records.faults:
+                records.groundings[key] = grounding
+    return records
+
+
+def read_groundings(path: storage.Path) -> dict[str, Grounding]:
+    """Reads a file of annotations or predictions, or refuses its first faulty record."""
+    records = read_records(path)
+    for key, faults in records.faults.items():
+        raise UserError(f"{path}, video {key!r}: {faults[0]}")
+    return records.groundings
+
+
+def write_groundings(path: storage.Path, groundings: Mapping[str, Grounding]) -> None:
+    outputs.write(path, to_json(groundings))
+
+
+def write_splits(folder: pathlib.Path, splits: Mapping[str, Mapping[str, Grounding]]) -> None:
+    """Writes a data set's `annos/`. No file appears before all are whole."""
+    with contextlib.ExitStack() as stack:
+        for split, groundings in splits.items():
+            writing = outputs.writing(folder / "annos" / f"{split}.json", remember=False)
+            stack.enter_context(writing).write_bytes(to_json(groundings))
+
+
+def refuse_labelled(folder: pathlib.Path) -> None:
+    if any(folder.glob("annos/[!.]*")):
+        raise UserError(f"{folder} already holds annotations; choose another folder.")
+
+
+def to_json(groundings: Mapping[str, Grounding]) -> bytes:
+    return join_records((key, to_record(grounding)) for key, grounding in groundings.items())
+
+
+def join_records(records: Iterable[tuple[str, dict[str, Any]]]) -> bytes:
+    lines = (f"{json.dumps(key)}: {json.dumps(record)}" for key, record in records)
+    return ("{" + ",\n".join(lines) + "}\n").encode()
+
+
+def to_record(grounding: Grounding) -> dict[str, Any]:
+    fps, seconds = grounding.fps, grounding.seconds
+    if fps and not seconds:
+        seconds = grounding.start / fps, grounding.end / fps
+    return {
+        "format_version": FORMAT_VERSION,
+        "width": grounding.width,
+        "height": grounding.height,
+        "img_num": grounding.num_frames,
+        "fps": fps,
+        "st_frame": grounding.start + 1,
+        "end_frame": grounding.end,
+        "st_time": seconds and round(seconds[0], 3),
+        "ed_time": seconds and round(seconds[1], 3),
+        "caption": grounding.caption,
+        **{name: getattr(grounding, name) for name in _OPTIONAL if getattr(grounding, name)},
+        **({"moments": grounding.moments.tolist()} if len(grounding.moments) else {}),
+        "bbox": [_tube_record(tube) for tube in grounding.tubes],
+    }
+
+
+def _tube_record(tube: Tube) -> dict[str, Any]:
+    extras = {"category": tube.category, "phrase": tube.phrase, "score": tube.score}
+    return {
+        "position_id": tube.position_id,
+        **{name: value for name, value in extras.items() if value is not None},
+        "temp": [tube.start, tube.end],
+        "bbox": tube.boxes_xyxy.astype(np.float64).round(2).tolist(),
+    }
+
+
+def parse_request(key: str, record: Any) -> Grounding:
+    """Reads what a record asks for: all of it that is not a label."""
+    mended: list[str] = []
+    caption = fields.text(field(record, "caption", str), "caption", mended)
+    video = field(record, "video", str) if record.get("video") else None
+    segment = _range(record, "segment") if record.get("segment") else None
+    if segment and segment[1] <= segment[0]:
+        raise UserError(f"'segment' {list(segment)} must end after it starts.")
+    if fields.leaves_folder(video or key):
+        mended.append("the video is read from outside the data set's folder of videos")
+    count = None if record.get("img_num") is None else whole(record["img_num"], "img_num")
+    mended += fields.unread(record, _FIELDS)
+    return Grounding(caption, num_frames=count, video=video, segment=segment, mended=tuple(mended))
+
+
+def _parse_record(key: str, record: Any, records: Records) -> Grounding:
+    request = parse_request(key, record)
+    caption, mended = request.caption, list(request.mended)
+    storage.check_version(record.get("format_version", 1), FORMAT_VERSION, "the record")
+    tubes, items = [], field(record, "bbox", list)
+    limits.check(len(caption), limits.SENTENCE_CHARACTERS, "The caption has {} characters")
+    limits.check(len(items), limits.OBJECTS, "There are too many objects, {}")
+    for index, item in enumerate(items):
+        with records.collecting(key), within(f"object {index}"):
+            tubes.append(_parse_tube(item))
+            mended += fields.unread(item, _TUBE_FIELDS)
+    fps, first = record.get("fps"), whole(field(record, "st_frame"), "st_frame")
+    if not first:
+        mended.append("'st_frame' 0 was read as 1, the first frame")
+    kind = field(record, "sentence_type", str) if record.get("sentence_type") else ""
+    return dataclasses.replace(
+        request,
+        width=whole(field(record, "width"), "width", minimum=1),
+        height=whole(field(record, "height"), "height", minimum=1),
+        fps=None if fps is None else number(fps, "fps"),
+        start=max(first - 1, 0),
+        end=whole(field(record, "end_frame"), "end_frame"),
+        tubes=tuple(tubes),
+        used_labels=record.get("used_labels") is True,
+        sentence_type=fields.text(kind, "sentence_type", mended) or None,
+        mended=tuple(dict.fromkeys(mended)),
+    )
+
+
+def _range(record: Any, name: str) -> tuple[int, int]:
+    if len(ends := field(record, name, list)) != 2:
+        raise UserError(f"{name!r} must be [first frame, last frame + 1], not {ends!r:.60}.")
+    return whole(ends[0], name), whole(ends[1], name)
+
+
+def _parse_tube(item: Any) -> Tube:
+    start, end = _range(item, "temp")
+    rows = field(item, "bbox", list)
+    if len(rows) != end - start:
+        raise UserError(
+            f"'temp' {[start, end]} covers {end - start} frames but has {len(rows)} boxes. Give "
+            "one box for each frame."
+        )
+    boxes = table(rows, 4, "every box must be four finite numbers: x1, y1, x2, y2.")
+    category, phrase = (
+        None if item.get(name) is None else str(item[name]) for name in ("category", "phrase")
+    )
+    return Tube(
+        position_id=whole(field(item, "position_id"), "position_id"),
+        start=start,
+        boxes_xyxy=boxes,
+        category=category,
+        phrase=phrase,
+        score=None if item.get("score") is None else number(item["score"], "score", -math.inf),
+    )

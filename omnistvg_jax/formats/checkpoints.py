@@ -1,0 +1,206 @@
+"""Orbax checkpoints. Each stands alone: it holds the frozen parameters too."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+from flax import traverse_util
+
+from omnistvg_jax.core import hosts, outputs, storage
+from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.core.errors import UserError
+
+FORMAT_VERSION = 1
+_KEPT = 2
+_log = logging.getLogger(__name__)
+
+
+class DamagedError(UserError):
+    """A checkpoint cannot be read, whatever the config."""
+
+
+class Checkpoints:
+    """A checkpoint has the items params, ema, moment1, moment2 and frozen, and the JSON `about`.
+
+    The latest one's `about` names the best, so the two can never disagree.
+    """
+
+    def __init__(self, folder: storage.Path) -> None:
+        self._folder = epath.Path(storage.absolute(folder))
+
+    def steps(self) -> list[int]:
+        """Returns the steps whose checkpoints are complete, in order."""
+        return sorted(ocp.utils.checkpoint_steps(self._folder))
+
+    def about(self, step: int) -> dict[str, Any]:
+        with self._reading(step):
+            about = dict(ocp.JsonCheckpointHandler().restore(self._path(step) / "about"))
+        storage.check_version(about.get("format_version"), FORMAT_VERSION, self._path(step))
+        return about
+
+    def choose(self, name: str) -> int:
+        """Reads "latest", a step, or "best", which without a validation split is the latest."""
+        if not (steps := self.steps()):
+            raise UserError(f"{self._folder} has no checkpoint yet; let training run for longer.")
+        if name in ("best", "latest"):
+            best = self.best(steps[-1])
+            return best["step"] if best and name == "best" else steps[-1]
+        if name not in map(str, steps):
+            choices = ", ".join(map(str, steps))
+            raise UserError(f"There is no checkpoint {name!r}. Choose best, latest, {choices}.")
+        return int(name)
+
+    def best(self, step: int) -> dict[str, Any] | None:
+        """Returns the best step and its score as of `step`, unless that checkpoint is gone."""
+        best = self.about(step).get("best")
+        return best if best and best["step"] in self.steps() else None
+
+    def restore(self, step: int, **expected: Params) -> dict[str, Params]:
+        """Reads the named items, with the shapes and the shardings of those given."""
+        self.about(step)
+        items = {}
+        for name, item in expected.items():
+            check_shapes(where := self._path(step) / name, self._stored(step, name), item)
+            # A handler, unlike a checkpointer, does not wait for a host that has met damage.
+            with self._reading(step), contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+                found = reader.restore(where, args=ocp.args.StandardRestore(_nested(item)))
+            items[name] = traverse_util.flatten_dict(found, sep="/")
+        return items
+
+    def restore_latest(self, **expected: Params) -> tuple[int, dict[str, Params]]:
+        """Reads the latest checkpoint that is whole on all hosts, and sets later ones aside."""
+        damaged: dict[int, str] = {}
+        for step in reversed(self.steps()):
+            fault = ""
+            with hosts.together():
+                try:
+                    items = self.restore(step, **expected)
+                except DamagedError as error:
+                    fault = str(error).splitlines()[0]
+            if not (fault := max(hosts.gather(fault))):
+                break
+            damaged[step] = fault
+        else:
+            faults = "".join(f"\n  {fault}" for fault in damaged.values())
+            raise UserError(f"No checkpoint is whole. Move them away to start again.{faults}")
+        with hosts.together():
+            for later, fault in damaged.items() if hosts.is_first() else ():
+                _log.warning("%s Continuing from step %d.", fault, step)
+                outputs.keep(self._path(later))
+        return step, items
+
+    def weights(self, step: int, expected: Params, *, ema: bool) -> Params:
+        """Reads every parameter, whether or not that run froze the same ones."""
+        name, was_frozen = "ema" if ema else "params", self._stored(step, "frozen")
+        items = self.restore(
+            step,
+            **{name: {path: x for path, x in expected.items() if path not in was_frozen}},
+            frozen={path: x for path, x in expected.items() if path in was_frozen},
+        )
+        return items[name] | items["frozen"]
+
+    def _stored(self, step: int, name: str) -> Params:
+        with self._reading(step):
+            metadata = ocp.StandardCheckpointHandler().metadata(self._path(step) / name)
+            stored = traverse_util.flatten_dict(metadata.tree, sep="/")
+            return {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in stored.items()}
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many kinds, this one among them.
+            cause = f"{error}\n".splitlines()[0].partition(" [")[0].rstrip(".")
+            raise DamagedError(
+                f"{self._path(step)} is damaged: {cause}.\nThe training command sets it aside and "
+                "continues from an earlier one, which --checkpoint=STEP reads."
+            ) from error
+
+    def _path(self, step: int) -> epath.Path:
+        return self._folder / str(step)
+
+
+class CheckpointWriter(Checkpoints):
+    """Saves in the background, and deletes an old checkpoint only once newer ones are whole.
+
+    Orbax's CheckpointManager is not used, as it also deletes them after a save that failed.
+    """
+
+    def __init__(self, folder: storage.Path) -> None:
+        super().__init__(folder)
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        with hosts.together():
+            if hosts.is_first():
+                self._folder.mkdir(parents=True, exist_ok=True)
+                self._prune()
+
+    def save(self, step: int, items: dict[str, Params], about: dict[str, Any]) -> None:
+        """Returns once the arrays are copied."""
+        self._finish()
+        arrays = {name: ocp.args.StandardSave(_nested(params)) for name, params in items.items()}
+        described = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **about})
+        with self._reporting():
+            self._writer.save(self._path(step), args=ocp.args.Composite(about=described, **arrays))
+
+    def check(self) -> None:
+        """Raises if the save in the background has failed."""
+        with self._reporting():
+            self._writer.check_for_errors()
+
+    def close(self) -> None:
+        try:
+            self._finish()
+        finally:
+            self._writer.close()
+
+    def _finish(self) -> None:
+        with self._reporting():
+            self._writer.wait_until_finished()
+        with hosts.together():
+            if hosts.is_first():
+                self._prune()
+
+    def _prune(self) -> None:
+        """Also removes what an interrupted save left."""
+        if not self._folder.exists():  # A bucket has no empty folders.
+            return
+        steps = self.steps()
+        kept = {*steps[-_KEPT:], self.choose("best")} if steps else set()
+        for entry in self._folder.iterdir():
+            name = entry.name.partition(ocp.utils.TMP_DIR_SUFFIX)[0]
+            if name.isdigit() and entry.name not in map(str, kept):
+                entry.rmtree()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            raise UserError(
+                f"Cannot save a checkpoint in {self._folder}: {str(error).partition(' [')[0]}\n"
+                "The earlier checkpoints are whole, and the same command continues from them."
+            ) from error
+
+
+def _nested(params: Params) -> Any:
+    return traverse_util.unflatten_dict(params, sep="/")
+
+
+def check_shapes(item: storage.Path, stored: Params, expected: Params) -> None:
+    """Orbax would find a misfit only while reading, and leave its other reads to fail loudly."""
+    found, wanted = (
+        {path: tuple(value.shape) for path, value in params.items()}
+        for params in (stored, expected)
+    )
+    for path in sorted(found.keys() | wanted.keys()):
+        if found.get(path) != wanted.get(path):
+            raise UserError(
+                f"{item} does not fit the config: {path} is {found.get(path, 'absent')} there, "
+                f"and {wanted.get(path, 'absent')} in the config."
+            )

@@ -1,0 +1,62 @@
+"""The one shape of an answer or a label. Formats, scores, drawings and text are made from it."""
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Tube:
+    """One object, with a box in each frame of `[start, end)`, counted from 0."""
+
+    position_id: int
+    start: int
+    boxes_xyxy: np.ndarray  # [frames, 4] pixels
+    category: str | None = None
+    phrase: str | None = None
+    score: float | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.boxes_xyxy)
+
+
+@dataclasses.dataclass(frozen=True)
+class Grounding:
+    """A sentence, the frames `[start, end)` of its event, and the objects that it names.
+
+    One that was made from features has ranked `moments`, but no picture and no frames.
+    """
+
+    caption: str = ""
+    width: int = 0
+    height: int = 0
+    fps: float | None = None
+    num_frames: int | None = None
+    start: int = 0
+    end: int = 0
+    tubes: tuple[Tube, ...] = ()
+    used_labels: bool = False
+    seconds: tuple[float, float] | None = None  # The span, where the frame rate may vary.
+    # [N, 3] start, end and score, best first, and [clips] how much each is to the point.
+    moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
+    saliency: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+    notes: tuple[str, ...] = ()  # What the user should be told, such as what was not found.
+    video: str | None = None  # The file's name, if it is not the key.
+    segment: tuple[int, int] | None = None  # The file's frames `[first, end)` that are the video.
+    sentence_type: str | None = None  # Each type also gets scores of its own.
+    mended: tuple[str, ...] = ()  # The kinds of fault that its reader put right or passed over.
+
+    @property
+    def file_frames(self) -> int | None:
+        """What the record says is the number of frames in its whole file."""
+        return None if self.segment else self.num_frames
+
+    def moved(self, *, frames: int = 0, words: int = 0) -> "Grounding":
+        """Counts the frames or the words from elsewhere. The tubes come in their words' order."""
+        tubes = tuple(
+            dataclasses.replace(t, position_id=t.position_id + words, start=t.start + frames)
+            for t in sorted(self.tubes, key=lambda tube: tube.position_id)
+        )
+        start, end = self.start + frames, self.end + frames
+        return dataclasses.replace(self, start=start, end=end, tubes=tubes)

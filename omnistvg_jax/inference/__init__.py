@@ -1,0 +1,1 @@
+"""The one way from a video and a sentence to an answer."""

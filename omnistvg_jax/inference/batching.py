@@ -1,0 +1,58 @@
+"""Runs a model's network on this host's devices, on examples of any shapes."""
+
+import collections
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+
+from omnistvg_jax.core.arrays import Params, stack
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.models.base import Model
+
+Tagged = tuple[Any, Any]
+
+
+class Batcher:
+    def __init__(self, model: Model, videos_per_device: int, devices: Devices) -> None:
+        """`devices` are those that hold the parameters, on all hosts."""
+        self._local = Devices(devices.mesh.local_devices)
+        self._rows = videos_per_device * self._local.count
+        self._whole = devices.mesh.shape["fsdp"] == 1
+        self._replicate = jax.jit(lambda params: params, out_shardings=devices.replicated)
+        shardings = self._local.replicated, self._local.by_video
+        self.infer = jax.jit(model.infer, in_shardings=shardings, out_shardings=shardings[1])
+
+    def localize(self, params: Params) -> Params:
+        """Returns whole copies on this host's devices."""
+        return self._local.adopt(params if self._whole else self._replicate(params))
+
+    def put(self, inputs: Any) -> Any:
+        return jax.device_put(inputs, self._local.by_video)
+
+    def __call__(self, params: Params, examples: Iterable[Tagged]) -> Iterator[Tagged]:
+        """Maps (tag, one example's inputs) to (tag, outputs). Each shape keeps its order."""
+        running: collections.deque[Tagged] = collections.deque()
+        for group in self._groups(examples):
+            tags, inputs = zip(*group, strict=True)
+            running.append((tags, self.infer(params, self.put(stack(inputs, self._rows)))))
+            if len(running) > 1:  # The host decodes one batch while the devices run the next.
+                yield from _unstack(*running.popleft())
+        for tags, outputs in running:
+            yield from _unstack(tags, outputs)
+
+    def _groups(self, examples: Iterable[Tagged]) -> Iterator[list[Tagged]]:
+        waiting = collections.defaultdict(list)
+        for tag, inputs in examples:
+            shapes = tuple(leaf.shape for leaf in jax.tree.leaves(inputs))
+            waiting[shapes].append((tag, inputs))
+            if len(waiting[shapes]) == self._rows:
+                yield waiting.pop(shapes)
+        yield from waiting.values()
+
+
+def _unstack(tags: Iterable[Any], outputs: Any) -> Iterator[Tagged]:
+    outputs = jax.device_get(outputs)
+    for row, tag in enumerate(tags):
+        yield tag, jax.tree.map(operator.itemgetter(row), outputs)

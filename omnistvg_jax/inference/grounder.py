@@ -1,0 +1,86 @@
+"""The Python interface."""
+
+import os
+import pathlib
+from collections.abc import Mapping
+
+import jax
+from etils import epy
+
+from omnistvg_jax.core import limits
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.typed import one_of
+from omnistvg_jax.inference.batching import Batcher
+from omnistvg_jax.inference.result import Result, describe
+from omnistvg_jax.inference.runner import Runner
+from omnistvg_jax.models.zero_shot import ZeroShot
+from omnistvg_jax.pretrained import detector as detectors
+
+with epy.lazy_imports():  # Orbax is slow to import, and the zero-shot engine does without.
+    from omnistvg_jax import tasks
+    from omnistvg_jax.formats import workdir as workdirs
+
+
+class Grounder:
+    """Finds when a sentence's event happens in a video, and where its objects are."""
+
+    def __init__(self, runner: Runner) -> None:
+        """Private: use `Grounder.load`."""
+        self._runner = runner
+
+    @classmethod
+    def load(
+        cls,
+        source: str | os.PathLike[str] | None = None,
+        *,
+        fps: float = 2.0,
+        detector: str = detectors.DEFAULT,
+        overrides: Mapping[str, object] | None = None,
+        long_videos: str = "windows",
+    ) -> "Grounder":
+        """Loads a trained model or, with no source, the zero-shot engine.
+
+        Args:
+            source: a run's workdir, a folder from `omnistvg export`, or a Hugging Face name.
+            fps: the frames that the zero-shot engine looks at each second.
+            detector: the zero-shot engine's OWL-ViT, as a Hugging Face name or a folder.
+            overrides: config fields of a trained model, such as `inference.keep_threshold`.
+            long_videos: a trained model sees them in "windows" or, with "thin", as `eval` does.
+        """
+        fields = {name: str(value) for name, value in (overrides or {}).items()}
+        name = None if source is None else os.fspath(source)
+        return cls(load_runner(name, fps, detector, fields, long_videos))
+
+    def ground(
+        self, video: str | os.PathLike[str], sentence: str, *, image_fps: float = 25.0
+    ) -> Result:
+        """Further sentences about the same video reuse its features. Bad input is a `ValueError`.
+
+        Args:
+            video: a video, a GIF or a folder of images.
+            sentence: its objects may be marked, as in "[a woman] plays with [two dogs]".
+            image_fps: the frame rate of a folder of images.
+        """
+        path = pathlib.Path(video).expanduser()
+        found = self._runner.on_video(path, sentence, image_fps=image_fps)
+        return describe(*found, sentence, self._runner.engine.NAME)
+
+
+def load_runner(
+    source: str | None, fps: float, detector: str, overrides: Mapping[str, str], long_videos: str
+) -> Runner:
+    one_of("windows", "thin").apply("long_videos", long_videos)
+    if source is None:
+        if overrides:
+            raise UserError("Config fields are for a trained model; name one with --workdir.")
+        if long_videos == "thin":
+            raise UserError("Thinning is for a trained model; the zero-shot engine takes an fps.")
+        if not 0 < fps <= limits.FPS:
+            raise UserError(f"fps must be above 0 and at most {limits.FPS}, not {fps}.")
+        return Runner(ZeroShot(detector, fps))
+    workdir, device = workdirs.Workdir.open(source), Devices(jax.local_devices()[:1])
+    model = tasks.for_config(workdir.read_config(overrides), workdir.read_assets()).model
+    _, params = workdir.read_weights("best", device.abstract(model.shapes), model.config)
+    model.check_raw_video()
+    return Runner(model, long_videos, Batcher(model, 1, device), params)

@@ -1,0 +1,105 @@
+"""What grounding returns, and the files that it can be saved as."""
+
+import base64
+import dataclasses
+import html
+import io
+import os
+import pathlib
+
+import numpy as np
+
+from omnistvg_jax.core import outputs
+from omnistvg_jax.formats import annotations, mot
+from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.language import phrases
+from omnistvg_jax.media import render
+from omnistvg_jax.media.images import files_of
+from omnistvg_jax.media.video import Video
+
+_LONGEST_SHOWN = 60.0  # Seconds of video that a notebook is given.
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """Frames count from 0, and the end is excluded."""
+
+    start_seconds: float
+    end_seconds: float
+    start_frame: int
+    end_frame: int
+
+    def __str__(self) -> str:
+        return f"{self.start_seconds:.2f} to {self.end_seconds:.2f} s"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrackedObject:
+    phrase: str
+    position: int  # Of the word that names it, counted from 0.
+    score: float
+    span: Span
+    boxes: np.ndarray = dataclasses.field(repr=False)  # x1, y1, x2, y2 pixels for each frame.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Result:
+    sentence: str
+    width: int  # As a player shows the video.
+    height: int
+    span: Span | None  # None if nothing was found.
+    objects: tuple[TrackedObject, ...]
+    moments: tuple[tuple[float, float, float], ...]  # RGTR's start, end and score, best first.
+    notes: tuple[str, ...]
+    _video: Video = dataclasses.field(repr=False)
+    _grounding: Grounding = dataclasses.field(repr=False)
+    _named: tuple[int, ...] = dataclasses.field(repr=False)  # The positions of the phrases.
+
+    def __str__(self) -> str:
+        lines = [f"Span: {self.span}" if self.span else "Nothing was found, so there are no tubes."]
+        lines += [f"  {o.phrase}: {o.span}, score {o.score:.2f}" for o in self.objects]
+        lines += [f"  {a:.2f} to {b:.2f} s, score {score:.2f}" for a, b, score in self.moments[:5]]
+        return "\n".join([*lines, *self.notes])
+
+    def save_json(self, path: str | os.PathLike[str]) -> None:
+        """Writes a prediction in BOSTVG's format, keyed by the video's file name."""
+        annotations.write_groundings(self._target(path), {self._video.path.name: self._grounding})
+
+    def save_mot(self, path: str | os.PathLike[str]) -> None:
+        """Writes MOTChallenge text or, for a name that ends in .zip, CVAT's archive of it."""
+        mot.write(self._target(path), self._grounding, self._named)
+
+    def save_video(self, path: str | os.PathLike[str]) -> None:
+        """Writes an mp4 with the boxes, the sentence and a timeline, and without sound."""
+        with outputs.writing(self._target(path)) as partial, partial.open("wb") as file:
+            render.write(file, self._video, self._grounding, range(self._video.num_frames))
+
+    def _target(self, path: str | os.PathLike[str]) -> pathlib.Path:
+        outputs.check([target := pathlib.Path(path).expanduser()], files_of(self._video.path))
+        return target
+
+    def _repr_html_(self) -> str:
+        video, clip = self._video, io.BytesIO()
+        start = self.span.start_seconds - 2 if self.span else 0
+        start = max(min(start, video.duration - _LONGEST_SHOWN), 0)
+        first, last = video.frame_at(start + np.array([0, _LONGEST_SHOWN]))
+        render.write(clip, video, self._grounding, range(first, last + 1))
+        source = f"data:video/mp4;base64,{base64.b64encode(clip.getvalue()).decode()}"
+        player = f'<video src="{source}" controls loop muted style="max-width: 100%"></video>'
+        return f"{player}<pre>{html.escape(str(self))}</pre>"
+
+
+def describe(video: Video, found: Grounding, sentence: str, engine: str) -> Result:
+    def span(start: int, end: int) -> Span:
+        return Span(float(video.times[start]), float(video.times[end]), int(start), int(end))
+
+    def tracked(tube: Tube) -> TrackedObject:
+        named = tube.phrase or "", tube.position_id, tube.score or 0
+        return TrackedObject(*named, span(tube.start, tube.end), tube.boxes_xyxy)
+
+    objects = tuple(map(tracked, found.tubes))
+    whole = span(found.start, found.end) if found.end > found.start else None
+    moments, notes = tuple(map(tuple, found.moments.tolist())), (engine, *found.notes)
+    named = tuple(phrase.position for phrase in phrases.find_phrases(sentence))
+    size = found.width, found.height
+    return Result(found.caption, *size, whole, objects, moments, notes, video, found, named)

@@ -1,0 +1,104 @@
+"""Takes questions to groundings, for evaluation, validation, `ground` and the app alike."""
+
+import collections
+import dataclasses
+import pathlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from omnistvg_jax.core import limits
+from omnistvg_jax.core.arrays import Params, checksum
+from omnistvg_jax.core.fields import within
+from omnistvg_jax.core.spool import Spool
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.inference.batching import Tagged
+from omnistvg_jax.language import phrases
+from omnistvg_jax.media.sampling import Sampled
+from omnistvg_jax.media.video import Video, stamp
+from omnistvg_jax.models.base import Engine, Model, Question
+from omnistvg_jax.ops import buckets
+from omnistvg_jax.pipelines.splits import Split
+
+Forward = Callable[[Params, Iterable[Tagged]], Iterator[Tagged]]  # A `Batcher`.
+
+
+@dataclasses.dataclass
+class Runner:
+    """A video too long for a model is thinned, or seen in "windows" that overlap by half."""
+
+    engine: Engine
+    long_videos: str = "windows"
+    forward: Forward | None = None  # For a `Model`, with its `params`.
+    params: Params = dataclasses.field(default_factory=dict)
+    _watched: tuple[object, Sampled] | None = None
+
+    def identity(self) -> object:
+        return [self.engine.identity(), checksum(self.params), self.long_videos]
+
+    def __call__(
+        self, questions: Iterable[tuple[str, Question]], split: Split | None = None
+    ) -> Iterator[tuple[str, Grounding]]:
+        """Yields in any order. The `split` that they come from lets them share a few shapes."""
+        if self.forward is None or not isinstance(model := self.engine, Model):
+            yield from ((key, self.engine.decode(question, ())) for key, question in questions)
+            return
+        seen: dict[str, Spool[Any]] = collections.defaultdict(Spool)
+        examples = self._examples(model, questions, split)
+        for (key, question, part, count), outputs in self.forward(self.params, examples):
+            seen[key].append((part, outputs))
+            if len(seen[key]) == count:
+                yield key, model.decode(question, seen.pop(key).read())
+
+    def _examples(
+        self, model: Model, questions: Iterable[tuple[str, Question]], split: Split | None
+    ) -> Iterator[Tagged]:
+        def passes(length: int) -> tuple[list[slice], int]:
+            """Also returns the length of the first, to which they are all padded."""
+            size, parts = model.window, model.passes(length)
+            if self.long_videos == "windows" and length > size:
+                starts = *range(0, length - size, -(-size // 2)), length - size
+                parts = [slice(start, start + size) for start in starts]
+            return parts, len(range(length)[parts[0]])
+
+        sizes, tokens = [], 0
+        if split:
+            lengths = [passes(summary.length)[1] for summary in split.summaries]
+            sizes, tokens = buckets.choose(lengths, model.config.data.buckets), model.accept(split)
+        for key, question in questions:
+            parts, length = passes(len(question))
+            frames = buckets.fit(length, sizes) if sizes else buckets.rounded(length)
+            for part in parts:
+                inputs = model.inputs(question, part, frames, buckets.rounded(tokens))
+                yield (key, question, part, len(parts)), inputs
+
+    def on_video(
+        self, path: pathlib.Path, sentence: str, **reading: Any
+    ) -> tuple[Video, Grounding]:
+        """Takes `Video.open`'s options. A further sentence reuses what was watched."""
+        engine, most = self.engine, limits.FRAMES
+        with within(str(path)):
+            phrases.check_sentence(sentence)
+            engine.check(sentence)
+        if isinstance(engine, Model) and self.long_videos == "thin":
+            most = engine.config.data.max_frames
+        source = path.absolute(), stamp(path), reading
+        if self._watched is None or self._watched[0] != source:
+            self._watched = None  # Its disk is given back first.
+            self._watched = source, engine.watch(Video.open(path.absolute(), **reading), most)
+        [(_, found)] = self([("", engine.ask(watched := self._watched[1], sentence))])
+        return watched.video, _placed(found, watched.video)
+
+
+def _placed(found: Grounding, video: Video) -> Grounding:
+    """Adds what only the file can tell: its picture, and the frames and times of the span."""
+    start, end = found.start, found.end
+    if len(found.moments):
+        start, last = video.frame_at(found.moments[0, :2] - [0, 1e-3]).tolist()
+        end = max(start, last) + 1
+    seconds = float(video.times[start]), float(video.times[end])
+    found = dataclasses.replace(
+        found, start=int(start), end=int(end), seconds=seconds, fps=video.fps
+    )
+    return dataclasses.replace(
+        found, width=video.width, height=video.height, num_frames=video.num_frames
+    )

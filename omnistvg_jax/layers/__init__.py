@@ -1,1 +1,0 @@
-"""Transformer parts that all models share."""

@@ -1,0 +1,179 @@
+"""What the runner and the trainer know of a model. Only `loss` and `infer` are traced."""
+
+import abc
+import dataclasses
+import functools
+import pathlib
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax import traverse_util
+from jax.interpreters import partial_eval
+
+from omnistvg_jax.core.arrays import Batch, Gather, Params, stack
+from omnistvg_jax.core.recipe import Recipe
+from omnistvg_jax.core.typed import Record
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.media.sampling import Sampled
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.ops.matching import Matcher
+from omnistvg_jax.pipelines.checks.findings import Problem
+from omnistvg_jax.pipelines.splits import Split
+
+Question = Any  # A task's own kind, from `pipelines/records.py`. Its length is that of its video.
+Passes = Iterable[tuple[slice, Any]]  # The samples that each pass saw, and `infer`'s outputs.
+Rng = np.random.Generator
+
+
+class Engine(abc.ABC):
+    """Whatever grounds a sentence in a raw video, trained or not."""
+
+    NAME: ClassVar[str]
+
+    @abc.abstractmethod
+    def identity(self) -> object:
+        """Returns JSON that differs between engines whose answers may, trained weights apart."""
+
+    @abc.abstractmethod
+    def check(self, sentence: str) -> None:
+        """Refuses a sentence before any frame is read."""
+
+    @abc.abstractmethod
+    def watch(self, video: Video, most: int) -> Sampled:
+        """Does all the work that does not depend on the sentence, on at most `most` samples."""
+
+    @abc.abstractmethod
+    def ask(self, watched: Sampled, sentence: str) -> Question: ...
+
+    @abc.abstractmethod
+    def decode(self, question: Question, passes: Passes) -> Grounding:
+        """Its words count from 0."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model(Engine):
+    """An engine that can be trained. A subclass gives its two fields types of its own."""
+
+    CONSTANTS: ClassVar[tuple[str, ...]]  # Patterns of parameters that no config can train.
+    config: Recipe
+    assets: Record  # What it fits to its training split, such as a vocabulary.
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], assets: Mapping[str, Any]) -> Self:
+        """Refuses a config that cannot work. With no assets, it takes only random inputs."""
+        kinds = typing.get_type_hints(cls)
+        return cls(kinds["config"].read(config), kinds["assets"].read(assets, "assets"))
+
+    def changed(self, **fields: Any) -> Self:
+        """Returns the same model with other values in `config.model`."""
+        model = dataclasses.replace(self.config.model, **fields)
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, model=model))
+
+    def stored_assets(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self.assets).items() if value}
+
+    def identity(self) -> object:
+        return [type(self).__name__, dataclasses.asdict(self.config), self.stored_assets()]
+
+    @property
+    @abc.abstractmethod
+    def network(self) -> nn.Module: ...
+
+    @property
+    def shapes(self) -> Params:
+        return traverse_util.flatten_dict(_trace(self)[1]["params"], sep="/")
+
+    def init(self, seed: int) -> Params:
+        """Draws the parameters without running the network.
+
+        Flax's `lazy_init` would run, and compile one by one, all operations that need no input.
+        `jit` would compile a generator for each parameter, where this compiles one for each shape.
+        """
+        traced, shapes = _trace(self)
+        draws, _ = partial_eval.dce_jaxpr(traced.jaxpr, True, instantiate=True)
+        arguments = jax.tree.leaves(self.init_arguments(seed))
+        values = jax.core.eval_jaxpr(draws, traced.consts, *arguments)
+        variables = jax.tree.unflatten(jax.tree.structure(shapes), map(jax.numpy.asarray, values))
+        return traverse_util.flatten_dict(variables["params"], sep="/")
+
+    def init_arguments(self, seed: int) -> tuple[jax.Array, Any]:
+        """XLA's own generator compiles and runs faster than JAX's default, Threefry."""
+        return jax.random.key(seed, impl="rbg"), self.random_inputs(np.random.default_rng(0), 1, 1)
+
+    def apply(self, params: Params, inputs: Any, key: jax.Array | None = None) -> Any:
+        """With a dropout key, the network runs as in training."""
+        variables = {"params": traverse_util.unflatten_dict(params, sep="/")}
+        rngs = None if key is None else {"dropout": key}
+        return self.network.apply(variables, inputs, train=key is not None, rngs=rngs)
+
+    def locate_weights(self) -> dict[str, pathlib.Path]:
+        """Finds or downloads the pretrained files, or says where to get them."""
+        return {}
+
+    @abc.abstractmethod
+    def pretrained(self) -> Params:
+        """Returns those of the parameters that do not start at random."""
+
+    @abc.abstractmethod
+    def fit(self, train: Split, read: Callable[[Any], Question], *, inherit: bool) -> Self:
+        """Returns the model with its assets. One that starts from a run has to `inherit` them."""
+
+    def problems(self, truth: Grounding) -> Iterable[Problem]:
+        """Lists, for `omnistvg check`, what this model cannot take of a sound record."""
+        return ()
+
+    def check_raw_video(self) -> None:
+        """Refuses to go on if it can read only prepared data."""
+
+    @abc.abstractmethod
+    def accept(self, split: Split) -> int:
+        """Refuses a split that it cannot take, or returns its longest sentence's tokens."""
+
+    @property
+    def window(self) -> int:
+        """The samples in each window of a long video."""
+        return self.config.data.max_frames
+
+    def passes(self, length: int) -> list[slice]:
+        """Returns the samples of each pass over a video that is not seen in windows."""
+        return [slice(0, length)]
+
+    @abc.abstractmethod
+    def inputs(self, question: Question, part: slice, frames: int, tokens: int) -> Any:
+        """Returns one example's inputs, padded to `frames` and to at least `tokens`."""
+
+    @abc.abstractmethod
+    def example(self, question: Question, labels: Any, rng: Rng, frames: int, tokens: int) -> Batch:
+        """Returns the same with its targets, augmented."""
+
+    @abc.abstractmethod
+    def noise(self, rng: Rng, frames: int) -> Batch:
+        """Returns a random example."""
+
+    def random_batch(self, rng: Rng, videos: int, frames: int) -> Batch:
+        batch = stack([self.noise(rng, frames) for _ in range(videos)], videos)
+        return batch.replace(place=np.arange(videos, dtype=np.int32))
+
+    def random_inputs(self, rng: Rng, videos: int, frames: int) -> Any:
+        return self.random_batch(rng, videos, frames).inputs
+
+    def loss(
+        self, params: Params, batch: Batch, key: jax.Array, matcher: Matcher, gather: Gather
+    ) -> dict[str, jax.Array]:
+        """Returns the weighted terms of each video's loss, [B] each."""
+        outputs = self.apply(params, batch.inputs, key)
+        with jax.named_scope("loss"):
+            return self.config.loss(outputs, batch, matcher, gather)
+
+    @abc.abstractmethod
+    def infer(self, params: Params, inputs: Any) -> Any:
+        """Returns the outputs that `decode` reads."""
+
+
+@functools.lru_cache(1)
+def _trace(model: Model) -> tuple[Any, Any]:
+    return jax.make_jaxpr(model.network.init, return_shape=True)(*model.init_arguments(0))

@@ -1,0 +1,58 @@
+"""OmniTube's config and assets. docs/configuration.md explains the fields."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
+
+from omnistvg_jax.core import recipe
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.typed import Record, Rule, Share, Weight, between
+from omnistvg_jax.networks.losses.tubes import TubeLoss
+from omnistvg_jax.networks.omnitube.config import Network
+from omnistvg_jax.networks.regions import Anchors
+
+
+class Weights(Record):
+    pretrained: bool
+    mdetr: str
+    mdetr_decoder: bool
+    appearance: str
+    motion: str
+    text: str
+
+
+class Augment(recipe.Augment):
+    flip: Share
+    min_crop: Annotated[float, Rule(lambda share: 0 < share <= 1, "above 0 and at most 1")]
+
+
+class Inference(recipe.Inference):
+    keep_threshold: Share
+    max_tubes: Annotated[int, between(0)]
+    inside_weight: Weight
+
+
+class Config(recipe.Recipe):
+    defaults_version: Literal[1, 2]
+    data: recipe.VideoData
+    augment: Augment
+    model: Network
+    weights: Weights
+    loss: TubeLoss
+    inference: Inference
+
+    def __post_init__(self) -> None:
+        model = self.model
+        stride = 2 << len(model.appearance.depths)
+        cells = math.prod(-(-side // stride) for side in self.data.canvas)
+        if model.anchors == "text" and cells < model.num_queries:
+            raise UserError(
+                f"A canvas of {self.data.canvas} has {cells} cells, too few for the text anchors "
+                f"of {model.num_queries} queries. Raise data.canvas or lower model.num_queries."
+            )
+
+
+class Assets(Record):
+    tokenizer: str = ""  # Its JSON.
+    categories: Mapping[str, Sequence[str]] | None = None  # The words that stand for each.
+    anchors: Anchors = ()

@@ -1,0 +1,88 @@
+"""From the model's outputs to a span and tubes (paper, section 4.3). No label is used here."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from omnistvg_jax.core.arrays import Array
+from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.language.words import bare_words
+from omnistvg_jax.models.omnitube.classes import Classes
+from omnistvg_jax.models.omnitube.config import Inference
+from omnistvg_jax.networks.attention import MASKED_LOGIT
+from omnistvg_jax.networks.losses.spans import inside_span
+from omnistvg_jax.ops import linking
+from omnistvg_jax.pipelines.records import Clip
+
+
+class FrameOutputs(struct.PyTreeNode):
+    """The last decoder layer's outputs for one video."""
+
+    boxes_cxcywh: Array  # [T, Q, 4]
+    class_logits: Array  # [T, Q, C + 1]
+    probabilities: Array  # [T, Q, C + 1]
+    boundary_logits: Array  # [T, 2]
+    inside_logits: Array  # [T]
+
+    def first(self, count: int) -> "FrameOutputs":
+        return jax.tree.map(lambda x: x[:count], self)
+
+
+def boundaries_of_best(
+    spans: jax.Array, scores: jax.Array, frame_scores: jax.Array, frame_mask: jax.Array
+) -> jax.Array:
+    """Returns boundary logits [B, T, 2] that allow only the best of the spans [B, Q, 2].
+
+    A span is worth the logarithm of its score [B, Q], plus its frames' scores [B, T].
+    """
+    length, frames = frame_mask.sum(1)[:, None, None], jnp.arange(frame_mask.shape[1])
+    ends = (jnp.round(spans * length) - jnp.arange(2)).clip(0, length - 1)
+    ends = jax.lax.cummax(ends, axis=2)
+    held = jax.vmap(inside_span, in_axes=(1, None), out_axes=1)(ends, frame_mask)
+    worth = jnp.log(scores) + jnp.where(held, frame_scores[:, None], 0).sum(-1)
+    best = jnp.take_along_axis(ends, worth.argmax(-1)[:, None, None], axis=1)
+    return jnp.where(frames[:, None] == best, 0, MASKED_LOGIT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    classes: Classes
+    inference: Inference
+
+    def __call__(self, outputs: FrameOutputs, clip: Clip, offset: int = 0) -> Grounding:
+        """`offset` is the clip's sample at which the outputs begin."""
+        (first, last), threshold, tubes = self.span(outputs), self.inference.keep_threshold, []
+        frames = np.arange(first, last + 1)
+        for queries in linking.link(outputs.boxes_cxcywh[frames], outputs.probabilities[frames]).T:
+            probabilities = outputs.probabilities[frames, queries]
+            absent, index = probabilities[:, -1], int(probabilities[:, :-1].mean(0).argmax())
+            word = self.classes.word(index, clip.caption)
+            if absent.mean() < threshold and word is not None:
+                # An object may enter after the event starts, or leave before it ends.
+                seen = np.flatnonzero(absent < threshold)
+                kept = slice(seen[0], seen[-1] + 1)
+                cxcywh, samples = (
+                    outputs.boxes_cxcywh[frames[kept], queries[kept]],
+                    offset + frames[kept],
+                )
+                start, end = linking.covered_frames(clip.frame_ids, samples, clip.num_frames)
+                xyxy = linking.pixel_boxes(clip.size, clip.frame_ids[samples], cxcywh, start, end)
+                names = self.classes.category(index), bare_words(clip.caption)[word]
+                tubes.append(Tube(word, start, xyxy, *names, round(1 - float(absent.mean()), 4)))
+        if most := self.inference.max_tubes:
+            tubes = sorted(tubes, key=lambda tube: -(tube.score or 0))[:most]
+        start, end = linking.covered_frames(clip.frame_ids, offset + frames, clip.num_frames)
+        return grounding(clip, start, end, tubes)
+
+    def span(self, outputs: FrameOutputs) -> tuple[int, int]:
+        inside = self.inference.inside_weight * outputs.inside_logits
+        return linking.best_span(outputs.boundary_logits, inside)
+
+
+def grounding(clip: Clip, start: int, end: int, tubes: list[Tube]) -> Grounding:
+    about = clip.caption, *clip.size, clip.fps, clip.num_frames
+    notes = () if tubes else ("No object was found.",)
+    return Grounding(*about, start, end, tuple(tubes), notes=notes).moved()

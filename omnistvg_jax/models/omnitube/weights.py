@@ -1,0 +1,53 @@
+"""The pretrained files that OmniTube starts from."""
+
+import logging
+import pathlib
+
+from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import weight_files as files
+from omnistvg_jax.models.omnitube.config import Config
+from omnistvg_jax.pretrained import convert, layouts
+
+_log = logging.getLogger(__name__)
+_WHERE = {
+    "mdetr": "https://zenodo.org/record/4721981/files/pretrained_resnet101_checkpoint.pth",
+    "motion": "https://github.com/SwinTransformer/storage/releases/download/v1.0.4/"
+    "swin_tiny_patch244_window877_kinetics400_1k.pth",
+    "appearance": "https://huggingface.co/facebook/detr-resnet-50",
+    "text": "https://huggingface.co/FacebookAI/roberta-base",
+}
+
+
+def locate(config: Config) -> dict[str, pathlib.Path]:
+    """Returns the files in the order of loading: a backbone's own file replaces MDETR's part."""
+    found, faults = {}, []
+    for part, address in _WHERE.items():
+        source = getattr(config.weights, part)
+        if config.weights.pretrained and source and (part != "motion" or config.model.use_motion):
+            try:
+                found[part] = files.locate(source)
+            except UserError as error:
+                faults.append(
+                    f"{error} Get it from {address} and pass --config.weights.{part}=PATH."
+                )
+    if faults:
+        advice = "To start from random weights instead, pass --config.weights.pretrained=false."
+        raise UserError("\n".join([*faults, advice]))
+    return found
+
+
+def load(config: Config, expected: Params) -> Params:
+    layout = {
+        "mdetr": layouts.MDETR_WITH_DECODER if config.weights.mdetr_decoder else layouts.MDETR,
+        "motion": layouts.VIDEO_SWIN,
+        "appearance": layouts.RESNET,
+        "text": layouts.ROBERTA,
+    }
+    params: Params = {}
+    for part, path in locate(config).items():
+        source = getattr(config.weights, part)
+        converted = convert.convert(files.read(path), layout[part], expected, source)
+        _log.info("%s: %s", source, converted)
+        params |= converted.params
+    return params

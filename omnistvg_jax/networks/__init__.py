@@ -1,0 +1,1 @@
+"""Flax modules with no hidden state, and their losses."""

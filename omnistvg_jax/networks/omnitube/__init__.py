@@ -1,0 +1,1 @@
+"""OmniTube (Yao et al., OmniSTVG, section 4)."""

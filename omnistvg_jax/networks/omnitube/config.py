@@ -1,0 +1,70 @@
+"""The fields of `config.model`, which docs/configuration.md explains."""
+
+import math
+from typing import Annotated, Literal
+
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.recipe import Compute
+from omnistvg_jax.core.typed import BelowOne, Count, Layers, Record, Width, between, sizes
+from omnistvg_jax.networks.regions import Regions
+
+
+class Stages(Record):
+    width: Width
+    depths: Annotated[tuple[int, ...], sizes(1, 4, 256)]
+
+
+class Motion(Stages):
+    heads: Annotated[tuple[int, ...], sizes(1, 4)]
+    window: Annotated[tuple[int, int, int], sizes(3, 3, 32)]
+    patch: Layers
+
+
+class Text(Record):
+    vocabulary: Count
+    width: Width
+    layers: Layers
+    heads: Count
+
+
+class Network(Compute):
+    appearance: Stages
+    use_motion: bool
+    motion: Motion
+    tokenizer: str
+    text: Text
+    max_words: Annotated[int, between(1, 512)]
+    head_dropout: BelowOne
+    encoder_layers: Layers
+    decoder_layers: Layers
+    num_queries: Annotated[int, between(1, 1000)]
+    anchors: Literal["learned", "text"]
+    pointing: bool
+    classes: Literal["position", "category"]
+    word_head: Literal["match", "query"]
+    top_m: Count
+    spatial_query_generation: bool
+    spatial_attention: bool
+    spatial_temporal_attention: bool
+    temporal_query_generation: bool
+    temporal_attention: bool
+    temporal_decoder: Literal["boundaries", "regions"]
+    regions: Regions
+
+    def __post_init__(self) -> None:
+        if len(self.motion.heads) != len(self.motion.depths):
+            raise UserError("config.model.motion.heads needs one number for each of motion.depths.")
+        multiples = [
+            ("width", self.width, math.lcm(self.heads, 4)),  # Sine codes split the width in four.
+            ("text.width", self.text.width, self.text.heads),
+            *(
+                ("motion.width", self.motion.width, n // math.gcd(n, 1 << i))
+                for i, n in enumerate(self.motion.heads)
+            ),
+        ]
+        for name, width, divisor in multiples:
+            if width % divisor:
+                raise UserError(
+                    f"config.model.{name} must be a multiple of {divisor} to be split among its "
+                    f"heads, not {width}."
+                )

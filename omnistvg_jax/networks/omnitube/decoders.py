@@ -1,0 +1,121 @@
+"""The spatial and temporal decoders with their heads (paper, section 4.2)."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from omnistvg_jax.networks import positions
+from omnistvg_jax.networks.attention import AttentionBlock, BlockSpec, FeedForwardBlock, layer_norm
+from omnistvg_jax.networks.mlp import MLP
+from omnistvg_jax.networks.omnitube.config import Network
+from omnistvg_jax.networks.omnitube.encoder import Tokens
+
+
+class DecoderLayer(nn.Module):
+    """Attends among a frame's queries, along each query over time, then to the query's frame."""
+
+    spec: BlockSpec
+    spatial_block: bool
+    temporal_block: bool
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        position: jax.Array,
+        memory: Tokens,
+        frame_mask: jax.Array,
+        *,
+        train: bool,
+    ) -> jax.Array:
+        """Maps queries [B, T, Q, D] to the same shape."""
+        if self.spatial_block:
+            x = AttentionBlock(self.spec, name="spatial")(x, position, train=train)
+        if self.temporal_block:
+            x = AttentionBlock(self.spec, name="temporal")(
+                x.swapaxes(1, 2),
+                positions.time_code(x.shape[1], self.spec.width),
+                key_mask=frame_mask[:, None],
+                train=train,
+            ).swapaxes(1, 2)
+        x = AttentionBlock(self.spec, name="cross")(
+            x,
+            position,
+            memory=memory.features,
+            memory_position=memory.position,
+            key_mask=memory.mask,
+            train=train,
+        )
+        return FeedForwardBlock(self.spec, name="feedforward")(x, train=train)
+
+
+class SpatialDecoder(nn.Module):
+    """Refines each query's anchor box layer by layer, and may name its class."""
+
+    config: Network
+    spec: BlockSpec
+    num_classes: int | None  # None leaves the classes to another head.
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        anchors_cxcywh: jax.Array,
+        memory: Tokens,
+        frame_mask: jax.Array,
+        *,
+        train: bool,
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        """Returns the queries [B, K, T, Q, D], boxes [..., 4] and class logits [..., C + 1]."""
+        width, dtype = self.spec.width, self.spec.dtype
+        norm = layer_norm(dtype, "norm")
+        anchor_code = MLP(width, 2, dtype=dtype, name="anchor_code")
+        box_head = MLP(4, 3, output_kernel_init=nn.initializers.zeros, dtype=dtype, name="box_head")
+        blocks = self.config.spatial_attention, self.config.spatial_temporal_attention
+        boxes, states = [], []
+        for index in range(self.config.decoder_layers):
+            position = anchor_code(positions.coordinate_code(anchors_cxcywh, width // 2))
+            layer = DecoderLayer(self.spec, *blocks, name=f"layer_{index}")
+            x = layer(x, position, memory, frame_mask, train=train)
+            states.append(norm(x))
+            anchor_logits = jax.scipy.special.logit(anchors_cxcywh.clip(1e-4, 1 - 1e-4))
+            boxes.append(nn.sigmoid(anchor_logits + box_head(states[-1])))
+            anchors_cxcywh = jax.lax.stop_gradient(boxes[-1])
+        stacked = jnp.stack(states, axis=1), jnp.stack(boxes, axis=1)
+        if self.num_classes is None:
+            return *stacked, None
+        # With this bias the classes' sigmoids start by summing to about one.
+        prior = -math.log(self.num_classes)
+        class_head = MLP(self.num_classes + 1, 3, output_bias=prior, dtype=dtype, name="class_head")
+        return *stacked, class_head(stacked[0])
+
+
+class TemporalDecoder(nn.Module):
+    """Scores every frame as the start of the event, as its end, and as lying inside it."""
+
+    config: Network
+    spec: BlockSpec
+
+    @nn.compact
+    def __call__(
+        self, content: jax.Array, memory: Tokens, frame_mask: jax.Array, *, train: bool
+    ) -> tuple[jax.Array, jax.Array | None, jax.Array]:
+        """Returns features [B, T, D], boundary logits [B, K, T, 2] and inside logits [B, K, T]."""
+        batch, frames = frame_mask.shape
+        x = jnp.broadcast_to(content[:, None, None], (batch, frames, 1, self.spec.width))
+        position = positions.time_code(frames, self.spec.width)[:, None]
+        config, bounded, states = self.config, self.config.temporal_decoder == "boundaries", []
+        for index in range(config.decoder_layers if bounded else 1):
+            layer = DecoderLayer(self.spec, False, config.temporal_attention, name=f"layer_{index}")
+            x = layer(x, position, memory, frame_mask, train=train)
+            states.append(x[:, :, 0])
+        stacked = layer_norm(self.spec.dtype, "norm")(jnp.stack(states, axis=1))
+
+        def head(outputs: int, name: str) -> jax.Array:
+            dropout = config.head_dropout if config.dropout else 0.0
+            return MLP(outputs, 2, dropout, dtype=self.spec.dtype, name=name)(stacked, train=train)
+
+        boundaries = head(2, "boundary_head") if bounded else None
+        return stacked[:, -1], boundaries, head(1, "inside_head")[..., 0]

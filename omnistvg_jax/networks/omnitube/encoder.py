@@ -1,0 +1,72 @@
+"""The multimodal encoder (paper, section 4.1)."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from omnistvg_jax.networks import positions
+from omnistvg_jax.networks.attention import BlockSpec, EncoderLayer
+
+
+class Tokens(struct.PyTreeNode):
+    """Some tokens of every frame."""
+
+    features: jax.Array  # [B, T, S, D]
+    position: jax.Array  # [S, D]
+    mask: jax.Array  # [B, 1, S]
+
+
+def map_tokens(feature_map: jax.Array) -> Tokens:
+    """Flattens [B, T, h, w, D]."""
+    batch, frames, rows, columns, width = feature_map.shape
+    return Tokens(
+        feature_map.reshape(batch, frames, -1, width),
+        positions.grid_code(rows, columns, width),
+        jnp.ones((batch, 1, rows * columns), bool),
+    )
+
+
+def text_tokens(text: jax.Array, mask: jax.Array, frames: int) -> Tokens:
+    """Repeats [B, L, D] for each frame. RoBERTa has already coded the positions."""
+    return Tokens(
+        jnp.repeat(text[:, None], frames, axis=1), jnp.zeros(text.shape[1:]), mask[:, None]
+    )
+
+
+def join(*parts: Tokens) -> Tokens:
+    return Tokens(
+        jnp.concatenate([part.features for part in parts], axis=2),
+        jnp.concatenate([part.position for part in parts], axis=0),
+        jnp.concatenate([part.mask for part in parts], axis=2),
+    )
+
+
+class MultimodalEncoder(nn.Module):
+    """Self-attention within each frame, over the tokens of all its modalities."""
+
+    spec: BlockSpec
+    layers: int
+    remat: bool
+
+    @nn.compact
+    def __call__(self, modalities: dict[str, Tokens], *, train: bool) -> dict[str, Tokens]:
+        typed = []
+        for name, part in modalities.items():
+            kind = self.param(f"{name}_type", nn.initializers.normal(0.02), (self.spec.width,))
+            typed.append(part.replace(features=part.features + kind.astype(self.spec.dtype)))
+        tokens = join(*typed)
+
+        def encode(layer: EncoderLayer, x: jax.Array) -> jax.Array:
+            return layer(x, tokens.position, tokens.mask, train=train)
+
+        x, apply = tokens.features, nn.remat(encode) if self.remat else encode
+        for index in range(self.layers):
+            x = apply(EncoderLayer(self.spec, name=f"layer_{index}"), x)
+        ends = np.cumsum([len(part.position) for part in typed])
+        pieces = jnp.split(x, ends[:-1], axis=2)
+        return {
+            name: part.replace(features=piece)
+            for (name, part), piece in zip(modalities.items(), pieces, strict=True)
+        }

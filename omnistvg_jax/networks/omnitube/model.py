@@ -1,0 +1,133 @@
+"""OmniTube's forward pass."""
+
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from omnistvg_jax.networks.attention import BlockSpec
+from omnistvg_jax.networks.backbones.resnet import ResNet
+from omnistvg_jax.networks.backbones.roberta import Roberta
+from omnistvg_jax.networks.backbones.video_swin import VideoSwin
+from omnistvg_jax.networks.omnitube import decoders, encoder, queries
+from omnistvg_jax.networks.omnitube.config import Network
+from omnistvg_jax.networks.omnitube.encoder import Tokens
+from omnistvg_jax.networks.omnitube.words import WordHead
+from omnistvg_jax.networks.regions import RegionDecoder
+from omnistvg_jax.networks.structs import Proposals, TubeInputs, TubeOutputs
+from omnistvg_jax.ops import augment
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+
+
+class OmniTube(nn.Module):
+    """Predicts boxes, their classes and the event's span."""
+
+    config: Network
+    spec: BlockSpec
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
+        config, frame_mask = self.config, inputs.frame_mask
+        chex.assert_shape(inputs.frames, (*frame_mask.shape, None, None, 3))
+        chex.assert_equal_shape([inputs.tokens, inputs.token_mask, inputs.token_words])
+
+        modalities, grid = self._extract(inputs, train)
+        fuse = encoder.MultimodalEncoder(
+            self.spec, config.encoder_layers, config.remat, name="encoder"
+        )
+        fused = fuse(modalities, train=train)
+        appearance, text = fused["appearance"], fused["text"]
+        motion = fused.get("motion", appearance)
+
+        def content(generate: bool, visual: Tokens, name: str) -> jax.Array:
+            if generate:
+                return queries.pool_by_text(visual, text, frame_mask, config.top_m)
+            learned = self.param(name, nn.initializers.normal(1.0), (1, self.spec.width))
+            return learned.astype(self.spec.dtype)
+
+        shape = (*frame_mask.shape, config.num_queries)
+        x = content(config.spatial_query_generation, appearance, "spatial_query")
+        x = jnp.broadcast_to(x[:, None, None], (*shape, self.spec.width))
+        anchors, looks, proposals = self._anchors(appearance, text, grid)
+        by_match = config.word_head == "match" and config.classes == "position"
+        classes, anchors = (
+            None if by_match else self.num_classes,
+            jnp.broadcast_to(anchors, (*shape, 4)),
+        )
+        spatial = decoders.SpatialDecoder(config, self.spec, classes, name="spatial_decoder")
+        memory = encoder.join(appearance, text)
+        states, boxes, class_logits = spatial(x + looks, anchors, memory, frame_mask, train=train)
+        if class_logits is None:
+            class_logits = WordHead(self.num_classes, grid, self.spec.dtype, name="word_head")(
+                states,
+                boxes,
+                modalities["appearance"].features,
+                modalities["text"].features[:, 0],
+                jnp.where(inputs.token_mask, inputs.token_words, -1),
+            )
+        temporal = decoders.TemporalDecoder(config, self.spec, name="temporal_decoder")
+        x, memory = (
+            content(config.temporal_query_generation, motion, "temporal_query"),
+            encoder.join(motion, text),
+        )
+        features, boundary_logits, inside_logits = temporal(x, memory, frame_mask, train=train)
+        regions = None
+        if config.temporal_decoder == "regions":
+            decode = RegionDecoder(self.spec, config.regions, name="regions")
+            regions = decode(features, frame_mask, train=train)
+        return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals, regions)
+
+    @nn.nowrap
+    def _anchors(
+        self, appearance: Tokens, text: Tokens, grid: tuple[int, int]
+    ) -> tuple[jax.Array, jax.Array | float, Proposals | None]:
+        """Returns the queries' first boxes, what they see there, and the cells' proposals."""
+        config = self.config
+        learned = queries.LearnedAnchors(config.num_queries, name="anchor_boxes")
+        if config.anchors == "learned" and not config.pointing:
+            return learned(), 0.0, None
+        proposals = queries.CellProposals(grid, name="anchor_cells")(appearance, text)
+        if config.anchors == "learned":
+            return *queries.point(learned(), proposals, appearance.features), proposals
+        return *queries.best_cells(config.num_queries, proposals, appearance.features), proposals
+
+    @nn.nowrap
+    def _extract(
+        self, inputs: TubeInputs, train: bool
+    ) -> tuple[dict[str, Tokens], tuple[int, int]]:
+        """Runs the backbones. Returns their tokens at one width, and the appearance map's size."""
+        config, dtype, (batch, frames) = self.config, self.spec.dtype, inputs.frame_mask.shape
+        resnet = ResNet(
+            **vars(config.appearance), dtype=dtype, remat=config.remat, name="appearance"
+        )
+        roberta = Roberta(**vars(config.text), dropout=config.dropout, dtype=dtype, name="text")
+
+        def project(x: jax.Array, name: str) -> jax.Array:
+            return nn.Dense(self.spec.width, dtype=dtype, name=f"{name}_projection")(x)
+
+        pixels = inputs.frames
+        if inputs.view is not None:
+            pixels = jax.vmap(augment.frames_in_view)(pixels, inputs.view)
+        pixels = (pixels / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_DEVIATION)
+        pixels = pixels.astype(dtype)
+        maps = project(resnet(pixels.reshape(-1, *pixels.shape[2:])), "appearance")
+        tokens = {"appearance": encoder.map_tokens(maps.reshape(batch, frames, *maps.shape[1:]))}
+        if config.use_motion:
+            options: dict[str, Any] = {
+                "dtype": dtype,
+                "fused": self.spec.fused,
+                "remat": config.remat,
+            }
+            swin = VideoSwin(**vars(config.motion) | options, name="motion")
+            motion = project(swin(pixels, inputs.frame_mask), "motion")
+            tokens["motion"] = encoder.map_tokens(motion)
+        text = project(roberta(inputs.tokens, inputs.token_mask, train=train), "text")
+        text = nn.LayerNorm(epsilon=1e-12, dtype=dtype, name="text_norm")(text)  # MDETR's epsilon.
+        text = nn.Dropout(self.spec.dropout, deterministic=not train)(text)
+        tokens["text"] = encoder.text_tokens(text, inputs.token_mask, frames)
+        return tokens, (maps.shape[1], maps.shape[2])

@@ -1,0 +1,156 @@
+"""What the decoders' queries start from: text-guided content (section 4.2), and anchors."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from omnistvg_jax.networks.attention import MASKED_LOGIT
+from omnistvg_jax.networks.omnitube.encoder import Tokens
+from omnistvg_jax.networks.structs import Proposals
+from omnistvg_jax.ops import cells, matching
+from omnistvg_jax.ops.vectors import masked_mean, unit
+
+_ANCHOR_SIZE = 0.2
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def _anchor_logits(centres: jax.Array) -> jax.Array:
+    sizes = jnp.full_like(centres, _ANCHOR_SIZE)
+    return jax.scipy.special.logit(jnp.concatenate([centres, sizes], axis=-1))
+
+
+def pool_by_text(visual: Tokens, text: Tokens, frame_mask: jax.Array, top_m: int) -> jax.Array:
+    """Returns [B, D]: the mean of the video's `top_m` tokens most like its mean text feature."""
+
+    def flatten(tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+        batch, *_, width = tokens.features.shape
+        mask = frame_mask[:, :, None] & tokens.mask
+        return tokens.features.reshape(batch, -1, width), mask.reshape(batch, -1)
+
+    features, mask = flatten(visual)
+    cosine = jnp.einsum("bsd,bd->bs", unit(features), unit(masked_mean(*flatten(text))))
+    _, best = jax.lax.top_k(jnp.where(mask, cosine, -jnp.inf), min(top_m, mask.shape[1]))
+    chosen = jnp.take_along_axis(features, best[..., None], axis=1)
+    return masked_mean(chosen, jnp.take_along_axis(mask, best, axis=1)).astype(features.dtype)
+
+
+class LearnedAnchors(nn.Module):
+    """One box for each query, the same in every frame."""
+
+    count: int
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        """Returns [Q, 4] as cxcywh."""
+
+        def spread(_: jax.Array) -> jax.Array:
+            """A Fibonacci lattice, which covers the frame evenly for any number of points."""
+            index = jnp.arange(self.count)
+            centres = jnp.stack([(index + 0.5) / self.count, (0.5 + index * _GOLDEN) % 1], axis=-1)
+            return _anchor_logits(0.1 + 0.8 * centres)
+
+        return nn.sigmoid(self.param("logits", spread))
+
+
+class CellProposals(nn.Module):
+    """Each cell scores itself against the text, and proposes a box."""
+
+    grid: tuple[int, int]
+
+    @nn.compact
+    def __call__(self, appearance: Tokens, text: Tokens) -> Proposals:
+        features = appearance.features
+        batch, frames, _, width = features.shape
+        looks = nn.Dense(width, name="cells")(features)
+        words = nn.Dense(width, name="words")(text.features)
+        similarity = jnp.einsum("btsd,btld->btsl", looks, words) / width**0.5
+        similarity = jnp.where(text.mask[:, :, None], similarity, MASKED_LOGIT)
+        # Few cells hold an object's centre, so the scores start low.
+        bias = self.param("bias", nn.initializers.constant(-6.0), ())
+        scores = nn.logsumexp(similarity, axis=-1) + bias
+        offsets = nn.Dense(4, kernel_init=nn.initializers.zeros, name="boxes")(features)
+        boxes = nn.sigmoid(_anchor_logits(cells.centres(*self.grid)) + offsets)
+        shape = batch, frames, *self.grid
+        return Proposals(scores.reshape(shape), boxes.reshape(*shape, 4))
+
+
+def point(
+    anchors_cxcywh: jax.Array, proposals: Proposals, features: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Moves each anchor [Q, 4] to a cell of its own that is near it and fits the text.
+
+    A mean of several cells would lie between objects, and anchors that chose freely would take the
+    same object. So the choice is a matching, and only its gradient is that of a mean.
+
+    Returns:
+        The box [B, T, Q, 4] and the features [B, T, Q, D] of each anchor's cell.
+    """
+    scores, boxes = jax.lax.stop_gradient(_flat(proposals))
+    centres, sizes = jnp.split(anchors_cxcywh, 2, axis=-1)
+    near = cells.closeness(centres, sizes, *proposals.logits.shape[2:])
+    claims = near + scores[:, :, None]
+    _, _, count, offered = claims.shape
+    if offered < count:  # Too few cells to go round.
+        chosen = claims.argmax(-1)
+    else:
+        chosen = matching.match_on_device(-claims.mT, jnp.ones(claims.shape[:-1], bool))
+    mean = nn.softmax(claims)
+    weights = jax.nn.one_hot(chosen, offered) + (mean - jax.lax.stop_gradient(mean))
+    pointed = jnp.matmul(weights, boxes, precision="highest")
+    return pointed, weights.astype(features.dtype) @ features
+
+
+def best_cells(
+    count: int, proposals: Proposals, features: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the boxes [B, T, Q, 4] and features [B, T, Q, D] of the cells that score highest."""
+    scores, boxes = _flat(proposals)
+
+    def gather(indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        take = functools.partial(jnp.take_along_axis, indices=indices[..., None], axis=2)
+        return take(jax.lax.stop_gradient(boxes)), take(features)
+
+    _, best = jax.lax.top_k(scores, count)
+    ranked, look = jax.lax.stop_gradient(gather(best))
+    order = follow_over_time(ranked[..., :2], look)
+    return gather(jnp.take_along_axis(best, order, axis=-1))
+
+
+def _flat(proposals: Proposals) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.collapse(proposals.logits, 2, 4), jax.lax.collapse(proposals.boxes_cxcywh, 2, 4)
+
+
+def follow_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:
+    """Orders each frame's cells so that one query follows one object.
+
+    Cells come ranked by score, and ranks change from frame to frame, while the temporal block
+    attends along a fixed query. So neighbouring frames are matched by place and look.
+
+    Args:
+        centres: [B, T, Q, 2].
+        features: [B, T, Q, D].
+
+    Returns:
+        [B, T, Q], the cell of each query. A frame's order depends on earlier frames only.
+    """
+    batch, frames, count, _ = centres.shape
+    first = jnp.broadcast_to(jnp.arange(count), (batch, 1, count))
+    if frames == 1:
+        return first
+    look = unit(features)
+    cost = jnp.linalg.norm(centres[:, :-1, :, None] - centres[:, 1:, None], axis=-1)
+    cost -= jnp.einsum("btqd,btrd->btqr", look[:, :-1], look[:, 1:])
+
+    def successors(matrix: jax.Array) -> jax.Array:
+        rows, columns = optax.assignment.hungarian_algorithm(matrix)
+        return jnp.zeros(count, first.dtype).at[rows].set(columns)
+
+    steps = jax.vmap(jax.vmap(successors))(jnp.nan_to_num(cost))
+    return jax.lax.associative_scan(
+        lambda earlier, later: jnp.take_along_axis(later, earlier, axis=-1),
+        jnp.concatenate([first, steps], axis=1),
+        axis=1,
+    )

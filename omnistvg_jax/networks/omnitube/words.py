@@ -1,0 +1,59 @@
+"""Which word of the sentence names each query's box."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from omnistvg_jax.networks.attention import MASKED_LOGIT, layer_norm
+from omnistvg_jax.networks.mlp import MLP
+from omnistvg_jax.ops import cells
+
+_REACH = 0.3  # Of a box's size: the deviation of the Gaussian that pools the cells under it.
+
+
+class WordHead(nn.Module):
+    """Compares what lies under a box with each word.
+
+    Both come from before the encoder, which mixes every word into every token.
+    """
+
+    max_words: int
+    grid: tuple[int, int]
+    dtype: jax.typing.DTypeLike
+
+    @nn.compact
+    def __call__(
+        self,
+        states: jax.Array,
+        boxes_cxcywh: jax.Array,
+        appearance: jax.Array,
+        text: jax.Array,
+        token_words: jax.Array,
+    ) -> jax.Array:
+        """Returns class logits [B, K, T, Q, max_words + 1], of which the last is "no object".
+
+        Args:
+            states: [B, K, T, Q, D] the queries after each decoder layer.
+            boxes_cxcywh: [B, K, T, Q, 4].
+            appearance: [B, T, S, D].
+            text: [B, L, D].
+            token_words: [B, L] each token's word, or -1.
+        """
+        width, positions = states.shape[-1], jnp.arange(self.max_words)
+        member = token_words[:, None] == positions[:, None]
+        words = member / jnp.maximum(member.sum(-1, keepdims=True), 1) @ text
+        before = jnp.pad(words[:, :-1], ((0, 0), (1, 0), (0, 0)))  # As "red" in "red square".
+        words = nn.Dense(width, name="words")(jnp.concatenate([words, before], axis=-1))
+
+        centres, sizes = jnp.split(jax.lax.stop_gradient(boxes_cxcywh), 2, axis=-1)
+        under = nn.softmax(cells.closeness(centres, _REACH * sizes.clip(min=0.01), *self.grid))
+        look = layer_norm(self.dtype, "norm")(jnp.einsum("bktqs,btsd->bktqd", under, appearance))
+        look = nn.Dense(width, name="look")(look)
+        # The query tells apart things that look alike, such as the chaser and the chased.
+        look += nn.Dense(width, kernel_init=nn.initializers.zeros, name="query")(states)
+
+        match = jnp.einsum("bktqd,bcd->bktqc", look, words) / width**0.5
+        in_sentence = positions <= token_words.max(-1)[:, None, None, None, None]
+        which = nn.log_softmax(jnp.where(in_sentence, match, MASKED_LOGIT))
+        absent = MLP(1, 3, dtype=self.dtype, name="absent")(states)
+        return jnp.concatenate([which - absent, absent], axis=-1)

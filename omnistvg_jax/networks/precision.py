@@ -1,0 +1,28 @@
+"""The type in which layers compute. Parameters and losses are always float32."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from omnistvg_jax.core.recipe import Compute
+from omnistvg_jax.networks.attention import BlockSpec
+
+
+def is_recent_nvidia() -> bool:
+    """Tells whether the devices are NVIDIA GPUs of the Ampere generation or later."""
+    device = jax.local_devices()[0]
+    return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+
+
+def choose(name: str) -> jnp.dtype:
+    """Reads `model.dtype`. CPUs and older GPUs, such as Colab's T4, only emulate bfloat16."""
+    native = jax.default_backend() == "tpu" or is_recent_nvidia()
+    return jnp.dtype(("bfloat16" if native else "float32") if name == "auto" else name)
+
+
+def block_spec(model: Compute, **options: Any) -> BlockSpec:
+    """Reads the sizes and the precision from a config's `model`."""
+    dtype, sizes = choose(model.dtype), (model.width, model.heads, model.feedforward, model.dropout)
+    fused = model.fused_attention and dtype == jnp.bfloat16 and is_recent_nvidia()
+    return BlockSpec(*sizes, dtype=dtype, fused=fused, **options)

@@ -1,0 +1,92 @@
+"""Scores two files, and says what can make the score mislead although both can be read."""
+
+import collections
+import logging
+import pathlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import annotations, queries
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.queries import Query
+from omnistvg_jax.metrics import moments as moment_metrics
+from omnistvg_jax.metrics import tubes as tube_metrics
+from omnistvg_jax.pipelines.checks import tubes
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+
+def score(truth: pathlib.Path, guess: pathlib.Path, protocol: str) -> tuple[dict[str, Any], str]:
+    """Returns the scores, and their table."""
+    if queries.is_json_lines(guess):
+        asked, answers = queries.read_queries(truth), queries.read_answers(guess)
+        _warn(asked, answers, _of_moments, "queries")
+        if not (scores := moment_metrics.score(asked, answers)):
+            raise UserError(f"{truth} has no 'relevant_windows' to score against.")
+        return scores, moment_metrics.format_table(scores)
+    truths, guesses = annotations.read_groundings(truth), annotations.read_groundings(guess)
+    if not truths:
+        raise UserError(f"{truth} holds no video.")
+    _warn(truths, guesses, _of_tubes, "videos")
+    if any(prediction.used_labels for prediction in guesses.values()):
+        _log.warning("These predictions used the labels to choose their tubes (--as-published).")
+    by_group = tube_metrics.score(truths, guesses, protocol)
+    return by_group, tube_metrics.format_table({protocol: by_group})
+
+
+def _warn(
+    truths: Mapping[str, T],
+    guesses: Mapping[str, Grounding],
+    faults: Callable[[T, Grounding], Iterator[tuple[str, str]]],
+    kind: str,
+) -> None:
+    """`faults` yields a pair's kinds of fault with their details. Each kind is told once."""
+    if missing := sorted(truths.keys() - guesses.keys()):
+        _log.warning(
+            f"{len(missing)} {kind} have no prediction and score zero, first {missing[0]!r}."
+        )
+    if spare := sorted(guesses.keys() - truths.keys()):
+        _log.warning(f"{len(spare)} predictions are of {kind} not annotated, first {spare[0]!r}.")
+    found = collections.defaultdict(list)
+    for key in filter(guesses.__contains__, truths):
+        for fault, detail in faults(truths[key], guesses[key]):
+            found[fault].append(f"{key!r}: {detail}")
+    for cases in found.values():
+        _log.warning("%s", cases[0] + f" ({len(cases)} {kind} are like this.)" * (len(cases) > 1))
+
+
+def _of_tubes(truth: Grounding, guess: Grounding) -> Iterator[tuple[str, str]]:
+    if (guess.width, guess.height) != (truth.width, truth.height):
+        sizes = f"{guess.width} x {guess.height}", f"{truth.width} x {truth.height}"
+        yield "size", "the prediction's size is {}; its boxes are scaled to {}.".format(*sizes)
+    if truth.num_frames and guess.num_frames and abs(truth.num_frames - guess.num_frames) > 2:
+        counts = f"{guess.num_frames} frames and the annotation {truth.num_frames}"
+        yield "count", f"the prediction has {counts}, so their numbers may not match."
+    if guess.caption.lower().split() != truth.caption.lower().split():
+        yield "caption", "the prediction is for another caption."
+    for side, record in (("annotation", truth), ("prediction", guess)):
+        if record.end < record.start or (record.end == record.start and record.tubes):
+            span = f"'st_frame' {record.start + 1} is after 'end_frame' {record.end}"
+            yield f"{side} span", f"the {side}'s span is inverted, and scores zero: {span}."
+        for fault, problem in tubes.box_problems(record, None).items():
+            if not problem.mended:
+                yield f"{side} {fault}", f"in the {side}: {problem.message}"
+        yield from ((side + fault, f"in the {side}, {fault}.") for fault in record.mended)
+
+
+def _of_moments(truth: Query, guess: Grounding) -> Iterator[tuple[str, str]]:
+    if not len(truth.windows):
+        yield "unlabelled", "there are no 'relevant_windows', so it is not scored."
+    for side, windows in (("annotation", truth.windows), ("prediction", guess.moments[:, :2])):
+        if (np.diff(windows) < 0).any():
+            yield f"{side} span", f"a window of the {side} is inverted, and matches nothing."
+    if len(guess.moments):
+        if 0 < guess.moments[:, :2].max() <= 1 and truth.duration > 5:
+            yield "normalised", "the predicted windows look normalised; times are seconds."
+        if guess.moments[0, 2] < guess.moments[:, 2].max():
+            yield "order", "the first predicted window, which R1 judges, has not the best score."
+    yield from ((fault, f"{fault}.") for fault in (*truth.mended, *guess.mended))

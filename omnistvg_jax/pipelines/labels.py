@@ -1,0 +1,40 @@
+"""An annotation in the frames that were sampled."""
+
+import numpy as np
+
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.ops import boxes
+
+
+def sample_labels(truth: Grounding, frame_ids: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns `span` [2] (both ends included), `boxes_cxcywh` [T, N, 4] and `box_mask` [T, N].
+
+    A span or an object that falls between two samples moves to the nearer one.
+    """
+    if truth.start > frame_ids[-1]:
+        raise UserError(
+            f"st_frame is {truth.start + 1}, but the video has {frame_ids[-1] + 1} frames."
+        )
+    inside = _samples_in(frame_ids, truth.start, truth.end)
+    xyxy = np.zeros((len(frame_ids), len(truth.tubes), 4), np.float32)
+    for index, tube in enumerate(truth.tubes):
+        start, end = max(tube.start, truth.start), min(tube.end, truth.end)
+        if start < end:
+            samples = inside[_samples_in(frame_ids[inside], start, end)]
+            frames = frame_ids[samples].clip(start, end - 1)
+            xyxy[samples, index] = tube.boxes_xyxy[frames - tube.start]
+    size = np.array([truth.width, truth.height] * 2, np.float32)
+    cxcywh = boxes.to_cxcywh((xyxy / size).clip(0, 1))
+    return {
+        "span": inside[[0, -1]].astype(np.int32),
+        "boxes_cxcywh": cxcywh,
+        "box_mask": (cxcywh[..., 2:] > 0).all(-1),
+    }
+
+
+def _samples_in(frame_ids: np.ndarray, start: int, end: int) -> np.ndarray:
+    inside = np.flatnonzero((frame_ids >= start) & (frame_ids < end))
+    return (
+        inside if inside.size else np.abs(frame_ids - (start + end - 1) / 2).argmin(keepdims=True)
+    )

@@ -1,1 +1,0 @@
-"""Frame sampling, augmentation and tokenizing, on the host."""

@@ -1,0 +1,1 @@
+"""Published weights in this package's modules, and the encoders made of them."""

@@ -1,0 +1,101 @@
+"""Fits PyTorch tensors to Flax parameters, and accounts for every one that does not fit."""
+
+import collections
+import dataclasses
+import posixpath
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from omnistvg_jax.core.arrays import Params, matches
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats.weight_files import Tensors
+from omnistvg_jax.pretrained.layouts import Layout
+
+_LEAVES = {
+    "weight": ("kernel", "scale", "embedding"),
+    "bias": ("bias",),
+    "class_embedding": ("class_embedding",),
+    "running_mean": ("mean",),
+    "running_var": ("variance",),
+    "relative_position_bias_table": ("relative_bias",),
+}
+# Counters and index tables, which hold nothing learned.
+_BUFFERS = ("num_batches_tracked", "position_ids", "relative_position_index")
+_FUSED = re.compile(r"(.*\.)(?:qkv\.|in_proj_)(weight|bias)")
+_MOST_LISTED = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Converted:
+    params: Params
+    spare: list[str]
+
+    def __str__(self) -> str:
+        spare = f"; {len(self.spare)} spare: {_grouped(self.spare)}" if self.spare else ""
+        return f"{len(self.params)} tensors loaded{spare}"
+
+
+def convert(tensors: Tensors, layout: Layout, expected: Params, source: str) -> Converted:
+    """Returns the part of `expected` that `layout` fills, or lists why it cannot."""
+    params, spare, misshapen = {}, [], {}
+    for name, tensor in _unfused(tensors):
+        path = _path(name, layout, expected)
+        if path is None:
+            spare.append(name)
+            continue
+        shape = expected[path].shape
+        value = _kernel(tensor, len(shape)) if path.endswith("/kernel") else tensor
+        if value.shape == shape:
+            params[path] = np.ascontiguousarray(value, np.float32)
+        else:
+            misshapen[path] = f"{name} gives {value.shape} where {path} needs {shape}"
+    seen = params.keys() | misshapen.keys()
+    missing = [path for path in expected if matches(path, layout.fills) and path not in seen]
+    if missing or misshapen:
+        found = {"missing": missing, "misshapen": list(misshapen.values()), "spare": spare}
+        lists = "".join(_listed(kind, names) for kind, names in found.items() if names)
+        raise UserError(f"{source} does not fit the model that the config describes.{lists}")
+    return Converted(params, spare)
+
+
+def _unfused(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
+    for name, tensor in tensors.items():
+        if fused := _FUSED.fullmatch(name):
+            for part, piece in zip(("query", "key", "value"), np.split(tensor, 3), strict=True):
+                yield f"{fused[1]}{part}.{fused[2]}", piece
+        elif not name.endswith(_BUFFERS):
+            yield name, tensor
+
+
+def _path(name: str, layout: Layout, expected: Params) -> str | None:
+    module, _, leaf = name.rpartition(".")
+    for pattern, target in layout.rules:
+        if match := re.fullmatch(pattern, module):
+            paths = (posixpath.join(match.expand(target), end) for end in _LEAVES.get(leaf, ()))
+            return next((path for path in paths if path in expected), None)
+    return None
+
+
+def _kernel(weight: np.ndarray, rank: int) -> np.ndarray:
+    """Maps [out, in, ...] to [..., in, out]."""
+    if weight.ndim == 5:  # Video Swin's patches span two frames; here they span one.
+        weight = weight.sum(2)
+    if rank == 2 and weight.shape[2:] == (1, 1):
+        weight = weight[:, :, 0, 0]
+    return np.moveaxis(weight, (0, 1), (-1, -2)) if weight.ndim > 1 else weight
+
+
+def _listed(kind: str, names: list[str]) -> str:
+    rest = [f"and {len(names) - _MOST_LISTED} more"] if len(names) > _MOST_LISTED else []
+    return "\n    ".join([f"\n  {len(names)} {kind}:", *names[:_MOST_LISTED], *rest])
+
+
+def _grouped(names: list[str]) -> str:
+    """Shortens names to the longest prefixes of which there are only a few."""
+    for depth in range(6, 0, -1):
+        groups = collections.Counter(".".join(name.split(".")[:depth]) for name in names)
+        if len(groups) <= _MOST_LISTED:
+            break
+    return ", ".join(name if n == 1 else f"{name}.* ({n})" for name, n in groups.items())

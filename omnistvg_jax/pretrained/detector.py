@@ -1,0 +1,52 @@
+"""OWL-ViT with its weights and its preprocessing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from scipy.special import expit
+
+from omnistvg_jax.core.arrays import pad
+from omnistvg_jax.language import text
+from omnistvg_jax.networks import owlvit, precision
+from omnistvg_jax.pretrained import hub, layouts
+
+DEFAULT = "google/owlvit-base-patch32"
+
+
+class Patches(NamedTuple):
+    """What one frame offers to any query."""
+
+    keys: np.ndarray  # [P, D]
+    offsets: np.ndarray  # [P]
+    boxes_cxcywh: np.ndarray  # [P, 4]
+
+    def scores(self, queries: np.ndarray) -> np.ndarray:
+        """Returns probabilities [P, queries]."""
+        return expit(self.keys @ queries.T + self.offsets[:, None])
+
+
+class Detector:
+    def __init__(self, source: str = DEFAULT) -> None:
+        config = hub.read_config(source, "owlvit")
+        self.side: int = config.vision_config.image_size
+        self._length, width = config.text_config.max_position_embeddings, config.projection_dim
+        self._tokenize = text.Tokenizer(text.download_tokenizer(source))
+        patches = owlvit.PatchEncoder(hub.vision_tower(config, precision.choose("auto")), width)
+        pixels = np.zeros((1, self.side, self.side, 3), np.uint8)
+        self._patches = hub.load(patches, source, layouts.CLIP, pixels)
+        queries = owlvit.QueryEncoder(hub.text_tower(config), width)
+        self._queries = hub.load(queries, source, layouts.CLIP, np.zeros((1, 1), np.int32))
+
+    def patches(self, frame: np.ndarray) -> Patches:
+        square = np.asarray(Image.fromarray(frame).resize((self.side, self.side)))
+        return Patches(*(np.asarray(part)[0] for part in self._patches(square[None])))
+
+    def queries(self, texts: Sequence[str]) -> np.ndarray:
+        """Returns [texts, D]. A text that is too long keeps its last words, which hold the noun."""
+        rows = []
+        for first, *others in map(self._tokenize, texts):
+            ids = np.array([first, *others[1 - self._length :]], np.int32)
+            rows.append(np.asarray(self._queries(pad(ids, self._length)[None]))[0])
+        return np.stack(rows)

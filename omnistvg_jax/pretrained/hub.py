@@ -1,0 +1,75 @@
+"""Builds this package's modules from the config and the weights of a Hugging Face model."""
+
+import functools
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+from omnistvg_jax.core import optional, storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import weight_files as files
+from omnistvg_jax.networks.attention import BlockSpec
+from omnistvg_jax.networks.backbones import clip
+from omnistvg_jax.pretrained import convert
+from omnistvg_jax.pretrained.layouts import Layout
+
+
+def canonical(source: str) -> str:
+    """Returns a hub name as it is, and a folder by a path that holds from any directory."""
+    path = pathlib.Path(source).expanduser()
+    return str(path.resolve()) if source and path.is_dir() else source
+
+
+def identity(source: str) -> str:
+    """Changes with the model's weights."""
+    return storage.stamp([files.locate(source)])
+
+
+def read_config(source: str, *kinds: str) -> Any:
+    transformers = optional.require("transformers", "A pretrained encoder")
+    try:
+        config = transformers.AutoConfig.from_pretrained(canonical(source), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot load {source!r} as a Hugging Face name or folder: {str(error).splitlines()[0]}"
+        ) from error
+    if config.model_type not in kinds:
+        raise UserError(f"{source} is a {config.model_type} model, not {' or '.join(kinds)}.")
+    return config
+
+
+def text_tower(config: Any) -> clip.TextTower:
+    text = config.text_config
+    spec = _tower(text, text.max_position_embeddings, jnp.float32)
+    return clip.TextTower(spec, text.vocab_size)
+
+
+def vision_tower(config: Any, dtype: jax.typing.DTypeLike = jnp.float32) -> clip.VisionTower:
+    vision = config.vision_config
+    positions = 1 + (vision.image_size // vision.patch_size) ** 2
+    return clip.VisionTower(_tower(vision, positions, dtype), vision.patch_size)
+
+
+def _tower(config: Any, positions: int, dtype: jax.typing.DTypeLike) -> clip.TowerSpec:
+    if config.hidden_act not in clip.ACTIVATIONS:
+        raise UserError(f"Towers with the activation {config.hidden_act!r} are not supported.")
+    sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
+    block = BlockSpec(*sizes, activation=clip.ACTIVATIONS[config.hidden_act], dtype=dtype)
+    return clip.TowerSpec(block, config.num_hidden_layers, positions)
+
+
+def load(
+    module: nn.Module, source: str, layout: Layout, *inputs: Any, part: str = ""
+) -> Callable[..., Any]:
+    """Returns the compiled module with its weights. `part` is its path in the layout."""
+    shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
+    expected = traverse_util.flatten_dict({part: shapes} if part else shapes, sep="/")
+    found = convert.convert(files.read(files.locate(source)), layout, expected, source).params
+    params = traverse_util.unflatten_dict(found, sep="/")
+    variables = jax.device_put({"params": params[part] if part else params})
+    return functools.partial(jax.jit(module.apply), variables)

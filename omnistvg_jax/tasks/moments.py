@@ -1,0 +1,62 @@
+"""The task of finding the moments that a sentence describes."""
+
+from typing import cast
+
+import numpy as np
+
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.recipe import FeatureData
+from omnistvg_jax.formats import queries
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.metrics import moments as metrics
+from omnistvg_jax.ops import augment
+from omnistvg_jax.pipelines.records import Features, MomentLabels, MomentSummary
+from omnistvg_jax.pipelines.splits import Split
+from omnistvg_jax.tasks.base import Evaluation, Task
+
+_UNREADABLE = queries.Query("", "", "", 1.0, np.zeros((1, 2)))  # It scores zero.
+
+
+class MomentTask(Task):
+    SCORES = tuple(metrics.HEADLINE)
+
+    @property
+    def _clip_seconds(self) -> float:
+        return cast(FeatureData, self.config.data).clip_seconds
+
+    def question(
+        self, split: Split, summary: MomentSummary, window: slice = slice(None)
+    ) -> Features:
+        record = split.read(summary)
+        clips, words = record["features"][window], record["sentence"]["features"]
+        return Features(summary.caption, clips, words, self._clip_seconds, summary.duration)
+
+    def draw_window(self, summary: MomentSummary, rng: np.random.Generator) -> slice:
+        if rng.random() >= self.config.augment.temporal_crop:
+            return slice(0, summary.length)
+        spans = summary.spans(self._clip_seconds) * summary.length
+        last = min(int(spans.max()), summary.length - 1)
+        return augment.crop_in_time(summary.length, (min(int(spans.min()), last), last), rng)
+
+    def labelled(
+        self, split: Split, summary: MomentSummary, window: slice
+    ) -> tuple[Features, MomentLabels]:
+        first, end = window.start, window.stop
+        grades = [(clip - first, grade) for clip, grade in summary.grades if first <= clip < end]
+        labels = MomentLabels(spans=summary.spans(self._clip_seconds, window), grades=grades)
+        return self.question(split, summary, window), labels
+
+    def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
+        everything, counted = queries.read_records(split.annotation_path)[0], set(split.keys)
+        truths = {key: query for key, query in everything.items() if key in counted}
+        if any(len(query.windows) for query in truths.values()):
+            truths |= dict.fromkeys(counted - truths.keys(), _UNREADABLE)
+        predictions = {key: predictions[key] for key in truths if key in predictions}
+        scores = metrics.score(truths, predictions)
+        headline = {short: scores.get(name, 0.0) for short, name in metrics.HEADLINE.items()}
+        table = metrics.format_table(scores) or "The split has no labels, so there are no scores."
+        return Evaluation(truths, predictions, scores, headline, table)
+
+    def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None:
+        path = folder / "predictions.jsonl"
+        queries.write_answers(path, evaluation.annotations, evaluation.predictions)

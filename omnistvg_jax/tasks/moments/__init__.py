@@ -1,1 +1,0 @@
-"""The task of finding the moments that a sentence describes, with RGTR."""

@@ -1,0 +1,73 @@
+"""The task of finding a sentence's span, and a tube for each object that it names."""
+
+import dataclasses
+from typing import Any, cast
+
+import numpy as np
+
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.recipe import VideoData
+from omnistvg_jax.formats import annotations
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.metrics import tubes as metrics
+from omnistvg_jax.ops import augment
+from omnistvg_jax.pipelines.records import Clip, TubeLabels, TubeSummary
+from omnistvg_jax.pipelines.splits import Split
+from omnistvg_jax.tasks.base import Evaluation, Task
+
+_UNREADABLE = Grounding(width=1, height=1)  # It scores zero.
+
+
+class TubeTask(Task):
+    SCORES = metrics.METRICS
+
+    @property
+    def position_base(self) -> int:
+        return cast(VideoData, self.config.data).position_base
+
+    def question(self, split: Split, summary: TubeSummary) -> Clip:
+        return _clip(split.read(summary), summary, slice(None))
+
+    def draw_window(self, summary: TubeSummary, rng: np.random.Generator) -> slice:
+        if rng.random() < self.config.augment.temporal_crop:
+            return augment.crop_in_time(summary.length, summary.span, rng)
+        return slice(0, summary.length)
+
+    def labelled(
+        self, split: Split, summary: TubeSummary, window: slice
+    ) -> tuple[Clip, TubeLabels]:
+        record = split.read(summary)
+        labels = record.get("sentence", record)
+        return _clip(record, summary, window), TubeLabels(
+            span=labels["span"] - np.int32(window.start),
+            boxes_cxcywh=labels["boxes_cxcywh"][window],
+            box_mask=labels["box_mask"][window],
+            positions=[position - self.position_base for position in summary.positions],
+            categories=summary.categories,
+        )
+
+    def truths(self, split: Split) -> dict[str, Grounding]:
+        known = annotations.read_groundings(split.annotation_path.parent / annotations.PREPARED)
+        return {key: known.get(key, _UNREADABLE) for key in split.keys}
+
+    def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
+        truths, base = self.truths(split), self.position_base
+        predictions = {
+            key: dataclasses.replace(
+                predictions[key].moved(words=base), video=truth.video, segment=truth.segment
+            )
+            for key, truth in truths.items()
+            if key in predictions
+        }
+        scores = {name: metrics.score(truths, predictions, name) for name in metrics.PROTOCOLS}
+        table = metrics.format_table(scores)
+        return Evaluation(truths, predictions, scores, scores["strict"]["all"], table)
+
+    def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None:
+        annotations.write_groundings(folder / "predictions.json", evaluation.predictions)
+
+
+def _clip(record: dict[str, Any], summary: TubeSummary, window: slice) -> Clip:
+    frames = list(record["frames"])[window], np.asarray(record["frame_ids"])[window]
+    size = int(record["width"]), int(record["height"])
+    return Clip(summary.caption, *frames, int(record["num_frames"]), float(record["fps"]), *size)

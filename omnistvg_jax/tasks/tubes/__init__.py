@@ -1,1 +1,0 @@
-"""The task of finding a sentence's span and tubes with OmniTube."""

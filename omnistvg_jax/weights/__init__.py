@@ -1,1 +1,0 @@
-"""Pretrained checkpoints to Flax parameters."""

@@ -1,0 +1,229 @@
+"""Finished work survives, and is never mistaken for other work."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from omnistvg_jax import cli
+from omnistvg_jax.cli import ground
+from omnistvg_jax.core.journal import Journal
+from omnistvg_jax.formats import annotations, feature_files
+from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.inference.runner import Runner
+from omnistvg_jax.media import ffmpeg, mp4, sampling
+from omnistvg_jax.models.base import Engine
+from omnistvg_jax.models.omnitube import decoding
+from tests import helpers, videos
+
+
+class RedFinder(Engine):
+    """Boxes what is red. It sends itself the signal that a sentence names, if it may."""
+
+    NAME = "Red."
+
+    def __init__(self, name="red", signals=False):
+        self.name, self.signals, self.asked = name, signals, []
+
+    def identity(self):
+        return self.name
+
+    def check(self, sentence):
+        pass
+
+    def watch(self, video, most):
+        return sampling.sample(video, lambda v: np.arange(v.num_frames))
+
+    def ask(self, watched, sentence):
+        return np.array(list(map(videos.red_box, watched.samples.read()))), sentence
+
+    def decode(self, question, passes):
+        boxes, sentence = question
+        if self.signals and sentence.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, sentence))
+        self.asked.append(sentence)
+        return Grounding(sentence, end=len(boxes), tubes=(Tube(0, 0, boxes),))
+
+
+@pytest.fixture
+def label(tmp_path, monkeypatch):
+    """Runs `ground --annotations` with an engine, and returns the sentences that it was asked."""
+    (tmp_path / "videos").mkdir()
+    for name in "abcd":
+        videos.write(tmp_path / f"videos/{name}.mp4", map(videos.picture, range(0, 40, 2)))
+    monkeypatch.chdir(tmp_path)
+
+    def run(records, engine=None, status=0):
+        if isinstance(records, str):
+            records = {f"{n}.mp4": {"caption": c} for n, c in zip("abcd", records.split())}  # noqa: B905
+        (tmp_path / "captions.json").write_text(json.dumps(records))
+        engine = engine or RedFinder()
+        monkeypatch.setattr(ground, "load", lambda _: Runner(engine))
+        assert cli.main(LABEL) == status
+        return engine.asked
+
+    return run
+
+
+LABEL = ["ground", "--annotations=captions.json", "--videos=videos", "--json=annos/train.json"]
+
+
+def test_labelling_goes_on_after_sigterm(label, tmp_path):
+    label("one two SIGTERM four", RedFinder(signals=True), 143)
+    assert list(annotations.read_groundings(tmp_path / "annos/train.json")) == ["a.mp4", "b.mp4"]
+    assert cli.main(["check", "."]) == 0
+    assert label("one two SIGTERM four") == ["SIGTERM", "four"]
+    assert len(annotations.read_groundings(tmp_path / "annos/train.json")) == 4
+    assert [path.name for path in (tmp_path / "annos").iterdir()] == ["train.json"]
+
+
+def test_labelling_goes_on_after_sigkill(label, tmp_path, pytestconfig):
+    label(sentences := "one SIGKILL three")
+    (tmp_path / "annos/train.json").unlink()
+    script = (
+        f"import sys; sys.path.insert(0, {str(pytestconfig.rootpath)!r})\n"
+        "from tests.cli.test_long_jobs import *\n"
+        "ground.load = lambda _: Runner(RedFinder(signals=True)); cli.main(LABEL)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert label(sentences) == ["SIGKILL", "three"]
+
+
+def test_another_sentence_video_or_engine_is_other_work(label, tmp_path):
+    label("one two three SIGINT", RedFinder(signals=True), 130)
+    videos.write(tmp_path / "videos/b.mp4", [videos.picture()])
+    assert label("1 two three SIGINT", RedFinder(signals=True), 130) == ["1", "two"]
+    assert len(label("1 two three SIGINT", RedFinder("other"))) == 4
+
+
+def test_corrected_labels_and_whole_results_outlive_a_new_job(label, tmp_path):
+    label("one two")
+    helpers.edit_json(path := tmp_path / "annos/train.json", lambda c: c["a.mp4"].update(fps=9))
+    label("one two")
+    assert json.loads((tmp_path / "annos/train.json.1.bak").read_text())["a.mp4"]["fps"] == 9
+    whole = path.read_bytes()
+    label("1 SIGTERM", RedFinder(signals=True), 143)
+    assert (tmp_path / "annos/train.json.2.bak").read_bytes() == whole
+
+
+def test_a_records_video_and_segment_are_followed(label, tmp_path):
+    label({"x#2": {"caption": "red", "video": "a.mp4", "segment": [5, 8], "img_num": 3}})
+    [found] = annotations.read_groundings(tmp_path / "annos/train.json").values()
+    assert (found.video, found.segment, found.num_frames, found.end) == ("a.mp4", (5, 8), 3, 3)
+    assert found.tubes[0].boxes_xyxy[:, 0].tolist() == [10, 12, 14]
+    assert cli.main(["check", "."]) == 0
+
+
+def test_half_a_line_in_a_journal_costs_only_that_line(tmp_path):
+    journal = Journal(path := tmp_path / "journal")
+    journal.add("a", [1])
+    journal.add("b", [[2]])
+    path.write_bytes(path.read_bytes()[:-2])
+    Journal(path).add("c", 3)
+    assert list(map(Journal(path).get, "abc")) == [[1], None, 3]
+
+
+def stop_at(monkeypatch, owner, name, count):
+    """Interrupts that call of a function. Returns the list of its calls."""
+    calls, function = [], getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        calls.append(args)
+        if len(calls) == count:
+            raise KeyboardInterrupt
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+def test_evaluating_goes_on_with_the_same_weights_only(run, tmp_path, monkeypatch):
+    workdir = shutil.copytree(run, tmp_path / "run")
+    expected = (workdir / "eval/predictions.json").read_text()
+    calls = stop_at(monkeypatch, decoding.Decoder, "__call__", 6)
+    command = ["eval", f"--workdir={workdir}"]
+    assert cli.main(command) == 130
+    assert cli.main([*command, "--config.inference.use_ema=false"]) == 0 and len(calls) == 6 + 8
+    assert cli.main(command) == 0 and len(calls) == 6 + 8 + 3
+    assert (workdir / "eval/predictions.json").read_text() == expected
+
+
+def test_generating_and_checking_go_on(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    written = stop_at(monkeypatch, mp4, "write", 16)
+    command = ["generate", str(tmp_path), "--videos=8", "--seed=3"]
+    assert (cli.main(command), cli.main(command), len(written)) == (130, 0, 17)
+    assert (tmp_path / "annos/test.json").read_text() == (shapes / "annos/test.json").read_text()
+    opened = stop_at(monkeypatch, ffmpeg, "read", 3 * 15 + 1)
+    assert [cli.main(["check", str(tmp_path)]) for _ in range(2)] == [130, 0]
+    assert len(opened) == 3 * 16 + 1
+
+
+def with_small_files(limit, command):
+    """Runs a command that cannot write more than `limit` bytes to a file, as on a full disk."""
+    script = (
+        f"import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))\n"
+        "from omnistvg_jax import cli; sys.exit(cli.main())"
+    )
+    done = subprocess.run([sys.executable, "-B", "-c", script, *command], capture_output=True)
+    assert done.returncode == 1 and b"Traceback" not in done.stderr, done.stderr.decode()
+    return done.stderr.decode()
+
+
+def test_preparing_goes_on_after_a_full_disk(shapes, tmp_path, monkeypatch):
+    fields = helpers.flags(data__source=shapes, data__prepared_dir=tmp_path)
+    command = ["prepare", "--config=omnitube:demo", "--split=test", *fields]
+    assert "Cannot prepare the data in" in with_small_files(40_000, command)
+    opened = stop_at(monkeypatch, ffmpeg, "read", 0)
+    assert cli.main(command) == 0 and len(opened) < 3 * 8
+
+
+def test_converting_goes_on_after_a_full_disk(shapes, tmp_path):
+    (tmp_path / "s.csv").write_text("video,sentence\ntest-00000.mp4,a ball")
+    (tmp_path / "test-00000.txt").write_text("1,1,0,0,5,5")
+    flags = f"--videos={shapes / 'videos'}", f"--tracks={tmp_path}"
+    command = ["convert", str(tmp_path / "s.csv"), str(tmp_path / "set"), *flags]
+    assert "test-00000.mp4" in with_small_files(500, command)
+    assert cli.main(command) == 0 == cli.main(["check", str(tmp_path / "set")])
+
+
+@pytest.mark.parametrize("stamped", [True, False], ids=["new", "as the first release wrote"])
+def test_features_notice_a_replaced_video(clip, tmp_path, stamped):
+    (folder := tmp_path / "videos").mkdir()
+    path = videos.write(folder / "a.mp4", [videos.picture()] * 60)
+    command, target = (
+        ["features", str(folder), str(tmp_path), f"--model={clip}"],
+        tmp_path / "a.npz",
+    )
+    assert cli.main(command) == 0
+    if not stamped:
+        feature_files.write(target, features=feature_files.read(target, "features"))
+    before = target.stat().st_mtime_ns
+    assert cli.main(command) == 0 and target.stat().st_mtime_ns == before
+    videos.replace_keeping_date(
+        path, videos.write(tmp_path / "b.mp4", [videos.picture()] * 20).read_bytes()
+    )
+    assert cli.main(command) == 0 and len(feature_files.read(target, "features")) == 2
+    videos.replace_keeping_date(path, b"no video")
+    assert cli.main(command) == 1 and not target.exists()
+
+
+def test_prepared_data_notices_a_video_of_the_same_size_and_date(config, tmp_path):
+    (tmp_path / "videos").mkdir()
+    left, right = (
+        videos.write(tmp_path / "videos/a.avi", [videos.picture(x)] * 20, "rawvideo").read_bytes()
+        for x in (8, 40)
+    )
+    assert len(left) == len(right)
+    (tmp_path / "annos").mkdir()
+    record = helpers.record(width=64, height=32)
+    (tmp_path / "annos/train.json").write_text(json.dumps({"a.avi": record}))
+    config.data.source = str(tmp_path)
+    first = helpers.open_split(config, "train").records[0]["frames"][0]
+    videos.replace_keeping_date(tmp_path / "videos/a.avi", left)
+    assert helpers.open_split(config, "train").records[0]["frames"][0] != first

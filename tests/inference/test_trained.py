@@ -1,0 +1,204 @@
+"""The commands and the Python interface, with a trained model."""
+
+import io
+import json
+import shutil
+import socket
+
+import numpy as np
+import pytest
+
+from omnistvg_jax import Grounder, cli
+from omnistvg_jax.core import storage
+from omnistvg_jax.formats import annotations
+from omnistvg_jax.media import mp4
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.models.omnitube.model import OmniTubeModel
+from tests import helpers, videos
+
+KEY = "test-00000.mp4"
+
+
+@pytest.fixture(scope="module")
+def exported(run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    assert cli.main(["export", f"--workdir={run}", str(folder)]) == 0
+    return folder
+
+
+def test_an_export_grounds_raw_videos_as_evaluation_did(exported, run, shapes, tmp_path):
+    truths = json.loads((shapes / "annos/test.json").read_text())
+    (captions := tmp_path / "captions.json").write_text(
+        json.dumps({key: {"caption": truth["caption"]} for key, truth in truths.items()})
+    )
+    flags = (
+        f"--annotations={captions}",
+        f"--videos={shapes / 'videos'}",
+        f"--json={tmp_path}/annos/train.json",
+    )
+    assert cli.main(["ground", f"--workdir={exported}", *flags]) == 0
+    found, expected = map(
+        annotations.read_groundings, (tmp_path / "annos/train.json", run / "eval/predictions.json")
+    )
+    for key, grounding in expected.items():
+        assert (found[key].start, found[key].end) == (grounding.start, grounding.end)
+        for ours, theirs in zip(found[key].tubes, grounding.tubes, strict=True):
+            np.testing.assert_allclose(ours.boxes_xyxy, theirs.boxes_xyxy, atol=0.05)
+    assert any(grounding.tubes for grounding in found.values())
+    assert str(shapes) not in (exported / "config.json").read_text()
+    (tmp_path / "videos").symlink_to(shapes / "videos")
+    assert cli.main(["check", str(tmp_path)]) == 0  # It can be trained on as it is.
+
+
+def test_an_export_comes_from_the_hub_by_name(exported, shapes, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda name, file: asked.append(name) or exported / file
+    )
+    assert (
+        Grounder.load("someone/shapes").ground(shapes / "videos" / KEY, "the red square glows").span
+    )
+    assert set(asked) == {"someone/shapes"}
+
+
+@pytest.fixture(scope="module")
+def long_video(shapes, tmp_path_factory):
+    """A data set of one video of four of the others, with 31 samples or more."""
+    folder = tmp_path_factory.mktemp("long")
+    frames = np.concatenate(
+        [videos.scanned(path)[1] for path in sorted(shapes.glob("videos/te*"))[:4]]
+    )
+    mp4.write(content := io.BytesIO(), frames, 8)
+    storage.write_atomically(folder / "videos/long.mp4", content.getvalue())
+    record = helpers.record(
+        width=128, height=128, img_num=len(frames), caption="the red square glows"
+    )
+    storage.write_json(folder / "annos/test.json", {"long.mp4": record})
+    return folder
+
+
+def test_eval_and_ground_give_the_same_tubes_of_a_long_video_under_each_option(
+    exported, long_video, tmp_path
+):
+    workdir = shutil.copytree(exported, tmp_path / "run")
+    common = f"--workdir={workdir}", "--config.data.max_frames=9"
+    commands = {
+        workdir / "eval/predictions.json": ["eval", f"--config.data.source={long_video}"],
+        tmp_path / "a.json": [
+            "ground",
+            str(long_video / "videos/long.mp4"),
+            "the red square glows",
+            f"--json={tmp_path / 'a.json'}",
+        ],
+    }
+
+    def answers(*flags):
+        assert [cli.main([*command, *common, *flags]) for command in commands.values()] == [0, 0]
+        return [annotations.read_groundings(path)["long.mp4"] for path in commands]
+
+    def same(a, b):
+        extents = [[(t.position_id, t.start, t.end) for t in (found.tubes)] for found in (a, b)]
+        return (a.start, a.end, extents[0]) == (b.start, b.end, extents[1]) and all(
+            np.allclose(x.boxes_xyxy, y.boxes_xyxy, atol=0.05)
+            for x, y in zip(a.tubes, b.tubes, strict=True)
+        )
+
+    thin, windows = answers("--long-videos=thin"), answers("--long-videos=windows")
+    assert same(*thin) and same(*windows) and not same(thin[0], windows[0])
+    assert thin[0].tubes and windows[0].tubes and windows[0].end - windows[0].start <= 9 * 4 + 2
+    by_default = answers()
+    assert same(by_default[0], thin[0]) and same(by_default[1], windows[0])
+
+
+def test_windows_overlap_by_half_and_times_are_absolute(exported, long_video, monkeypatch):
+    windows, decode = [], OmniTubeModel.decode
+
+    def the_last(model, question, passes):
+        windows.extend(passes)
+        return decode(model, question, windows[-1:])
+
+    monkeypatch.setattr(OmniTubeModel, "decode", the_last)
+    grounder, path = (
+        Grounder.load(exported, overrides={"data.max_frames": 8}),
+        long_video / "videos/long.mp4",
+    )
+    span = grounder.ground(path, "the red square glows").span
+    assert [(part.start, part.stop) for part, _ in windows[:-1]] == [
+        (n, n + 8) for n in range(0, 4 * len(windows) - 4, 4)
+    ]
+    assert len(windows) > 6
+    assert span.start_seconds == span.start_frame / 8 > Video.open(path).duration - 4.5
+
+
+def test_the_three_outputs_and_the_round_trip_through_mot(exported, shapes, tmp_path, capsys):
+    sentence = "the red square <script>{x}</script> and two blue circles glow"
+    outputs = {"json": "a.json", "video": "a.mp4", "mot": "test-00000.zip"}
+    flags = [f"--{flag}={tmp_path / name}" for flag, name in outputs.items()]
+    assert (
+        cli.main(
+            ["ground", str(shapes / "videos" / KEY), sentence, f"--workdir={exported}", *flags]
+        )
+        == 0
+    )
+    assert "Span: " in capsys.readouterr().out
+    assert (
+        Video.open(tmp_path / "a.mp4").num_frames == Video.open(shapes / "videos" / KEY).num_frames
+    )
+    (tmp_path / "s.csv").write_text(f"video,sentence\n{KEY},{sentence}\n")
+    paths = str(tmp_path / "s.csv"), str(tmp_path / "set"), f"--tracks={tmp_path}"
+    assert cli.main(["convert", *paths, f"--videos={shapes / 'videos'}"]) == 0
+    before, after = (
+        annotations.read_groundings(tmp_path / n)[KEY] for n in ("a.json", "set/annos/train.json")
+    )
+    assert before.tubes and after.caption == sentence
+    for ours, theirs in zip(before.tubes, after.tubes, strict=True):
+        assert (ours.position_id, ours.start) == (theirs.position_id, theirs.start)
+        np.testing.assert_allclose(ours.boxes_xyxy, theirs.boxes_xyxy, atol=0.011)
+    page = Grounder.load(exported).ground(shapes / "videos" / KEY, sentence)._repr_html_()
+    assert "<video" in page and "<script" not in page
+
+
+@pytest.mark.parametrize(
+    ("name", "sentence", "flags", "message"),
+    [
+        ("empty.mp4", "a dog", [], "it is empty"),
+        ("absent.mp4", "a dog", [], "is missing"),
+        (KEY, "  ", [], "sentence is empty"),
+        (KEY, "a " * 3000, [], "the limit is 5,000"),
+        (KEY, "a dog", [f"--video={KEY}"], "choose another name"),
+    ],
+    ids=range(5),
+)
+def test_bad_input_gets_one_line(
+    shapes, tmp_path, monkeypatch, capsys, name, sentence, flags, message
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(shapes / "videos" / KEY, tmp_path)
+    (tmp_path / "empty.mp4").touch()
+    assert cli.main(["ground", name, sentence, *flags]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert name in line and message in line
+
+
+def test_the_app_shows_the_result_of_an_upload(exported, shapes, browser):
+    port = helpers.free_port()
+    app = helpers.spawn(["app", f"--workdir={exported}", f"--port={port}"])
+
+    def serving():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        helpers.wait_for(serving, app)
+        browser.set_default_timeout(120_000)
+        browser.goto(f"http://127.0.0.1:{port}")
+        browser.locator("input[type=file]").first.set_input_files(shapes / "videos" / KEY)
+        browser.get_by_text("test-00000").first.wait_for()
+        browser.get_by_label("Sentence").fill("the <img/src=x> square glows")
+        browser.get_by_role("button", name="Ground").click()
+        browser.wait_for_function("document.querySelector('video')?.videoWidth == 480")
+        assert "Span: " in browser.get_by_label("Found").input_value()
+        assert browser.locator("a[download='result.json']").count() == 1
+        assert not browser.locator("img[src=x]").count()
+    finally:
+        app.kill()

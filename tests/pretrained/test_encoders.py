@@ -1,0 +1,52 @@
+"""CLIP and OWL-ViT against transformers."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.pretrained.clips import ClipEncoder
+from omnistvg_jax.pretrained.detector import Detector
+from omnistvg_jax.pretrained.sentences import SentenceEncoder
+from tests import helpers
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+torch.set_grad_enabled(False)
+
+
+@pytest.fixture
+def frame(shapes):
+    return next(Video.open(shapes / "videos/test-00000.mp4").frames([3], (96, 192)))
+
+
+def test_clips_images_and_sentences_on_random_weights(clip, frame):
+    reference = transformers.CLIPModel.from_pretrained(clip)
+    prepare = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    ids = transformers.AutoTokenizer.from_pretrained(clip)("a dog runs", return_tensors="pt")
+    expected = reference(**ids, **prepare(Image.fromarray(frame), return_tensors="pt"))
+    encoder, sentences = ClipEncoder(str(clip)), SentenceEncoder(str(clip))
+    image = np.asarray(encoder.encode(encoder.square(frame)[None]))
+    assert (
+        helpers.relative_error(image / np.linalg.norm(image), expected.image_embeds.numpy()) < 1e-4
+    )
+    words, _ = sentences(map(sentences.tokens, ["A dog  runs", "a longer sentence beside it"]))
+    assert (
+        helpers.relative_error(words, expected.text_model_output.last_hidden_state[0].numpy())
+        < 1e-4
+    )
+
+
+def test_owl_vit_on_the_real_weights(owlvit, frame):
+    texts = ["a photo of a red square", "a circle"]
+    prepare = transformers.OwlViTProcessor.from_pretrained(owlvit)
+    inputs = prepare(text=[texts], return_tensors="pt")
+    inputs |= transformers.OwlViTImageProcessorPil.from_pretrained(owlvit)(
+        frame, return_tensors="pt"
+    )
+    expected = transformers.OwlViTForObjectDetection.from_pretrained(owlvit)(**inputs)
+    detector = Detector(owlvit)
+    patches = detector.patches(frame)
+    logits = patches.keys @ detector.queries(texts).T + patches.offsets[:, None]
+    assert helpers.relative_error(logits, expected.logits[0].numpy()) < 1e-4
+    assert helpers.relative_error(patches.boxes_cxcywh, expected.pred_boxes[0].numpy()) < 1e-4
