@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PYTEST = .venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
+PYTEST = .venv/bin/python -m pytest --numprocesses=2 --dist=loadgroup
 
 .PHONY: demo test test-slow lint
 

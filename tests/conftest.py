@@ -1,5 +1,6 @@
 """Tests run on two simulated CPU devices, contact no service and share one tiny trained run."""
 
+import gc
 import importlib.metadata
 import logging
 import os
@@ -19,9 +20,12 @@ os.environ.update(
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
     TOKENIZERS_PARALLELISM="false",
+    GLOO_SOCKET_IFNAME="lo",
 )
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would be fatal.
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 
 import filelock
 import huggingface_hub.constants
@@ -38,6 +42,19 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50
 )
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(200_000)  # Tracing makes many objects, and the libraries hold millions.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Sends the tests of a file, or of one shared run, to the worker that has their programs."""
+    for item in items:
+        shared_runs = [
+            name for name in ("alone", "run", "moments_run") if name in item.fixturenames
+        ]
+        item.add_marker(pytest.mark.xdist_group(next(iter(shared_runs), item.path.stem)))
+        if "owlvit" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 def common_folder(tmp_path_factory):
@@ -59,7 +76,7 @@ def made_once(tmp_path_factory, name, command):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
-    os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
+    os.environ["TFDS_DATA_DIR"] = str(common_folder(tmp_path_factory) / "tfds")
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)  # Downloads are kept.
     os.environ["XDG_CACHE_HOME"] = str(common_folder(tmp_path_factory) / "cache")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = str(
@@ -125,7 +142,7 @@ def owlvit():
 @pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    left_out = shutil.ignore_patterns(".*", "runs", "build", "pretrained", "*.egg-info", "BOSTVG")
+    left_out = shutil.ignore_patterns(".*", "runs", "build", "*.pth", "*.egg-info", "BOSTVG")
     source = shutil.copytree(pathlib.Path(__file__).parents[1], folder / "source", ignore=left_out)
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "-o", folder, source], check=True

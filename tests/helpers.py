@@ -18,6 +18,7 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.training import logs
+from tests import processes
 
 TINY = {
     "model.width": "16",
@@ -33,6 +34,13 @@ TINY = {
     "train.checkpoint_every": "20",
     "inference.videos_per_device": "2",
     "inference.keep_threshold": "1",
+}
+# Runs of the whole trainer cost as much as they have trained arrays, so theirs are fewer still.
+LEAN = {
+    "model.use_motion": "false",
+    "model.spatial_attention": "false",
+    "model.temporal_attention": "false",
+    "optimizer.frozen": "('appearance*', 'text*', 'encoder/layer*', '*/attention/*', '*/norm/*')",
 }
 
 
@@ -50,7 +58,7 @@ def flags(**fields):
 
 
 def train_command(source, workdir, **fields):
-    fields = TINY | {"data.source": source, "data.val_fraction": 0.25} | fields
+    fields = TINY | LEAN | {"data.source": source, "data.val_fraction": 0.25} | fields
     return ["train", "--config=omnitube:demo", f"--workdir={workdir}", *flags(**fields)]
 
 
@@ -93,11 +101,16 @@ def write_lines(path, records):
     return path
 
 
-def spawn(command, devices=2):
-    """Starts `omnistvg` in a process of its own, with that many simulated devices."""
+def spawn(command, devices=2, *, fresh=False):
+    """Starts `omnistvg` in a process of its own, with that many simulated devices.
+
+    Only a `fresh` one reads today's environment, as it must to stay on the mock bucket.
+    """
+    if not fresh and "STORAGE_EMULATOR_HOST" not in os.environ:
+        return processes.Forked(list(map(str, command)), devices)
     return subprocess.Popen(
         [sys.executable, "-m", "omnistvg_jax", *map(str, command)],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -131,7 +144,7 @@ def finish(*processes, status=0):
 
 def wait_for(condition, process):
     while not condition():
-        assert process.poll() is None, process.stdout.read()
+        assert process.poll() is None, process.communicate()[0]
         time.sleep(0.002)
 
 

@@ -1,5 +1,6 @@
 """The Python interface."""
 
+import logging
 import os
 import pathlib
 from collections.abc import Mapping
@@ -79,8 +80,12 @@ def load_runner(
         if not 0 < fps <= limits.FPS:
             raise UserError(f"fps must be above 0 and at most {limits.FPS}, not {fps}.")
         return Runner(ZeroShot(detector, fps))
-    workdir, device = workdirs.Workdir.open(source), Devices(jax.local_devices()[:1])
-    model = tasks.for_config(workdir.read_config(overrides), workdir.read_assets()).model
-    _, params = workdir.read_weights("best", device.abstract(model.shapes), model.config)
+    handlers = logging.root.handlers[:]  # Orbax logs through absl, which would add one.
+    try:
+        workdir, device = workdirs.Workdir.open(source), Devices(jax.local_devices()[:1])
+        model = tasks.for_config(workdir.read_config(overrides), workdir.read_assets()).model
+        _, params = workdir.read_weights("best", device.abstract(model.shapes), model.config)
+    finally:
+        logging.root.handlers[:] = handlers
     model.check_raw_video()
     return Runner(model, long_videos, Batcher(model, 1, device), params)

@@ -10,7 +10,7 @@ from omnistvg_jax import cli
 from omnistvg_jax.benchmark import parts
 from tests import helpers
 
-FLAGS = ["--config=omnitube:demo", *(f"--config.{k}={v}" for k, v in helpers.TINY.items())]
+FLAGS = ["--config=omnitube:demo", *helpers.flags(**helpers.TINY | helpers.LEAN)]
 
 
 def test_flops_are_counted_by_part_for_a_strided_convolution_and_its_gradients():

@@ -26,7 +26,9 @@ def test_a_plan_gathers_parameters_but_neither_frames_nor_costs():
 def test_nor_does_the_same_step_on_cpu_devices(monkeypatch):
     """This needs no libtpu."""
     monkeypatch.setattr(planning, "_describe", lambda _: jax.devices())
-    config = helpers.tiny_config(train__batch_size=6, data__max_frames=7, parallel__fsdp=2)
+    config = helpers.tiny_config(
+        model__use_motion=False, train__batch_size=6, data__max_frames=7, parallel__fsdp=2
+    )
     plan = planning.plan(tasks.for_config(config).model, "v5e:1x2")
     assert (plan["chips"], plan["videos_per_device"]) == (2, 3)
     of_videos = [s for s in plan["gathered_shapes"] if re.search(r"\[(6|2,3),", s)]

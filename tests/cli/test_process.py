@@ -35,7 +35,7 @@ assert program(jax.device_put(jax.numpy.ones(4), rows)).sum() == 8
 
 @pytest.fixture
 def start(tmp_path):
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     del environment["JAX_COMPILATION_CACHE_DIR"]
     return lambda *flags: subprocess.Popen(
         [sys.executable, "-c", PROGRAM, *flags],
@@ -52,6 +52,7 @@ def test_a_custom_partitioned_program_is_kept_once(start, tmp_path):
     assert len(list(tmp_path.glob("omnistvg_jax/jit_program-*-cache"))) == 1
 
 
+@pytest.mark.slow
 def test_no_host_keeps_programs_that_the_others_would_lack(start, tmp_path):
     common = f"--coordinator=127.0.0.1:{helpers.free_port()}", "--num_processes=2"
     helpers.finish(*(start(*common, f"--process_id={host}") for host in range(2)))

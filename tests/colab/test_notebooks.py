@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import shlex
 import subprocess
 import sys
 
@@ -70,12 +71,14 @@ def test_grounding_the_generated_video(execute, wheel, owlvit):
     assert "a blue square: " in execute("ground", wheel, FPS=0.5)
 
 
+@pytest.mark.slow
 def test_training(execute, wheel):
-    fields = helpers.TINY | {"data.generated_videos": 20, "train.steps": 4}
-    shown = execute("train", source=wheel, FLAGS=" ".join(helpers.flags(**fields)))
+    fields = helpers.TINY | helpers.LEAN | {"data.generated_videos": 20, "train.steps": 4}
+    shown = execute("train", source=wheel, FLAGS=shlex.join(helpers.flags(**fields)))
     assert "OmniTube evaluation" in shown and "eval_swapped" in shown
 
 
+@pytest.mark.slow
 def test_moments(execute, wheel):
     flags = helpers.flags(data__generated_videos=20, train__steps=4, matcher="device")
     shown = execute("moments", wheel, FLAGS=" ".join(flags), BATCHES="32")

@@ -96,10 +96,10 @@ def test_another_evaluation_moves_the_last_aside(run, tmp_path):
     assert len(contents(workdir / "eval")) == 3
 
 
-def test_training_keeps_other_files_of_its_names(tmp_path):
+def test_training_keeps_other_files_of_its_names(run, shapes, tmp_path):
     for name in (names := ("config.json", "assets.json", "metrics.jsonl")):
         (tmp_path / name).write_text('{"mine": 1}\n')
-    assert cli.main(helpers.moments_command(tmp_path, **{"train.steps": 1})) == 0
+    assert cli.main(helpers.train_command(shapes, tmp_path, train__then_evaluate=False)) == 0
     assert {(tmp_path / f"{name}.1.bak").read_text() for name in names} == {'{"mine": 1}\n'}
 
 

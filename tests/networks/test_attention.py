@@ -36,6 +36,7 @@ def test_the_fused_kernel_is_asked_for_the_same_attention(restriction, monkeypat
     assert calls == ["cudnn"]
 
 
+@pytest.mark.slow
 def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
     monkeypatch.setattr(precision, "is_recent_nvidia", lambda: True)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)

@@ -10,7 +10,9 @@ from tests import helpers
 SENTENCE = " A  skateboarder's dog, near the Café."
 
 
-@pytest.mark.parametrize("name", ["words", "FacebookAI/roberta-base"])
+@pytest.mark.parametrize(
+    "name", ["words", pytest.param("FacebookAI/roberta-base", marks=pytest.mark.slow)]
+)
 def test_a_words_tokens_spell_it(name):
     tokenizers = pytest.importorskip("tokenizers")
     stored = (

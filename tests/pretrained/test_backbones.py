@@ -11,6 +11,7 @@ from omnistvg_jax.networks.backbones.video_swin import VideoSwin
 from omnistvg_jax.pretrained import convert, layouts
 from tests import helpers, published_weights
 
+pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 transformers = pytest.importorskip("transformers")

@@ -4,12 +4,14 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 
 from omnistvg_jax import settings
 from omnistvg_jax.training import logs
 from tests import helpers, published_weights
 
 
+@pytest.mark.slow
 def test_the_papers_model_starts_from_checkpoints_trains_and_is_evaluated(shared, tmp_path):
     modules = published_weights.mdetr_modules(settings.load("omnitube").model)
     mdetr = published_weights.save_mdetr(published_weights.tensors_of(modules), tmp_path / "m.pth")

@@ -12,6 +12,8 @@ from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.training import logs
 from tests import helpers
 
+pytestmark = pytest.mark.slow
+
 
 def command(shapes, workdir, **fields):
     """Five videos a step and three to validate on divide among no number of devices here."""

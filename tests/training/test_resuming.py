@@ -21,7 +21,12 @@ from tests import helpers
 
 # JAX keeps a program with no callback in its cache, so each restart is quick.
 FIELDS = {"matcher": "device", "model__dropout": 0.1, "train__then_evaluate": False}
-FIELDS |= {"train__steps": 60, "train__checkpoint_every": 7, "train__log_every": 3}
+FIELDS |= {
+    "train__steps": 40,
+    "train__checkpoint_every": 7,
+    "train__log_every": 3,
+    "train__eval_every": 21,
+}
 
 
 def saved(workdir, name="latest"):
@@ -57,8 +62,8 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(unbroken, shapes
 
     interrupt(lambda: (tmp_path / "checkpoints/7").exists() and saving(), signal.SIGKILL)
     assert saving()
-    interrupt((tmp_path / "checkpoints/21").exists, signal.SIGKILL, rng.uniform(0, 0.3))
-    output = interrupt((tmp_path / "checkpoints/42").exists, signal.SIGTERM)
+    interrupt((tmp_path / "checkpoints/14").exists, signal.SIGKILL, rng.uniform(0, 0.3))
+    output = interrupt((tmp_path / "checkpoints/21").exists, signal.SIGTERM)
     assert f"Saved step {steps(tmp_path)[-1]} on SIGTERM" in output
     helpers.finish(helpers.spawn(command))
 
@@ -67,6 +72,7 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(unbroken, shapes
     assert steps(tmp_path) == steps(unbroken) and not saving()
 
 
+@pytest.mark.slow
 def test_a_run_continues_on_other_devices_with_sharded_parameters(run, shapes, tmp_path):
     workdir = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("40", "eval"))
     command = helpers.train_command(shapes, workdir, parallel__fsdp=4, train__then_evaluate=False)
@@ -80,9 +86,9 @@ def test_a_failed_save_leaves_the_earlier_checkpoints_whole(
 ):
     # The limit below would leave cut-off programs in the cache that all the tests share.
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "1e6")
-    workdir = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("60"))
+    workdir = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("40"))
     before, weights = steps(workdir), saved(workdir)
-    process = helpers.spawn(helpers.train_command(shapes, workdir, **FIELDS))
+    process = helpers.spawn(helpers.train_command(shapes, workdir, **FIELDS), fresh=True)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))  # As on a full disk.
     [output] = helpers.finish(process, status=1)
     assert "Cannot save a checkpoint" in output and "Traceback" not in output
@@ -94,7 +100,7 @@ def test_the_best_checkpoint_is_kept_and_starts_another_run(shapes, tmp_path, mo
     first, second, scores, score = (
         tmp_path / "a",
         tmp_path / "b",
-        iter([9, 1, 2, 0]),
+        iter([9, 1, 2, 0, 0]),
         TubeTask.score,
     )
 
@@ -104,12 +110,13 @@ def test_the_best_checkpoint_is_kept_and_starts_another_run(shapes, tmp_path, mo
         return evaluation
 
     monkeypatch.setattr(TubeTask, "score", scripted)
-    assert cli.main(helpers.train_command(shapes, first, **FIELDS)) == 0
-    assert steps(first) == [20, 56, 60]
+    often = {"train__eval_every": 10, "train__checkpoint_every": 10}
+    assert cli.main(helpers.train_command(shapes, first, **FIELDS | often)) == 0
+    assert steps(first) == [10, 30, 40]
     still = {"optimizer__learning_rate": 0, "train__steps": 1, "init_from": first}
     assert cli.main(helpers.train_command(shapes, second, **FIELDS | still)) == 0
     path = "encoder/text_type"
-    np.testing.assert_array_equal(saved(second)["params"][path], saved(first, "20")["ema"][path])
+    np.testing.assert_array_equal(saved(second)["params"][path], saved(first, "10")["ema"][path])
 
 
 def test_steps_that_are_not_finite_are_skipped_and_a_run_of_them_stops(
@@ -126,10 +133,10 @@ def test_steps_that_are_not_finite_are_skipped_and_a_run_of_them_stops(
     monkeypatch.setattr(TubeTask, "labelled", spoil)
     spoiled.append("train-00002")
     fields = FIELDS | {"data__val_fraction": 0, "train__max_skipped": 3}
-    fields |= {"train__checkpoint_every": 60}
+    fields |= {"train__checkpoint_every": 40}
     assert cli.main(helpers.train_command(shapes, tmp_path / "a", **fields)) == 0
     assert "not finite: train-00002.mp4\n" in capsys.readouterr().err
-    assert 20 <= logs.read_history(tmp_path / "a")[-1]["skipped_steps"] <= 23  # 60 * 3 / 8
+    assert 13 <= logs.read_history(tmp_path / "a")[-1]["skipped_steps"] <= 15  # 40 * 3 / 8
     chex.assert_tree_all_finite(saved(tmp_path / "a"))
 
     spoiled.append("train")

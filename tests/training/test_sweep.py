@@ -8,7 +8,7 @@ from tests import helpers
 
 
 def command(shapes, workdir, *flags):
-    fields = {"train__steps": 0, "train__epochs": 2, "matcher": "device"}
+    fields = {"train__steps": 0, "train__epochs": 2}
     return ["sweep", *helpers.train_command(shapes, workdir, **fields)[1:], *flags]
 
 

@@ -1,0 +1,48 @@
+"""Runs `omnistvg` in a process of its own, forked from one that has imported its libraries."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["omnistvg_jax.training.run", "omnistvg_jax.training.evaluation"])
+
+
+def _main(command, devices, output):
+    import gc
+
+    import jax
+
+    from omnistvg_jax import cli
+
+    gc.set_threshold(200_000)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream.fileno())
+    jax.config.update("jax_num_cpu_devices", devices)
+    try:
+        sys.exit(cli.main(command))
+    finally:
+        jax.distributed.shutdown()  # A forked process does not run JAX's handler at exit.
+
+
+class Forked:
+    """The part of `subprocess.Popen` that the tests use."""
+
+    def __init__(self, command, devices):
+        self._output = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        self._process = _context.Process(target=_main, args=(command, devices, self._output.name))
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def communicate(self, timeout=None):
+        self._process.join(timeout)
+        return self._output.read(), None
