@@ -19,6 +19,7 @@ os.environ.update(
     # Compiling takes most of the time, as the models are tiny.
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
     TOKENIZERS_PARALLELISM="false",
     GLOO_SOCKET_IFNAME="lo",
 )

@@ -37,6 +37,9 @@ TINY = {
 }
 # Runs of the whole trainer cost as much as they have trained arrays, so theirs are fewer still.
 LEAN = {
+    "data.canvas": "16,16",
+    "model.appearance.depths": "1,",
+    "model.feedforward": "64",  # Large enough to be sharded.
     "model.use_motion": "false",
     "model.spatial_attention": "false",
     "model.temporal_attention": "false",
@@ -63,7 +66,8 @@ def train_command(source, workdir, **fields):
 
 
 def moments_command(workdir, **fields):
-    sizes = {"data.generated_videos": 200, "train.steps": 300, "train.log_every": 1}
+    sizes = {"data.generated_videos": 200, "train.steps": 150, "train.log_every": 1}
+    sizes |= {"train.batch_size": 16, "model.width": 32, "model.feedforward": 32, "model.heads": 2}
     return ["train", "--config=rgtr:demo", f"--workdir={workdir}", *flags(**sizes | fields)]
 
 

@@ -27,7 +27,7 @@ def ground_as_a_user_does(workdir, video, output):
     before, settings = process_state(), dict(jax.config.values)
     from omnistvg_jax import Grounder
 
-    Grounder.load(workdir).ground(video, "the red square glows").save_video(output)
+    Grounder.load(workdir or None, fps=0.1).ground(video, "the red square glows").save_video(output)
     after = process_state()
     for name in before:
         assert after[name] == before[name], name
@@ -38,6 +38,11 @@ def test_importing_and_grounding_leave_the_process_alone(run, shapes, tmp_path):
     arguments = run, shapes / "videos/test-00000.mp4", tmp_path / "a.mp4"
     subprocess.run([sys.executable, __file__, *arguments], check=True)
     assert (tmp_path / "a.mp4").exists()
+
+
+def test_so_does_the_zero_shot_engine(owlvit, shapes, tmp_path):
+    arguments = "", shapes / "videos/test-00000.mp4", tmp_path / "a.mp4"
+    subprocess.run([sys.executable, __file__, *arguments], check=True)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def run(command, folder):
 
 
 def test_it_trains_and_grounds(installed, shapes, tmp_path):
-    command = helpers.train_command(shapes, "run", train__steps=2)
+    command = helpers.train_command(shapes, "run", train__steps=2, data__val_fraction=0)
     assert "report.html" in run([installed / "omnistvg", *command], tmp_path)
     ground = [
         "ground",

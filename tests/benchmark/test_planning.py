@@ -27,7 +27,7 @@ def test_nor_does_the_same_step_on_cpu_devices(monkeypatch):
     """This needs no libtpu."""
     monkeypatch.setattr(planning, "_describe", lambda _: jax.devices())
     config = helpers.tiny_config(
-        model__use_motion=False, train__batch_size=6, data__max_frames=7, parallel__fsdp=2
+        **helpers.LEAN, train__batch_size=6, data__max_frames=7, parallel__fsdp=2
     )
     plan = planning.plan(tasks.for_config(config).model, "v5e:1x2")
     assert (plan["chips"], plan["videos_per_device"]) == (2, 3)

@@ -111,7 +111,12 @@ def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_pa
     }
     fields = {f"data.{name}": value for name, value in (data | {"buckets": 1}).items()}
     workdir = f"--workdir={tmp_path / 'run'}"
-    train = ["train", "--config=rgtr:custom", workdir, *helpers.flags(**fields, train__steps=3)]
+    train = [
+        "train",
+        "--config=rgtr:custom",
+        workdir,
+        *helpers.flags(**fields, train__steps=3, train__batch_size=4),
+    ]
     assert cli.main(train) == 1 and "clip_seconds=0.5" in capsys.readouterr().err
     assert cli.main([*train, "--config.data.clip_seconds=0.5"]) == 0
 

@@ -133,9 +133,9 @@ def test_learned_anchors_point_even_where_there_are_fewer_cells_than_queries():
 
 
 def test_rematerialisation_changes_no_gradient():
-    gradients = []
+    gradients, small = [], {k: v for k, v in helpers.LEAN.items() if k != "model.use_motion"}
     for remat in (False, True):
-        model, shapes = build(helpers.tiny_config(model__remat=remat, model__dropout=0.1))
+        model, shapes = build(helpers.tiny_config(model__remat=remat, model__dropout=0.1, **small))
         batch = model.random_batch(np.random.default_rng(0), 1, 2)
 
         def loss(params, model=model, batch=batch):

@@ -86,6 +86,13 @@ def test_both_models_have_the_same_decoder():
     assert ours and ours.items() <= decoder("rgtr:demo").items()
 
 
+@pytest.fixture(scope="module")
+def unablated():
+    full, shapes = build(model__regions__layers="2")
+    params, inputs = helpers.noise_like(shapes), full.random_inputs(np.random.default_rng(0), 1, 5)
+    return params, inputs, jax.jit(full.infer)(params, inputs)[1]
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -95,8 +102,7 @@ def test_both_models_have_the_same_decoder():
     ],
     ids=str,
 )
-def test_an_ablation_changes_the_scores(fields):
-    (full, shapes), (ablated, _) = (build(model__regions__layers="2", **f) for f in ({}, fields))
-    params, inputs = helpers.noise_like(shapes), full.random_inputs(np.random.default_rng(0), 1, 5)
-    scores = [jax.jit(model.infer)(params, inputs)[1] for model in (full, ablated)]
-    assert np.abs(scores[0] - scores[1]).max() > 1e-4
+def test_an_ablation_changes_the_scores(fields, unablated):
+    params, inputs, scores = unablated
+    ablated, _ = build(model__regions__layers="2", **fields)
+    assert np.abs(jax.jit(ablated.infer)(params, inputs)[1] - scores).max() > 1e-4

@@ -70,3 +70,9 @@ def test_a_newer_format_is_refused(workdir, name, capsys):
     helpers.edit_json(workdir / name, lambda content: content.update(format_version=99))
     assert cli.main(["eval", f"--workdir={workdir}"]) == 1
     assert "format version 99" in capsys.readouterr().err
+
+
+def test_a_field_that_the_stored_config_lacks_is_named(workdir, capsys):
+    helpers.edit_json(workdir / "config.json", lambda config: config["model"]["text"].pop("heads"))
+    assert cli.main(["eval", f"--workdir={workdir}"]) == 1
+    assert "config.model.text.heads is missing" in capsys.readouterr().err

@@ -83,7 +83,7 @@ DAMAGE = {
     "empty files": lambda folder: [path.write_bytes(b"") for path in _files(folder, "**/*")],
     "short data": lambda folder: [
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-        for path in _files(folder, "ema/ocdbt*/d/*")
+        for path in _files(folder, "frozen/ocdbt*/d/*")
     ],
 }
 

@@ -96,7 +96,7 @@ def test_sigterm_to_one_host_saves_on_both(alone, shapes, tmp_path):
 def test_two_hosts_set_a_damaged_checkpoint_aside_together(alone, shapes, tmp_path):
     workdir = shutil.copytree(alone, tmp_path / "run")
     damaged = shutil.copytree(workdir / "checkpoints/10", workdir / "checkpoints/11")
-    for path in damaged.glob("ema/ocdbt*/d/*"):
+    for path in damaged.glob("frozen/ocdbt*/d/*"):
         path.write_bytes(b"")
     hosts = helpers.spawn_hosts(command(shapes, workdir, train__steps=11, parallel__fsdp=2))
     first, second = helpers.finish(*hosts)

@@ -15,7 +15,7 @@ from tests import helpers
 
 
 def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch):
-    config = helpers.tiny_config()
+    config = helpers.tiny_config(**helpers.LEAN | {"optimizer.frozen": "()"})
     model, calls, solve = tasks.for_config(config).model, [], matching._solve
     monkeypatch.setattr(matching, "_solve", lambda *a: calls.append(len(a[0])) or solve(*a))
     trained, frozen = map(helpers.noise_like, states.shapes(model))
@@ -49,3 +49,8 @@ def test_a_frozen_pattern_that_matches_nothing_is_refused():
     config = helpers.tiny_config(optimizer__frozen=("roberta/*",))
     with pytest.raises(UserError, match="matches no parameter"):
         states.shapes(tasks.for_config(config).model)
+
+
+def test_the_runs_that_these_tests_share_have_trained_parameters_to_shard():
+    trained, _ = states.shapes(tasks.for_config(helpers.tiny_config(**helpers.LEAN)).model)
+    assert not all(s.is_fully_replicated for s in Devices(fsdp=2).shardings(trained).values())
