@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PYTEST = .venv/bin/python -m pytest --numprocesses=2 --dist=loadgroup
+PYTEST = .venv/bin/python -m pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-slow lint
 

@@ -46,16 +46,23 @@ hypothesis.settings.load_profile("seeded")
 gc.set_threshold(200_000)  # Tracing makes many objects, and the libraries hold millions.
 
 
+# Groups of tests that start first, so that neither worker ends alone.
+LONGEST = "alone", "run", "test_paper_recipe", "test_resuming", "test_notebooks", "test_release"
+
+
+def group_of(item):
+    """The tests of a shared run, or else of a file, go to the worker that has their programs."""
+    runs = (name for name in ("alone", "run", "moments_run") if name in item.fixturenames)
+    return next(runs, item.path.stem)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Sends the tests of a file, or of one shared run, to the worker that has their programs."""
     for item in items:
-        shared_runs = [
-            name for name in ("alone", "run", "moments_run") if name in item.fixturenames
-        ]
-        item.add_marker(pytest.mark.xdist_group(next(iter(shared_runs), item.path.stem)))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if "owlvit" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: (*LONGEST, group_of(item)).index(group_of(item)))
 
 
 def common_folder(tmp_path_factory):

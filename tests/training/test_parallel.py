@@ -64,7 +64,7 @@ def test_two_hosts_train_and_evaluate_as_one_does(alone, shapes, tmp_path, field
 
 def test_two_hosts_that_share_only_a_bucket_do_so_too(alone, shapes, bucket, tmp_path):
     source, data = shutil.copytree(shapes, tmp_path / "source"), "gs://bucket/data"
-    flags = helpers.flags(data__source=source, data__prepared_dir=data)
+    flags = helpers.flags(**helpers.LEAN, data__source=source, data__prepared_dir=data)
     helpers.finish(helpers.spawn(["prepare", "--config=omnitube:demo", *flags]))
     for folder in (source, bucket.parents[1] / "home"):
         shutil.rmtree(folder)
