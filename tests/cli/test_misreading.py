@@ -146,7 +146,7 @@ def test_json_of_the_wrong_kind_is_named(tmp_path, report):
     assert cli.main(["eval", f"--workdir={tmp_path}"]) == 1
 
 
-@pytest.mark.parametrize("last_member", [b"", gzip.compress(b" ")])
+@pytest.mark.parametrize("last_member", [b"", gzip.compress(b" ")], ids=["one member", "two"])
 def test_gzip_past_the_limit_is_refused_without_being_held(tmp_path, monkeypatch, last_member):
     monkeypatch.setattr(limits, "TEXT_FILE_BYTES", 2**24)
     (path := tmp_path / "a.json.gz").write_bytes(gzip.compress(bytes(2**25), 1) + last_member)
