@@ -57,6 +57,7 @@ def label(tmp_path, monkeypatch):
     for name in "abcd":
         videos.write(tmp_path / f"videos/{name}.mp4", map(videos.picture, range(0, 40, 2)))
     monkeypatch.chdir(tmp_path)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
     def run(records, engine=None, status=0):
         if isinstance(records, str):
