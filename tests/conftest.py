@@ -148,6 +148,12 @@ def owlvit():
 
 
 @pytest.fixture(scope="session")
+def siglip(owlvit):
+    """The name of the real image-text model, which goes with that detector."""
+    return helpers.downloaded("google/siglip2-base-patch16-224")
+
+
+@pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     left_out = shutil.ignore_patterns(".*", "runs", "build", "*.pth", "*.egg-info", "BOSTVG")

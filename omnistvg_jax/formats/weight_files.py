@@ -1,6 +1,7 @@
 """Reads PyTorch-named tensors from a file, a folder or the Hugging Face hub."""
 
 import contextlib
+import logging
 import pathlib
 import pickle
 import re
@@ -14,6 +15,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from omnistvg_jax.core import optional
 from omnistvg_jax.core.errors import UserError
 
+_log = logging.getLogger(__name__)
 Tensors = dict[str, np.ndarray]
 _NAMES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
@@ -55,13 +57,21 @@ def locate(source: str) -> pathlib.Path:
         raise UserError(f"There is no file {source}.")
     try:
         with contextlib.suppress(EntryNotFoundError):  # On the hub or, offline, in the cache.
-            return pathlib.Path(huggingface_hub.hf_hub_download(source, _NAMES[0]))
-        return pathlib.Path(huggingface_hub.hf_hub_download(source, _NAMES[1]))
+            return _download(source, _NAMES[0])
+        return _download(source, _NAMES[1])
     except (OSError, ValueError) as error:
         raise UserError(
             f"{source} is no file, and the Hugging Face hub gave no {_NAMES[0]} for that name "
             f"({str(error).splitlines()[0]})."
         ) from error
+
+
+def _download(source: str, name: str) -> pathlib.Path:
+    if huggingface_hub.try_to_load_from_cache(source, name) is None:
+        size = huggingface_hub.hf_hub_download(source, name, dry_run=True).file_size
+        place = huggingface_hub.constants.HF_HUB_CACHE
+        _log.warning("Downloading %s (%s MB) into %s.", source, f"{size / 1e6:,.0f}", place)
+    return pathlib.Path(huggingface_hub.hf_hub_download(source, name))
 
 
 def read(path: pathlib.Path) -> Tensors:

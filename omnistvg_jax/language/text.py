@@ -54,6 +54,7 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.vocabulary: int = self._tokenizer.get_vocab_size()
+        self.padding: int = self._tokenizer.token_to_id("<pad>") or 0
 
     def __call__(self, sentence: str) -> list[int]:
         return self._tokenizer.encode(_normalize(sentence)).ids

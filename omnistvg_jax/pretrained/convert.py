@@ -16,7 +16,7 @@ from omnistvg_jax.pretrained.layouts import Layout
 _LEAVES = {
     "weight": ("kernel", "scale", "embedding"),
     "bias": ("bias",),
-    "class_embedding": ("class_embedding",),
+    **{name: (name,) for name in ("class_embedding", "probe", "logit_scale", "logit_bias")},
     "running_mean": ("mean",),
     "running_var": ("variance",),
     "relative_position_bias_table": ("relative_bias",),

@@ -46,13 +46,13 @@ def read_config(source: str, *kinds: str) -> Any:
 def text_tower(config: Any) -> clip.TextTower:
     text = config.text_config
     spec = _tower(text, text.max_position_embeddings, jnp.float32)
-    return clip.TextTower(spec, text.vocab_size)
+    return clip.TextTower(spec, text.vocab_size, causal=config.model_type != "siglip")
 
 
 def vision_tower(config: Any, dtype: jax.typing.DTypeLike = jnp.float32) -> clip.VisionTower:
-    vision = config.vision_config
-    positions = 1 + (vision.image_size // vision.patch_size) ** 2
-    return clip.VisionTower(_tower(vision, positions, dtype), vision.patch_size)
+    vision, class_token = config.vision_config, config.model_type != "siglip"
+    positions = class_token + (vision.image_size // vision.patch_size) ** 2
+    return clip.VisionTower(_tower(vision, positions, dtype), vision.patch_size, class_token)
 
 
 def _tower(config: Any, positions: int, dtype: jax.typing.DTypeLike) -> clip.TowerSpec:
@@ -60,7 +60,7 @@ def _tower(config: Any, positions: int, dtype: jax.typing.DTypeLike) -> clip.Tow
         raise UserError(f"Towers with the activation {config.hidden_act!r} are not supported.")
     sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
     block = BlockSpec(*sizes, activation=clip.ACTIVATIONS[config.hidden_act], dtype=dtype)
-    return clip.TowerSpec(block, config.num_hidden_layers, positions)
+    return clip.TowerSpec(block, config.num_hidden_layers, positions, config.layer_norm_eps)
 
 
 def load(

@@ -152,6 +152,25 @@ CLIP = Layout(
     ],
     ("*",),
 )
+SIGLIP = Layout(
+    [
+        *CLIP.rules,
+        (r"text_model\.head", "head"),
+        (r"(?:vision_model\.head)?", ""),
+        *_under(
+            r"vision_model\.head\.",
+            "",
+            [
+                (r"attention\.(query|key|value)", r"attention/\1"),
+                (r"attention\.out_proj", "attention/output"),
+                (r"layernorm", "norm2"),
+                (r"mlp\.fc1", "hidden"),
+                (r"mlp\.fc2", "output"),
+            ],
+        ),
+    ],
+    ("*",),
+)
 # What the paper takes from MDETR.
 MDETR = Layout(
     RESNET.rules + ROBERTA.rules + _detr_layers("encoder", "encoder", "self", "norm2"),

@@ -1,4 +1,4 @@
-"""CLIP and OWL-ViT against transformers."""
+"""CLIP, OWL-ViT and SigLIP 2 against transformers."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from omnistvg_jax.media.video import Video
 from omnistvg_jax.pretrained.clips import ClipEncoder
 from omnistvg_jax.pretrained.detector import Detector
 from omnistvg_jax.pretrained.sentences import SentenceEncoder
+from omnistvg_jax.pretrained.scorer import Scorer
 from tests import helpers
 
 torch = pytest.importorskip("torch")
@@ -50,3 +51,18 @@ def test_owl_vit_on_the_real_weights(owlvit, frame):
     logits = patches.keys @ detector.queries(texts).T + patches.offsets[:, None]
     assert helpers.relative_error(logits, expected.logits[0].numpy()) < 1e-4
     assert helpers.relative_error(patches.boxes_cxcywh, expected.pred_boxes[0].numpy()) < 1e-4
+
+
+def test_siglip_on_the_real_weights(siglip, frame):
+    texts = ["a red square", "a long way round " * 30]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(siglip)
+    cut = {"padding": "max_length", "truncation": True, "max_length": 64}
+    ids = tokenizer(texts, return_tensors="pt", **cut).input_ids
+    prepare = transformers.SiglipImageProcessorPil.from_pretrained(siglip)
+    reference = transformers.SiglipModel.from_pretrained(siglip)
+    expected = reference(input_ids=ids, **prepare(frame, return_tensors="pt"))
+    scorer = Scorer(siglip)
+    embedding = scorer.embed(Image.fromarray(frame))
+    logits = [scorer.logits(embedding, said.upper()) for said in texts]
+    assert helpers.relative_error(embedding, expected.image_embeds[0].numpy()) < 1e-4
+    np.testing.assert_allclose(logits, expected.logits_per_image[0].numpy(), atol=1e-3)

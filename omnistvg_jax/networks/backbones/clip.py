@@ -1,4 +1,4 @@
-"""The two towers of CLIP, which OWL-ViT shares. They are used for inference only."""
+"""The two towers of CLIP, which OWL-ViT and SigLIP share. They are used for inference only."""
 
 import dataclasses
 
@@ -6,12 +6,16 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.networks.attention import Attention, BlockSpec, layer_norm
+from omnistvg_jax.networks.attention import Attention, BlockSpec
 
 ACTIVATIONS = {
     "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
     "gelu": lambda x: nn.gelu(x, approximate=False),
+    "gelu_pytorch_tanh": nn.gelu,
 }
+# The mean and the spread of each.
+_CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_SIGLIP_COLOURS = 0.5, 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,60 +23,77 @@ class TowerSpec:
     block: BlockSpec
     layers: int
     positions: int
+    epsilon: float
+
+    def norm(self, dtype: jax.typing.DTypeLike, name: str) -> nn.LayerNorm:
+        return nn.LayerNorm(epsilon=self.epsilon, dtype=dtype, name=name)
+
+
+def feed_forward(spec: TowerSpec, x: jax.Array) -> jax.Array:
+    """A layer's second branch, whose parameters go to the module that calls it."""
+    block = spec.block
+    hidden = block.dense(block.feedforward, "hidden")(spec.norm(block.dtype, "norm2")(x))
+    return x + block.dense(block.width, "output")(block.activation(hidden))
 
 
 class Layer(nn.Module):
     """A transformer layer that normalises before each branch."""
 
-    spec: BlockSpec
+    spec: TowerSpec
 
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        spec = self.spec
-        normed = layer_norm(spec.dtype, "norm1")(x)
-        x += Attention(spec, name="attention")(normed, normed, normed, mask=mask)
-        hidden = spec.dense(spec.feedforward, "hidden")(layer_norm(spec.dtype, "norm2")(x))
-        return x + spec.dense(spec.width, "output")(spec.activation(hidden))
+        normed = self.spec.norm(self.spec.block.dtype, "norm1")(x)
+        x += Attention(self.spec.block, name="attention")(normed, normed, normed, mask=mask)
+        return feed_forward(self.spec, x)
 
 
 class TextTower(nn.Module):
     spec: TowerSpec
     vocabulary: int
+    causal: bool  # CLIP's tokens see only earlier ones, so its padding needs no mask.
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        """Maps ids [B, L] to [B, L, D]. Tokens see only earlier ones, so padding needs no mask."""
+        """Maps ids [B, L] to [B, L, D]."""
         block, length = self.spec.block, tokens.shape[1]
         x = nn.Embed(self.vocabulary, block.width, name="words")(tokens)
         x += nn.Embed(self.spec.positions, block.width, name="positions")(jnp.arange(length))
+        mask = jnp.tri(length, dtype=bool) if self.causal else None
         for index in range(self.spec.layers):
-            x = Layer(block, name=f"layer_{index}")(x, jnp.tri(length, dtype=bool))
-        return layer_norm(block.dtype, "norm")(x)
+            x = Layer(self.spec, name=f"layer_{index}")(x, mask)
+        return self.spec.norm(block.dtype, "norm")(x)
 
 
 class VisionTower(nn.Module):
     spec: TowerSpec
     patch: int
+    class_token: bool  # CLIP has one and a first norm, where SigLIP has a bias for its patches.
 
     @nn.compact
     def __call__(self, pixels: jax.Array) -> jax.Array:
-        """Maps uint8 RGB [B, H, W, 3] to [B, 1 + patches, D], the class token first."""
+        """Maps uint8 RGB [B, H, W, 3] to [B, tokens, D], any class token first."""
         block, patch, (batch, side, *_) = self.spec.block, self.patch, pixels.shape
-        mean = jnp.array([0.48145466, 0.4578275, 0.40821073])
-        x = (pixels / 255 - mean) / jnp.array([0.26862954, 0.26130258, 0.27577711])
-        cells = side // patch
+        mean, spread = jnp.array(_CLIP_COLOURS if self.class_token else _SIGLIP_COLOURS)
+        x, cells = (pixels / 255 - mean) / spread, side // patch
         x = x[:, : cells * patch, : cells * patch].reshape(batch, cells, patch, cells, patch, 3)
         embed = nn.DenseGeneral(
-            block.width, (-3, -2, -1), use_bias=False, dtype=block.dtype, name="patches"
+            block.width,
+            (-3, -2, -1),
+            use_bias=not self.class_token,
+            dtype=block.dtype,
+            name="patches",
         )
         x = embed(x.swapaxes(2, 3)).reshape(batch, -1, block.width)
-        first = self.param("class_embedding", nn.initializers.normal(0.02), (block.width,))
-        x = jnp.concatenate([jnp.broadcast_to(first, (batch, 1, block.width)), x], axis=1)
+        if self.class_token:
+            first = self.param("class_embedding", nn.initializers.normal(0.02), (block.width,))
+            x = jnp.concatenate([jnp.broadcast_to(first, (batch, 1, block.width)), x], axis=1)
         x += nn.Embed(self.spec.positions, block.width, name="positions")(jnp.arange(x.shape[1]))
-        x = layer_norm(jnp.float32, "first_norm")(x)
+        if self.class_token:
+            x = self.spec.norm(jnp.float32, "first_norm")(x)
         for index in range(self.spec.layers):
-            x = Layer(block, name=f"layer_{index}")(x)
-        return layer_norm(jnp.float32, "norm")(x)
+            x = Layer(self.spec, name=f"layer_{index}")(x)
+        return self.spec.norm(jnp.float32, "norm")(x)
 
 
 class ImageEncoder(nn.Module):
