@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omnistvg_jax.inference.grounder import Grounder
-    from omnistvg_jax.inference.result import Result, Span, TrackedObject
+    from omnistvg_jax.inference.result import Occurrence, Result, Span, TrackedObject
     from omnistvg_jax.language.phrases import Phrase, find_phrases
 
 __version__ = "0.1.0"
-__all__ = ["Grounder", "Phrase", "Result", "Span", "TrackedObject", "__version__", "find_phrases"]
+__all__ = ["Grounder", "Occurrence", "Phrase", "Result", "Span", "TrackedObject", "__version__", "find_phrases"]
 
 
 def __getattr__(name: str) -> Any:

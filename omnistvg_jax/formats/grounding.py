@@ -1,6 +1,7 @@
 """The one shape of an answer or a label. Formats, scores, drawings and text are made from it."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -19,6 +20,16 @@ class Tube:
     @property
     def end(self) -> int:
         return self.start + len(self.boxes_xyxy)
+
+
+@dataclasses.dataclass(frozen=True)
+class Occurrence:
+    """One time that the event happens, in the frames `[start, end)`."""
+
+    start: int
+    end: int
+    score: float
+    tubes: tuple[Tube, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +52,7 @@ class Grounding:
     # [N, 3] start, end and score, best first, and [clips] how much each is to the point.
     moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
     saliency: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+    occurrences: tuple[Occurrence, ...] = ()  # Best first. No file holds them.
     notes: tuple[str, ...] = ()  # What the user should be told, such as what was not found.
     video: str | None = None  # The file's name, if it is not the key.
     segment: tuple[int, int] | None = None  # The file's frames `[first, end)` that are the video.
@@ -51,6 +63,14 @@ class Grounding:
     def file_frames(self) -> int | None:
         """What the record says is the number of frames in its whole file."""
         return None if self.segment else self.num_frames
+
+    def with_occurrences(self, found: Iterable[Occurrence]) -> "Grounding":
+        """Ranks them, and takes its span and its tubes from the best."""
+        ranked = tuple(sorted(found, key=lambda occurrence: -occurrence.score))
+        best = ranked[0] if ranked else Occurrence(0, 0, 0)
+        return dataclasses.replace(
+            self, occurrences=ranked, start=best.start, end=best.end, tubes=best.tubes
+        )
 
     def moved(self, *, frames: int = 0, words: int = 0) -> "Grounding":
         """Counts the frames or the words from elsewhere. The tubes come in their words' order."""

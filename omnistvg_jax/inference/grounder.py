@@ -11,16 +11,21 @@ from etils import epy
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.typed import one_of
+from omnistvg_jax.core.typed import between, one_of
+from omnistvg_jax.formats import weight_files
 from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.inference.result import Result, describe
 from omnistvg_jax.inference.runner import Runner
-from omnistvg_jax.models.zero_shot import ZeroShot
+from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector as detectors
+from omnistvg_jax.pretrained import scorer as scorers
 
 with epy.lazy_imports():  # Orbax is slow to import, and the zero-shot engine does without.
     from omnistvg_jax import tasks
     from omnistvg_jax.formats import workdir as workdirs
+
+_log = logging.getLogger(__name__)
 
 
 class Grounder:
@@ -39,6 +44,8 @@ class Grounder:
         detector: str = detectors.DEFAULT,
         overrides: Mapping[str, object] | None = None,
         long_videos: str = "windows",
+        scorer: str | os.PathLike[str] | None = None,
+        nouns_only: bool = False,
     ) -> "Grounder":
         """Loads a trained model or, with no source, the zero-shot engine.
 
@@ -48,13 +55,16 @@ class Grounder:
             detector: the zero-shot engine's OWL-ViT, as a Hugging Face name or a folder.
             overrides: config fields of a trained model, such as `inference.keep_threshold`.
             long_videos: a trained model sees them in "windows" or, with "thin", as `eval` does.
+            scorer: the zero-shot engine's SigLIP 2, as a Hugging Face name or a folder.
+            nouns_only: do without that model, and read nothing but the sentence's objects.
         """
         fields = {name: str(value) for name, value in (overrides or {}).items()}
         name = None if source is None else os.fspath(source)
-        return cls(load_runner(name, fps, detector, fields, long_videos))
+        second = None if scorer is None else os.fspath(scorer)
+        return cls(load_runner(name, fps, detector, fields, long_videos, second, nouns_only))
 
     def ground(
-        self, video: str | os.PathLike[str], sentence: str, *, image_fps: float = 25.0
+        self, video: str | os.PathLike[str], sentence: str, *, image_fps: float = 25.0, subject: bool = False, threshold: float | None = None
     ) -> Result:
         """Further sentences about the same video reuse its features. Bad input is a `ValueError`.
 
@@ -62,14 +72,19 @@ class Grounder:
             video: a video, a GIF or a folder of images.
             sentence: its objects may be marked, as in "[a woman] plays with [two dogs]".
             image_fps: the frame rate of a folder of images.
+            subject: give only the one best tube for the sentence's subject, however poor it is.
+            threshold: the chance of being there below which an object is not found.
         """
+        if threshold is not None:
+            between(0, 1).apply("threshold", threshold)
+        self._runner.wanted = Wanted(subject, threshold)
         path = pathlib.Path(video).expanduser()
         found = self._runner.on_video(path, sentence, image_fps=image_fps)
         return describe(*found, sentence, self._runner.engine.NAME)
 
 
 def load_runner(
-    source: str | None, fps: float, detector: str, overrides: Mapping[str, str], long_videos: str
+    source: str | None, fps: float, detector: str, overrides: Mapping[str, str], long_videos: str, scorer: str | None, nouns_only: bool
 ) -> Runner:
     one_of("windows", "thin").apply("long_videos", long_videos)
     if source is None:
@@ -79,7 +94,11 @@ def load_runner(
             raise UserError("Thinning is for a trained model; the zero-shot engine takes an fps.")
         if not 0 < fps <= limits.FPS:
             raise UserError(f"fps must be above 0 and at most {limits.FPS}, not {fps}.")
-        return Runner(ZeroShot(detector, fps))
+        if scorer and nouns_only:
+            raise UserError("The nouns-only engine has no scorer; ask for one or the other.")
+        return Runner(_zero_shot(fps, detector, scorer, nouns_only))
+    if scorer or nouns_only:
+        raise UserError("A scorer, or doing without it, is for the zero-shot engine.")
     handlers = logging.root.handlers[:]  # Orbax logs through absl, which would add one.
     try:
         workdir, device = workdirs.Workdir.open(source), Devices(jax.local_devices()[:1])
@@ -89,3 +108,17 @@ def load_runner(
         logging.root.handlers[:] = handlers
     model.check_raw_video()
     return Runner(model, long_videos, Batcher(model, 1, device), params)
+
+
+def _zero_shot(fps: float, detector: str, scorer: str | None, nouns_only: bool) -> ZeroShot:
+    """Only the default scorer may be done without: one that was asked for has to load."""
+    first = detectors.Detector(detector)
+    if nouns_only:
+        return ZeroShot(fps, first, None)
+    try:
+        return ZeroShot(fps, first, scorers.Scorer(scorer or scorers.DEFAULT))
+    except UserError as error:
+        if scorer:
+            raise
+        _log.warning("%s Going on with the detector alone.", error)
+        return ZeroShot(fps, first, None, (f"{scorers.DEFAULT} could not be loaded.",))

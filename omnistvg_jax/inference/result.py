@@ -18,6 +18,7 @@ from omnistvg_jax.media.images import files_of
 from omnistvg_jax.media.video import Video
 
 _LONGEST_SHOWN = 60.0  # Seconds of video that a notebook is given.
+_LISTED = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,15 @@ class TrackedObject:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Occurrence:
+    """One time that the event happens."""
+
+    span: Span
+    score: float
+    objects: tuple[TrackedObject, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Result:
     sentence: str
     width: int  # As a player shows the video.
@@ -54,11 +64,16 @@ class Result:
     _video: Video = dataclasses.field(repr=False)
     _grounding: Grounding = dataclasses.field(repr=False)
     _named: tuple[int, ...] = dataclasses.field(repr=False)  # The positions of the phrases.
+    occurrences: tuple[Occurrence, ...] = ()  # Best first: `span` and `objects` are the first's.
 
     def __str__(self) -> str:
         lines = [f"Span: {self.span}" if self.span else "Nothing was found, so there are no tubes."]
         lines += [f"  {o.phrase}: {o.span}, score {o.score:.2f}" for o in self.objects]
-        lines += [f"  {a:.2f} to {b:.2f} s, score {score:.2f}" for a, b, score in self.moments[:5]]
+        lines += [f"  {a:.2f} to {b:.2f} s, score {score:.2f}" for a, b, score in self.moments[:_LISTED]]
+        if not self.moments:
+            lines += [f"Also: {o.span}, score {o.score:.2f}" for o in self.occurrences[1:_LISTED]]
+            if (more := len(self.occurrences) - _LISTED) > 0:
+                lines.append(f"And {more} less likely times.")
         return "\n".join([*lines, *self.notes])
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
@@ -97,9 +112,13 @@ def describe(video: Video, found: Grounding, sentence: str, engine: str) -> Resu
         named = tube.phrase or "", tube.position_id, tube.score or 0
         return TrackedObject(*named, span(tube.start, tube.end), tube.boxes_xyxy)
 
-    objects = tuple(map(tracked, found.tubes))
     whole = span(found.start, found.end) if found.end > found.start else None
     moments, notes = tuple(map(tuple, found.moments.tolist())), (engine, *found.notes)
     named = tuple(phrase.position for phrase in phrases.find_phrases(sentence))
     size = found.width, found.height
-    return Result(found.caption, *size, whole, objects, moments, notes, video, found, named)
+    ranked = tuple(
+        Occurrence(span(one.start, one.end), one.score, tuple(map(tracked, one.tubes)))
+        for one in found.occurrences
+    )
+    objects, private = ranked[0].objects if ranked else (), (video, found, named)
+    return Result(found.caption, *size, whole, objects, moments, notes, *private, ranked)

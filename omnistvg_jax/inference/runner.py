@@ -6,16 +6,18 @@ import pathlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.arrays import Params, checksum
 from omnistvg_jax.core.fields import within
 from omnistvg_jax.core.spool import Spool
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Grounding, Occurrence
 from omnistvg_jax.inference.batching import Tagged
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media.sampling import Sampled
 from omnistvg_jax.media.video import Video, stamp
-from omnistvg_jax.models.base import Engine, Model, Question
+from omnistvg_jax.models.base import Engine, Model, Question, Wanted
 from omnistvg_jax.ops import buckets
 from omnistvg_jax.pipelines.splits import Split
 
@@ -30,24 +32,25 @@ class Runner:
     long_videos: str = "windows"
     forward: Forward | None = None  # For a `Model`, with its `params`.
     params: Params = dataclasses.field(default_factory=dict)
+    wanted: Wanted = dataclasses.field(default_factory=Wanted)
     _watched: tuple[object, Sampled] | None = None
 
     def identity(self) -> object:
-        return [self.engine.identity(), checksum(self.params), self.long_videos]
+        return [self.engine.identity(), checksum(self.params), self.long_videos, vars(self.wanted)]
 
     def __call__(
         self, questions: Iterable[tuple[str, Question]], split: Split | None = None
     ) -> Iterator[tuple[str, Grounding]]:
         """Yields in any order. The `split` that they come from lets them share a few shapes."""
         if self.forward is None or not isinstance(model := self.engine, Model):
-            yield from ((key, self.engine.decode(question, ())) for key, question in questions)
+            yield from ((key, self.engine.decode(question, (), self.wanted)) for key, question in questions)
             return
         seen: dict[str, Spool[Any]] = collections.defaultdict(Spool)
         examples = self._examples(model, questions, split)
         for (key, question, part, count), outputs in self.forward(self.params, examples):
             seen[key].append((part, outputs))
             if len(seen[key]) == count:
-                yield key, model.decode(question, seen.pop(key).read())
+                yield key, model.decode(question, seen.pop(key).read(), self.wanted)
 
     def _examples(
         self, model: Model, questions: Iterable[tuple[str, Question]], split: Split | None
@@ -78,7 +81,7 @@ class Runner:
         engine, most = self.engine, limits.FRAMES
         with within(str(path)):
             phrases.check_sentence(sentence)
-            engine.check(sentence)
+            engine.check(sentence, self.wanted)
         if isinstance(engine, Model) and self.long_videos == "thin":
             most = engine.config.data.max_frames
         source = path.absolute(), stamp(path), reading
@@ -91,14 +94,18 @@ class Runner:
 
 def _placed(found: Grounding, video: Video) -> Grounding:
     """Adds what only the file can tell: its picture, and the frames and times of the span."""
-    start, end = found.start, found.end
+
+    def framed(moment: np.ndarray) -> Occurrence:
+        start, last = video.frame_at(moment[:2] - [0, 1e-3]).tolist()
+        return Occurrence(start, max(start, last) + 1, float(moment[2]))
+
     if len(found.moments):
-        start, last = video.frame_at(found.moments[0, :2] - [0, 1e-3]).tolist()
-        end = max(start, last) + 1
-    seconds = float(video.times[start]), float(video.times[end])
-    found = dataclasses.replace(
-        found, start=int(start), end=int(end), seconds=seconds, fps=video.fps
-    )
+        found = found.with_occurrences(map(framed, found.moments))
     return dataclasses.replace(
-        found, width=video.width, height=video.height, num_frames=video.num_frames
+        found,
+        seconds=(float(video.times[found.start]), float(video.times[found.end])),
+        fps=video.fps,
+        width=video.width,
+        height=video.height,
+        num_frames=video.num_frames,
     )

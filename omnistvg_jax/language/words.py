@@ -1,4 +1,4 @@
-"""A sentence's words, and those that the phrase finder knows by heart."""
+"""A sentence's words, and the meanings that their grammar does not tell."""
 
 import re
 import string
@@ -28,54 +28,76 @@ _COUNTED = (
     "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
     "sixteen seventeen eighteen nineteen twenty"
 )
+_RANKED = "first 1st,second 2nd,third 3rd,fourth 4th,fifth 5th,sixth 6th,seventh 7th,eighth 8th"
 NUMBERS = {word: number for number, word in enumerate(_COUNTED.split(), 1)}
 NUMBERS |= {"a": 1, "an": 1, "another": 1, "both": 2, "dozen": 12}
-DETERMINERS = _words(
-    "the this these those some several many few all each every any no my your his her its our "
-    "their other more most numerous various multiple"
-)
-PREPOSITIONS = _words(
-    "aboard about above across after against along alongside amid among around at atop before "
-    "behind below beneath beside besides between beyond by down during for from in inside into "
-    "like near nearby next of off on onto opposite out outside over past through throughout to "
-    "toward towards under underneath up upon via with within without"
-)
-# After these a new subject may come, and so a new verb.
-CLAUSE_STARTS = _words("while as when whereas because until although though where if")
-JOINS = _words("and or but then plus nor")
-RELATIVES = _words("who that which whom whose")
-AUXILIARIES = _words(
-    "am is are was were be been being has have had having do does did will would can could may "
-    "might must shall should isn't aren't doesn't don't"
-)
-PRONOUNS = _words(
-    "i you he she it we they me him us them itself himself herself themselves what there here "
-    "something anything everything nothing others"
-)
-ADVERBS = _words(
-    "away not very too also again together apart forward forwards backward backwards ahead uphill "
-    "downhill upstairs downstairs indoors outdoors still just now often quite really so finally "
-    "first twice once alone forth"
-)
+MANY = _words("some several many few numerous various multiple")
+NEGATIONS = _words("no not without never isn't aren't doesn't don't")
 # "A group of people" names the people, and leaves their number open unless it is a pair.
 GROUPS = dict.fromkeys(
     _words("group herd flock crowd bunch lot lots pack school swarm number row line team set")
 ) | {"pair": 2, "couple": 2}
 PLURALS = {"people": "person", "cattle": "cow", "police": "police officer", "folks": "person"}
-UNCHANGED_PLURALS = _words("sheep fish deer goldfish moose bison salmon aircraft")
 PERSONS = _words("someone somebody")
 # Places, directions and times have no box.
 SCENERY = _words(
-    "air area back background beach bottom camera center centre city corner countryside "
-    "court day direction distance end evening field floor foreground forest frame front garden "
-    "grass ground highway hill home intersection kitchen lake land lawn left meadow middle "
-    "moment morning night ocean park path pavement place playground pond pool rain right river "
-    "road room sand scene screen sea side sidewalk sky slope snow speed stage street time top town "
+    "air area beach city corner countryside edge "
+    "court day direction end evening field floor forest frame garden "
+    "grass ground highway hill home intersection kitchen lake land lawn meadow "
+    "moment morning night ocean park path pavement place playground pond pool rain river "
+    "road room sand scene sea side sidewalk sky slope snow speed stage street time town "
     "track video view water way wind wood yard"
 )
-# After "in" or "wearing", these describe someone rather than name another object.
+# In "close to the camera" and "the left of the screen", these stand for the picture itself.
+VIEW = _words("camera cam screen picture pic photo image")
+# After "in", "with" or "wearing", these describe someone rather than name another object.
 CLOTHES = _words(
-    "black blue brown gray green grey orange pink purple red white yellow cap clothes clothing "
-    "coat dress glass glasses hat helmet hoodie jacket jean jeans jersey pant pants scarf shirt "
-    "shoe short shorts skirt suit sunglasses sweater t-shirt top trouser trousers uniform vest"
+    "cap clothes clothing coat dress glasses hair hat helmet hoodie jacket jean jeans jersey pant "
+    "scarf shirt shoe shorts skirt suit sunglasses sweater t-shirt top trouser trousers uniform vest"
 )
+COLOURS = _words("black blue brown gray green grey orange pink purple red white yellow")
+
+
+def _meanings(**groups: str) -> dict[str, str]:
+    return {word: meaning for meaning, listed in groups.items() for word in listed.split()}
+
+
+ORDINALS = {word: n for n, said in enumerate(_RANKED.split(","), 1) for word in said.split()}
+# The end of the picture, or of the sizes, at which an object is.
+PLACES = _meanings(
+    left="left leftmost left-most left-hand",
+    right="right rightmost right-most right-hand",
+    top="top topmost upper uppermost highest higher",
+    bottom="bottom lower lowest",
+    front="front frontmost foreground nearest nearer closest closer close near",
+    back="back background rear far farthest furthest farther further distant distance behind",
+    middle="middle center centre central",
+    big="big bigger biggest large larger largest tall taller tallest",
+    small="small smaller smallest little tiny shorter shortest",
+)
+# Where it is from the next object of the sentence.
+RELATIONS = _meanings(
+    left="left",
+    right="right",
+    top="above over atop top",
+    bottom="below under underneath beneath",
+    front="front",
+    back="behind",
+    near="next beside besides by near nearest nearer closest closer close alongside between",
+    far="far farthest furthest farther further",
+)
+# What its track shows, by a verb's dictionary form or another word as it stands.
+MOTIONS = _meanings(
+    moving="move walk run drive jump bounce roll slide fly swim race jog stroll",
+    still="still motionless stationary stop stay wait parked",
+    turning="turn",
+    fast="fast faster fastest quickly",
+    slow="slow slower slowest slowly",
+    left="leftward leftwards",
+    right="rightward rightwards",
+    top="rise upward upwards",
+    bottom="fall drop downward downwards",
+    front="approach",
+)
+# These say what a thing is like, and name no action.
+STATES = _words("be have wear dress seem appear")

@@ -29,17 +29,25 @@ Passes = Iterable[tuple[slice, Any]]  # The samples that each pass saw, and `inf
 Rng = np.random.Generator
 
 
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """What a user asks of the answer."""
+
+    subject: bool = False  # Only the one best tube for the sentence's subject, however poor.
+    threshold: float | None = None  # The chance below which an object is not found.
+
+
 class Engine(abc.ABC):
     """Whatever grounds a sentence in a raw video, trained or not."""
 
-    NAME: ClassVar[str]
+    NAME: str
 
     @abc.abstractmethod
     def identity(self) -> object:
         """Returns JSON that differs between engines whose answers may, trained weights apart."""
 
     @abc.abstractmethod
-    def check(self, sentence: str) -> None:
+    def check(self, sentence: str, wanted: Wanted) -> None:
         """Refuses a sentence before any frame is read."""
 
     @abc.abstractmethod
@@ -50,7 +58,7 @@ class Engine(abc.ABC):
     def ask(self, watched: Sampled, sentence: str) -> Question: ...
 
     @abc.abstractmethod
-    def decode(self, question: Question, passes: Passes) -> Grounding:
+    def decode(self, question: Question, passes: Passes, wanted: Wanted) -> Grounding:
         """Its words count from 0."""
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -18,6 +18,7 @@ class Detections(NamedTuple):
     boxes_cxcywh: np.ndarray  # [N, 4]
     strengths: np.ndarray  # [N] scores over the threshold. Below 1, they only continue a track.
     looks: np.ndarray  # [N, D] unit vectors
+    logits: np.ndarray  # [N, K] which the tracks carry along
 
 
 @dataclasses.dataclass
@@ -25,6 +26,7 @@ class Track:
     samples: list[int]
     boxes_cxcywh: list[np.ndarray]
     strengths: list[float]
+    logits: list[np.ndarray]
 
 
 @dataclasses.dataclass
@@ -69,37 +71,45 @@ def link(frames: Iterable[Detections]) -> list[Track]:
                 owners[index].follow(found, index)
                 track = owners[index].track
             elif found.strengths[index] >= 1:
-                tracks.append(track := Track([], [], []))
+                tracks.append(track := Track([], [], [], []))
                 live.append(_Live(track, found.seconds, found.looks[index].copy()))
             else:
                 continue
             track.samples.append(sample)
             track.boxes_cxcywh.append(found.boxes_cxcywh[index].copy())
             track.strengths.append(float(found.strengths[index]))
+            track.logits.append(found.logits[index].copy())
     return tracks
 
 
 def join(tracks: list[Track], count: int) -> list[Track]:
-    """Makes at most `count` tracks: the strongest, continued by others where they were lost."""
+    """Makes at most `count` tracks: the first, continued by others where they were lost."""
     joined: list[Track] = []
-    for track in sorted(tracks, key=lambda track: -sum(track.strengths)):
-        after = [t for t in joined if _apart(t, track) and _gap(t, track) < 0]
+    for track in tracks:
+        after = [n for n, t in enumerate(joined) if _apart(t, track) and _gap(t, track) < 0]
         if len(joined) < count and not after:
             joined.append(track)
             continue
-        extended = max(after or joined, key=lambda t: (len(_outside(t, track)), -_gap(t, track)))
+        gains = {
+            n: (len(_outside(joined[n], track)), -_gap(joined[n], track))
+            for n in after or range(len(joined))
+        }
+        extended = joined[best := max(gains, key=gains.__getitem__)]
         rows = sorted([*_rows(extended), *_outside(extended, track)], key=lambda row: row[0])
-        extended.samples, extended.boxes_cxcywh, extended.strengths = map(
-            list, zip(*rows, strict=True)
-        )
+        joined[best] = Track(*map(list, zip(*rows, strict=True)))
     return joined
 
 
-def _rows(track: Track) -> list[tuple[int, np.ndarray, float]]:
-    return list(zip(track.samples, track.boxes_cxcywh, track.strengths, strict=True))
+def within(track: Track, samples: range) -> Track | None:
+    rows = [row for row in _rows(track) if row[0] in samples]
+    return Track(*map(list, zip(*rows, strict=True))) if rows else None
 
 
-def _outside(track: Track, other: Track) -> list[tuple[int, np.ndarray, float]]:
+def _rows(track: Track) -> list[tuple[Any, ...]]:
+    return list(zip(*vars(track).values(), strict=True))
+
+
+def _outside(track: Track, other: Track) -> list[tuple[Any, ...]]:
     return [row for row in _rows(other) if not track.samples[0] <= row[0] <= track.samples[-1]]
 
 

@@ -1,11 +1,11 @@
 """OWL-ViT with its weights and its preprocessing."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from scipy.special import expit
 
 from omnistvg_jax.core.arrays import pad
 from omnistvg_jax.language import text
@@ -22,14 +22,14 @@ class Patches(NamedTuple):
     offsets: np.ndarray  # [P]
     boxes_cxcywh: np.ndarray  # [P, 4]
 
-    def scores(self, queries: np.ndarray) -> np.ndarray:
-        """Returns probabilities [P, queries]."""
-        return expit(self.keys @ queries.T + self.offsets[:, None])
+    def logits(self, queries: np.ndarray) -> np.ndarray:
+        """Returns [P, queries]."""
+        return self.keys @ queries.T + self.offsets[:, None]
 
 
 class Detector:
     def __init__(self, source: str = DEFAULT) -> None:
-        config = hub.read_config(source, "owlvit")
+        self.source, config = source, hub.read_config(source, "owlvit")
         self.side: int = config.vision_config.image_size
         self._length, width = config.text_config.max_position_embeddings, config.projection_dim
         self._tokenize = text.Tokenizer(text.download_tokenizer(source))
@@ -38,6 +38,7 @@ class Detector:
         self._patches = hub.load(patches, source, layouts.CLIP, pixels)
         queries = owlvit.QueryEncoder(hub.text_tower(config), width)
         self._queries = hub.load(queries, source, layouts.CLIP, np.zeros((1, 1), np.int32))
+        self._query = functools.lru_cache(1024)(self._embed_text)
 
     def patches(self, frame: np.ndarray) -> Patches:
         square = np.asarray(Image.fromarray(frame).resize((self.side, self.side)))
@@ -45,8 +46,9 @@ class Detector:
 
     def queries(self, texts: Sequence[str]) -> np.ndarray:
         """Returns [texts, D]. A text that is too long keeps its last words, which hold the noun."""
-        rows = []
-        for first, *others in map(self._tokenize, texts):
-            ids = np.array([first, *others[1 - self._length :]], np.int32)
-            rows.append(np.asarray(self._queries(pad(ids, self._length)[None]))[0])
-        return np.stack(rows)
+        return np.stack([self._query(said) for said in texts])
+
+    def _embed_text(self, said: str) -> np.ndarray:
+        first, *others = self._tokenize(said)
+        ids = np.array([first, *others[1 - self._length :]], np.int32)
+        return np.asarray(self._queries(pad(ids, self._length)[None]))[0]

@@ -15,7 +15,7 @@ _REMEMBERED_TEXTS = 1024
 
 class Scorer:
     def __init__(self, source: str = DEFAULT) -> None:
-        config = hub.read_config(source, "siglip")
+        self.source, config = source, hub.read_config(source, "siglip")
         self._side: int = config.vision_config.image_size
         self._length: int = config.text_config.max_position_embeddings
         pictures = siglip.PictureEncoder(hub.vision_tower(config, precision.choose("auto")))

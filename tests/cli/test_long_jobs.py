@@ -33,7 +33,7 @@ class RedFinder(Engine):
     def identity(self):
         return self.name
 
-    def check(self, sentence):
+    def check(self, sentence, wanted):
         pass
 
     def watch(self, video, most):
@@ -42,7 +42,7 @@ class RedFinder(Engine):
     def ask(self, watched, sentence):
         return np.array(list(map(videos.red_box, watched.samples.read()))), sentence
 
-    def decode(self, question, passes):
+    def decode(self, question, passes, wanted):
         boxes, sentence = question
         if self.signals and sentence.startswith("SIG"):
             os.kill(os.getpid(), getattr(signal, sentence))

@@ -8,7 +8,8 @@ def frames(paths):
     for sample, xs in enumerate(np.transpose(paths)):
         xs = np.sort(xs[~np.isnan(xs)])
         found = np.reshape([[x, 0.5, 0.1, 0.2] for x in xs], (-1, 4))
-        yield tracking.Detections(sample / 2, found, np.full(len(xs), 2.0), np.ones((len(xs), 1)))
+        ones = np.ones((len(xs), 1))
+        yield tracking.Detections(sample / 2, found, np.full(len(xs), 2.0), ones, ones)
 
 
 def test_identities_survive_a_crossing_and_an_occlusion():

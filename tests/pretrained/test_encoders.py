@@ -48,7 +48,7 @@ def test_owl_vit_on_the_real_weights(owlvit, frame):
     expected = transformers.OwlViTForObjectDetection.from_pretrained(owlvit)(**inputs)
     detector = Detector(owlvit)
     patches = detector.patches(frame)
-    logits = patches.keys @ detector.queries(texts).T + patches.offsets[:, None]
+    logits = patches.logits(detector.queries(texts))
     assert helpers.relative_error(logits, expected.logits[0].numpy()) < 1e-4
     assert helpers.relative_error(patches.boxes_cxcywh, expected.pred_boxes[0].numpy()) < 1e-4
 

@@ -9,7 +9,9 @@ from flax import struct
 
 from omnistvg_jax.core.arrays import Array
 from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.language import reading
 from omnistvg_jax.language.words import bare_words
+from omnistvg_jax.models.base import Wanted
 from omnistvg_jax.models.omnitube.classes import Classes
 from omnistvg_jax.models.omnitube.config import Inference
 from omnistvg_jax.networks.attention import MASKED_LOGIT
@@ -52,17 +54,19 @@ class Decoder:
     classes: Classes
     inference: Inference
 
-    def __call__(self, outputs: FrameOutputs, clip: Clip, offset: int = 0) -> Grounding:
+    def __call__(self, outputs: FrameOutputs, clip: Clip, offset: int, wanted: Wanted) -> Grounding:
         """`offset` is the clip's sample at which the outputs begin."""
         (first, last), threshold, tubes = self.span(outputs), self.inference.keep_threshold, []
-        frames = np.arange(first, last + 1)
+        threshold = threshold if wanted.threshold is None else 1 - wanted.threshold
+        frames, subject = np.arange(first, last + 1), _subject(clip.caption, wanted)
         for queries in linking.link(outputs.boxes_cxcywh[frames], outputs.probabilities[frames]).T:
             probabilities = outputs.probabilities[frames, queries]
             absent, index = probabilities[:, -1], int(probabilities[:, :-1].mean(0).argmax())
             word = self.classes.word(index, clip.caption)
-            if absent.mean() < threshold and word is not None:
+            word = subject if word is None else word
+            if (absent.mean() < threshold or wanted.subject) and word is not None:
                 # An object may enter after the event starts, or leave before it ends.
-                seen = np.flatnonzero(absent < threshold)
+                seen = np.flatnonzero((absent < threshold) | (absent >= threshold).all())
                 kept = slice(seen[0], seen[-1] + 1)
                 cxcywh, samples = (
                     outputs.boxes_cxcywh[frames[kept], queries[kept]],
@@ -72,6 +76,9 @@ class Decoder:
                 xyxy = linking.pixel_boxes(clip.size, clip.frame_ids[samples], cxcywh, start, end)
                 names = self.classes.category(index), bare_words(clip.caption)[word]
                 tubes.append(Tube(word, start, xyxy, *names, round(1 - float(absent.mean()), 4)))
+        if wanted.subject:  # A model that learned from one tube a sentence names no word.
+            named = [t for t in tubes if t.position_id == subject and (t.score or 0) > 1 - threshold]
+            tubes = [max(named or tubes, key=lambda tube: tube.score or 0)]
         if most := self.inference.max_tubes:
             tubes = sorted(tubes, key=lambda tube: -(tube.score or 0))[:most]
         start, end = linking.covered_frames(clip.frame_ids, offset + frames, clip.num_frames)
@@ -80,6 +87,12 @@ class Decoder:
     def span(self, outputs: FrameOutputs) -> tuple[int, int]:
         inside = self.inference.inside_weight * outputs.inside_logits
         return linking.best_span(outputs.boundary_logits, inside)
+
+
+def _subject(caption: str, wanted: Wanted) -> int | None:
+    if not wanted.subject:
+        return None
+    return next((m.phrase.position for m in reading.read(caption, subject=True).mentions), 0)
 
 
 def grounding(clip: Clip, start: int, end: int, tubes: list[Tube]) -> Grounding:

@@ -12,12 +12,12 @@ from scipy.special import softmax
 
 from omnistvg_jax.core.arrays import Batch, Params, pad
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Grounding, Occurrence
 from omnistvg_jax.language import phrases, text
 from omnistvg_jax.language.words import mirror_sentence
 from omnistvg_jax.media import jpeg, sampling
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Model, Passes, Rng
+from omnistvg_jax.models.base import Model, Passes, Rng, Wanted
 from omnistvg_jax.models.omnitube import classes, decoding, examples, weights
 from omnistvg_jax.models.omnitube.config import Assets, Config
 from omnistvg_jax.networks import precision
@@ -26,7 +26,7 @@ from omnistvg_jax.networks.losses.tubes import class_probabilities
 from omnistvg_jax.networks.omnitube.model import OmniTube
 from omnistvg_jax.networks.regions import FIXED_ANCHORS, rank
 from omnistvg_jax.networks.structs import TubeInputs
-from omnistvg_jax.ops import buckets
+from omnistvg_jax.ops import boxes, buckets
 from omnistvg_jax.pipelines.checks.findings import Problem
 from omnistvg_jax.pipelines.records import Clip, TubeLabels, TubeSummary
 from omnistvg_jax.pipelines.splits import Split
@@ -104,7 +104,7 @@ class OmniTubeModel(Model):
         if (words := len(truth.caption.split())) > model.max_words:
             yield Problem(f"The caption has {words} words. Shorten it, or raise model.max_words.")
 
-    def check(self, sentence: str) -> None:
+    def check(self, sentence: str, wanted: Wanted) -> None:
         self._tokens(phrases.unmarked(sentence))
 
     def accept(self, split: Split) -> int:
@@ -169,13 +169,17 @@ class OmniTubeModel(Model):
         chances = class_probabilities(logits, self.config.loss.class_loss)
         return decoding.FrameOutputs(outputs.boxes_cxcywh[:, -1], logits, chances, ends, inside)
 
-    def decode(self, question: Clip, passes: Passes) -> Grounding:
-        """Of several windows, the one in which the model is surest gives the answer."""
-
-        def in_window(part: slice, padded: decoding.FrameOutputs) -> tuple[float, Grounding]:
+    def decode(self, question: Clip, passes: Passes, wanted: Wanted) -> Grounding:
+        """Each window offers an occurrence, which is left out if it overlaps a surer one."""
+        offered = []
+        for part, padded in passes:
             outputs = padded.first(part.stop - part.start)
-            found = self.decoder(outputs, question, part.start)
+            found = self.decoder(outputs, question, part.start, wanted)
             surety = softmax(outputs.boundary_logits, axis=0).max(0).prod()
-            return surety * max((tube.score or 0 for tube in found.tubes), default=0), found
-
-        return max((in_window(*seen) for seen in passes), key=lambda pair: pair[0])[1]
+            score = float(surety * max((tube.score or 0 for tube in found.tubes), default=0))
+            offered.append(Occurrence(found.start, found.end, score, found.tubes))
+        offered.sort(key=lambda one: -one.score)
+        spans = np.array([(one.start, one.end) for one in offered])
+        best, *others = (offered[index] for index in boxes.suppress(spans, 0, len(spans)))
+        found = decoding.grounding(question, best.start, best.end, list(best.tubes))
+        return found.with_occurrences([best, *(one for one in others if one.tubes)])

@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.language.words import bare_words
-from omnistvg_jax.models.base import Passes
+from omnistvg_jax.models.base import Passes, Wanted
 from omnistvg_jax.models.omnitube import decoding
 from omnistvg_jax.models.omnitube.model import OmniTubeModel
 from omnistvg_jax.ops import boxes, linking
@@ -27,7 +27,7 @@ class AsPublished(OmniTubeModel):
         """The even frames and the odd frames."""
         return [slice(first, length, 2) for first in range(min(length, 2))]
 
-    def decode(self, question: Any, passes: Passes) -> Grounding:
+    def decode(self, question: Any, passes: Passes, wanted: Wanted) -> Grounding:
         """Joins the outputs of the passes, and keeps one tube for each annotated object."""
         clip, classes, order = question, self.decoder.classes, np.arange(len(question))
         seen = [(order[part], padded.first(len(order[part]))) for part, padded in passes]
@@ -37,10 +37,10 @@ class AsPublished(OmniTubeModel):
         joined = jax.tree.map(lambda *parts: np.concatenate(parts)[in_time], *(x for _, x in seen))
         linked = order[:, None], linking.link(joined.boxes_cxcywh, joined.probabilities)
         scores = softmax(joined.class_logits[linked][..., :-1].sum(0), axis=-1)
-        wanted = [index for index in classes.of_objects(clip.labels) if 0 <= index < classes.count]
-        pairs, tubes = linear_sum_assignment(scores[:, wanted], maximize=True), []
+        named = [index for index in classes.of_objects(clip.labels) if 0 <= index < classes.count]
+        pairs, tubes = linear_sum_assignment(scores[:, named], maximize=True), []
         for query, target in zip(*pairs, strict=True):
-            index, word = wanted[target], classes.word(wanted[target], clip.caption)
+            index, word = named[target], classes.word(named[target], clip.caption)
             tube = Tube(
                 position_id=index if word is None else word,
                 start=start,

@@ -16,7 +16,7 @@ from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media.sampling import Sampled
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Model, Passes, Rng
+from omnistvg_jax.models.base import Model, Passes, Rng, Wanted
 from omnistvg_jax.models.rgtr.config import Assets, Config, Extraction
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.regions import FIXED_ANCHORS, rank
@@ -95,7 +95,9 @@ class RgtrModel(Model):
             )
         return frames, sentences
 
-    def check(self, sentence: str) -> None:
+    def check(self, sentence: str, wanted: Wanted) -> None:
+        if wanted.subject:
+            raise UserError("RGTR finds moments and no objects, so it has no tube for a subject.")
         self._encoders[1].tokens(phrases.unmarked(sentence))
 
     def accept(self, split: Split) -> int:
@@ -141,7 +143,7 @@ class RgtrModel(Model):
         outputs = self.apply(params, inputs)
         return *rank(outputs.regions, self.config.inference.scoring), outputs.saliency
 
-    def decode(self, question: Features, passes: Passes) -> Grounding:
+    def decode(self, question: Features, passes: Passes, wanted: Wanted) -> Grounding:
         """Ranks the spans of all the windows together, and leaves out those that repeat another."""
         inference, rows, saliency = self.config.inference, [], np.full(len(question), -np.inf)
         for part, (spans, scores, salient) in passes:
@@ -154,6 +156,7 @@ class RgtrModel(Model):
         found = np.concatenate(rows)
         found = found[np.argsort(-found[:, 2], kind="stable")].round(4)
         moments = found[boxes.suppress(found[:, :2], inference.nms, _KEPT)]
+        moments = moments if wanted.threshold is None else moments[moments[:, 2] >= wanted.threshold]
         return Grounding(question.caption, moments=moments, saliency=saliency.round(4))
 
 

@@ -1,0 +1,1 @@
+"""The engine that needs no training: it detects objects, links them, and chooses among them."""

@@ -1,0 +1,135 @@
+"""Looks for one phrase's objects: its detections, their tracks, and what the scorer sees in them."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.special import expit
+
+from omnistvg_jax.core.spool import Spool
+from omnistvg_jax.language.reading import ANYTHING, Mention
+from omnistvg_jax.models.zero_shot.footage import Footage
+from omnistvg_jax.ops import boxes, tracking
+from omnistvg_jax.ops.tracking import Track
+from omnistvg_jax.pretrained.detector import Detector, Patches
+
+PROMPT = "a photo of a "
+WORDINGS = NOUN, QUERY, DESCRIPTION, PERSON = range(4)  # The columns of a track's logits.
+# Tuned on training splits (docs/results.md). Each object's peak score sets its own scale.
+_SURE = 0.35  # The share of that peak that starts a track.
+_POSSIBLE = 0.1  # The same where one object is to be chosen, and doubtful ones compete too.
+_WEAKEST = 0.3  # The share of the threshold that continues a track.
+_PERSON_HANDICAP = 1.0  # In logits. A wide search takes people too, since "red shirt" means one.
+_OVERLAP = 0.4
+_MOST_DETECTIONS = 100
+_CROPS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    footage: Footage
+    detector: Detector
+    mention: Mention
+    # The best logit of any phrase for each patch of each sample, since a patch counts for that
+    # phrase alone. Without it the search is wide: all that any wording finds is a candidate.
+    claims: Spool[np.ndarray] | None = None
+
+    @functools.cached_property
+    def _queries(self) -> list[np.ndarray]:
+        mention = self.mention
+        own = [[mention.noun], [mention.query]] if mention.noun else [ANYTHING] * 2
+        texts = *own, [mention.description], ["person"]
+        return [self.detector.queries([PROMPT + said for said in group]) for group in texts]
+
+    def logits(self, patches: Patches, wording: int) -> np.ndarray:
+        return patches.logits(self._queries[wording]).max(1)
+
+    def _seen(self, samples: range) -> Iterator[tuple[Patches, np.ndarray, np.ndarray]]:
+        """Yields each sample's patches, their logits [P, wordings] and their scores [P]."""
+        part = slice(samples.start, samples.stop)
+        claims = itertools.repeat(None) if self.claims is None else self.claims.read(part)
+        for patches, best in zip(self.footage.samples.read(part), claims, strict=False):
+            logits = np.stack([self.logits(patches, wording) for wording in WORDINGS], 1)
+            if best is None:
+                yield patches, logits, expit((logits - [0, 0, 0, _PERSON_HANDICAP]).max(1))
+            else:
+                yield patches, logits, expit(logits[:, QUERY]) * (logits[:, QUERY] >= best)
+
+    @functools.cached_property
+    def peaks(self) -> np.ndarray:
+        """[T] the best score in each sample."""
+        return np.array([scores.max() for *_, scores in self._seen(self.footage.whole)])
+
+    @functools.cached_property
+    def typical(self) -> float:
+        return max(float(np.sort(self.peaks)[-_CROPS:].mean()), 1e-9)
+
+    def glimpses(self) -> Track:
+        """Returns the best box of each of the best few samples."""
+        rows = []
+        for sample in sorted(np.argsort(-self.peaks)[:_CROPS].tolist()):
+            [(patches, logits, scores)] = self._seen(range(sample, sample + 1))
+            best = scores.argmax()
+            rows.append((sample, _boxes(patches)[best], 1.0, logits[best]))
+        return Track(*map(list, zip(*rows, strict=True)))
+
+    def rescored(self, track: Track) -> Track:
+        """Returns another search's track, with the logits that this one gives its boxes."""
+        logits = []
+        for sample, box in zip(track.samples, track.boxes_cxcywh, strict=True):
+            [(patches, own, _)] = self._seen(range(sample, sample + 1))
+            logits.append(own[(_boxes(patches) == box).all(1).argmax()])
+        return dataclasses.replace(track, logits=logits)
+
+    def tracks(self, samples: range) -> list[Track]:
+        """Returns them strongest first."""
+        threshold = self.typical * (_POSSIBLE if self.claims is None else _SURE)
+        seconds = self.footage.seconds[samples.start : samples.stop]
+        found = tracking.link(
+            _detections(time, patches, logits, scores / threshold)
+            for time, (patches, logits, scores) in zip(seconds, self._seen(samples), strict=True)
+        )
+        for track in found:
+            track.samples = [samples.start + sample for sample in track.samples]
+        return sorted(found, key=lambda track: -sum(track.strengths))
+
+    def likeness(self, track: Track, texts: Sequence[str]) -> np.ndarray:
+        """Returns the scorer's mean logit for each text, on a few crops from along the track."""
+        assert self.footage.scorer
+        rows = clearest(track)
+        crops = np.stack([self.footage.crop(track.samples[n], track.boxes_cxcywh[n]) for n in rows])
+        return np.array([self.footage.scorer.logits(crops, said).mean() for said in texts])
+
+
+def compete(footage: Footage, detector: Detector, mentions: Sequence[Mention]) -> list[Search]:
+    """Returns searches that share the patches out between them."""
+    searches = [Search(footage, detector, mention) for mention in mentions]
+    claims = Spool(
+        np.max([search.logits(patches, QUERY) for search in searches], 0)
+        for patches in footage.samples.read()
+    )
+    return [dataclasses.replace(search, claims=claims) for search in searches]
+
+
+def clearest(track: Track) -> list[int]:
+    """Returns the strongest row of each of a few parts of a track."""
+    strengths = np.array(track.strengths)
+    parts = np.array_split(np.arange(len(strengths)), min(_CROPS, len(strengths)))
+    return [int(part[strengths[part].argmax()]) for part in parts]
+
+
+def _boxes(patches: Patches) -> np.ndarray:
+    return patches.boxes_cxcywh.clip(min=1e-4)
+
+
+def _detections(
+    seconds: float, patches: Patches, logits: np.ndarray, strengths: np.ndarray
+) -> tracking.Detections:
+    order = np.argsort(-strengths)[:_MOST_DETECTIONS]
+    order = order[strengths[order] > _WEAKEST]
+    order = order[boxes.suppress(boxes.to_xyxy(patches.boxes_cxcywh[order]), _OVERLAP, len(order))]
+    looks = patches.keys[order] / np.linalg.norm(patches.keys[order], axis=1, keepdims=True)
+    found = _boxes(patches)[order], strengths[order], looks, logits[order]
+    return tracking.Detections(seconds, *found)

@@ -1,0 +1,53 @@
+"""From a score for each sample to the stretches in which something holds."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from omnistvg_jax.models.zero_shot import motion
+from omnistvg_jax.models.zero_shot.footage import Footage
+from omnistvg_jax.models.zero_shot.search import Search
+from omnistvg_jax.ops import linking
+from omnistvg_jax.ops.tracking import Track
+
+_IN_VIEW = 0.25  # The share of its peak score at which an object counts as in view.
+# In logits: how far a picture's likeness to an action varies while that action goes on.
+_WAVERING = 1.0
+
+
+def runs(evidence: np.ndarray, first: int = 0) -> Iterator[range]:
+    """Yields the run of samples with the most evidence, and then the like on either side of it."""
+    waiting = [range(len(evidence))]
+    while waiting:
+        part = waiting.pop()
+        if (own := evidence[part.start : part.stop]).max(initial=0) > 0:
+            start, last = linking.best_span(np.zeros((len(own), 2)), own)
+            yield range(first + part[start], first + part[last] + 1)
+            waiting += [part[:start], part[last + 1 :]]
+
+
+def in_view(footage: Footage, searches: Sequence[Search]) -> list[range]:
+    """Returns where all the objects are seen or, if they never are together, where any is."""
+    strengths = np.stack([search.peaks / (_IN_VIEW * search.typical) for search in searches], 1)
+    each = np.log(strengths.clip(0.3, 2))
+    together = each.min(1) if (each.min(1) > 0).any() else each.max(1)
+    return [run for s in footage.shots for run in runs(together[s.start : s.stop], s.start)]
+
+
+def likeness(footage: Footage, samples: range, sentence: str, neutral: str) -> np.ndarray:
+    """Returns how much better the sentence fits each picture than its bare objects do."""
+    assert (scorer := footage.scorer)
+    pictures = footage.embeddings.read(slice(samples.start, samples.stop))
+    return np.array([scorer.logits(p, sentence) - scorer.logits(p, neutral) for p in pictures])
+
+
+def acting(samples: range, scores: np.ndarray) -> list[range]:
+    """Returns where the pictures look most like the action; all of them if they look alike."""
+    line = min(scores.mean(), scores.max() - _WAVERING)
+    return list(runs(scores - line, samples.start))
+
+
+def moving(footage: Footage, track: Track, still: bool) -> list[range]:
+    """Returns where a track moves, or where it does not. There may be no such stretch."""
+    chances = motion.moving(footage, track)
+    return list(runs(np.nan_to_num(0.5 - chances if still else chances - 0.5, nan=0.5), track.samples[0]))
