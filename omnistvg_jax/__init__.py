@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from omnistvg_jax.language.phrases import Phrase, find_phrases
 
 __version__ = "0.1.0"
-__all__ = ["Grounder", "Occurrence", "Phrase", "Result", "Span", "TrackedObject", "__version__", "find_phrases"]
+__all__ = [
+    "Grounder",
+    "Occurrence",
+    "Phrase",
+    "Result",
+    "Span",
+    "TrackedObject",
+    "__version__",
+    "find_phrases",
+]
 
 
 def __getattr__(name: str) -> Any:

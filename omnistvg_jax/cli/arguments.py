@@ -62,12 +62,18 @@ def _add_engine(flag: Flag) -> None:
         "--workdir", "a run, an export or a Hugging Face name; without it, the engine is zero-shot"
     )
     flag("--long-videos", _LONG_VIDEOS, choices=("thin", "windows"), default="windows")
+    flag("--nouns-only", "do without SigLIP 2, and read only the objects", action="store_true")
+    _add_models(flag)
+
+
+def _add_models(flag: Flag) -> None:
     flag("--fps", "zero-shot frames a second", type=_real(0.001, limits.FPS), default=2.0)
     flag(
         "--detector",
         "the zero-shot OWL-ViT, by name or folder",
         default="google/owlvit-base-patch32",
     )
+    flag("--scorer", "its SigLIP 2, by name or folder; default: google/siglip2-base-patch16-224")
 
 
 def _add_hosts(flag: Flag) -> None:
@@ -127,10 +133,13 @@ def _parser() -> argparse.ArgumentParser:
     flag = command("ground", "Find a sentence's span and objects in a video.", overrides=True)
     flag("source", "or a folder of images", nargs="?", type=_path, metavar="VIDEO")
     flag("sentence", "[brackets] may mark objects", nargs="?", metavar="SENTENCE")
-    flag("--json", "write predictions in BOSTVG's format", type=_path, metavar="FILE")
+    flag("--json", "write predictions: tubes, or .jsonl for queries", type=_path, metavar="FILE")
     flag("--video", "write an mp4 with the boxes", type=_path, metavar="FILE")
     flag("--mot", "write MOTChallenge text, or a .zip of it for CVAT", type=_path, metavar="FILE")
-    flag("--annotations", "ground the caption of each record", type=_path, metavar="FILE")
+    flag("--subject", "give only the one best tube for the subject, always", action="store_true")
+    found = "the chance of being there below which an object is not found"
+    flag("--threshold", f"{found}; default: 0.5, or a trained model's own", type=_real(0, 1))
+    flag("--annotations", "ground each record's caption, or each query", type=_path, metavar="FILE")
     flag("--videos", "where those records' videos are", type=_path, metavar="FOLDER")
     flag("--image-fps", "of a folder of images", type=_real(0.001, limits.FPS), default=25.0)
     _add_engine(flag)
@@ -204,6 +213,12 @@ def _parser() -> argparse.ArgumentParser:
     flag("output", "gets a .npz file for each video", type=_path)
     flag("--model", "a Hugging Face name or a folder", default="openai/clip-vit-base-patch32")
     flag("--clip-seconds", "for each feature", type=_real(0.01, 3600), default=1.0)
+
+    flag = command("refit", "Fit the zero-shot engine's weights to sentences of one object each.")
+    flag("annotations", "in BOSTVG's format", type=_path)
+    flag("--videos", type=_path, required=True, metavar="FOLDER")
+    flag("--json", "gets the weights", type=_path, required=True, metavar="FILE")
+    _add_models(flag)
 
     flag = command("score", "Score predictions against annotations.")
     flag("annotations", type=_path)

@@ -38,6 +38,10 @@ def run_ground(args: argparse.Namespace) -> None:
     (ground.every_record if args.annotations else ground.one_video)(args)
 
 
+def run_refit(args: argparse.Namespace) -> None:
+    ground.refit(args)
+
+
 def run_app(args: argparse.Namespace) -> None:
     app.serve(lambda: grounder.Grounder(ground.load(args)), args.host, args.port)
 

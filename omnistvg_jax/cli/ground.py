@@ -1,4 +1,4 @@
-"""`omnistvg ground`."""
+"""`omnistvg ground`, and `refit`, which fits its weights."""
 
 import argparse
 import pathlib
@@ -9,19 +9,25 @@ from omnistvg_jax.cli import process
 from omnistvg_jax.core import outputs, storage
 from omnistvg_jax.core.errors import TerminatedError, UserError
 from omnistvg_jax.core.fields import within
+from omnistvg_jax.formats import annotations
 from omnistvg_jax.inference import batch
 from omnistvg_jax.inference.grounder import Grounder, load_runner
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media.images import files_of
 from omnistvg_jax.media.video import Video
+from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.zero_shot import fitting
+from omnistvg_jax.models.zero_shot.engine import ZeroShot
+from omnistvg_jax.pretrained import detector, scorer
 
 _MODEL_FILES = ("config.json", "assets.json", "tokenizer*.json", "checkpoints", "*model*.[bs]*")
 
 
 def load(args: argparse.Namespace) -> Runner:
     process.start(args)
-    return load_runner(args.workdir, args.fps, args.detector, args.overrides, args.long_videos)
+    trained, second = (args.overrides, args.long_videos), (args.scorer, args.nouns_only)
+    return load_runner(args.workdir, args.fps, args.detector, *trained, *second)
 
 
 def one_video(args: argparse.Namespace) -> None:
@@ -29,7 +35,8 @@ def one_video(args: argparse.Namespace) -> None:
     with within(str(args.source)):  # Before the model takes its time to load.
         phrases.check_sentence(args.sentence)
     Video.open(args.source)
-    result = Grounder(load(args)).ground(args.source, args.sentence, image_fps=args.image_fps)
+    asked = {"image_fps": args.image_fps, "subject": args.subject, "threshold": args.threshold}
+    result = Grounder(load(args)).ground(args.source, args.sentence, **asked)
     print(result)
     savers = result.save_json, result.save_mot, result.save_video
     for path, save in zip((args.json, args.mot, args.video), savers, strict=True):
@@ -39,32 +46,44 @@ def one_video(args: argparse.Namespace) -> None:
 
 
 def _check_outputs(args: argparse.Namespace, sources: Iterable[pathlib.Path]) -> None:
-    model = pathlib.Path(args.workdir or args.detector).expanduser()
-    inputs = [path for pattern in _MODEL_FILES for path in model.glob(pattern)]
+    flags = vars(args)
+    named = filter(None, map(flags.get, ("workdir", "detector", "scorer")))
+    models = [pathlib.Path(name).expanduser() for name in named]
+    inputs = [path for model in models for pattern in _MODEL_FILES for path in model.glob(pattern)]
     inputs += [file for source in sources if storage.exists(source) for file in files_of(source)]
-    targets = [path for path in (args.json, args.video, args.mot) if path]
+    targets = list(filter(None, map(flags.get, ("json", "video", "mot"))))
     outputs.check(targets, inputs)
     for path in targets:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def every_record(args: argparse.Namespace) -> None:
-    requests = batch.read_requests(args.annotations)
     if not args.videos.is_dir():
         raise UserError(f"{args.videos} is not a folder.")
-    videos = {args.videos / (request.video or key) for key, request in requests.items()}
-    _check_outputs(args, [args.annotations, *videos])
+    job = batch.read(args.annotations, args.videos, args.json)
+    _check_outputs(args, [*job.inputs, *map(job.video, job.requests)])
     runner, before = load(args), signal.signal(signal.SIGTERM, _stop)
+    runner.wanted = Wanted(args.subject, args.threshold)
     try:
-        records = batch.ground_all(runner, requests, args.videos, args.json, args.image_fps)
+        records = batch.ground_all(runner, job, args.image_fps)
     finally:
         signal.signal(signal.SIGTERM, before)
     if records:
-        empty = sum(record["end_frame"] < record["st_frame"] for record in records.values())
+        empty = sum(map(job.is_empty, records.values()))
         print(runner.engine.NAME)
         print(f"Wrote {len(records)} records to {args.json}; nothing was found in {empty}.")
-    if failed := len(requests) - len(records):
-        raise UserError(f"{failed} of {len(requests)} videos could not be grounded.")
+    if failed := len(job.requests) - len(records):
+        raise UserError(f"{failed} of {len(job.requests)} videos could not be grounded.")
+
+
+def refit(args: argparse.Namespace) -> None:
+    records = annotations.read_groundings(args.annotations)
+    videos = {args.videos / (record.video or key) for key, record in records.items()}
+    _check_outputs(args, [args.annotations, *videos])
+    process.start(args)
+    models = detector.Detector(args.detector), scorer.Scorer(args.scorer or scorer.DEFAULT)
+    count = fitting.refit(ZeroShot(args.fps, *models), records, args.videos, args.json)
+    print(f"Wrote the weights that fit {count} sentences to {args.json}.")
 
 
 def _stop(*_: object) -> None:

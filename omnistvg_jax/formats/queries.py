@@ -39,6 +39,18 @@ def is_json_lines(path: storage.Path) -> bool:
     return _suffix(path) == "jsonl"
 
 
+def holds_queries(path: storage.Path) -> bool:
+    """Tells them from annotations of tubes, which share the ending .json."""
+    if _suffix(path) != "json":
+        return _suffix(path) in ("jsonl", "txt")
+    first = (
+        next(iter(videos.values()), None)
+        if isinstance(videos := storage.read_json(path), dict)
+        else None
+    )
+    return isinstance(first, dict) and "sentences" in first and "caption" not in first
+
+
 def read_queries(path: storage.Path) -> dict[str, Query]:
     """Returns the queries by their ids as text, or refuses the first that is malformed."""
     return _strictly(*read_records(path))

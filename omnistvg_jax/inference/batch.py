@@ -5,19 +5,90 @@ import logging
 import pathlib
 from typing import Any
 
+import numpy as np
+
 from omnistvg_jax.core import outputs, progress, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import within
 from omnistvg_jax.core.journal import Journal
-from omnistvg_jax.formats import annotations
+from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.inference.runner import Runner
-from omnistvg_jax.media import video
+from omnistvg_jax.media import images
+from omnistvg_jax.media.video import Video, stamp
 
+Record = dict[str, Any]
 _log = logging.getLogger(__name__)
 
 
-def read_requests(path: pathlib.Path) -> dict[str, Grounding]:
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Captions that are to be answered in BOSTVG's format."""
+
+    requests: dict[str, Grounding]
+    inputs: list[Any]  # The files that they were read from.
+    videos: pathlib.Path
+    output: pathlib.Path
+
+    def video(self, key: str) -> pathlib.Path:
+        return self.videos / (self.requests[key].video or key)
+
+    def record(self, key: str, video: Video, found: Grounding) -> Record:
+        request = self.requests[key]
+        placed = dataclasses.replace(found, video=request.video, segment=request.segment)
+        return annotations.to_record(placed)
+
+    def is_empty(self, record: Record) -> bool:
+        return record["end_frame"] < record["st_frame"]
+
+    def write(self, records: dict[str, Record]) -> None:
+        outputs.write(self.output, annotations.join_records(records.items()))
+
+
+@dataclasses.dataclass(frozen=True)
+class _MomentJob(Job):
+    """Queries that are to be answered with ranked moments."""
+
+    asked: dict[str, queries.Query]
+
+    def record(self, key: str, video: Video, found: Grounding) -> Record:
+        times = [[*video.times[[o.start, o.end]].round(3), o.score] for o in found.occurrences]
+        moments = found.moments if len(found.moments) else np.array(times)
+        return {"moments": moments.tolist(), "saliency": found.saliency.tolist()}
+
+    def is_empty(self, record: Record) -> bool:
+        return not record["moments"]
+
+    def write(self, records: dict[str, Record]) -> None:
+        found = {
+            key: Grounding(moments=np.array(own["moments"]), saliency=np.array(own["saliency"]))
+            for key, own in records.items()
+        }
+        queries.write_answers(self.output, self.asked, found)
+
+
+def read(path: pathlib.Path, videos: pathlib.Path, output: pathlib.Path) -> Job:
+    if not queries.holds_queries(path):
+        return Job(_read_requests(path), [path], videos, output)
+    if not queries.is_json_lines(output):
+        raise UserError(f"{path} holds queries, so their moments need a name ending in .jsonl.")
+    if not (asked := queries.read_queries(path)):
+        raise UserError(f"{path} holds no query.")
+    names = _file_names(videos, {query.vid for query in asked.values()})
+    requests = {key: Grounding(q.sentence, video=names[q.vid]) for key, q in asked.items()}
+    return _MomentJob(requests, [path, *queries.companions(path)], videos, output, asked)
+
+
+def _file_names(videos: pathlib.Path, vids: set[str]) -> dict[str, str]:
+    """A query names its video with or without the file's ending."""
+    bare, names = {vid for vid in vids if not storage.exists(videos / vid)}, {}
+    for path in images.find_videos(videos) if bare else ():
+        if path.stem in bare and names.setdefault(path.stem, path.name) != path.name:
+            raise UserError(f"{videos} has both {names[path.stem]} and {path.name}; keep one.")
+    return {vid: names.get(vid, vid) for vid in vids}
+
+
+def _read_requests(path: pathlib.Path) -> dict[str, Grounding]:
     records, requests = storage.read_json(path), {}
     if not isinstance(records, dict) or not records:
         raise UserError(f'{path} must map video names to {{"caption": ...}}.')
@@ -29,35 +100,33 @@ def read_requests(path: pathlib.Path) -> dict[str, Grounding]:
     return requests
 
 
-def ground_all(
-    runner: Runner,
-    requests: dict[str, Grounding],
-    videos: pathlib.Path,
-    output: pathlib.Path,
-    image_fps: float,
-) -> dict[str, dict[str, Any]]:
+def ground_all(runner: Runner, job: Job, image_fps: float) -> dict[str, Record]:
     """Writes the records, also when stopped, and returns them."""
+    requests, output = job.requests, job.output
     journal, engine = Journal.beside(output), storage.digest(runner.identity())
 
     def work(key: str) -> object:
-        source = video.stamp(videos / (requests[key].video or key))
-        return [engine, key, annotations.to_record(requests[key]), source, image_fps]
+        asked = type(job).__name__, key, annotations.to_record(requests[key])
+        return [engine, *asked, stamp(job.video(key)), image_fps]
 
-    def ground(key: str, request: Grounding) -> Grounding:
+    def ground(key: str, request: Grounding) -> Record:
         reading = {"image_fps": image_fps, "count": request.file_frames, "segment": request.segment}
-        _, found = runner.on_video(videos / (request.video or key), request.caption, **reading)
-        return dataclasses.replace(found, video=request.video, segment=request.segment)
+        return job.record(key, *runner.on_video(job.video(key), request.caption, **reading))
 
     done = {key: kept for key in requests if (kept := journal.get(work(key)))}
     if resumed := len(done):
         _log.info("Going on after the %d of %d records that are finished.", resumed, len(requests))
-    waiting = [key for key in requests if key not in done]
+    # Sentences about one video come together, so that it is watched once.
+    turns = {video: turn for turn, video in enumerate(dict.fromkeys(map(job.video, requests)))}
+    waiting = sorted(
+        (key for key in requests if key not in done), key=lambda key: turns[job.video(key)]
+    )
     try:
         for key in progress.bar(
             waiting, "Grounding", unit="video", initial=resumed, total=len(requests)
         ):
             try:
-                name, done[key] = work(key), annotations.to_record(ground(key, requests[key]))
+                name, done[key] = work(key), ground(key, requests[key])
             except UserError as error:
                 _log.warning("%s", error)
             else:
@@ -67,7 +136,7 @@ def ground_all(
         if records:
             if not resumed and len(records) < len(requests) and output.exists():
                 outputs.keep(output)  # Part of one job does not replace the whole of another.
-            outputs.write(output, annotations.join_records(records.items()))
+            job.write(records)
     if len(records) == len(requests):
         journal.finish()
     return records

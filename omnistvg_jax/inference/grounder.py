@@ -12,7 +12,6 @@ from omnistvg_jax.core import limits
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.typed import between, one_of
-from omnistvg_jax.formats import weight_files
 from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.inference.result import Result, describe
 from omnistvg_jax.inference.runner import Runner
@@ -64,7 +63,13 @@ class Grounder:
         return cls(load_runner(name, fps, detector, fields, long_videos, second, nouns_only))
 
     def ground(
-        self, video: str | os.PathLike[str], sentence: str, *, image_fps: float = 25.0, subject: bool = False, threshold: float | None = None
+        self,
+        video: str | os.PathLike[str],
+        sentence: str,
+        *,
+        image_fps: float = 25.0,
+        subject: bool = False,
+        threshold: float | None = None,
     ) -> Result:
         """Further sentences about the same video reuse its features. Bad input is a `ValueError`.
 
@@ -84,7 +89,13 @@ class Grounder:
 
 
 def load_runner(
-    source: str | None, fps: float, detector: str, overrides: Mapping[str, str], long_videos: str, scorer: str | None, nouns_only: bool
+    source: str | None,
+    fps: float,
+    detector: str,
+    overrides: Mapping[str, str],
+    long_videos: str,
+    scorer: str | None,
+    nouns_only: bool,
 ) -> Runner:
     one_of("windows", "thin").apply("long_videos", long_videos)
     if source is None:

@@ -69,7 +69,9 @@ class Result:
     def __str__(self) -> str:
         lines = [f"Span: {self.span}" if self.span else "Nothing was found, so there are no tubes."]
         lines += [f"  {o.phrase}: {o.span}, score {o.score:.2f}" for o in self.objects]
-        lines += [f"  {a:.2f} to {b:.2f} s, score {score:.2f}" for a, b, score in self.moments[:_LISTED]]
+        lines += [
+            f"  {a:.2f} to {b:.2f} s, score {score:.2f}" for a, b, score in self.moments[:_LISTED]
+        ]
         if not self.moments:
             lines += [f"Also: {o.span}, score {o.score:.2f}" for o in self.occurrences[1:_LISTED]]
             if (more := len(self.occurrences) - _LISTED) > 0:

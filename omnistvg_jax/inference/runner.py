@@ -43,7 +43,9 @@ class Runner:
     ) -> Iterator[tuple[str, Grounding]]:
         """Yields in any order. The `split` that they come from lets them share a few shapes."""
         if self.forward is None or not isinstance(model := self.engine, Model):
-            yield from ((key, self.engine.decode(question, (), self.wanted)) for key, question in questions)
+            yield from (
+                (key, self.engine.decode(question, (), self.wanted)) for key, question in questions
+            )
             return
         seen: dict[str, Spool[Any]] = collections.defaultdict(Spool)
         examples = self._examples(model, questions, split)

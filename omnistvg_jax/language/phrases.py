@@ -12,6 +12,7 @@ from omnistvg_jax.language import tagger, words
 from omnistvg_jax.language.tagger import Tag, Token
 
 _MARKED = re.compile(r"\[([^\[\]]*)\]")
+_LINK = re.compile(r"join|(pronoun ?)?(auxiliary ?)?(verb ?)?(adverb ?)?(preposition ?)*")
 _OPENERS = Tag.DETERMINER, Tag.NUMBER
 
 
@@ -80,6 +81,22 @@ def chunks(sentence: str) -> list[Chunk]:
     return found
 
 
+def plain_phrases(sentence: str) -> list[Phrase]:
+    """Returns the first phrases, as far as they are too simple for a finder to count otherwise."""
+    plain, tokens, done = [], tagger.tag(sentence), -1
+    for chunk in chunks(sentence):
+        first, *_ = chunk.tokens
+        between = " ".join(t.tag for t in tokens if done < t.position < first.position)
+        described = {t.word for t in chunk.tokens[:-1] if t.tag not in _OPENERS} - words.COLOURS
+        opens = first.tag in _OPENERS or not first.position
+        is_simple = opens and not described and chunk.head.word not in words.VIEW
+        if not (chunk.marked or (chunk.is_object and is_simple and _LINK.fullmatch(between))):
+            break
+        plain.append(chunk.phrase)
+        done = chunk.head.position
+    return plain
+
+
 def positions_of(label: str, sentence: str) -> list[int]:
     """Returns the head nouns that a label names or, if none, the words that it equals."""
     said, name = words.bare_words(unmarked(sentence).lower()), words.bare(label.lower())
@@ -119,9 +136,15 @@ def _extents(tokens: list[Token]) -> Iterator[tuple[int, int]]:
     def letter(token: Token) -> str:
         if token.word in words.PERSONS:
             return "H"
+        if token.word == "wearing":
+            return " "  # What someone wears is no part of their name.
         if token.tag == Tag.NUMBER:
             return "9" if token.word.isdigit() else "N"
-        if token.tag == Tag.MODIFIER and token.word[0].isalnum() and tagger.may_be(token.word, "NOUN"):
+        if (
+            token.tag == Tag.MODIFIER
+            and token.word[0].isalnum()
+            and tagger.may_be(token.word, "NOUN")
+        ):
             return "m"
         return {Tag.DETERMINER: "D", Tag.MODIFIER: "M", Tag.HEAD: "H"}.get(token.tag, " ")
 

@@ -49,7 +49,10 @@ class Reading:
     unused: tuple[str, ...]
 
     def __str__(self) -> str:
-        links = ["subject", *(_LINKS.get(mention.relation, mention.relation) for mention in self.mentions)]
+        links = [
+            "subject",
+            *(_LINKS.get(mention.relation, mention.relation) for mention in self.mentions),
+        ]
         parts = [" ".join(f"{link} {m}" for link, m in zip(links, self.mentions, strict=False))]
         parts += [f'action "{" ".join(self.actions)}"'] * bool(self.actions)
         parts += [f'not used: "{" ".join(self.unused)}"'] * bool(self.unused)
@@ -125,7 +128,9 @@ def _plain(chunk: Chunk, noun: str, with_places: bool) -> Mention:
         before = token.position <= chunk.head.position
         return token.word[0].isalnum() and not (before and (opens or (placed and not with_places)))
 
-    said = [noun if t is chunk.head else t.word for t in chunk.tokens if t is chunk.head or shows(t)]
+    said = [
+        noun if t is chunk.head else t.word for t in chunk.tokens if t is chunk.head or shows(t)
+    ]
     query = " ".join(said) if noun else ""
     return Mention(chunk.phrase, noun, query, query)
 

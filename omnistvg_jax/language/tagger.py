@@ -83,7 +83,7 @@ def features(words: Sequence[str], hidden: Container[int] = ()) -> list[list[str
     said = edge + ["?" if n in hidden else word for n, word in enumerate(words[:count])] + edge * 2
     kinds = edge + [_kind(word) for word in words[:count]] + edge * 2
 
-    # The last article or preposition, as "a" tells that "a brown bear walks" cannot end in a plural.
+    # The last article or preposition, as "a" tells that "a brown bear walks" ends in no plural.
     leads = list(itertools.accumulate(said, lambda lead, word: word if _leads(word) else lead))
 
     def describe(at: int) -> list[str]:

@@ -31,7 +31,7 @@ _TAGS = {
 }
 _LETTERS = {tag.value: tag[0] for tag in Tag} | {Tag.ADVERB.value: "b", Tag.PRONOUN.value: "-"}
 _BEFORE_A_HEAD = {"amod", "compound", "nmod", "poss", "nummod", "det", "predet"}
-# Each word with its label: its tag, in capitals inside a subject, so that a verb is known to be due.
+# Each word with its label: its tag, in capitals inside a subject, which says that a verb is due.
 Labelled = list[tuple[str, str]]
 
 
@@ -58,7 +58,7 @@ def train(sentences: list[Labelled], output: pathlib.Path) -> None:
 class _Mixer:
     """Makes new clauses from the parts of the captions, with the labels that follow from grammar.
 
-    Captions hold few verbs that could be nouns, as in "a man in red waves", and spaCy misreads them.
+    Captions hold few verbs that could be nouns, as in "a man in red waves"; spaCy misreads them.
     """
 
     def __init__(self, sentences: list[Labelled], rng: random.Random) -> None:

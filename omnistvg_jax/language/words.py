@@ -53,7 +53,8 @@ VIEW = _words("camera cam screen picture pic photo image")
 # After "in", "with" or "wearing", these describe someone rather than name another object.
 CLOTHES = _words(
     "cap clothes clothing coat dress glasses hair hat helmet hoodie jacket jean jeans jersey pant "
-    "scarf shirt shoe shorts skirt suit sunglasses sweater t-shirt top trouser trousers uniform vest"
+    "scarf shirt shoe shorts skirt suit sunglasses sweater t-shirt top trouser trousers uniform "
+    "vest"
 )
 COLOURS = _words("black blue brown gray green grey orange pink purple red white yellow")
 

@@ -17,7 +17,7 @@ class PictureEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, pixels: jax.Array) -> jax.Array:
-        """Maps uint8 RGB [B, H, W, 3] to unit vectors [B, D]: one learned query pools the patches."""
+        """Maps uint8 RGB [B, H, W, 3] to unit vectors [B, D]: a learned query pools patches."""
         spec, tokens = self.vision.spec, self.vision(pixels)
         probe = self.param("probe", nn.initializers.normal(0.02), (1, 1, spec.block.width))
         probes = jnp.repeat(probe, len(tokens), axis=0)

@@ -15,7 +15,7 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import leaves_folder, whole, within
 from omnistvg_jax.formats import annotations, mot, sentences_csv
 from omnistvg_jax.formats.grounding import Grounding, Tube
-from omnistvg_jax.language import phrases
+from omnistvg_jax.language import phrases, words
 from omnistvg_jax.media.numbering import SLACK_FRAMES
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.ops import boxes, linking
@@ -131,6 +131,15 @@ def _position(label: int, labels: list[str], sentence: str) -> int:
             "List a word of the sentence for each class in the column labels."
         )
     if not labels:
+        # Whatever wrote the tracks may have found other phrases, as earlier versions did.
+        if label >= len(phrases.plain_phrases(sentence)):
+            guess = "; ".join(
+                words.bare_words(phrases.unmarked(sentence))[p.position] for p in named
+            )
+            raise UserError(
+                f"the class {label + 1} could mean several words of this sentence. List a word "
+                f"for each class in the column labels, such as {guess!r}."
+            )
         return named[label].position
     name = labels[label].lower()
     if not (found := phrases.positions_of(name, sentence)):

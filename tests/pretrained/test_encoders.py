@@ -7,8 +7,8 @@ from PIL import Image
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.pretrained.clips import ClipEncoder
 from omnistvg_jax.pretrained.detector import Detector
-from omnistvg_jax.pretrained.sentences import SentenceEncoder
 from omnistvg_jax.pretrained.scorer import Scorer
+from omnistvg_jax.pretrained.sentences import SentenceEncoder
 from tests import helpers
 
 torch = pytest.importorskip("torch")

@@ -96,7 +96,9 @@ def test_the_published_procedure_steps_by_a_fifth_whatever_the_gap():
     passes = [(slice(n, 2, 2), outputs(boxes[n], np.zeros((1, 1), int), (0, 0), 1)) for n in (0, 1)]
     labels = TubeLabels(span=None, boxes_cxcywh=None, box_mask=None, positions=[0], categories=[])
     model = PublishedTask(tasks.for_config(helpers.tiny_config(model__max_words=1)).model).model
-    [tube] = model.decode(published.LabelledClip(**vars(clip), labels=labels), passes, Wanted()).tubes
+    [tube] = model.decode(
+        published.LabelledClip(**vars(clip), labels=labels), passes, Wanted()
+    ).tubes
     assert tube.boxes_xyxy[:, 0].tolist() == [0, 2, 4, 6, 8, 10, 12, 14, 10]
     assert tube.boxes_xyxy[0, 3] == 105
 

@@ -77,7 +77,9 @@ class Decoder:
                 names = self.classes.category(index), bare_words(clip.caption)[word]
                 tubes.append(Tube(word, start, xyxy, *names, round(1 - float(absent.mean()), 4)))
         if wanted.subject:  # A model that learned from one tube a sentence names no word.
-            named = [t for t in tubes if t.position_id == subject and (t.score or 0) > 1 - threshold]
+            named = [
+                t for t in tubes if t.position_id == subject and (t.score or 0) > 1 - threshold
+            ]
             tubes = [max(named or tubes, key=lambda tube: tube.score or 0)]
         if most := self.inference.max_tubes:
             tubes = sorted(tubes, key=lambda tube: -(tube.score or 0))[:most]

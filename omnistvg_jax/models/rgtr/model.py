@@ -156,7 +156,9 @@ class RgtrModel(Model):
         found = np.concatenate(rows)
         found = found[np.argsort(-found[:, 2], kind="stable")].round(4)
         moments = found[boxes.suppress(found[:, :2], inference.nms, _KEPT)]
-        moments = moments if wanted.threshold is None else moments[moments[:, 2] >= wanted.threshold]
+        moments = (
+            moments if wanted.threshold is None else moments[moments[:, 2] >= wanted.threshold]
+        )
         return Grounding(question.caption, moments=moments, saliency=saliency.round(4))
 
 

@@ -60,7 +60,9 @@ def choose(
 ) -> list[Chosen]:
     """Returns `count` of the tracks or, if that is open, all that are convincing."""
     if count is None:
-        tracks = [t for t in tracks if sum(t.strengths) >= 0.3 * min(len(samples), 10)] or tracks[:1]
+        tracks = [t for t in tracks if sum(t.strengths) >= 0.3 * min(len(samples), 10)] or tracks[
+            :1
+        ]
     surety = 1.0
     is_choice = search.mention.is_qualified or search.claims is None
     if tracks and search.footage.scorer and is_choice:

@@ -65,7 +65,9 @@ class ZeroShot(Engine):
     def decode(self, question: tuple[Footage, str], passes: Passes, wanted: Wanted) -> Grounding:
         inquiry = self.inquire(*question, wanted)
         found = Grounding(inquiry.reading.caption).with_occurrences(inquiry.occurrences())
-        return dataclasses.replace(found, notes=(*self._notes, str(inquiry.reading), *inquiry.shortfalls(found)))
+        return dataclasses.replace(
+            found, notes=(*self._notes, str(inquiry.reading), *inquiry.shortfalls(found))
+        )
 
     def inquire(self, watched: Footage, sentence: str, wanted: Wanted) -> "Inquiry":
         reading = self._read(sentence, wanted)
@@ -89,14 +91,16 @@ class Inquiry:
 
     def occurrences(self) -> list[Occurrence]:
         """Narrows the video down: where the objects are, then the action, and then the motion."""
-        sought = [0] if self.subject_only else list(filter(self._is_there, range(len(self.searches))))
+        sought = (
+            [0] if self.subject_only else list(filter(self._is_there, range(len(self.searches))))
+        )
         found: list[tuple[float, Occurrence]] = []
         for stretch, level in self._stretches(sought) if sought else ():
             chosen = self._choose(sought, stretch)
             for samples in self._narrowed(chosen, stretch):
                 if occurrence := self._occurrence(chosen, samples):
                     found.append((level + np.log(len(samples)) / 2, occurrence))
-        # The objects say how likely the best is. Others lose by being briefer, or less like the action.
+        # The objects say how likely the best is. Others lose if briefer, or less like the action.
         best = max(found, key=lambda pair: pair[0] + np.log(pair[1].score + 1e-9), default=(0,))[0]
         return [
             dataclasses.replace(one, score=round(one.score * float(np.exp(min(fit - best, 0))), 4))
@@ -106,7 +110,8 @@ class Inquiry:
     def shortfalls(self, found: Grounding) -> Iterator[str]:
         if self.subject_only:
             if not self._is_there(0):
-                yield f'Not found: "{self.reading.mentions[0].phrase.text}"; this is the most like it.'
+                name = self.reading.mentions[0].phrase.text
+                yield f'Not found: "{name}"; this is the most like it.'
             return
         for mention in self.reading.mentions:
             phrase = mention.phrase
@@ -137,12 +142,14 @@ class Inquiry:
                 yield part, float(scores[part.start - seen.start : part.stop - seen.start].mean())
 
     def _choose(self, sought: list[int], samples: range) -> dict[int, list[Chosen]]:
-        """Takes the phrases in turn. A later one gets no object of an earlier, and is placed by it."""
+        """Takes the phrases in turn. Each gets no object of an earlier one, and is placed by it."""
         chosen: dict[int, list[Chosen]] = {}
         taken: set[tuple[int, bytes]] = set()
         for index in sought:
             own = self.searches[index]
-            beside = self.landmark(index, samples) if self.subject_only or index + 1 in sought else None
+            beside = (
+                self.landmark(index, samples) if self.subject_only or index + 1 in sought else None
+            )
             if not beside and (before := chosen.get(index - 1)):
                 beside = _placed_by(self.searches[index - 1].mention, before)
             free = [track for track in own.tracks(samples) if taken.isdisjoint(_boxes(track))]
@@ -157,10 +164,9 @@ class Inquiry:
         if len(subjects := chosen.get(0, [])) != 1:
             return [samples]
         mention, track = self.reading.mentions[0], subjects[0].track
-        if len(track.samples) > 1 and {"moving", "still"} & set(mention.motions):
-            if parts := spans.moving(self.footage, track, "still" in mention.motions):
-                return parts
-        return [samples]
+        if len(track.samples) == 1 or not {"moving", "still"} & set(mention.motions):
+            return [samples]
+        return spans.moving(self.footage, track, "still" in mention.motions) or [samples]
 
     def _occurrence(self, chosen: dict[int, list[Chosen]], samples: range) -> Occurrence | None:
         frames, tubes, scores = self.footage.frames_of(samples), [], []

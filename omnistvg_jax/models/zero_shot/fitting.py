@@ -13,7 +13,7 @@ from scipy.special import log_softmax, logsumexp
 
 from omnistvg_jax.core import limits, outputs, progress
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.language import reading, words
 from omnistvg_jax.language.reading import Mention
 from omnistvg_jax.media.video import Video

@@ -49,7 +49,7 @@ def _moves(speed: Any) -> Any:
 
 
 def _steps(footage: Footage, track: Track) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the changes [N - 1, 3] of x, y and log size between its samples, and their seconds."""
+    """Returns the changes [N - 1, 3] of x, y and log size between its samples, and the seconds."""
     samples, cxcywh = np.array(track.samples), np.array(track.boxes_cxcywh)
     slid = np.nan_to_num(footage.camera[samples[0] : samples[-1] + 1]).cumsum(0)
     pixels = footage.video.width, footage.video.height

@@ -1,4 +1,4 @@
-"""Looks for one phrase's objects: its detections, their tracks, and what the scorer sees in them."""
+"""Looks for one phrase's objects: detections, their tracks, and what the scorer sees in them."""
 
 import dataclasses
 import functools

@@ -36,7 +36,8 @@ def in_view(footage: Footage, searches: Sequence[Search]) -> list[range]:
 
 def likeness(footage: Footage, samples: range, sentence: str, neutral: str) -> np.ndarray:
     """Returns how much better the sentence fits each picture than its bare objects do."""
-    assert (scorer := footage.scorer)
+    scorer = footage.scorer
+    assert scorer
     pictures = footage.embeddings.read(slice(samples.start, samples.stop))
     return np.array([scorer.logits(p, sentence) - scorer.logits(p, neutral) for p in pictures])
 
@@ -50,4 +51,6 @@ def acting(samples: range, scores: np.ndarray) -> list[range]:
 def moving(footage: Footage, track: Track, still: bool) -> list[range]:
     """Returns where a track moves, or where it does not. There may be no such stretch."""
     chances = motion.moving(footage, track)
-    return list(runs(np.nan_to_num(0.5 - chances if still else chances - 0.5, nan=0.5), track.samples[0]))
+    return list(
+        runs(np.nan_to_num(0.5 - chances if still else chances - 0.5, nan=0.5), track.samples[0])
+    )
