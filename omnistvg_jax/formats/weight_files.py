@@ -68,7 +68,7 @@ def locate(source: str) -> pathlib.Path:
 
 def _download(source: str, name: str) -> pathlib.Path:
     if huggingface_hub.try_to_load_from_cache(source, name) is None:
-        size = huggingface_hub.hf_hub_download(source, name, dry_run=True).file_size
+        size = huggingface_hub.hf_hub_download(source, name, dry_run=True).file_size or 0
         place = huggingface_hub.constants.HF_HUB_CACHE
         _log.warning("Downloading %s (%s MB) into %s.", source, f"{size / 1e6:,.0f}", place)
     return pathlib.Path(huggingface_hub.hf_hub_download(source, name))

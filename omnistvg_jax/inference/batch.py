@@ -81,7 +81,8 @@ def read(path: pathlib.Path, videos: pathlib.Path, output: pathlib.Path) -> Job:
 
 def _file_names(videos: pathlib.Path, vids: set[str]) -> dict[str, str]:
     """A query names its video with or without the file's ending."""
-    bare, names = {vid for vid in vids if not storage.exists(videos / vid)}, {}
+    bare = {vid for vid in vids if not storage.exists(videos / vid)}
+    names: dict[str, str] = {}
     for path in images.find_videos(videos) if bare else ():
         if path.stem in bare and names.setdefault(path.stem, path.name) != path.name:
             raise UserError(f"{videos} has both {names[path.stem]} and {path.name}; keep one.")

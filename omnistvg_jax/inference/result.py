@@ -122,5 +122,5 @@ def describe(video: Video, found: Grounding, sentence: str, engine: str) -> Resu
         Occurrence(span(one.start, one.end), one.score, tuple(map(tracked, one.tubes)))
         for one in found.occurrences
     )
-    objects, private = ranked[0].objects if ranked else (), (video, found, named)
-    return Result(found.caption, *size, whole, objects, moments, notes, *private, ranked)
+    objects = ranked[0].objects if ranked else ()
+    return Result(found.caption, *size, whole, objects, moments, notes, video, found, named, ranked)

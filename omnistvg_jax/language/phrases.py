@@ -182,7 +182,7 @@ def _count(run: list[Token], group: str | None = None) -> int | None:
         return 1  # Whatever numbers describe it, as in "a 3 year old boy".
     if counted := [number for number in numbers if number > 1 or number == 0]:
         return counted[0] if plural or unchanged or before[-1].tag == Tag.NUMBER else 1
-    herd = unchanged and not before and lemminflect.getInflection(head.word, "NNS")[0] == head.word
+    herd = unchanged and not before and tagger.is_plural(head.word)
     return None if (plural or herd) and 1 not in numbers else 1
 
 

@@ -141,7 +141,8 @@ def _qualified(
     """`own` are the words from its phrase to the next one, whose last may lead to that."""
     tail = [token for token in own if token.position > chunk.tokens[-1].position]
     relation, link = ("", None) if last or _is_listed(own) else _relation(tail)
-    places, motions, heading = [], [], False
+    places: list[str] = []
+    motions, heading = [], False
     for index, token in enumerate(own):
         before, after = (own[n].word if 0 <= n < len(own) else "" for n in (index - 1, index + 1))
         if motion := _motion(token):

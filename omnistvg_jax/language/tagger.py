@@ -12,6 +12,8 @@ from collections.abc import Container, Sequence
 import lemminflect
 import pycrfsuite
 
+from omnistvg_jax.language.words import NUMBERS, PLURALS, PREPOSITIONS
+
 MODEL = pathlib.Path(__file__).with_name("tagger.crfsuite")  # `teaching.py` writes it.
 _PIECE = re.compile(r"\w+(?:['\u2019-]\w+)*(?:(?<=s)['\u2019])?|[,;:.!?()&]")
 _LOCK = threading.Lock()  # The tagger holds the sentence that it works on.
@@ -55,6 +57,11 @@ def may_be(word: str, kind: str) -> bool:
     return kind in _lemmas(word)
 
 
+def is_plural(word: str) -> bool:
+    """It is true of "sheep" as of "dogs"."""
+    return word in PLURALS or lemminflect.getInflection(lemma(word, "NOUN"), "NNS")[:1] == (word,)
+
+
 def normal(text: str) -> str:
     return text.lower().replace("\u2019", "'").replace("&", "and")
 
@@ -67,13 +74,32 @@ def pieces(text: str) -> list[tuple[str, int]]:
 def tag(text: str, first: int = 0) -> list[Token]:
     """The positions count from `first`."""
     found = pieces(text)
-    described = features([normal(piece) for piece, _ in found])
+    described = features(said := [normal(piece) for piece, _ in found])
     with _LOCK:
         labels = _tagger().tag(described)
+    tags = _agreed(said, [Tag(label.lower()) for label in labels])
     return [
-        Token(piece, first + position, Tag(label.lower()))
-        for (piece, position), label in zip(found, labels, strict=True)
+        Token(piece, first + position, own)
+        for (piece, position), own in zip(found, tags, strict=True)
     ]
+
+
+def _agreed(said: list[str], tags: list[Tag]) -> list[Tag]:
+    """Overrules the field where grammar forbids a noun."""
+    counted, named = False, (Tag.HEAD, Tag.MODIFIER)
+    for at in range(1, len(said)):
+        word, before = said[at], tags[max(at - 2, 0) : at]
+        counted = NUMBERS.get(said[at - 1], 0) > 1 or (counted and before[-1] in named)
+        if tags[at] not in named:
+            continue
+        is_verb = tags[at] == Tag.HEAD and may_be(word, "VERB") and at > 1
+        if word in PREPOSITIONS and before[-1] in named:
+            tags[at - 1 : at + 1] = Tag.HEAD, Tag.PREPOSITION
+        elif is_verb and before == [Tag.VERB, Tag.JOIN]:  # "Skates and jumps".
+            tags[at] = Tag.VERB if _kind(word)[-1] == _kind(said[at - 2])[-1] else Tag.HEAD
+        elif is_verb and counted and not is_plural(word) and is_plural(said[at - 1]):
+            tags[at - 1 : at + 1] = Tag.HEAD, Tag.VERB  # "Three sheep graze".
+    return tags
 
 
 def features(words: Sequence[str], hidden: Container[int] = ()) -> list[list[str]]:
@@ -84,7 +110,7 @@ def features(words: Sequence[str], hidden: Container[int] = ()) -> list[list[str
     kinds = edge + [_kind(word) for word in words[:count]] + edge * 2
 
     # The last article or preposition, as "a" tells that "a brown bear walks" ends in no plural.
-    leads = list(itertools.accumulate(said, lambda lead, word: word if _leads(word) else lead))
+    leads = list(itertools.accumulate(said, _lead))
 
     def describe(at: int) -> list[str]:
         return [
@@ -116,9 +142,9 @@ def _lemmas(word: str) -> dict[str, tuple[str, ...]]:
     return {"NOUN": (plural[1] if plural else word,)}
 
 
-def _leads(word: str) -> bool:
+def _lead(before: str, word: str) -> str:
     """The dictionary holds no articles and few prepositions, and those are short."""
-    return len(word) <= 4 and word != "?" and not _is_listed(word)
+    return word if len(word) <= 4 and word != "?" and not _is_listed(word) else before
 
 
 @functools.lru_cache(2**16)

@@ -33,6 +33,8 @@ NUMBERS = {word: number for number, word in enumerate(_COUNTED.split(), 1)}
 NUMBERS |= {"a": 1, "an": 1, "another": 1, "both": 2, "dozen": 12}
 MANY = _words("some several many few numerous various multiple")
 NEGATIONS = _words("no not without never isn't aren't doesn't don't")
+# These are rare in the tagger's captions, or are adjectives there, but never end a name.
+PREPOSITIONS = _words("beneath underneath toward towards inside near from beside atop alongside")
 # "A group of people" names the people, and leaves their number open unless it is a pair.
 GROUPS = dict.fromkeys(
     _words("group herd flock crowd bunch lot lots pack school swarm number row line team set")

@@ -83,6 +83,8 @@ def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Groundi
         _log.warning("%s holds no boxes, so its record has no objects.", path)
     labels = re.split(r"\s*[,;|]\s*", row["labels"]) if row["labels"] else labels
     tubes = tuple(_tube(track, _position(track.label, labels, sentence), video) for track in tracks)
+    if tracks and not labels:
+        _check_numbered({track.label for track in tracks}, sentence, path)
     _name_cut_boxes(tracks, video, path)
     if filled := sum(len(t.boxes_xyxy) for t in tubes) - sum(len(t.frames) for t in tracks):
         _log.info("%s: filled in %d boxes that were missing inside tracks.", path, filled)
@@ -94,6 +96,20 @@ def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Groundi
     if fault := findings.errors(checks.problems(grounding, None, 0)):
         raise UserError(fault)
     return grounding
+
+
+def _check_numbered(classes: set[int], sentence: str, path: pathlib.Path) -> None:
+    """Whatever wrote the tracks may have counted other phrases, as earlier versions did."""
+    said = words.bare_words(phrases.unmarked(sentence))
+    named = [said[phrase.position] for phrase in phrases.find_phrases(sentence)]
+    if (last := max(classes)) < len(phrases.plain_phrases(sentence)):
+        return
+    if len(classes) < len(named):
+        raise UserError(
+            f"the class {last + 1} could mean several words of this sentence. List a word for each "
+            f"class in the column labels, such as {'; '.join(named)!r}."
+        )
+    _log.info("%s: the classes are read as %s.", path, "; ".join(named))
 
 
 def _name_cut_boxes(tracks: list[mot.Track], video: Video, path: pathlib.Path) -> None:
@@ -131,15 +147,6 @@ def _position(label: int, labels: list[str], sentence: str) -> int:
             "List a word of the sentence for each class in the column labels."
         )
     if not labels:
-        # Whatever wrote the tracks may have found other phrases, as earlier versions did.
-        if label >= len(phrases.plain_phrases(sentence)):
-            guess = "; ".join(
-                words.bare_words(phrases.unmarked(sentence))[p.position] for p in named
-            )
-            raise UserError(
-                f"the class {label + 1} could mean several words of this sentence. List a word "
-                f"for each class in the column labels, such as {guess!r}."
-            )
         return named[label].position
     name = labels[label].lower()
     if not (found := phrases.positions_of(name, sentence)):

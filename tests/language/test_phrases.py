@@ -36,3 +36,28 @@ WORDS = "a the two 0 dog dogs red and , of group in runs running is [ ] [cat] <b
 @hypothesis.given(st.lists(st.sampled_from(WORDS.split()), max_size=9).map(" ".join))
 def test_any_words_give_positions_inside_the_sentence(sentence):
     assert all(0 <= phrase.position < len(sentence.split()) for phrase in find_phrases(sentence))
+
+
+@pytest.mark.parametrize(
+    ("sentence", "expected"),
+    [
+        ("a man rides a horse and a dog runs", {"man": 1, "horse": 1, "dog": 1}),
+        ("a traffic light and a fire hydrant", {"light": 1, "hydrant": 1}),
+        ("a 3 year old boy kicks a ball", {"boy": 1, "ball": 1}),
+        ("the girls' dog runs", {"dog": 1}),
+        ("player number 10 kicks the ball", {"player": 1, "ball": 1}),
+        ("cats & dogs", {"cats": None, "dogs": None}),
+        ("a man holds a camera", {"man": 1, "camera": 1}),
+        ("a woman watches a screen", {"woman": 1, "screen": 1}),
+        ("a man walks towards the camera", {"man": 1}),
+        ("a man without a hat", {"man": 1}),
+        ("a pair of scissors", {"scissors": 1}),
+        ("person turn on the light.", {"person": 1, "light.": 1}),
+        ("there is a toy beneath a child", {"toy": 1, "child": 1}),
+        ("two white sheep walk", {"sheep": 2}),
+        ("an adult speaks to a child", {"adult": 1, "child": 1}),
+        ("an adult wearing sunglasses rides a bike on the road", {"adult": 1, "bike": 1}),
+    ],
+)
+def test_verbs_labels_places_and_clothes_are_not_taken_for_objects(sentence, expected):
+    assert {sentence.split()[p.position]: p.count for p in find_phrases(sentence)} == expected

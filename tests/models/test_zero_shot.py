@@ -1,4 +1,4 @@
-"""The real detector on drawn and on real footage."""
+"""The real models on drawn and on real footage."""
 
 import json
 
@@ -6,18 +6,23 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from omnistvg_jax import Grounder
+from omnistvg_jax import Grounder, cli
+from omnistvg_jax.cli import ground
 from omnistvg_jax.formats import annotations
+from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.media import mp4
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.metrics import tubes
+from omnistvg_jax.models.zero_shot import fitting, weights
 from omnistvg_jax.ops import boxes
+from omnistvg_jax.pretrained import scorer
 from omnistvg_jax.pretrained.detector import Detector
+from tests import helpers
 
 
 @pytest.fixture(scope="module")
-def grounder(owlvit):
-    return Grounder.load(detector=owlvit, fps=1)
+def grounder(owlvit, siglip):
+    return Grounder.load(detector=owlvit, scorer=siglip, fps=1)
 
 
 def test_an_object_that_arrives_late_is_found_and_one_that_never_does_is_not(
@@ -32,7 +37,7 @@ def test_an_object_that_arrives_late_is_found_and_one_that_never_does_is_not(
     [found] = result.objects
     assert (result.span.start_seconds, result.span.end_seconds) == pytest.approx((2.2, 4))
     assert boxes.iou(found.boxes[8], np.array([72, 60, 192, 180])) > 0.85
-    assert result.sentence == "a red circle moves" and "does not understand verbs" in str(result)
+    assert result.sentence == "a red circle moves" and "not OmniTube" in str(result)
 
     monkeypatch.setattr(Detector, "patches", None)  # The features are reused.
     result = grounder.ground(path, "A giraffe walks")
@@ -41,6 +46,139 @@ def test_an_object_that_arrives_late_is_found_and_one_that_never_does_is_not(
     result.save_video(tmp_path / "none.mp4")
     assert json.loads((tmp_path / "none.json").read_text())[path.name]["bbox"] == []
     assert Video.open(tmp_path / "none.mp4").num_frames == 40
+
+
+def draw(path, scenes, backgrounds=None):
+    """Each scene is a list of (shape, colour, x, y). Ten are shown a second."""
+    frames = []
+    for number, scene in enumerate(scenes):
+        frame = Image.new("RGB", (640, 360), backgrounds[number] if backgrounds else "white")
+        for shape, colour, x, y in scene:
+            getattr(ImageDraw.Draw(frame), shape)((x - 45, y - 45, x + 45, y + 45), colour)
+        frames.append(np.asarray(frame))
+    with path.open("wb") as file:
+        mp4.write(file, frames, 10)
+    return path
+
+
+def circle(x, y=180, colour="red"):
+    return "ellipse", colour, x, y
+
+
+def centre(found, frame=0):
+    return pytest.approx(found.boxes[frame].reshape(2, 2).mean(0).tolist(), abs=20)
+
+
+def test_a_moving_and_a_still_twin_are_told_apart(grounder, tmp_path):
+    path = draw(
+        tmp_path / "a.mp4", [[circle(320, 90), circle(80 + 12 * n, 270)] for n in range(40)]
+    )
+    for sentence, place in {
+        "the red circle that moves": [320, 270],
+        "the red circle that stays still": [320, 90],
+    }.items():
+        for subject in (False, True):
+            [found] = grounder.ground(path, sentence, subject=subject).objects
+            assert centre(found, 20 - found.span.start_frame) == place, sentence
+
+
+@pytest.fixture(scope="module")
+def row(tmp_path_factory):
+    scene = [*(circle(x, 260) for x in (70, 230, 400, 570)), ("rectangle", "blue", 230, 130)]
+    return draw(tmp_path_factory.mktemp("row") / "a.mp4", [scene] * 10)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "x"),
+    [
+        ("the circle on the left", 70),
+        ("the rightmost circle", 570),
+        ("the second circle from the right", 400),
+        ("the circle next to the blue square", 230),
+    ],
+)
+@pytest.mark.parametrize("subject", [False, True])
+def test_one_of_a_row_is_chosen_by_its_place(grounder, row, sentence, x, subject):
+    found = grounder.ground(row, sentence, subject=subject).objects
+    assert centre(found[0]) == [x, 260]
+    assert len(found) == (2 if "square" in sentence and not subject else 1)
+
+
+def test_what_is_not_there_is_named_beside_what_is(grounder, row):
+    result = grounder.ground(row, "a blue square and a giraffe")
+    assert [found.phrase for found in result.objects] == ["a blue square"]
+    assert 'Not found: "a giraffe"' in str(result) and "Read as: " in str(result)
+    assert grounder.ground(row, "a blue square", threshold=1).span is None
+    assert len(grounder.ground(row, "a giraffe", threshold=0).objects) == 1
+    [forced] = grounder.ground(row, "a giraffe", subject=True).objects
+    assert forced.score < 0.2
+
+
+@pytest.fixture(scope="module")
+def twice(tmp_path_factory):
+    """It moves from 1.5 to 3.5 s, and from 6.5 to 9.5 s."""
+    xs = np.interp(np.arange(110), [15, 35, 65, 95], [80, 280, 280, 580])
+    return draw(tmp_path_factory.mktemp("twice") / "twice.mp4", [[circle(x)] for x in xs])
+
+
+def test_an_action_that_happens_twice_has_two_occurrences(grounder, twice):
+    result = grounder.ground(twice, "a red circle moves")
+    spans = [(one.span.start_seconds, one.span.end_seconds) for one in result.occurrences]
+    np.testing.assert_allclose(spans, [(6.5, 9.5), (1.5, 3.5)], atol=0.7)
+    best, other = result.occurrences
+    assert (result.span, result.objects) == (best.span, best.objects) and best.score > other.score
+    assert centre(other.objects[0], 25 - other.span.start_frame) == [180, 180]
+    assert grounder.ground(twice, "a red circle").span.end_frame == 110
+
+
+def test_a_file_of_queries_gets_moments_that_can_be_scored(
+    grounder, twice, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(ground, "load", lambda args: grounder._runner)
+    about = {"vid": "twice", "duration": 11, "relevant_windows": [[6.5, 9.5]]}
+    queries = [
+        about | {"qid": 7, "query": "a red circle moves"},
+        about | {"qid": "b", "query": "a cow"},
+    ]
+    helpers.write_lines(asked := tmp_path / "a.jsonl", queries)
+    command = ["ground", f"--annotations={asked}", f"--videos={twice.parent}"]
+    assert cli.main([*command, f"--json={tmp_path / 'b.json'}"]) == 1
+    assert "ending in .jsonl" in capsys.readouterr().err
+    assert cli.main([*command, f"--json={(output := tmp_path / 'b.jsonl')}"]) == 0
+    assert "nothing was found in 1" in capsys.readouterr().out
+    assert [len(line["pred_relevant_windows"]) for line in helpers.read_lines(output)] == [2, 0]
+    assert cli.main(["score", str(asked), str(output), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["MR-full-R1@0.5"] == 50
+
+
+def test_a_tube_ends_at_a_cut(grounder, tmp_path):
+    path = draw(tmp_path / "a.mp4", [[circle(320)]] * 40, ["white"] * 23 + ["lightblue"] * 17)
+    found = [one.objects[0].span for one in grounder.ground(path, "a red circle").occurrences]
+    assert sorted((span.start_frame, span.end_frame) for span in found) == [(0, 23), (23, 40)]
+
+
+def test_without_the_second_model_it_reads_nouns_and_says_so(owlvit, row, monkeypatch, warnings):
+    monkeypatch.setattr(scorer, "DEFAULT", str(row.parent))
+    result = Grounder.load(detector=owlvit).ground(row, "a blue square on the right")
+    assert centre(result.objects[0]) == [230, 130] and "detector alone" in warnings()[0]
+    assert 'not used: "on the right"' in str(result) and "could not be loaded" in str(result)
+    with pytest.raises(ValueError, match="Cannot load"):
+        Grounder.load(detector=owlvit, scorer=row.parent)
+
+
+def test_refitting_learns_what_its_sentences_mean(grounder, row, tmp_path):
+    def record(caption, x, y):
+        tube = Tube(0, 0, np.tile([x - 45, y - 45, x + 45, y + 45], (10, 1)))
+        return Grounding(caption, 640, 360, end=10, tubes=(tube,), video=row.name)
+
+    # Here "left" means right.
+    records = {"a": record("the left circle", 570, 260), "b": record("the square", 230, 130)}
+    assert fitting.refit(grounder._runner.engine, records, row.parent, path := tmp_path / "a") == 2
+    tables = json.loads(path.read_text())["weights"]
+    assert tables["shortlist"]["left"] < 0 < weights.tables()["shortlist"]["left"]
+    assert {k: set(v) for k, v in tables.items()} == {
+        k: set(v) for k, v in weights.tables().items()
+    }
 
 
 def test_two_animals_among_four_in_real_video(grounder, shared, tmp_path):

@@ -57,6 +57,17 @@ def test_what_is_ambiguous_is_named_and_nothing_is_written(
     assert message in capsys.readouterr().err and not (tmp_path / "set").exists()
 
 
+@pytest.mark.parametrize(
+    "sentence",
+    ["a camera films a man and a dog", "a man at the screen feeds a dog and holds a camera"],
+)
+def test_classes_that_the_release_counted_otherwise_need_labels(convert, capsys, sentence):
+    """It left out cameras and screens, so its classes 1 and 2 were the man and the dog."""
+    assert convert(f"video,sentence\ntest-00000.mp4,{sentence}") == 1
+    assert "could mean several words" in capsys.readouterr().err
+    assert convert(f"video,sentence,labels\ntest-00000.mp4,{sentence},man; dog") == 0
+
+
 def test_an_empty_cell_does_not_shift_the_class(convert, tmp_path):
     assert convert("video,sentence\ntest-00000.mp4,a man and a dog", "1,1,0,0,5,5,,2\n") == 0
     [found] = annotations.read_groundings(tmp_path / "set/annos/train.json").values()

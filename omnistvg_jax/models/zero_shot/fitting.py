@@ -130,7 +130,7 @@ class _Strangers:
                 mention = reading.read(record.caption, subject=True).mentions[0]
                 self._mentions += [mention] * _is_named(mention)
                 names[video, record.tubes[0].boxes_xyxy.tobytes()].add(mention.noun)
-        self._alike = collections.defaultdict(set)
+        self._alike: dict[str, set[str]] = collections.defaultdict(set)
         for nouns in names.values():
             for noun in nouns:
                 self._alike[noun] |= nouns - {""}
