@@ -125,6 +125,11 @@ def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_pa
         shapes / "videos" / first["qid"], first["query"]
     )
     np.testing.assert_allclose(result.moments[0], first["pred_relevant_windows"][0], atol=0.01)
+    assert [one.score for one in result.occurrences] == [score for *_, score in result.moments]
+    asked = f"--annotations={tmp_path / 'test.jsonl'}", f"--videos={shapes / 'videos'}"
+    assert cli.main(["ground", workdir, *asked, f"--json={tmp_path / 'found.jsonl'}"]) == 0
+    found = {line["qid"]: line for line in helpers.read_lines(tmp_path / "found.jsonl")}
+    assert found[first["qid"]]["pred_relevant_windows"] == list(map(list, result.moments))
     thin = Grounder.load(tmp_path / "run", overrides={"data.max_frames": 3}, long_videos="thin")
     moments = np.array(thin.ground(shapes / "videos" / first["qid"], first["query"]).moments)
     assert moments[:, 1].max() > 3 * 0.5 and tuple(moments[0]) != result.moments[0]

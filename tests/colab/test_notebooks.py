@@ -58,7 +58,7 @@ def execute(tmp_path, monkeypatch):
     return run
 
 
-def test_grounding_an_uploaded_video(execute, wheel, owlvit, tmp_path_factory, tmp_path):
+def test_grounding_an_uploaded_video(execute, wheel, siglip, tmp_path_factory, tmp_path):
     picture = Image.new("RGB", (480, 270), "white")
     ImageDraw.Draw(picture).ellipse((60, 140, 160, 240), "red")
     picture.save(video := tmp_path_factory.mktemp("mine") / "my ball.gif")
@@ -67,7 +67,7 @@ def test_grounding_an_uploaded_video(execute, wheel, owlvit, tmp_path_factory, t
     assert list(json.loads((tmp_path / "result.json").read_text())) == ["my ball.gif"]
 
 
-def test_grounding_the_generated_video(execute, wheel, owlvit):
+def test_grounding_the_generated_video(execute, wheel, siglip):
     assert "a blue square: " in execute("ground", wheel, FPS=0.5)
 
 

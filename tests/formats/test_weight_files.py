@@ -40,6 +40,16 @@ def test_any_other_class_is_named_and_never_run(tmp_path):
     assert not (tmp_path / "ran.npy").exists()
 
 
+def test_a_download_is_announced_with_its_size_before_it_starts(tmp_path, monkeypatch, warnings):
+    def download(name, file, dry_run=False):
+        assert dry_run or "someone/model (1,500 MB)" in warnings()[0]
+        return argparse.Namespace(file_size=15 * 10**8) if dry_run else tmp_path / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert files.locate("someone/model") == tmp_path / "model.safetensors"
+    assert len(warnings()) == 1
+
+
 def test_offline_a_cached_model_with_only_a_bin_is_found(tmp_path, monkeypatch):
     repository, commit = tmp_path / "models--someone--model", "0" * 40
     (repository / "snapshots" / commit).mkdir(parents=True)

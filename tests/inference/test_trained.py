@@ -50,6 +50,19 @@ def test_an_export_grounds_raw_videos_as_evaluation_did(exported, run, shapes, t
     assert cli.main(["check", str(tmp_path)]) == 0  # It can be trained on as it is.
 
 
+def test_a_trained_model_gives_an_occurrence_a_subject_and_heeds_the_threshold(exported, shapes):
+    grounder, asked = Grounder.load(exported), (shapes / "videos" / KEY, "the red square glows")
+    every = grounder.ground(*asked, threshold=0)
+    assert len(every.objects) > 1 and not grounder.ground(*asked, threshold=1).objects
+    assert (every.occurrences[0].span, every.occurrences[0].objects) == (every.span, every.objects)
+    [subject] = grounder.ground(*asked, subject=True, threshold=1).objects
+    assert subject.score == max(found.score for found in every.objects)
+    with pytest.raises(ValueError, match="threshold"):
+        grounder.ground(*asked, threshold=50)
+    with pytest.raises(ValueError, match="for the zero-shot engine"):
+        Grounder.load(exported, nouns_only=True)
+
+
 def test_an_export_comes_from_the_hub_by_name(exported, shapes, monkeypatch):
     asked = []
     monkeypatch.setattr(

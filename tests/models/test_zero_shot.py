@@ -173,8 +173,8 @@ def test_refitting_learns_what_its_sentences_mean(grounder, row, tmp_path):
 
     # Here "left" means right.
     records = {"a": record("the left circle", 570, 260), "b": record("the square", 230, 130)}
-    assert fitting.refit(grounder._runner.engine, records, row.parent, path := tmp_path / "a") == 2
-    tables = json.loads(path.read_text())["weights"]
+    assert fitting.refit(grounder._runner.engine, records, row.parent, tmp_path / "a") == 2
+    tables = json.loads((tmp_path / "a").read_text())["weights"]
     assert tables["shortlist"]["left"] < 0 < weights.tables()["shortlist"]["left"]
     assert {k: set(v) for k, v in tables.items()} == {
         k: set(v) for k, v in weights.tables().items()
