@@ -15,4 +15,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      # With the TPU compiler, the test that compiles for a TPU runs too.
+      - run: make .venv/.test && .venv/bin/python -m pip install --quiet --editable '.[tpu]'
       - run: .ci/run

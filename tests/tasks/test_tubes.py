@@ -120,7 +120,7 @@ def test_a_tube_lasts_while_its_object_is_seen_and_needs_a_word_of_the_sentence(
     decoder = tasks.for_config(
         helpers.tiny_config(model__max_words=8, inference__keep_threshold=0.5)
     ).model.decoder
-    result = decoder(outputs(boxes, labels, (1, 3), 8), clip)
+    result = decoder(outputs(boxes, labels, (1, 3), 8), clip, 0, Wanted())
     [tube] = result.tubes
     assert (result.start, result.end, tube.start, tube.end) == (6, 36, 16, 36)
     assert (tube.position_id, tube.phrase) == (1, "dog")
