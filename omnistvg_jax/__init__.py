@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omnistvg_jax.inference.grounder import Grounder
+    from omnistvg_jax.inference.library import Hit, Library
     from omnistvg_jax.inference.result import Occurrence, Result, Span, TrackedObject
     from omnistvg_jax.language.phrases import Phrase, find_phrases
 
 __version__ = "0.1.0"
 __all__ = [
     "Grounder",
+    "Hit",
+    "Library",
     "Occurrence",
     "Phrase",
     "Result",
@@ -31,4 +34,5 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "inference.grounder" if name == "Grounder" else "inference.result"
     module = "language.phrases" if name in ("Phrase", "find_phrases") else module
+    module = "inference.library" if name in ("Hit", "Library") else module
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

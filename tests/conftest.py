@@ -172,6 +172,13 @@ def bucket(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def ffmpeg():
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs the ffmpeg program")
+    return lambda *words: subprocess.run(["ffmpeg", "-v", "error", *map(str, words)], check=True)
+
+
+@pytest.fixture
 def browser():
     """A browser page. Afterwards it checks that no script failed and no other host was asked."""
     names = "chromium", "chromium-browser", "google-chrome"

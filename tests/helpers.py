@@ -91,6 +91,12 @@ def environment_without_us(folder):
     return folder / "bin"
 
 
+def spy(monkeypatch, owner, name, calls):
+    """Adds the arguments of each call of that function to `calls`."""
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or real(*a, **k))
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import pathlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _check_hosts(parser, args)
     if args.command == "ground":
         _check_ground(parser, args)
+    if args.command == "bench" and (args.config is None) == (args.search is None):
+        parser.error("bench needs either --config or --search")
     return args
 
 
@@ -53,6 +56,9 @@ def _check_ground(parser: argparse.ArgumentParser, args: argparse.Namespace) -> 
             parser.error("--annotations, --videos and --json go together")
         if args.source or args.video or args.mot:
             parser.error("VIDEO, --video and --mot are for one video, not for --annotations")
+        for name in ("clip", "csv", "coco", "start", "end"):
+            if getattr(args, name) is not None:
+                parser.error(f"--{name} is for one video, not for --annotations")
     elif args.sentence is None:
         parser.error('ground needs VIDEO "SENTENCE", or --annotations, --videos and --json')
 
@@ -66,14 +72,21 @@ def _add_engine(flag: Flag) -> None:
     _add_models(flag)
 
 
-def _add_models(flag: Flag) -> None:
-    flag("--fps", "zero-shot frames a second", type=_real(0.001, limits.FPS), default=2.0)
+def _add_models(flag: Flag, fps: float = 2.0) -> None:
+    flag("--fps", "zero-shot frames a second", type=_real(0.001, limits.FPS), default=fps)
     flag(
         "--detector",
         "the zero-shot OWL-ViT, by name or folder",
         default="google/owlvit-base-patch32",
     )
     flag("--scorer", "its SigLIP 2, by name or folder; default: google/siglip2-base-patch16-224")
+
+
+def _add_exports(flag: Flag) -> None:
+    flag("--csv", "write a row for each box, or for each moment", type=_path, metavar="FILE")
+    flag(
+        "--coco", "write sampled frames and their boxes, for training", type=_path, metavar="FOLDER"
+    )
 
 
 def _add_hosts(flag: Flag) -> None:
@@ -88,6 +101,12 @@ def _address(text: str) -> str:
     if not (host and port.isdecimal() and 0 < int(port) < 65536):
         raise argparse.ArgumentTypeError(f"must be HOST:PORT, not {text}")
     return text
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"(\d{1,9}(:[0-5]?\d){0,2})(\.\d*)?|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"must be seconds, M:SS or H:MM:SS, not {text}")
+    return sum(float(part) * 60**power for power, part in enumerate(text.split(":")[::-1]))
 
 
 def _between(kind: type, low: float, high: float) -> Callable[[str], float]:
@@ -124,10 +143,12 @@ def _parser() -> argparse.ArgumentParser:
 
         return flag
 
-    def configured(name: str, purpose: str) -> Flag:
+    def configured(name: str, purpose: str, *, required: bool = True) -> Flag:
         flag = command(name, purpose, overrides=True)
         examples = "configs/omnitube.py, omnitube:demo"
-        flag("--config", f"a path or a name, with a variant if wanted: {examples}", required=True)
+        flag(
+            "--config", f"a path or a name, with a variant if wanted: {examples}", required=required
+        )
         return flag
 
     flag = command("ground", "Find a sentence's span and objects in a video.", overrides=True)
@@ -136,6 +157,10 @@ def _parser() -> argparse.ArgumentParser:
     flag("--json", "write predictions: tubes, or .jsonl for queries", type=_path, metavar="FILE")
     flag("--video", "write an mp4 with the boxes", type=_path, metavar="FILE")
     flag("--mot", "write MOTChallenge text, or a .zip of it for CVAT", type=_path, metavar="FILE")
+    flag("--clip", "cut the span from the original, with sound", type=_path, metavar="FILE.mp4")
+    _add_exports(flag)
+    flag("--start", "look from there: seconds, M:SS or H:MM:SS", type=_seconds, metavar="TIME")
+    flag("--end", "and up to there", type=_seconds, metavar="TIME")
     flag("--subject", "give only the one best tube for the subject, always", action="store_true")
     found = "the chance of being there below which an object is not found"
     flag("--threshold", f"{found}; default: 0.5, or a trained model's own", type=_real(0, 1))
@@ -143,6 +168,17 @@ def _parser() -> argparse.ArgumentParser:
     flag("--videos", "where those records' videos are", type=_path, metavar="FOLDER")
     flag("--image-fps", "of a folder of images", type=_real(0.001, limits.FPS), default=25.0)
     _add_engine(flag)
+
+    flag = command("search", "Find the moments that fit a sentence in a folder of videos.")
+    flag("folder", "with its subfolders", type=_path, metavar="FOLDER")
+    flag("sentence", metavar="SENTENCE")
+    flag("--top", "the number of moments", type=_whole(1, limits.HITS), default=10, metavar="N")
+    flag("--json", "print JSON", action="store_true")
+    flag("--tubes", "also ground the objects in them; --coco does too", action="store_true")
+    flag("--clip", "cut each from its video, with sound", type=_path, metavar="FOLDER")
+    _add_exports(flag)
+    flag("--index", "keep the index there, not in the cache", type=_path, metavar="FOLDER")
+    _add_models(flag, fps=1.0)
 
     flag = command("app", "Serve a page that grounds sentences in uploaded videos.", overrides=True)
     flag("--host", default="127.0.0.1")
@@ -199,13 +235,17 @@ def _parser() -> argparse.ArgumentParser:
     flag("--split", "default: every split of the source")
     flag("--long-videos", "as `eval` will be given it", choices=("thin", "windows"), default="thin")
 
-    flag = configured("bench", "Measure speed and memory, on random data and weights.")
+    flag = configured(
+        "bench", "Measure speed and memory, on random data and weights.", required=False
+    )
     flag("--frames", type=_whole(1, 4096), default=64)
     flag("--batch", "videos on each device", type=_whole(1, 4096), default=1)
     flag("--repeats", type=_whole(1, 10_000), default=5)
     flag("--parts", "split the training step by part", action="store_true")
     flag("--trace", "keep a profiler trace there", type=_path, metavar="DIR")
     flag("--pipeline", "time the loader on the config's data instead", action="store_true")
+    hours = {"type": _real(0.01, 1000), "metavar": "HOURS"}
+    flag("--search", "time a search of made-up features instead; it needs no config", **hours)
     flag("--json", "print JSON", action="store_true")
 
     flag = command("features", "Extract CLIP features from a folder of videos, for RGTR.")

@@ -12,7 +12,8 @@ from omnistvg_jax.core.errors import UserError
 with epy.lazy_imports():  # Each command waits only for the libraries that it uses.
     from omnistvg_jax import settings, tasks
     from omnistvg_jax.benchmark import planning, steps
-    from omnistvg_jax.cli import ground, process
+    from omnistvg_jax.benchmark import search as search_benchmark
+    from omnistvg_jax.cli import ground, process, search
     from omnistvg_jax.core import hosts, outputs, storage
     from omnistvg_jax.formats import annotations
     from omnistvg_jax.formats import workdir as workdirs
@@ -36,6 +37,10 @@ def _show(args: argparse.Namespace, content: Any, text: str) -> None:
 
 def run_ground(args: argparse.Namespace) -> None:
     (ground.every_record if args.annotations else ground.one_video)(args)
+
+
+def run_search(args: argparse.Namespace) -> None:
+    search.run(args)
 
 
 def run_refit(args: argparse.Namespace) -> None:
@@ -106,15 +111,15 @@ def run_plan(args: argparse.Namespace) -> None:
 
 def run_bench(args: argparse.Namespace) -> None:
     process.reuse_memory()
-    task = tasks.for_config(_config(args))
-    if args.pipeline:
+    if args.search:
+        results = search_benchmark.measure(args.search, args.repeats)
+    elif args.pipeline:
         from omnistvg_jax.benchmark import pipeline
 
-        results = pipeline.measure(task)
+        results = pipeline.measure(tasks.for_config(_config(args)))
     else:
-        benchmark = steps.StepBenchmark(
-            task.model, frames=args.frames, videos_per_device=args.batch
-        )
+        model = tasks.for_config(_config(args)).model
+        benchmark = steps.StepBenchmark(model, frames=args.frames, videos_per_device=args.batch)
         results = benchmark.measure(args.repeats, by_part=args.parts, trace=args.trace)
     _show(args, results, steps.table(results))
 

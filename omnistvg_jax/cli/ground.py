@@ -9,11 +9,12 @@ from omnistvg_jax.cli import process
 from omnistvg_jax.core import outputs, storage
 from omnistvg_jax.core.errors import TerminatedError, UserError
 from omnistvg_jax.core.fields import within
-from omnistvg_jax.formats import annotations
+from omnistvg_jax.formats import annotations, coco
 from omnistvg_jax.inference import batch
 from omnistvg_jax.inference.grounder import Grounder, load_runner
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
+from omnistvg_jax.media import cutting
 from omnistvg_jax.media.images import files_of
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.base import Wanted
@@ -21,6 +22,7 @@ from omnistvg_jax.models.zero_shot import fitting
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector, scorer
 
+_FILES = "json", "mot", "csv", "video", "clip"
 _MODEL_FILES = ("config.json", "assets.json", "tokenizer*.json", "checkpoints", "*model*.[bs]*")
 
 
@@ -34,14 +36,20 @@ def one_video(args: argparse.Namespace) -> None:
     _check_outputs(args, [args.source])
     with within(str(args.source)):  # Before the model takes its time to load.
         phrases.check_sentence(args.sentence)
-    Video.open(args.source)
-    asked = {"image_fps": args.image_fps, "subject": args.subject, "threshold": args.threshold}
+    Video.open(args.source, args.image_fps).frames_between(args.start, args.end)
+    if args.clip:
+        cutting.check_name(args.clip)
+    if args.coco:
+        coco.check(args.coco)
+    options = "image_fps", "subject", "threshold", "start", "end"
+    asked = {name: getattr(args, name) for name in options}
     result = Grounder(load(args)).ground(args.source, args.sentence, **asked)
     print(result)
-    savers = result.save_json, result.save_mot, result.save_video
-    for path, save in zip((args.json, args.mot, args.video), savers, strict=True):
-        if path:
-            save(path)
+    for kind in (*_FILES, "coco"):
+        if kind == "clip" and args.clip and not result.span:
+            print(f"Did not write {args.clip}: there is no span to cut.")
+        elif path := getattr(args, kind):
+            getattr(result, f"save_{kind}")(path)
             print(f"Wrote {path}")
 
 
@@ -51,7 +59,7 @@ def _check_outputs(args: argparse.Namespace, sources: Iterable[pathlib.Path]) ->
     models = [pathlib.Path(name).expanduser() for name in named]
     inputs = [path for model in models for pattern in _MODEL_FILES for path in model.glob(pattern)]
     inputs += [file for source in sources if storage.exists(source) for file in files_of(source)]
-    targets = list(filter(None, map(flags.get, ("json", "video", "mot"))))
+    targets = list(filter(None, map(flags.get, _FILES)))
     outputs.check(targets, inputs)
     for path in targets:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ from omnistvg_jax.core.errors import UserError
 
 SENTENCE_CHARACTERS = 5000
 OBJECTS = 1000
+HITS = 10_000
 FRAMES = 10_000_000
 SECONDS = 1_000_000
 FPS = 1000
@@ -16,3 +17,8 @@ def check(value: float, limit: int, what: str) -> None:
     """`what` has {} where the value goes, as in "it has {} objects"."""
     if value > limit:
         raise UserError(f"{what.replace('{}', f'{value:,}')}; the limit is {limit:,}.")
+
+
+def check_rate(name: str, fps: float) -> None:
+    if not 0 < fps <= FPS:
+        raise UserError(f"{name} must be above 0 and at most {FPS}, not {fps}.")

@@ -53,6 +53,8 @@ class Grounding:
     moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
     saliency: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
     occurrences: tuple[Occurrence, ...] = ()  # Best first. No file holds them.
+    sampled: tuple[int, ...] = ()  # The frames that the model saw. No file holds them.
+    part: range | None = None  # The frames that it was asked about, if not all.
     notes: tuple[str, ...] = ()  # What the user should be told, such as what was not found.
     video: str | None = None  # The file's name, if it is not the key.
     segment: tuple[int, int] | None = None  # The file's frames `[first, end)` that are the video.
@@ -74,9 +76,21 @@ class Grounding:
 
     def moved(self, *, frames: int = 0, words: int = 0) -> "Grounding":
         """Counts the frames or the words from elsewhere. The tubes come in their words' order."""
-        tubes = tuple(
-            dataclasses.replace(t, position_id=t.position_id + words, start=t.start + frames)
-            for t in sorted(self.tubes, key=lambda tube: tube.position_id)
+
+        def shifted(tubes: Iterable[Tube]) -> tuple[Tube, ...]:
+            return tuple(
+                dataclasses.replace(t, position_id=t.position_id + words, start=t.start + frames)
+                for t in sorted(tubes, key=lambda tube: tube.position_id)
+            )
+
+        return dataclasses.replace(
+            self,
+            start=self.start + frames,
+            end=self.end + frames,
+            tubes=shifted(self.tubes),
+            sampled=tuple(frame + frames for frame in self.sampled),
+            occurrences=tuple(
+                Occurrence(o.start + frames, o.end + frames, o.score, shifted(o.tubes))
+                for o in self.occurrences
+            ),
         )
-        start, end = self.start + frames, self.end + frames
-        return dataclasses.replace(self, start=start, end=end, tubes=tubes)

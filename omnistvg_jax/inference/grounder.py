@@ -25,6 +25,7 @@ with epy.lazy_imports():  # Orbax is slow to import, and the zero-shot engine do
     from omnistvg_jax.formats import workdir as workdirs
 
 _log = logging.getLogger(__name__)
+DEFAULT_FPS = 2.0
 
 
 class Grounder:
@@ -39,7 +40,7 @@ class Grounder:
         cls,
         source: str | os.PathLike[str] | None = None,
         *,
-        fps: float = 2.0,
+        fps: float = DEFAULT_FPS,
         detector: str = detectors.DEFAULT,
         overrides: Mapping[str, object] | None = None,
         long_videos: str = "windows",
@@ -70,6 +71,8 @@ class Grounder:
         image_fps: float = 25.0,
         subject: bool = False,
         threshold: float | None = None,
+        start: float | None = None,
+        end: float | None = None,
     ) -> Result:
         """Further sentences about the same video reuse its features. Bad input is a `ValueError`.
 
@@ -79,12 +82,14 @@ class Grounder:
             image_fps: the frame rate of a folder of images.
             subject: give only the one best tube for the sentence's subject, however poor it is.
             threshold: the chance of being there below which an object is not found.
+            start: the second from which to look. Times and frames stay the whole video's.
+            end: the second at which to stop.
         """
         if threshold is not None:
             between(0, 1).apply("threshold", threshold)
         self._runner.wanted = Wanted(subject, threshold)
         path = pathlib.Path(video).expanduser()
-        found = self._runner.on_video(path, sentence, image_fps=image_fps)
+        found = self._runner.on_video(path, sentence, (start, end), image_fps=image_fps)
         return describe(*found, sentence, self._runner.engine.NAME)
 
 
@@ -103,8 +108,7 @@ def load_runner(
             raise UserError("Config fields are for a trained model; name one with --workdir.")
         if long_videos == "thin":
             raise UserError("Thinning is for a trained model; the zero-shot engine takes an fps.")
-        if not 0 < fps <= limits.FPS:
-            raise UserError(f"fps must be above 0 and at most {limits.FPS}, not {fps}.")
+        limits.check_rate("fps", fps)
         if scorer and nouns_only:
             raise UserError("The nouns-only engine has no scorer; ask for one or the other.")
         return Runner(_zero_shot(fps, detector, scorer, nouns_only))

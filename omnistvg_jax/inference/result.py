@@ -10,10 +10,12 @@ import pathlib
 import numpy as np
 
 from omnistvg_jax.core import outputs
-from omnistvg_jax.formats import annotations, mot
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import annotations, box_table, coco, mot
 from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.inference import exports
 from omnistvg_jax.language import phrases
-from omnistvg_jax.media import render
+from omnistvg_jax.media import cutting, render
 from omnistvg_jax.media.images import files_of
 from omnistvg_jax.media.video import Video
 
@@ -89,7 +91,27 @@ class Result:
     def save_video(self, path: str | os.PathLike[str]) -> None:
         """Writes an mp4 with the boxes, the sentence and a timeline, and without sound."""
         with outputs.writing(self._target(path)) as partial, partial.open("wb") as file:
-            render.write(file, self._video, self._grounding, range(self._video.num_frames))
+            render.write(file, self._video, self._grounding, self._frames)
+
+    def save_clip(self, path: str | os.PathLike[str]) -> None:
+        """Cuts the span from the original, with its sound, as an mp4."""
+        if not self.span:
+            raise UserError("Nothing was found, so there is no span to cut.")
+        frames = range(self.span.start_frame, self.span.end_frame)
+        cutting.write(self._target(path), self._video, frames)
+
+    def save_csv(self, path: str | os.PathLike[str]) -> None:
+        """Writes a row for each box or, if the model gives none, for each moment."""
+        rows = exports.rows(self._video.path.name, self._video, self._grounding)
+        box_table.write(self._target(path), rows)
+
+    def save_coco(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the sampled frames that have boxes, and their annotations in COCO's format."""
+        coco.write(pathlib.Path(folder).expanduser(), exports.frames(self._video, self._grounding))
+
+    @property
+    def _frames(self) -> range:
+        return self._grounding.part or range(self._video.num_frames)
 
     def _target(self, path: str | os.PathLike[str]) -> pathlib.Path:
         outputs.check([target := pathlib.Path(path).expanduser()], files_of(self._video.path))
@@ -98,9 +120,10 @@ class Result:
     def _repr_html_(self) -> str:
         video, clip = self._video, io.BytesIO()
         start = self.span.start_seconds - 2 if self.span else 0
-        start = max(min(start, video.duration - _LONGEST_SHOWN), 0)
-        first, last = video.frame_at(start + np.array([0, _LONGEST_SHOWN]))
-        render.write(clip, video, self._grounding, range(first, last + 1))
+        earliest, latest = video.times[[self._frames.start, self._frames.stop]]
+        start = max(min(start, latest - _LONGEST_SHOWN), earliest)
+        frames = video.frames_between(start, min(start + _LONGEST_SHOWN, latest))
+        render.write(clip, video, self._grounding, frames)
         source = f"data:video/mp4;base64,{base64.b64encode(clip.getvalue()).decode()}"
         player = f'<video src="{source}" controls loop muted style="max-width: 100%"></video>'
         return f"{player}<pre>{html.escape(str(self))}</pre>"

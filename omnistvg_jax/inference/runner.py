@@ -21,6 +21,7 @@ from omnistvg_jax.models.base import Engine, Model, Question, Wanted
 from omnistvg_jax.ops import buckets
 from omnistvg_jax.pipelines.splits import Split
 
+Between = tuple[float | None, float | None]  # The seconds at which to start and to stop looking.
 Forward = Callable[[Params, Iterable[Tagged]], Iterator[Tagged]]  # A `Batcher`.
 
 
@@ -33,7 +34,7 @@ class Runner:
     forward: Forward | None = None  # For a `Model`, with its `params`.
     params: Params = dataclasses.field(default_factory=dict)
     wanted: Wanted = dataclasses.field(default_factory=Wanted)
-    _watched: tuple[object, Sampled] | None = None
+    _watched: tuple[object, Video, range, Sampled] | None = None
 
     def identity(self) -> object:
         return [self.engine.identity(), checksum(self.params), self.long_videos, vars(self.wanted)]
@@ -77,7 +78,7 @@ class Runner:
                 yield (key, question, part, len(parts)), inputs
 
     def on_video(
-        self, path: pathlib.Path, sentence: str, **reading: Any
+        self, path: pathlib.Path, sentence: str, between: Between = (None, None), **reading: Any
     ) -> tuple[Video, Grounding]:
         """Takes `Video.open`'s options. A further sentence reuses what was watched."""
         engine, most = self.engine, limits.FRAMES
@@ -86,12 +87,19 @@ class Runner:
             engine.check(sentence, self.wanted)
         if isinstance(engine, Model) and self.long_videos == "thin":
             most = engine.config.data.max_frames
-        source = path.absolute(), stamp(path), reading
+        source = path.absolute(), stamp(path), between, reading
         if self._watched is None or self._watched[0] != source:
             self._watched = None  # Its disk is given back first.
-            self._watched = source, engine.watch(Video.open(path.absolute(), **reading), most)
-        [(_, found)] = self([("", engine.ask(watched := self._watched[1], sentence))])
-        return watched.video, _placed(found, watched.video)
+            part = (video := Video.open(path.absolute(), **reading)).frames_between(*between)
+            self._watched = source, video, part, engine.watch(video.part(part), most)
+        _, video, part, watched = self._watched
+        [(_, found)] = self([("", engine.ask(watched, sentence))])
+        found = dataclasses.replace(found, sampled=tuple(np.unique(watched.frame_ids).tolist()))
+        if not watched.video.is_part:
+            return watched.video, _placed(found, watched.video)
+        moments = found.moments + np.array([1, 1, 0]) * video.times[part.start]
+        found = dataclasses.replace(found.moved(frames=part.start), moments=moments, part=part)
+        return video, _placed(found, video)
 
 
 def _placed(found: Grounding, video: Video) -> Grounding:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import pathlib
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from omnistvg_jax.core import optional
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.media.images import check_side
 
+_log = logging.getLogger(__name__)
+_SOUND_LEAD = 1  # Seconds. A decoder needs some packets before the first that is wanted.
 _LONGEST_JUMP = 10  # Seconds, as FFmpeg's -dts_delta_threshold.
 _MOST_BAD_SHARE, _MOST_BAD = 0.1, 2  # Of the packets; the larger counts.
 # Codes of ITU-T H.273.
@@ -26,6 +29,7 @@ class Reader:
         self._path, self.container, self.stream = path, container, stream
         self._scaler = self._av.video.reformatter.VideoReformatter()  # HDR's tables take seconds.
         self.origin: float = (container.start_time or 0) / 1e6
+        self._shift = 0  # In the picture's ticks, how far its clock has been moved so far.
         self.bad_packets, self.jumps, self._count, self._torn = 0, 0, 0, False
 
     @property
@@ -56,7 +60,7 @@ class Reader:
                         shift, self.jumps = shown - packet.pts, self.jumps + 1
                 previous, step = packet.dts, packet.duration or step
                 shown = max(shown, packet.pts + shift + step)
-                packet.dts, packet.pts = packet.dts + shift, packet.pts + shift
+                packet.dts, packet.pts, self._shift = packet.dts + shift, packet.pts + shift, shift
             yield packet
 
     def frames(self) -> Iterator[Any]:
@@ -83,6 +87,26 @@ class Reader:
                     return
         with read(self._path) as again:
             yield from again.frames()
+
+    def sound_from(self, seconds: float) -> Iterator[tuple[float, Any]]:
+        """Yields the best sound's frames with their times, from some time before that."""
+        if (sound := self.container.streams.best("audio")) is None:
+            return
+        if sound.codec_context is None:
+            _log.warning("%s has sound that FFmpeg cannot decode; it is left out.", self._path)
+            return
+        if self.is_indexed and (early := seconds - _SOUND_LEAD) > 0:
+            with contextlib.suppress(self._av.FFmpegError):
+                tick = round((early + self.origin) / self.stream.time_base)
+                self.container.seek(tick, stream=self.stream)
+        reached = 0.0
+        for packet in self.packets():
+            with contextlib.suppress(self._av.InvalidDataError):  # It leaves a gap.
+                for frame in packet.decode() if packet.stream is sound else ():
+                    time = self.shown(frame) + float(self._shift * self.stream.time_base)
+                    time = reached if math.isnan(time) else time
+                    reached = time + frame.samples / frame.sample_rate
+                    yield time, frame
 
     def shown(self, frame: Any) -> float:
         return math.nan if frame.time is None else frame.time - self.origin
@@ -118,6 +142,13 @@ def orientation(frame: Any) -> tuple[bool, int, int]:
     exchanged = bool(abs(b) > abs(a))
     y, x = (b, c) if exchanged else (d, a)
     return exchanged, -1 if y < 0 else 1, -1 if x < 0 else 1
+
+
+def duration(path: pathlib.Path) -> float:
+    """Returns the seconds that the header states, or 0. It is quick, and may be wrong."""
+    with contextlib.suppress(UserError), read(path) as reader:
+        return max(reader.container.duration or 0, 0) / 1e6
+    return 0
 
 
 @contextlib.contextmanager

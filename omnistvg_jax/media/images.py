@@ -2,8 +2,11 @@
 
 import logging
 import mimetypes
+import os
 import pathlib
 import re
+import stat
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -25,7 +28,12 @@ def _listed(folder: pathlib.Path, suffixes: set[str]) -> list[pathlib.Path]:
 
 
 def _name_left_out(folder: pathlib.Path, suffixes: set[str], kind: str) -> None:
-    others = [p for p in folder.glob("[!.]*") if p.suffix.lower() not in suffixes]
+    _name_like(
+        [p for p in folder.glob("[!.]*") if p.suffix.lower() not in suffixes], suffixes, kind
+    )
+
+
+def _name_like(others: list[Any], suffixes: set[str], kind: str) -> None:
     if like := sorted(p for p in others if (mimetypes.guess_type(p)[0] or "").startswith(kind)):
         read = " ".join(sorted(suffixes))
         _log.warning("Left out %d files such as %s; only %s are read.", len(like), like[0], read)
@@ -36,6 +44,38 @@ def find_videos(folder: pathlib.Path) -> list[pathlib.Path]:
         raise UserError(f"{folder} is not a folder with videos ({' '.join(sorted(_VIDEOS))}).")
     _name_left_out(folder, _VIDEOS, "video/")
     return paths
+
+
+def walk_videos(folder: pathlib.Path) -> dict[str, object]:
+    """Maps the videos' paths within a folder to what changes when they do. Links are followed."""
+    found: dict[str, object] = {}
+    others, seen = [], set()
+    for root, folders, files in os.walk(folder, onerror=_name_skipped, followlinks=True):
+        if (place := pathlib.Path(root).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(place)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        inner = pathlib.Path(root).relative_to(folder)
+        for name in sorted(name for name in files if not name.startswith(".")):
+            if name[name.rfind(".") :].lower() not in _VIDEOS:
+                others.append(f"{root}/{name}")
+                continue
+            try:
+                own = os.stat(f"{root}/{name}")  # noqa: PTH116  A `Path` would take longer.
+            except OSError as error:
+                _name_skipped(error)
+                continue
+            if stat.S_ISREG(own.st_mode):
+                found[str(inner / name)] = own.st_size, own.st_mtime_ns, own.st_ctime_ns
+    _name_like(others, _VIDEOS, "video/")
+    if not found:
+        raise UserError(f"There is no video ({' '.join(sorted(_VIDEOS))}) under {folder}.")
+    return found
+
+
+def _name_skipped(error: OSError) -> None:
+    _log.warning("Skipped: %s cannot be read: %s.", error.filename, error.strerror)
 
 
 def files_of(video: pathlib.Path) -> list[pathlib.Path]:

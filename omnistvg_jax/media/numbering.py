@@ -57,6 +57,11 @@ class Clock:
         times.flags.writeable = False
         return cls(starts, last, rate, count, segment, stamped, late, fps, stored, times)
 
+    def part(self, frames: range) -> "Clock":
+        first, end = frames.start, frames.stop
+        stored, times = self.stored[first:end], self.times[first : end + 1] - self.times[first]
+        return dataclasses.replace(self, segment=(first, end), stored=stored, times=times)
+
     def restarted(self, starts: np.ndarray) -> "Clock":
         return Clock.of(starts, self.last, self.rate, self.count, self.segment)
 

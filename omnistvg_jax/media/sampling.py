@@ -58,6 +58,12 @@ def middles(video: Video, count: int, seconds: float) -> np.ndarray:
     return video.frame_at((np.arange(count) + 0.5) * seconds)
 
 
+def at_rate(video: Video, fps: float) -> np.ndarray:
+    """Returns the middle frames of equal clips, about `fps` to a second, that fill the video."""
+    count = int(np.clip(round(video.duration * fps), 1, 100 * video.num_frames))
+    return np.unique(middles(video, count, video.duration / count))
+
+
 def as_jpegs(video: Video, *, rate: float, most: int, size: Sequence[int]) -> Sampled:
     """Samples a video as prepared data holds it."""
     return sample(video, evenly(rate, most), lambda frames: map(jpeg.encode, frames), size)

@@ -62,6 +62,7 @@ class Video:
     is_plain: bool = False
     is_indexed: bool = False
     bad_packets: int = 0
+    is_part: bool = False
 
     @classmethod
     def open(
@@ -76,8 +77,7 @@ class Video:
 
         With a `segment`, the video is only those frames `[first, end)` of the file.
         """
-        if not 0 < image_fps <= limits.FPS:
-            raise UserError(f"image_fps must be above 0 and at most {limits.FPS}, not {image_fps}.")
+        limits.check_rate("image_fps", image_fps)
         if not storage.exists(path):
             raise UserError(f"{path} is missing.")
         if not path.is_dir():
@@ -111,6 +111,24 @@ class Video:
     def frame_at(self, seconds: np.ndarray) -> np.ndarray:
         return (np.searchsorted(self.times, seconds + 1e-6) - 1).clip(0, self.num_frames - 1)
 
+    def frames_between(self, start: float | None, end: float | None) -> range:
+        """Returns the frames that are shown at any time between those seconds."""
+        start, end = start or 0.0, np.inf if end is None else end
+        if not 0 <= start < self.duration:
+            raise UserError(
+                f"{self.path} lasts {self.duration:.2f} s, so nothing starts at {start:g} s."
+            )
+        if not start < end:
+            raise UserError(f"The end, {end:g} s, must come after the start, {start:g} s.")
+        first, last = self.frame_at(np.array([start, max(start, end - 1e-3)])).tolist()
+        return range(first, last + 1)
+
+    def part(self, frames: range) -> "Video":
+        """Returns those frames as a video. Unlike a segment, it is read without all before it."""
+        if len(frames) == self.num_frames:
+            return self
+        return dataclasses.replace(self, clock=self.clock.part(frames), is_part=True)
+
     def frames(
         self, frame_ids: Iterable[int], size: Sequence[int] | None = None, *, scan: bool = False
     ) -> Generator[np.ndarray, None, "Video"]:
@@ -125,7 +143,7 @@ class Video:
         height, width = size or (self.height, self.width)
         ids = map(self.clock.stored.__getitem__, frame_ids)
         if not self.images:
-            return (yield from self._decode(ids, height, width, scan))
+            return (yield from self._decode(ids, height, width, scan and not self.is_part))
         for index in ids:
             if (image := images.read(self.images[index])).size != self.stored_size:
                 raise UserError(f"{self.images[index]} is not the size of the first image.")

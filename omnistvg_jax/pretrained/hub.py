@@ -25,9 +25,9 @@ def canonical(source: str) -> str:
     return str(path.resolve()) if source and path.is_dir() else source
 
 
-def identity(source: str) -> str:
-    """Changes with the model's weights."""
-    return storage.stamp([files.locate(source)])
+def identity(source: str, *, dated: bool = True) -> str:
+    """Changes with the model's weights and, if `dated`, when they are downloaded again."""
+    return storage.stamp([files.locate(source)], dated=dated)
 
 
 def read_config(source: str, *kinds: str) -> Any:

@@ -16,19 +16,22 @@ _REMEMBERED_TEXTS = 1024
 class Scorer:
     def __init__(self, source: str = DEFAULT) -> None:
         self.source, config = source, hub.read_config(source, "siglip")
-        self._side: int = config.vision_config.image_size
+        self.side: int = config.vision_config.image_size
         self._length: int = config.text_config.max_position_embeddings
         pictures = siglip.PictureEncoder(hub.vision_tower(config, precision.choose("auto")))
-        pixels = np.zeros((1, self._side, self._side, 3), np.uint8)
+        pixels = np.zeros((1, self.side, self.side, 3), np.uint8)
         self._pictures = hub.load(pictures, source, layouts.SIGLIP, pixels)
         texts = siglip.TextEncoder(hub.text_tower(config), config.vision_config.hidden_size)
         self._texts = hub.load(texts, source, layouts.SIGLIP, np.zeros((1, 1), np.int32))
         self._tokenize = text.Tokenizer(text.download_tokenizer(source))
         self._text = functools.lru_cache(_REMEMBERED_TEXTS)(self._embed_text)
 
+    def identity(self) -> str:
+        return hub.identity(self.source, dated=False)
+
     def embed(self, picture: Image.Image) -> np.ndarray:
         """Returns a unit vector [D]."""
-        square = picture.resize((self._side, self._side), Image.Resampling.BILINEAR)
+        square = picture.resize((self.side, self.side), Image.Resampling.BILINEAR)
         return np.asarray(self._pictures(np.asarray(square)[None]))[0]
 
     def logits(self, embeddings: np.ndarray, said: str) -> np.ndarray:

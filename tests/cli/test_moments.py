@@ -130,6 +130,10 @@ def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_pa
     assert cli.main(["ground", workdir, *asked, f"--json={tmp_path / 'found.jsonl'}"]) == 0
     found = {line["qid"]: line for line in helpers.read_lines(tmp_path / "found.jsonl")}
     assert found[first["qid"]]["pred_relevant_windows"] == list(map(list, result.moments))
+    result.save_csv(tmp_path / "a.csv")
+    assert len((tmp_path / "a.csv").read_text().splitlines()) == 1 + len(result.moments)
+    later = Grounder.load(tmp_path / "run").ground(shapes / "videos" / first["qid"], "a", start=2)
+    assert min(start for start, *_ in later.moments) >= 2 and later.span.start_seconds >= 2
     thin = Grounder.load(tmp_path / "run", overrides={"data.max_frames": 3}, long_videos="thin")
     moments = np.array(thin.ground(shapes / "videos" / first["qid"], first["query"]).moments)
     assert moments[:, 1].max() > 3 * 0.5 and tuple(moments[0]) != result.moments[0]

@@ -1,5 +1,6 @@
 """The commands and the Python interface, with a trained model."""
 
+import csv
 import io
 import json
 import shutil
@@ -7,6 +8,8 @@ import socket
 
 import numpy as np
 import pytest
+from PIL import Image
+from pycocotools.coco import COCO
 
 from omnistvg_jax import Grounder, cli
 from omnistvg_jax.core import storage
@@ -143,6 +146,57 @@ def test_windows_overlap_by_half_and_times_are_absolute(exported, long_video, mo
     assert span.start_seconds == span.start_frame / 8 > Video.open(path).duration - 4.5
 
 
+def test_a_part_is_grounded_like_a_video_of_its_own_but_keeps_the_whole_videos_numbers(
+    exported, long_video, tmp_path
+):
+    path, grounder = long_video / "videos/long.mp4", Grounder.load(exported)
+    video, frames = videos.scanned(path)
+    for number, frame in enumerate(frames[40:72]):
+        Image.fromarray(frame).save(tmp_path / f"{number}.png")
+    alone = grounder.ground(tmp_path, "the red square glows", image_fps=8, threshold=0)
+    part = grounder.ground(path, "the red square glows", start=5, end=9, threshold=0)
+    assert part.span.start_frame == alone.span.start_frame + 40 == 8 * part.span.start_seconds
+    assert part.objects and part.span.end_seconds == alone.span.end_seconds + 5
+    for ours, theirs in zip(part.objects, alone.objects, strict=True):
+        assert ours.span.start_frame == theirs.span.start_frame + 40
+        np.testing.assert_allclose(ours.boxes, theirs.boxes, atol=2)
+    part.save_json(tmp_path / "a.json")
+    part.save_video(tmp_path / "a.mp4")
+    record = annotations.read_groundings(tmp_path / "a.json")["long.mp4"]
+    assert (record.start, record.num_frames) == (part.span.start_frame, video.num_frames)
+    assert Video.open(tmp_path / "a.mp4").num_frames == 32
+    assert grounder.ground(path, "the red square glows", end=3).span.end_seconds <= 3
+
+
+def test_a_clip_a_table_and_a_coco_folder_hold_the_result(exported, long_video, tmp_path):
+    path, sentence = long_video / "videos/long.mp4", "the red squares glow"
+    names = {"json": "a.json", "clip": "a.mp4", "csv": "a.csv", "coco": "set"}
+    flags = [f"--{flag}={tmp_path / name}" for flag, name in names.items()]
+    asked = f"--workdir={exported}", "--start=0:02.5", "--end=7", "--threshold=0"
+    assert cli.main(["ground", str(path), sentence, *asked, *flags]) == 0
+    found = annotations.read_groundings(tmp_path / "a.json")["long.mp4"]
+    assert 20 <= found.start < found.end <= 56
+    assert Video.open(tmp_path / "a.mp4").num_frames == found.end - found.start
+
+    rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
+    boxes = [[float(row[name]) for name in ("x1", "y1", "x2", "y2")] for row in rows]
+    np.testing.assert_allclose(boxes, np.vstack([t.boxes_xyxy for t in found.tubes]), atol=0.011)
+    assert all(float(row["seconds"]) == int(row["frame"]) / 8 for row in rows)
+    assert (rows[0]["video"], int(rows[0]["frame"])) == ("long.mp4", found.tubes[0].start)
+
+    coco, frames = COCO(tmp_path / "set/annotations.json"), videos.scanned(path)[1]
+    assert 0 < len(coco.imgs) < found.end - found.start
+    assert {kind["name"] for kind in coco.cats.values()} == {"square"}
+    for image in coco.imgs.values():
+        own = [t for t in found.tubes if t.start <= image["frame"] < t.end]
+        for tube, box in zip(own, coco.imgToAnns[image["id"]], strict=True):
+            x, y, width, height = box["bbox"]
+            expected = tube.boxes_xyxy[image["frame"] - tube.start]
+            np.testing.assert_allclose([x, y, x + width, y + height], expected, atol=0.011)
+        picture = np.asarray(Image.open(tmp_path / "set/images" / image["file_name"]), float)
+        assert np.abs(frames - picture).mean((1, 2, 3)).argmin() == image["frame"]
+
+
 def test_the_three_outputs_and_the_round_trip_through_mot(exported, shapes, tmp_path, capsys):
     sentence = "the red square <script>{x}</script> and two blue circles glow"
     outputs = {"json": "a.json", "video": "a.mp4", "mot": "test-00000.zip"}
@@ -179,8 +233,11 @@ def test_the_three_outputs_and_the_round_trip_through_mot(exported, shapes, tmp_
         (KEY, "  ", [], "sentence is empty"),
         (KEY, "a " * 3000, [], "the limit is 5,000"),
         (KEY, "a dog", [f"--video={KEY}"], "choose another name"),
+        (KEY, "a dog", [f"--clip={KEY}"], "choose another name"),
+        (KEY, "a dog", [f"--coco={KEY}"], "is not a folder"),
+        (KEY, "a dog", ["--start=1:00:00"], "nothing starts at 3600 s"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_bad_input_gets_one_line(
     shapes, tmp_path, monkeypatch, capsys, name, sentence, flags, message

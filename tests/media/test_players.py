@@ -1,8 +1,6 @@
 """Videos are read as a player shows them."""
 
 import os
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -16,13 +14,6 @@ from tests import videos
 
 def every_frame(video):
     return videos.scanned(video)[1]
-
-
-@pytest.fixture
-def ffmpeg():
-    if not shutil.which("ffmpeg"):
-        pytest.skip("needs the ffmpeg program")
-    return lambda *words: subprocess.run(["ffmpeg", "-v", "error", *map(str, words)], check=True)
 
 
 @pytest.mark.parametrize("mirrored", [False, True])

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
+from pycocotools.coco import COCO
 
-from omnistvg_jax import Grounder, cli
+from omnistvg_jax import Grounder, Library, cli
 from omnistvg_jax.cli import ground
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.formats.grounding import Grounding, Tube
@@ -149,6 +150,30 @@ def test_a_file_of_queries_gets_moments_that_can_be_scored(
     assert [len(line["pred_relevant_windows"]) for line in helpers.read_lines(output)] == [2, 0]
     assert cli.main(["score", str(asked), str(output), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["MR-full-R1@0.5"] == 50
+
+
+def test_a_search_grounds_its_hits_and_nothing_else(grounder, tmp_path, monkeypatch, capsys):
+    engine, detected = grounder._runner.engine, []
+    monkeypatch.setattr(Library, "_scorer", engine._scorer)
+    monkeypatch.setattr(Library, "_engine", engine)
+    helpers.spy(monkeypatch, Detector, "patches", detected)
+    (folder := tmp_path / "videos").mkdir()
+    draw(folder / "a.mp4", [[circle(320, colour="green")]] * 20)
+    draw(folder / "b.mp4", [[]] * 30 + [[("rectangle", "blue", 200, 100)]] * 20 + [[]] * 10)
+    flags = "--top=1", "--json", f"--coco={tmp_path / 'set'}", f"--csv={tmp_path / 'a.csv'}"
+    assert cli.main(["search", str(folder), "a blue square", *flags]) == 0
+    [hit] = json.loads(capsys.readouterr().out)
+    assert hit["video"] == str(folder / "b.mp4") and len(detected) == 2
+    assert (hit["start_seconds"], hit["end_seconds"]) == pytest.approx((3, 5))
+    [found] = hit["objects"]
+    assert found["start_frame"] == 30 and found["boxes"][0] == pytest.approx(
+        [155, 55, 245, 145], abs=8
+    )
+    assert [image["frame"] for image in COCO(tmp_path / "set/annotations.json").imgs.values()] == [
+        35,
+        45,
+    ]
+    assert len((tmp_path / "a.csv").read_text().splitlines()) == 21
 
 
 def test_a_tube_ends_at_a_cut(grounder, tmp_path):

@@ -90,10 +90,7 @@ class Footage(sampling.Sampled):
 
 def watch(video: Video, fps: float, detector: Detector, scorer: Scorer | None) -> Footage:
     jpegs: Spool[bytes] = Spool()
-
-    def choose(video: Video) -> np.ndarray:
-        count = int(np.clip(round(video.duration * fps), 1, 100 * video.num_frames))
-        return np.unique(sampling.middles(video, count, video.duration / count))
+    choose = functools.partial(sampling.at_rate, fps=fps)
 
     def detect(frames: Iterator[np.ndarray]) -> Iterator[Patches]:
         nonlocal jpegs

@@ -44,8 +44,26 @@ def likeness(footage: Footage, samples: range, sentence: str, neutral: str) -> n
 
 def acting(samples: range, scores: np.ndarray) -> list[range]:
     """Returns where the pictures look most like the action; all of them if they look alike."""
-    line = min(scores.mean(), scores.max() - _WAVERING)
-    return list(runs(scores - line, samples.start))
+    return list(runs(scores - _line(scores.max(), scores), samples.start))
+
+
+def around_peaks(scores: np.ndarray, reach: int) -> Iterator[tuple[range, float]]:
+    """Yields a stretch around each peak, and its height, highest first. No two overlap."""
+    beside, taken = np.pad(scores, 1, constant_values=-np.inf), np.zeros(len(scores), bool)
+    peaks = np.flatnonzero((scores >= beside[:-2]) & (scores >= beside[2:]))
+    for peak in map(int, peaks[np.argsort(-scores[peaks], kind="stable")]):
+        if not taken[peak]:
+            near = slice(first := max(peak - reach, 0), peak + reach + 1)
+            gains = np.where(taken[near], -np.inf, scores[near] - _line(scores[peak], scores[near]))
+            sides = gains[: peak - first][::-1], gains[peak - first + 1 :]
+            before, after = (int(np.hstack([0, side]).cumsum().argmax()) for side in sides)
+            taken[peak - before : peak + after + 1] = True
+            yield range(peak - before, peak + after + 1), float(scores[peak])
+
+
+def _line(peak: float, scores: np.ndarray) -> float:
+    """Returns half of a peak's height above the background, however little of the time it takes."""
+    return min((peak + float(np.quantile(scores, 0.25))) / 2, peak - _WAVERING)
 
 
 def moving(footage: Footage, track: Track, still: bool) -> list[range]:

@@ -1,0 +1,43 @@
+"""Results as CSV, for a spreadsheet."""
+
+import csv
+import io
+import pathlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from omnistvg_jax.core import outputs
+
+_FORMULA = tuple("=+-@")
+
+
+class Row(NamedTuple):
+    """A box or, without the last five fields, a moment. The fields are the columns."""
+
+    video: str
+    seconds: float
+    frame: int
+    phrase: str
+    score: float
+    start_seconds: float
+    end_seconds: float
+    object: int | None = None
+    x1: float | None = None
+    y1: float | None = None
+    x2: float | None = None
+    y2: float | None = None
+
+
+def write(path: pathlib.Path, rows: Iterable[Row]) -> None:
+    """Excel needs the byte order mark to read UTF-8, and other readers are better off without."""
+    writer = csv.writer(table := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(Row._fields)
+    writer.writerows(map(_cell, row) for row in rows)
+    text = table.getvalue()
+    outputs.write(path, text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith(_FORMULA):
+        return "'" + value
+    return float(f"{value:.10g}") if isinstance(value, float) else value

@@ -1,0 +1,72 @@
+"""Frames and their boxes as a COCO detection data set: `images/` and `annotations.json`."""
+
+import pathlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from omnistvg_jax.core import outputs, storage
+from omnistvg_jax.core.errors import UserError
+
+FORMAT_VERSION = 1
+_ANNOTATIONS, _IMAGES = "annotations.json", "images"
+
+
+class Box(NamedTuple):
+    category: str
+    phrase: str
+    score: float
+    xyxy: np.ndarray
+
+
+class Frame(NamedTuple):
+    video: pathlib.Path
+    number: int
+    size: tuple[int, int]  # Width first.
+    jpeg: bytes
+    boxes: list[Box]
+
+
+def check(folder: pathlib.Path) -> None:
+    for path in (folder, folder / _IMAGES):
+        if path.exists() and not path.is_dir():
+            raise UserError(f"{path} is not a folder; choose another name.")
+    outputs.check([folder / _ANNOTATIONS], [])
+
+
+def write(folder: pathlib.Path, frames: Iterable[Frame]) -> None:
+    check(folder)
+    (folder / _IMAGES).mkdir(parents=True, exist_ok=True)
+    images: list[dict[str, Any]] = []
+    boxes: list[tuple[int, Box]] = []
+    for image_id, frame in enumerate(frames, 1):
+        # Two cameras' folders may hold files of one name.
+        stem = frame.video.stem.encode(errors="replace")[:100].decode(errors="ignore")
+        name = f"{stem}_{storage.digest(str(frame.video))[:6]}_{frame.number:06d}.jpg"
+        outputs.write(folder / _IMAGES / name, frame.jpeg, remember=False)
+        size = dict(zip(("width", "height"), frame.size, strict=True))
+        source = {"video": frame.video.name, "frame": frame.number}
+        images.append({"id": image_id, "file_name": name, **size, **source})
+        boxes += [(image_id, box) for box in frame.boxes]
+    ids = {name: n for n, name in enumerate(sorted({box.category for _, box in boxes}), 1)}
+    content = {
+        "info": {"description": "Model-labelled by omnistvg_jax", "format_version": FORMAT_VERSION},
+        "licenses": [],
+        "categories": [
+            {"id": n, "name": name, "supercategory": "object"} for name, n in ids.items()
+        ],
+        "images": images,
+        "annotations": [
+            {"id": n, "image_id": image_id, "category_id": ids[box.category], **_fields(box)}
+            for n, (image_id, box) in enumerate(boxes, 1)
+        ],
+    }
+    outputs.write(folder / _ANNOTATIONS, storage.to_json(content, indent=None))
+
+
+def _fields(box: Box) -> dict[str, Any]:
+    corners = box.xyxy.astype(float).round(2)
+    x, y, width, height = np.hstack([corners[:2], corners[2:] - corners[:2]]).round(2).tolist()
+    geometry = {"bbox": [x, y, width, height], "area": round(width * height, 2), "iscrowd": 0}
+    return geometry | {"segmentation": [], "score": box.score, "phrase": box.phrase}

@@ -1,0 +1,91 @@
+"""What `search` keeps of a folder: `index.json`, and `SETTING/VIDEO.npz` for each video.
+
+A setting is a model and a frame rate. Both names are digests.
+"""
+
+import contextlib
+import logging
+import pathlib
+import re
+import zipfile
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import filelock
+import numpy as np
+
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.journal import Journal
+
+FORMAT_VERSION = 1
+_log = logging.getLogger(__name__)
+_OWN_FILE = re.compile(r"[0-9a-f]{16}/[0-9a-f]{16}\.(npz|journal)")
+
+
+class Entry(NamedTuple):
+    """A video's N samples, or why it has none."""
+
+    features: np.ndarray = np.zeros((0, 0))  # [N, D], stored as float16.
+    frames: np.ndarray = np.zeros(0)  # [N + 1] where each one's stretch begins, and then the end.
+    seconds: np.ndarray = np.zeros(0)  # The same in time.
+    fault: str = ""
+
+
+def locate(folder: pathlib.Path, asked: pathlib.Path | None) -> pathlib.Path:
+    """Returns where the folder's index is to be, unless something else is there."""
+    folder = folder.resolve()
+    place = (asked or storage.cache("search") / storage.digest(str(folder))).resolve()
+    if asked and place.is_relative_to(folder):
+        raise UserError(f"The index must be outside the videos' folder, which {asked} is not.")
+    if (header := place / "index.json").exists():
+        owner = pathlib.Path(str(storage.read_object(header, FORMAT_VERSION).get("folder")))
+        if owner != folder and owner.is_dir():  # Otherwise the videos have moved.
+            raise UserError(f"{place} is the index of {owner}; give each folder its own.")
+    elif place.exists() and (not place.is_dir() or any(place.glob("[!.]*"))):
+        raise UserError(f"{place} is no index, and is not an empty folder; choose another name.")
+    return place
+
+
+class Index:
+    def __init__(self, place: pathlib.Path, folder: pathlib.Path, setting: object) -> None:
+        self._place, self._shelf = place, place / storage.digest(setting)
+        self._header = {"format_version": FORMAT_VERSION, "folder": str(folder.resolve())}
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps other searches of the folder from doing the same work."""
+        self._place.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self._place / ".lock")
+        try:
+            holding = lock.acquire(timeout=1)
+        except filelock.Timeout:
+            _log.warning("Waiting for another search, which is indexing into %s.", self._place)
+            holding = lock.acquire()
+        with holding:
+            storage.write_json(self._place / "index.json", self._header)
+            yield
+
+    def read(self, key: str) -> Entry | None:
+        """A damaged file counts as none, since it can be made again."""
+        try:
+            with (self._shelf / f"{key}.npz").open("rb") as file, np.load(file) as held:
+                features = held["features"].astype(np.float32)
+                return Entry(features, held["frames"], held["seconds"], str(held["fault"]))
+        except (FileNotFoundError, zipfile.BadZipFile, EOFError, KeyError, ValueError):
+            return None
+
+    def unfinished(self, key: str) -> Journal:
+        return Journal(self._shelf / f"{key}.journal")
+
+    def write(self, key: str, entry: Entry) -> None:
+        stored = entry._replace(features=entry.features.astype(np.float16))
+        with storage.replacing(self._shelf / f"{key}.npz") as partial, partial.open("wb") as file:
+            np.savez(file, **stored._asdict())
+        self.unfinished(key).finish()
+
+    def keep_only(self, keys: Collection[str]) -> None:
+        """Forgets every other video, in every setting."""
+        for path in self._place.glob("*/*"):
+            if path.stem not in keys and _OWN_FILE.fullmatch(f"{path.parent.name}/{path.name}"):
+                path.unlink()

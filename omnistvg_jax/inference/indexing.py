@@ -1,0 +1,89 @@
+"""Keeps a folder's index, on disk and in memory, in step with its videos."""
+
+import logging
+import pathlib
+from collections.abc import Iterator
+
+import numpy as np
+import tqdm
+from PIL import Image
+
+from omnistvg_jax.core import progress, storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats.search_index import Entry, Index
+from omnistvg_jax.media import ffmpeg, images, sampling
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.pretrained.scorer import Scorer
+
+_log = logging.getLogger(__name__)
+
+
+class Indexer:
+    def __init__(
+        self, folder: pathlib.Path, place: pathlib.Path, fps: float, scorer: Scorer
+    ) -> None:
+        self._folder, self._fps, self._scorer = folder.absolute(), fps, scorer
+        self.index = Index(place, folder, [scorer.identity(), float(fps)])
+        self._states: dict[str, object] = {}
+        self._keys: dict[str, str] = {}
+        self._entries: dict[str, Entry] = {}
+
+    def key(self, name: str) -> str:
+        return storage.digest([name, storage.stamp([self._folder / name])])
+
+    def update(self) -> dict[str, Entry]:
+        """Returns the good videos' entries, by their paths within the folder."""
+        if (states := images.walk_videos(self._folder)) != self._states:
+            same = {name for name, state in states.items() if self._states.get(name) == state}
+            keys = {name: self._keys[name] if name in same else self.key(name) for name in states}
+            kept = {name: self._entries[name] for name in same}
+            with self.index.held():
+                self.index.keep_only(set(keys.values()))
+                found = {name: kept.get(name) or self.index.read(keys[name]) for name in keys}
+                made = self._make({name: keys[name] for name in keys if not found[name]})
+            self._entries = {name: found[name] or made[name] for name in keys}
+            self._states, self._keys = states, keys
+            for name in sorted(keys.keys() - same - made.keys()):
+                _name_fault(self._entries[name])
+        if not (good := {name: own for name, own in self._entries.items() if not own.fault}):
+            raise UserError(f"No video under {self._folder} could be read.")
+        return good
+
+    def _make(self, keys: dict[str, str]) -> dict[str, Entry]:
+        stated = {name: round(ffmpeg.duration(self._folder / name) * self._fps) for name in keys}
+        made, shown = {}, {"total": sum(stated.values()), "unit": "frame", "disable": not keys}
+        with progress.bar(None, "Indexing", **shown) as bar:
+            for name, key in keys.items():
+                before = bar.n
+                try:
+                    made[name] = self._embed(Video.open(self._folder / name), key, bar)
+                except UserError as error:
+                    made[name] = Entry(fault=str(error))
+                self.index.write(key, made[name])
+                bar.total += bar.n - before - stated[name]
+                _name_fault(made[name])
+        return made
+
+    def _embed(self, video: Video, key: str, bar: tqdm.tqdm) -> Entry:
+        journal, frame_ids = self.index.unfinished(key), np.zeros(0)
+
+        def choose(video: Video) -> np.ndarray:
+            nonlocal frame_ids
+            return (frame_ids := sampling.at_rate(video, self._fps))
+
+        def embed(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+            for frame_id, frame in zip(frame_ids.tolist(), frames, strict=True):
+                if (row := journal.get(frame_id)) is None:
+                    features = self._scorer.embed(Image.fromarray(frame)).astype(np.float16)
+                    journal.add(frame_id, row := features.tobytes().hex())
+                bar.update()
+                yield np.frombuffer(bytes.fromhex(row), np.float16)
+
+        seen = sampling.sample(video, choose, embed, (self._scorer.side,) * 2)
+        edges = np.hstack([0, (frame_ids[:-1] + frame_ids[1:] + 1) // 2, seen.video.num_frames])
+        return Entry(np.array(seen.samples[:], np.float32), edges, seen.video.times[edges])
+
+
+def _name_fault(entry: Entry) -> None:
+    if entry.fault:
+        _log.warning("Skipped: %s", entry.fault)

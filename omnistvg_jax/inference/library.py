@@ -1,0 +1,130 @@
+"""The Python interface to a folder of videos."""
+
+import dataclasses
+import functools
+import heapq
+import itertools
+import logging
+import os
+import pathlib
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.special import expit
+
+from omnistvg_jax.core import limits, outputs
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import search_index
+from omnistvg_jax.formats.search_index import Entry
+from omnistvg_jax.inference.grounder import DEFAULT_FPS, Grounder
+from omnistvg_jax.inference.indexing import Indexer
+from omnistvg_jax.inference.result import Result
+from omnistvg_jax.inference.runner import Runner
+from omnistvg_jax.language import phrases
+from omnistvg_jax.media import cutting
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.zero_shot import spans
+from omnistvg_jax.models.zero_shot.engine import ZeroShot
+from omnistvg_jax.pretrained import detector as detectors
+from omnistvg_jax.pretrained import scorer as scorers
+
+_log = logging.getLogger(__name__)
+_REACH = 30  # The seconds that a moment may extend on each side of its best frame.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Hit:
+    """A moment of one video. Frames count from 0, and the end is excluded."""
+
+    video: pathlib.Path
+    start_seconds: float
+    end_seconds: float
+    start_frame: int
+    end_frame: int
+    score: float  # How well its best frame fits the sentence, from 0 to 1.
+    result: Result | None = None  # The objects in it, if tubes were asked for.
+
+    def save_clip(self, path: str | os.PathLike[str]) -> None:
+        """Cuts the moment from the original, with its sound, as an mp4."""
+        outputs.check([target := pathlib.Path(path).expanduser()], [self.video])
+        video = Video.open(self.video)
+        cutting.write(target, video, video.frames_between(self.start_seconds, self.end_seconds))
+
+
+class Library:
+    """Finds the moments that fit a sentence, in all the videos under a folder."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        index: str | os.PathLike[str] | None = None,
+        fps: float = 1.0,
+        scorer: str | os.PathLike[str] | None = None,
+        detector: str | os.PathLike[str] = detectors.DEFAULT,
+    ) -> None:
+        """Nothing is loaded or indexed before the first search. Bad input is a `ValueError`.
+
+        Args:
+            folder: it is searched with its subfolders, and never written to.
+            index: a folder for what is kept of the videos, in place of the cache.
+            fps: the frames that are indexed each second.
+            scorer: the SigLIP 2, as a Hugging Face name or a folder.
+            detector: the OWL-ViT that finds tubes, likewise.
+        """
+        self._folder, self._fps = pathlib.Path(folder).expanduser(), fps
+        if not self._folder.is_dir():
+            raise UserError(f"{folder} is not a folder.")
+        limits.check_rate("fps", fps)
+        asked = None if index is None else pathlib.Path(index).expanduser()
+        self._place = search_index.locate(self._folder, asked)
+        self._sources = os.fspath(scorer or scorers.DEFAULT), os.fspath(detector)
+
+    def search(self, sentence: str, top: int = 10, *, tubes: bool = False) -> list[Hit]:
+        """Indexes what is new, and returns the best moments first. None overlaps another.
+
+        With `tubes`, the sentence's objects are then grounded in those moments.
+        """
+        phrases.check_sentence(sentence)
+        if not isinstance(top, int | np.integer) or not 1 <= top <= limits.HITS:
+            raise UserError(f"top must be a whole number from 1 to {limits.HITS:,}, not {top!r}.")
+        if tubes:
+            self._engine.check(sentence, Wanted())
+        entries, said = self._indexer.update(), " ".join(phrases.unmarked(sentence).split())
+        logits = {name: self._scorer.logits(own.features, said) for name, own in entries.items()}
+        # A video's first moment holds its best frame, so no other video can have a place.
+        names = heapq.nlargest(top, logits, key=lambda name: logits[name].max())
+        each = (self._hits(name, entries[name], logits[name]) for name in names)
+        hits = itertools.islice(heapq.merge(*each, key=lambda hit: -hit.score), top)
+        return [self._grounded(hit, sentence) if tubes else hit for hit in hits]
+
+    @functools.cached_property
+    def _scorer(self) -> scorers.Scorer:
+        return scorers.Scorer(self._sources[0])
+
+    @functools.cached_property
+    def _indexer(self) -> Indexer:
+        return Indexer(self._folder, self._place, self._fps, self._scorer)
+
+    @functools.cached_property
+    def _engine(self) -> ZeroShot:
+        fps = max(self._fps, DEFAULT_FPS)
+        return ZeroShot(fps, detectors.Detector(self._sources[1]), self._scorer)
+
+    def _hits(self, name: str, entry: Entry, logits: np.ndarray) -> Iterator[Hit]:
+        for samples, peak in spans.around_peaks(logits, round(_REACH * self._fps)):
+            ends = [samples.start, samples.stop]
+            (start, end), (first, stop) = entry.seconds[ends].tolist(), entry.frames[ends].tolist()
+            yield Hit(self._folder / name, start, end, first, stop, float(expit(peak)))
+
+    def _grounded(self, hit: Hit, sentence: str) -> Hit:
+        grounder = Grounder(Runner(self._engine))
+        try:
+            result = grounder.ground(
+                hit.video, sentence, start=hit.start_seconds, end=hit.end_seconds
+            )
+        except UserError as error:
+            _log.warning("No tubes for a hit: %s", error)
+            return hit
+        return dataclasses.replace(hit, result=result)
