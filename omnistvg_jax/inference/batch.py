@@ -111,8 +111,11 @@ def ground_all(runner: Runner, job: Job, image_fps: float) -> dict[str, Record]:
         return [engine, *asked, stamp(job.video(key)), image_fps]
 
     def ground(key: str, request: Grounding) -> Record:
-        reading = {"image_fps": image_fps, "count": request.file_frames, "segment": request.segment}
-        return job.record(key, *runner.on_video(job.video(key), request.caption, **reading))
+        path, count, segment = job.video(key), request.file_frames, request.segment
+        found = runner.on_video(
+            path, request.caption, image_fps=image_fps, count=count, segment=segment
+        )
+        return job.record(key, *found)
 
     done = {key: kept for key in requests if (kept := journal.get(work(key)))}
     if resumed := len(done):

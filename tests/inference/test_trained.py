@@ -129,9 +129,9 @@ def test_eval_and_ground_give_the_same_tubes_of_a_long_video_under_each_option(
 def test_windows_overlap_by_half_and_times_are_absolute(exported, long_video, monkeypatch):
     windows, decode = [], OmniTubeModel.decode
 
-    def the_last(model, question, passes):
+    def the_last(model, question, passes, wanted):
         windows.extend(passes)
-        return decode(model, question, windows[-1:])
+        return decode(model, question, windows[-1:], wanted)
 
     monkeypatch.setattr(OmniTubeModel, "decode", the_last)
     grounder, path = (
@@ -150,16 +150,14 @@ def test_a_part_is_grounded_like_a_video_of_its_own_but_keeps_the_whole_videos_n
     exported, long_video, tmp_path
 ):
     path, grounder = long_video / "videos/long.mp4", Grounder.load(exported)
-    video, frames = videos.scanned(path)
-    for number, frame in enumerate(frames[40:72]):
-        Image.fromarray(frame).save(tmp_path / f"{number}.png")
-    alone = grounder.ground(tmp_path, "the red square glows", image_fps=8, threshold=0)
+    video = Video.open(path)
     part = grounder.ground(path, "the red square glows", start=5, end=9, threshold=0)
-    assert part.span.start_frame == alone.span.start_frame + 40 == 8 * part.span.start_seconds
-    assert part.objects and part.span.end_seconds == alone.span.end_seconds + 5
-    for ours, theirs in zip(part.objects, alone.objects, strict=True):
-        assert ours.span.start_frame == theirs.span.start_frame + 40
-        np.testing.assert_allclose(ours.boxes, theirs.boxes, atol=2)
+    _, alone = grounder._runner.on_video(path, "the red square glows", segment=(40, 72))
+    assert part.span.start_frame == alone.start + 40 == 8 * part.span.start_seconds
+    assert part.objects and part.span.end_seconds == alone.seconds[1] + 5
+    for ours, theirs in zip(part.objects, alone.tubes, strict=True):
+        assert ours.span.start_frame == theirs.start + 40
+        np.testing.assert_allclose(ours.boxes, theirs.boxes_xyxy, atol=0.01)
     part.save_json(tmp_path / "a.json")
     part.save_video(tmp_path / "a.mp4")
     record = annotations.read_groundings(tmp_path / "a.json")["long.mp4"]
