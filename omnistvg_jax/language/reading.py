@@ -198,5 +198,5 @@ def _motion(token: Token) -> str | None:
 def _is_seen(token: Token) -> bool:
     """Mere moving and stopping show in a track, and in no single picture."""
     verb = token.lemma("VERB")
-    unseen = verb in words.STATES or verb == "move" or _motion(token) == "still"
+    unseen = verb in words.STATES | words.TRAVEL or _motion(token) == "still"
     return token.tag == Tag.VERB and not unseen and token.word not in words.PLACES

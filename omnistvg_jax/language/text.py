@@ -9,11 +9,13 @@ from omnistvg_jax.core.errors import UserError
 _log = logging.getLogger(__name__)
 
 
-def download_tokenizer(name: str) -> str:
-    """Returns the JSON of the tokenizer of a hub model, or of a folder."""
+def download_tokenizer(name: str, config: object = None) -> str:
+    """Returns the JSON of the tokenizer of a hub model or a folder, whose config may be at hand."""
     transformers = optional.require("transformers", "A pretrained tokenizer")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, config=config, trust_remote_code=False
+        )
         return tokenizer.backend_tokenizer.to_str()
     except (OSError, ValueError) as error:
         raise UserError(

@@ -102,5 +102,7 @@ MOTIONS = _meanings(
     bottom="fall drop downward downwards",
     front="approach",
 )
+# These are done wherever a track moves, whatever the picture looks like.
+TRAVEL = _words("move walk stroll drive roll slide turn")
 # These say what a thing is like, and name no action.
 STATES = _words("be have wear dress seem appear")

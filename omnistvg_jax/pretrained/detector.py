@@ -13,6 +13,7 @@ from omnistvg_jax.networks import owlvit, precision
 from omnistvg_jax.pretrained import hub, layouts
 
 DEFAULT = "google/owlvit-base-patch32"
+_REMEMBERED_TEXTS = 8192
 
 
 class Patches(NamedTuple):
@@ -38,7 +39,7 @@ class Detector:
         self._patches = hub.load(patches, source, layouts.CLIP, pixels)
         queries = owlvit.QueryEncoder(hub.text_tower(config), width)
         self._queries = hub.load(queries, source, layouts.CLIP, np.zeros((1, 1), np.int32))
-        self._query = functools.lru_cache(1024)(self._embed_text)
+        self._query = functools.lru_cache(_REMEMBERED_TEXTS)(self._embed_text)
 
     def patches(self, frame: np.ndarray) -> Patches:
         square = np.asarray(Image.fromarray(frame).resize((self.side, self.side)))

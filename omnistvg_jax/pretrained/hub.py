@@ -33,13 +33,17 @@ def identity(source: str, *, dated: bool = True) -> str:
 def read_config(source: str, *kinds: str) -> Any:
     transformers = optional.require("transformers", "A pretrained encoder")
     try:
-        config = transformers.AutoConfig.from_pretrained(canonical(source), trust_remote_code=False)
+        # `AutoConfig.from_pretrained` would warn of defaults that the model does not use.
+        fields, _ = transformers.PretrainedConfig.get_config_dict(canonical(source))
+        if not (kind := fields.get("model_type")):
+            raise ValueError("it has no config.json that names a model_type.")
+        config = transformers.AutoConfig.for_model(**fields) if kind in kinds else None
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load {source!r} as a Hugging Face name or folder: {str(error).splitlines()[0]}"
         ) from error
-    if config.model_type not in kinds:
-        raise UserError(f"{source} is a {config.model_type} model, not {' or '.join(kinds)}.")
+    if config is None:
+        raise UserError(f"{source} is a {kind} model, not {' or '.join(kinds)}.")
     return config
 
 

@@ -23,7 +23,7 @@ class Scorer:
         self._pictures = hub.load(pictures, source, layouts.SIGLIP, pixels)
         texts = siglip.TextEncoder(hub.text_tower(config), config.vision_config.hidden_size)
         self._texts = hub.load(texts, source, layouts.SIGLIP, np.zeros((1, 1), np.int32))
-        self._tokenize = text.Tokenizer(text.download_tokenizer(source))
+        self._tokenize = text.Tokenizer(text.download_tokenizer(source, config))
         self._text = functools.lru_cache(_REMEMBERED_TEXTS)(self._embed_text)
 
     def identity(self) -> str:

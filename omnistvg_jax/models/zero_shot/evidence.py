@@ -46,7 +46,8 @@ def of_tracks(
         found["rank" if mention.ordinal == 1 else "ordinal"] = np.log(_DOUBT + np.mean(ranks, 0))
     if mention.motions and len(samples) > 1:
         chances = [[motion.chance(footage, t, m) for t in tracks] for m in mention.motions]
-        found["motion"] = np.log(_DOUBT + np.array(chances)).sum(0)
+        # It is measured too roughly to speak against them all.
+        found["motion"] = (logs := np.log(_DOUBT + np.array(chances)).sum(0)) - logs.max()
     if landmark:
         name = "with" if landmark.relation == "with" else "relation"
         found[name] = np.log(_DOUBT + _related(tracks, landmark))

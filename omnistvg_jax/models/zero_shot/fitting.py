@@ -29,7 +29,7 @@ from omnistvg_jax.ops.tracking import Track
 # Where a weight stays if the sentences say nothing of it. Photographs show no motion or coverage.
 PRIORS = {"motion": 2.0, "coverage": 2.0, "ordinal": 1.5, "relation": 1.5, "rank": 0.5}
 _PULL = 1.0  # Towards the priors, or to 0.
-_WRONG_NAMES = 8
+_WRONG_NAMES = 128  # The likeliest of so many is a look-alike, as a sheep is of a goat.
 _SUBJECT = Wanted(subject=True)
 
 
@@ -136,7 +136,7 @@ class _Strangers:
                 self._alike[noun] |= nouns - {""}
 
     def cases(self, wide: Search) -> list[Case]:
-        """Returns its best box under its own name, and under the likeliest of a few wrong ones."""
+        """Returns its best box under its own name, and under the likeliest of many wrong ones."""
         if not _is_named(wide.mention):
             return []
         alike = {noun for near in self._alike[wide.mention.noun] for noun in self._alike[near]}
@@ -145,12 +145,12 @@ class _Strangers:
             return []
         [own] = search.compete(wide.footage, wide.detector, [wide.mention])
         track, drawn = own.glimpses(), self._rng.choice(len(others), _WRONG_NAMES)
-        rivals = [dataclasses.replace(own, mention=others[index]) for index in drawn]
-        renamed = ((rival, rival.rescored(track)) for rival in rivals)
-        wrong = max(renamed, key=lambda pair: np.mean(pair[1].logits, 0)[search.QUERY])
+        queries = own.detector.queries([search.PROMPT + others[index].query for index in drawn])
+        wrong = others[drawn[own.detected(track, queries).mean(0).argmax()]]
+        rival = dataclasses.replace(own, mention=wrong)
         return [
             Case(choosing.signs(own, track), np.array([True])),
-            Case(choosing.signs(*wrong), np.array([False])),
+            Case(choosing.signs(rival, rival.rescored(track)), np.array([False])),
         ]
 
 

@@ -75,13 +75,18 @@ class Search:
             rows.append((sample, _boxes(patches)[best], 1.0, logits[best]))
         return Track(*map(list, zip(*rows, strict=True)))
 
-    def rescored(self, track: Track) -> Track:
-        """Returns another search's track, with the logits that this one gives its boxes."""
+    def detected(self, track: Track, queries: np.ndarray) -> np.ndarray:
+        """Returns the detector's logits [rows, queries] for a track's boxes."""
         logits = []
         for sample, box in zip(track.samples, track.boxes_cxcywh, strict=True):
-            [(patches, own, _)] = self._seen(range(sample, sample + 1))
-            logits.append(own[(_boxes(patches) == box).all(1).argmax()])
-        return dataclasses.replace(track, logits=logits)
+            [patches] = self.footage.samples[sample : sample + 1]
+            logits.append(patches.logits(queries)[(_boxes(patches) == box).all(1).argmax()])
+        return np.array(logits)
+
+    def rescored(self, track: Track) -> Track:
+        """Returns another search's track, with the logits that this one gives its boxes."""
+        logits = [self.detected(track, queries).max(1) for queries in self._queries]
+        return dataclasses.replace(track, logits=list(np.transpose(logits)))
 
     def tracks(self, samples: range) -> list[Track]:
         """Returns them strongest first."""

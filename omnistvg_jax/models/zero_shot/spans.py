@@ -12,7 +12,7 @@ from omnistvg_jax.ops.tracking import Track
 
 _IN_VIEW = 0.25  # The share of its peak score at which an object counts as in view.
 # In logits: how far a picture's likeness to an action varies while that action goes on.
-_WAVERING = 1.0
+_WAVERING = 1.5
 
 
 def runs(evidence: np.ndarray, first: int = 0) -> Iterator[range]:
@@ -62,8 +62,9 @@ def around_peaks(scores: np.ndarray, reach: int) -> Iterator[tuple[range, float]
 
 
 def _line(peak: float, scores: np.ndarray) -> float:
-    """Returns half of a peak's height above the background, however little of the time it takes."""
-    return min((peak + float(np.quantile(scores, 0.25))) / 2, peak - _WAVERING)
+    """Returns half of a peak's height above the background. A mere ripple takes that in too."""
+    background = float(np.quantile(scores, 0.25))
+    return (peak + background) / 2 if peak - background > _WAVERING else background - _WAVERING
 
 
 def moving(footage: Footage, track: Track, still: bool) -> list[range]:
