@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy.ndimage import gaussian_filter1d
 
 from omnistvg_jax.models.zero_shot import motion
 from omnistvg_jax.models.zero_shot.footage import Footage
@@ -11,8 +12,9 @@ from omnistvg_jax.ops import linking
 from omnistvg_jax.ops.tracking import Track
 
 _IN_VIEW = 0.25  # The share of its peak score at which an object counts as in view.
+_STEADYING_SECONDS = 0.5  # Or one odd picture would be the peak by which all are judged.
 # In logits: how far a picture's likeness to an action varies while that action goes on.
-_WAVERING = 1.5
+_WAVERING = 1.0
 
 
 def runs(evidence: np.ndarray, first: int = 0) -> Iterator[range]:
@@ -39,7 +41,9 @@ def likeness(footage: Footage, samples: range, sentence: str, neutral: str) -> n
     scorer = footage.scorer
     assert scorer
     pictures = footage.embeddings.read(slice(samples.start, samples.stop))
-    return np.array([scorer.logits(p, sentence) - scorer.logits(p, neutral) for p in pictures])
+    each = [scorer.logits(p, sentence) - scorer.logits(p, neutral) for p in pictures]
+    rate = len(footage.whole) / footage.video.duration
+    return gaussian_filter1d(np.array(each), _STEADYING_SECONDS * rate, mode="nearest")
 
 
 def acting(samples: range, scores: np.ndarray) -> list[range]:
