@@ -28,7 +28,10 @@ def signs(search: Search, track: Track) -> Evidence:
     detected = np.mean([track.logits[row][QUERY] for row in clearest(track)], keepdims=True)
     if not (search.footage.scorer and search.mention.noun):
         return {"query": detected}
-    return {"query": detected, "crop": search.likeness(track, [PROMPT + search.mention.query])}
+    # The detector gives any animal a fair score under any animal's name.
+    animal = search.detected(track, search.detector.queries([PROMPT + "animal"])).mean(0)
+    crop = search.likeness(track, [PROMPT + search.mention.query])
+    return {"query": detected, "crop": crop, "animal": animal}
 
 
 def presence(search: Search, track: Track) -> float:

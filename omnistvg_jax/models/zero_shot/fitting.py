@@ -29,7 +29,7 @@ from omnistvg_jax.ops.tracking import Track
 # Where a weight stays if the sentences say nothing of it. Photographs show no motion or coverage.
 PRIORS = {"motion": 2.0, "coverage": 2.0, "ordinal": 1.5, "relation": 1.5, "rank": 0.5}
 _PULL = 1.0  # Towards the priors, or to 0.
-_WRONG_NAMES = 128  # The likeliest of so many is a look-alike, as a sheep is of a goat.
+_WRONG_NAMES = 64  # The likeliest of so many is a look-alike, as a sheep is of a goat.
 _SUBJECT = Wanted(subject=True)
 
 

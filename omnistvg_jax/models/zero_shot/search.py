@@ -76,15 +76,15 @@ class Search:
         return Track(*map(list, zip(*rows, strict=True)))
 
     def detected(self, track: Track, queries: np.ndarray) -> np.ndarray:
-        """Returns the detector's logits [rows, queries] for a track's boxes."""
+        """Returns the detector's logits [rows, queries] for a track's `clearest` boxes."""
         logits = []
-        for sample, box in zip(track.samples, track.boxes_cxcywh, strict=True):
+        for sample, box in ((track.samples[n], track.boxes_cxcywh[n]) for n in clearest(track)):
             [patches] = self.footage.samples[sample : sample + 1]
             logits.append(patches.logits(queries)[(_boxes(patches) == box).all(1).argmax()])
         return np.array(logits)
 
     def rescored(self, track: Track) -> Track:
-        """Returns another search's track, with the logits that this one gives its boxes."""
+        """Returns another search's `glimpses`, with the logits that this one gives them."""
         logits = [self.detected(track, queries).max(1) for queries in self._queries]
         return dataclasses.replace(track, logits=list(np.transpose(logits)))
 
