@@ -27,16 +27,18 @@ class Mention:
     ordinal: int = 1  # Counted from the first of those places.
     motions: tuple[str, ...] = ()  # Of `words.MOTIONS`.
     relation: str = ""  # To the next mention: one of `words.RELATIONS`, or just "with".
+    worn: tuple[str, ...] = ()
+    is_described: bool = False  # By words after its phrase.
 
     @property
     def is_qualified(self) -> bool:
         """Tells whether its noun alone would leave out something that tells it from its like."""
-        return bool(self.query != self.noun or self.places or self.motions or self.relation)
+        return bool(self.query != self.noun or self.places or self.motions or self.is_described)
 
     def __str__(self) -> str:
         places = [f"number {self.ordinal} from the"] * (self.ordinal > 1) + list(self.places)
         moves = [f"heading {m}" if m in words.PLACES.values() else m for m in self.motions]
-        said = ", ".join(filter(None, [" ".join(places), *moves]))
+        said = ", ".join(filter(None, [*self.worn, " ".join(places), *moves]))
         return f'"{self.phrase.text}"' + f" ({said})" * bool(said)
 
 
@@ -77,6 +79,8 @@ def read(sentence: str, *, subject: bool = False, nouns_only: bool = False) -> R
             # All that follows the subject may describe it, as in "a man who holds a red bag".
             said = used if chunk is objects[0] and not _is_listed(own) else own
             mention = _qualified(mention, chunk, own, said, last=chunk is objects[-1])
+            worn = (c.phrase.text for c in chunks if c.head in own and _is_worn(c))
+            mention = dataclasses.replace(mention, worn=tuple(worn))
         mentions.append(mention)
     inside = {token.position for chunk in objects for token in chunk.tokens}
     rest = [token for token in used if token.position not in inside and token.word[0].isalnum()]
@@ -168,6 +172,13 @@ def _qualified(
         ordinal=ordinals[0] if ordinals else 1,
         motions=tuple(dict.fromkeys(motions)),
         relation=relation,
+        is_described=any(token.tag not in (Tag.JOIN, Tag.CLAUSE) for token in tail),
+    )
+
+
+def _is_worn(chunk: Chunk) -> bool:
+    return not chunk.is_object and bool(
+        {chunk.head.word, chunk.noun} & (words.CLOTHES | words.COLOURS)
     )
 
 

@@ -41,6 +41,7 @@ GROUPS = dict.fromkeys(
 ) | {"pair": 2, "couple": 2}
 PLURALS = {"people": "person", "cattle": "cow", "police": "police officer", "folks": "person"}
 PERSONS = _words("someone somebody")
+PEOPLE = _words("man woman boy girl lady guy child kid baby adult")
 # Places, directions and times have no box.
 SCENERY = _words(
     "air area beach city corner countryside edge "

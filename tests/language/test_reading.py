@@ -16,12 +16,21 @@ from omnistvg_jax.language import reading, tagger, teaching
         ("the ball that is not moving", 'subject "the ball" (still)'),
         ("a man walks on the left", 'subject "a man" (left, moving)'),
         ("a man walks to the left", 'subject "a man" (moving, heading left)'),
+        ("the woman in a red jacket", 'subject "the woman" (a red jacket)'),
         ("a dog jumps", 'subject "a dog" (moving); action "jumps"'),
         ("a man without a hat", 'subject "a man"; not used: "without a hat"'),
     ],
 )
 def test_the_line_says_how_a_sentence_was_read(sentence, said):
     assert str(reading.read(sentence)) == f"Read as: {said}."
+
+
+@pytest.mark.parametrize(
+    "said", ["in a red jacket", "with blond hair", "who waves", "on the grass", "who is tall"]
+)
+def test_whatever_follows_a_phrase_tells_it_from_its_like(said):
+    assert reading.read(f"the woman {said}").mentions[0].is_qualified
+    assert not any(mention.is_qualified for mention in reading.read("a woman and a dog.").mentions)
 
 
 def test_by_its_nouns_alone_the_rest_is_named_as_unused():

@@ -206,6 +206,11 @@ def test_refitting_learns_what_its_sentences_mean(grounder, row, tmp_path):
     }
 
 
+def test_someone_small_and_blurred_is_found(grounder, shared):
+    result = grounder.ground(shared / "data/real_tubes/videos/rollerblade.mp4", "a man")
+    assert 36 <= result.span.start_frame < result.span.end_frame <= 71
+
+
 def test_two_animals_among_four_in_real_video(grounder, shared, tmp_path):
     key, folder = "grid-train-2b.mp4", shared / "data/real_tubes"
     truth = annotations.read_groundings(folder / "annos/train.json")[key]

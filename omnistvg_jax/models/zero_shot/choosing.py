@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, logit, softmax
 
+from omnistvg_jax.language import words
 from omnistvg_jax.models.zero_shot import evidence, weights
 from omnistvg_jax.models.zero_shot.evidence import Evidence, Landmark
 from omnistvg_jax.models.zero_shot.search import PROMPT, QUERY, Search, clearest
@@ -25,19 +26,20 @@ class Chosen(NamedTuple):
 
 def signs(search: Search, track: Track) -> Evidence:
     """Returns what `presence` weighs."""
-    detected = np.mean([track.logits[row][QUERY] for row in clearest(track)], keepdims=True)
-    if not (search.footage.scorer and search.mention.noun):
-        return {"query": detected}
+    # Both models are much surer that someone far away is a person than a man or a woman.
+    names = [search.mention.query] + ["person"] * (search.mention.noun in words.PEOPLE)
     # The detector gives any animal a fair score under any animal's name.
-    animal = search.detected(track, search.detector.queries([PROMPT + "animal"])).mean(0)
-    crop = search.likeness(track, [PROMPT + search.mention.query])
-    return {"query": detected, "crop": crop, "animal": animal}
+    *own, _ = texts = [PROMPT + name for name in (*names, "animal")]
+    detected, crop = search.detected(track, texts), search.likeness(track, own)
+    best = {"query": detected[:-1].max(keepdims=True), "crop": crop.max(keepdims=True)}
+    return best | {"animal": detected[-1:]}
 
 
 def presence(search: Search, track: Track) -> float:
-    if "crop" in (found := signs(search, track)):
-        return float(weights.chances("presence", found)[0])
-    return float(expit(found["query"][0] - logit(_DETECTED)))
+    if search.footage.scorer and search.mention.noun:
+        return float(weights.chances("presence", signs(search, track))[0])
+    detected = np.mean([track.logits[row][QUERY] for row in clearest(track)])
+    return float(expit(detected - logit(_DETECTED)))
 
 
 def landmark(search: Search, relation: str, samples: range) -> Landmark | None:

@@ -145,12 +145,11 @@ class _Strangers:
             return []
         [own] = search.compete(wide.footage, wide.detector, [wide.mention])
         track, drawn = own.glimpses(), self._rng.choice(len(others), _WRONG_NAMES)
-        queries = own.detector.queries([search.PROMPT + others[index].query for index in drawn])
-        wrong = others[drawn[own.detected(track, queries).mean(0).argmax()]]
-        rival = dataclasses.replace(own, mention=wrong)
+        logits = own.detected(track, [search.PROMPT + others[index].query for index in drawn])
+        rival = dataclasses.replace(own, mention=others[drawn[logits.argmax()]])
         return [
             Case(choosing.signs(own, track), np.array([True])),
-            Case(choosing.signs(rival, rival.rescored(track)), np.array([False])),
+            Case(choosing.signs(rival, track), np.array([False])),
         ]
 
 

@@ -75,18 +75,13 @@ class Search:
             rows.append((sample, _boxes(patches)[best], 1.0, logits[best]))
         return Track(*map(list, zip(*rows, strict=True)))
 
-    def detected(self, track: Track, queries: np.ndarray) -> np.ndarray:
-        """Returns the detector's logits [rows, queries] for a track's `clearest` boxes."""
-        logits = []
+    def detected(self, track: Track, texts: Sequence[str]) -> np.ndarray:
+        """Returns the detector's mean logit for each text, on a few boxes from along the track."""
+        queries, logits = self.detector.queries(texts), []
         for sample, box in ((track.samples[n], track.boxes_cxcywh[n]) for n in clearest(track)):
             [patches] = self.footage.samples[sample : sample + 1]
             logits.append(patches.logits(queries)[(_boxes(patches) == box).all(1).argmax()])
-        return np.array(logits)
-
-    def rescored(self, track: Track) -> Track:
-        """Returns another search's `glimpses`, with the logits that this one gives them."""
-        logits = [self.detected(track, queries).max(1) for queries in self._queries]
-        return dataclasses.replace(track, logits=list(np.transpose(logits)))
+        return np.mean(logits, 0)
 
     def tracks(self, samples: range) -> list[Track]:
         """Returns them strongest first."""
