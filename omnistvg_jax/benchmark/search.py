@@ -4,6 +4,7 @@ import functools
 import pathlib
 import statistics
 import tempfile
+import tracemalloc
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,17 @@ def measure(hours: float, repeats: int, scorer: str | None = None) -> dict[str, 
             timed(functools.partial(library.search, f"a person opens door number {number}"))
             for number in range(repeats + 1)
         )
+        del library._indexer  # Loading the model sets the process's peak, which hides the index.
+        tracemalloc.start()
+        library.search("a person opens a door")
+        _, allocated = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
         return {
             "videos": videos,
             "frames": videos * _VIDEO_SECONDS,
             "index_mb": sum(path.stat().st_size for path in place.glob("*/*")) / 1e6,
             "first_sentence_s": first,
             "further_sentence_s": statistics.median(further),
+            "search_memory_mib": allocated / 2**20,
             "peak_memory_mib": peak_host_memory() / 2**20,
         }
