@@ -36,6 +36,7 @@ import pytest
 from playwright import sync_api
 
 from omnistvg_jax import cli, settings
+from omnistvg_jax.benchmark.report import chromium
 from tests import bucket as mock_bucket
 from tests import helpers, programs, tiny_models
 
@@ -181,13 +182,12 @@ def ffmpeg():
 @pytest.fixture
 def browser():
     """A browser page. Afterwards it checks that no script failed and no other host was asked."""
-    names = "chromium", "chromium-browser", "google-chrome"
-    program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
+    if not (program := chromium()):
         pytest.skip("needs Chromium or Chrome on the PATH")
     with sync_api.sync_playwright() as playwright:
         flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
         page = playwright.chromium.launch(executable_path=program, args=flags).new_page()
+        sync_api.expect.set_options(timeout=30_000)
         faults, local = [], ("file:", "data:", "blob:", "http://127.0.0.1:")
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda r: r.url.startswith(local) or faults.append(r.url))

@@ -97,6 +97,31 @@ def spy(monkeypatch, owner, name, calls):
     monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or real(*a, **k))
 
 
+class Redness:
+    """A scorer that sees only how red a picture is."""
+
+    side = 8
+
+    def __init__(self, source):
+        self.identity = lambda: source
+
+    def embed(self, picture):
+        return np.asarray(picture).mean((0, 1)) / 255
+
+    def logits(self, embeddings, said):
+        return embeddings @ [10, -10, 0] - 5
+
+
+def upload(page, path):
+    """Gives the app a video, in place of the one that it has."""
+    page.get_by_role("button", name="Ground", exact=True).wait_for()
+    if (clear := page.get_by_role("button", name="Clear")).count():
+        clear.click()
+    with page.expect_response("**/upload?*"):
+        page.locator("input[type=file]").set_input_files(path)
+    page.locator(".file-preview").wait_for()
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

@@ -37,8 +37,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _check_hosts(parser, args)
     if args.command == "ground":
         _check_ground(parser, args)
-    if args.command == "bench" and (args.config is None) == (args.search is None):
-        parser.error("bench needs either --config or --search")
+    if args.command == "app" and args.index and not args.folder:
+        parser.error("--index is for --folder")
+    if args.command == "bench" and [args.config, args.search, args.report].count(None) != 2:
+        parser.error("bench needs one of --config, --search and --report")
     return args
 
 
@@ -183,6 +185,8 @@ def _parser() -> argparse.ArgumentParser:
     flag = command("app", "Serve a page that grounds sentences in uploaded videos.", overrides=True)
     flag("--host", default="127.0.0.1")
     flag("--port", type=_whole(1, 65535), default=7860)
+    flag("--folder", "add a tab that searches its videos", type=_path, metavar="DIR")
+    flag("--index", "keep that folder's index there, not in the cache", type=_path, metavar="DIR")
     _add_engine(flag)
 
     flag = configured("train", "Train a model, or continue the run in the workdir.")
@@ -199,6 +203,12 @@ def _parser() -> argparse.ArgumentParser:
     control = "a control: give each video another's sentence, and write to eval_swapped/"
     flag("--swap-sentences", control, action="store_true")
     _add_hosts(flag)
+
+    flag = command("report", "Rebuild a run's report from its stored predictions.", overrides=True)
+    flag("--workdir", required=True)
+    several = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY"}
+    flag("--show", "videos that play beside the best and the worst four", **several)
+    flag("--swap-sentences", "the control's report, in eval_swapped/", action="store_true")
 
     flag = command("export", "Write a run's weights and config as a small folder.", overrides=True)
     flag("--workdir", required=True)
@@ -246,6 +256,12 @@ def _parser() -> argparse.ArgumentParser:
     flag("--pipeline", "time the loader on the config's data instead", action="store_true")
     hours = {"type": _real(0.01, 1000), "metavar": "HOURS"}
     flag("--search", "time a search of made-up features instead; it needs no config", **hours)
+    flag(
+        "--report",
+        "or a report of so many videos, in Chromium",
+        type=_whole(8, 100_000),
+        metavar="N",
+    )
     flag("--json", "print JSON", action="store_true")
 
     flag = command("features", "Extract CLIP features from a folder of videos, for RGTR.")

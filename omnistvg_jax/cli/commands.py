@@ -12,19 +12,19 @@ from omnistvg_jax.core.errors import UserError
 with epy.lazy_imports():  # Each command waits only for the libraries that it uses.
     from omnistvg_jax import settings, tasks
     from omnistvg_jax.benchmark import planning, steps
+    from omnistvg_jax.benchmark import report as report_benchmark
     from omnistvg_jax.benchmark import search as search_benchmark
-    from omnistvg_jax.cli import ground, process, search
+    from omnistvg_jax.cli import app, ground, process, search
     from omnistvg_jax.core import hosts, outputs, storage
     from omnistvg_jax.formats import annotations
     from omnistvg_jax.formats import workdir as workdirs
-    from omnistvg_jax.inference import grounder
     from omnistvg_jax.pipelines import convert, features, sources
     from omnistvg_jax.pipelines.checks import scoring
     from omnistvg_jax.pipelines.synthetic import shapes
-    from omnistvg_jax.report import app, check, sheet
+    from omnistvg_jax.report import check, sheet
     from omnistvg_jax.report import sweep as sweeps
     from omnistvg_jax.tasks import published
-    from omnistvg_jax.training import evaluation, run, sweep
+    from omnistvg_jax.training import evaluation, reports, run, sweep
 
 
 def _config(args: argparse.Namespace) -> Any:
@@ -48,7 +48,7 @@ def run_refit(args: argparse.Namespace) -> None:
 
 
 def run_app(args: argparse.Namespace) -> None:
-    app.serve(lambda: grounder.Grounder(ground.load(args)), args.host, args.port)
+    app.run(args)
 
 
 def run_train(args: argparse.Namespace) -> None:
@@ -76,6 +76,12 @@ def run_eval(args: argparse.Namespace) -> None:
     )
     if said := job.run():
         print(said)
+
+
+def run_report(args: argparse.Namespace) -> None:
+    process.without_accelerators()
+    workdir = workdirs.Workdir(storage.to_path(args.workdir))
+    print(f"Report: {reports.rebuild(workdir, args.overrides, args.swap_sentences, args.show)}")
 
 
 def run_export(args: argparse.Namespace) -> None:
@@ -113,6 +119,8 @@ def run_bench(args: argparse.Namespace) -> None:
     process.reuse_memory()
     if args.search:
         results = search_benchmark.measure(args.search, args.repeats)
+    elif args.report:
+        results = report_benchmark.measure(args.report, args.repeats)
     elif args.pipeline:
         from omnistvg_jax.benchmark import pipeline
 

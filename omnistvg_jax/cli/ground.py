@@ -2,12 +2,11 @@
 
 import argparse
 import pathlib
-import signal
 from collections.abc import Iterable
 
 from omnistvg_jax.cli import process
 from omnistvg_jax.core import outputs, storage
-from omnistvg_jax.core.errors import TerminatedError, UserError
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import within
 from omnistvg_jax.formats import annotations, coco
 from omnistvg_jax.inference import batch
@@ -70,12 +69,10 @@ def every_record(args: argparse.Namespace) -> None:
         raise UserError(f"{args.videos} is not a folder.")
     job = batch.read(args.annotations, args.videos, args.json)
     _check_outputs(args, [*job.inputs, *map(job.video, job.requests)])
-    runner, before = load(args), signal.signal(signal.SIGTERM, _stop)
+    runner = load(args)
     runner.wanted = Wanted(args.subject, args.threshold)
-    try:
+    with process.stoppable("Stopped by SIGTERM. The same command goes on from here."):
         records = batch.ground_all(runner, job, args.image_fps)
-    finally:
-        signal.signal(signal.SIGTERM, before)
     if records:
         empty = sum(map(job.is_empty, records.values()))
         print(runner.engine.NAME)
@@ -92,7 +89,3 @@ def refit(args: argparse.Namespace) -> None:
     models = detector.Detector(args.detector), scorer.Scorer(args.scorer or scorer.DEFAULT)
     count = fitting.refit(ZeroShot(args.fps, *models), records, args.videos, args.json)
     print(f"Wrote the weights that fit {count} sentences to {args.json}.")
-
-
-def _stop(*_: object) -> None:
-    raise TerminatedError("Stopped by SIGTERM. The same command goes on from here.")

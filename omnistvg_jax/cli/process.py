@@ -1,16 +1,19 @@
 """The process as a whole: its hosts, its compilation cache and its memory."""
 
 import argparse
+import contextlib
 import ctypes
 import logging
 import os
 import platform
+import signal
+from collections.abc import Iterator
 
 import jax
 
 from omnistvg_jax.cli import platforms
 from omnistvg_jax.core import storage
-from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.errors import TerminatedError, UserError
 
 _CACHE_BYTES = 4 * 2**30
 # M_TRIM_THRESHOLD: never. M_MMAP_MAX: none. M_ARENA_MAX: one, as only the main arena obeys those.
@@ -42,8 +45,22 @@ def start(args: argparse.Namespace) -> None:
     _keep_compilations()
 
 
+@contextlib.contextmanager
+def stoppable(notice: str) -> Iterator[None]:
+    """Lets SIGTERM unwind the command, as Ctrl-C does."""
+
+    def stop(*_: object) -> None:
+        raise TerminatedError(notice)
+
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def without_accelerators() -> None:
-    """Readies it to compile for a TPU that is not there. None is opened, even if there is one."""
+    """Readies it for work that needs no accelerator. None is opened, even if there is one."""
     jax.config.update("jax_platforms", "cpu")
     # Without these, libtpu asks a cloud metadata server about the machine.
     os.environ.update(

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import logging
 import pathlib
-from collections.abc import Iterator
 from typing import Any
 
 import tabulate
@@ -15,7 +14,7 @@ from omnistvg_jax.core import outputs
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import box_table, coco
 from omnistvg_jax.inference import exports
-from omnistvg_jax.inference.library import Hit, Library
+from omnistvg_jax.inference.library import Hit, Library, hit_rows
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(list(map(_record, hits))) if args.json else _text(hits))
     if args.csv:
         outputs.check([args.csv], [hit.video for hit in hits])
-        box_table.write(args.csv, _rows(hits, args.sentence))
+        box_table.write(args.csv, hit_rows(hits, args.sentence))
     if args.coco:
         found = (hit.result for hit in hits if hit.result)
         frames = (frame for one in found for frame in exports.frames(one._video, one._grounding))
@@ -84,15 +83,3 @@ def _text(hits: list[Hit]) -> str:
         ["video", "start (s)", "end (s)", "score"],
         floatfmt=["", ".2f", ".2f", ".3g"],
     )
-
-
-def _rows(hits: list[Hit], sentence: str) -> Iterator[box_table.Row]:
-    objects = 1
-    for hit in hits:
-        name, start, result = str(hit.video), hit.start_seconds, hit.result
-        if result and result.objects:
-            yield from exports.rows(name, result._video, result._grounding, objects)
-            objects += len(result.objects)
-        else:
-            span = start, hit.end_seconds
-            yield box_table.Row(name, start, hit.start_frame, sentence, hit.score, *span)

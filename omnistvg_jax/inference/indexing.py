@@ -1,5 +1,6 @@
 """Keeps a folder's index, on disk and in memory, in step with its videos."""
 
+import contextvars
 import logging
 import pathlib
 from collections.abc import Iterator
@@ -79,7 +80,10 @@ class Indexer:
                 bar.update()
                 yield np.frombuffer(bytes.fromhex(row), np.float16)
 
-        seen = sampling.sample(video, choose, embed, (self._scorer.side,) * 2)
+        # Its progress is the bar's, not this video's.
+        seen = contextvars.Context().run(
+            sampling.sample, video, choose, embed, (self._scorer.side,) * 2
+        )
         edges = np.hstack([0, (frame_ids[:-1] + frame_ids[1:] + 1) // 2, seen.video.num_frames])
         return Entry(np.array(seen.samples[:], np.float32), edges, seen.video.times[edges])
 

@@ -14,8 +14,9 @@ from scipy.special import expit
 
 from omnistvg_jax.core import limits, outputs
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats import search_index
+from omnistvg_jax.formats import box_table, search_index
 from omnistvg_jax.formats.search_index import Entry
+from omnistvg_jax.inference import exports
 from omnistvg_jax.inference.grounder import DEFAULT_FPS, Grounder
 from omnistvg_jax.inference.indexing import Indexer
 from omnistvg_jax.inference.result import Result
@@ -91,13 +92,16 @@ class Library:
             raise UserError(f"top must be a whole number from 1 to {limits.HITS:,}, not {top!r}.")
         if tubes:
             self._engine.check(sentence, Wanted())
-        entries, said = self._indexer.update(), " ".join(phrases.unmarked(sentence).split())
+        entries, said = self._entries(), " ".join(phrases.unmarked(sentence).split())
         logits = {name: self._scorer.logits(own.features, said) for name, own in entries.items()}
         # A video's first moment holds its best frame, so no other video can have a place.
         names = heapq.nlargest(top, logits, key=lambda name: logits[name].max())
         each = (self._hits(name, entries[name], logits[name]) for name in names)
         hits = itertools.islice(heapq.merge(*each, key=lambda hit: -hit.score), top)
         return [self._grounded(hit, sentence) if tubes else hit for hit in hits]
+
+    def _entries(self) -> dict[str, Entry]:
+        return self._indexer.update()
 
     @functools.cached_property
     def _scorer(self) -> scorers.Scorer:
@@ -128,3 +132,15 @@ class Library:
             _log.warning("No tubes for a hit: %s", error)
             return hit
         return dataclasses.replace(hit, result=result)
+
+
+def hit_rows(hits: list[Hit], sentence: str) -> Iterator[box_table.Row]:
+    objects = 1
+    for hit in hits:
+        name, start, result = str(hit.video), hit.start_seconds, hit.result
+        if result and result.objects:
+            yield from exports.rows(name, result._video, result._grounding, objects)
+            objects += len(result.objects)
+        else:
+            span = start, hit.end_seconds
+            yield box_table.Row(name, start, hit.start_frame, sentence, hit.score, *span)

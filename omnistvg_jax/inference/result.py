@@ -1,6 +1,7 @@
 """What grounding returns, and the files that it can be saved as."""
 
 import base64
+import collections
 import dataclasses
 import html
 import io
@@ -70,7 +71,8 @@ class Result:
 
     def __str__(self) -> str:
         lines = [f"Span: {self.span}" if self.span else "Nothing was found, so there are no tubes."]
-        lines += [f"  {o.phrase}: {o.span}, score {o.score:.2f}" for o in self.objects]
+        for name, o in zip(self._names(), self.objects, strict=True):
+            lines.append(f"  {name}: {o.span}, score {o.score:.2f}")
         lines += [
             f"  {a:.2f} to {b:.2f} s, score {score:.2f}" for a, b, score in self.moments[:_LISTED]
         ]
@@ -109,6 +111,15 @@ class Result:
         """Writes the sampled frames that have boxes, and their annotations in COCO's format."""
         coco.write(pathlib.Path(folder).expanduser(), exports.frames(self._video, self._grounding))
 
+    def _names(self, rank: int = 0) -> list[str]:
+        """Returns an occurrence's phrases and, where they repeat, their labels in the video."""
+        tubes = self._grounding.occurrences[rank].tubes if self.occurrences else ()
+        totals = collections.Counter(tube.position_id for tube in tubes)
+        return [
+            (tube.phrase or "") + f" ({name})" * (totals[tube.position_id] > 1)
+            for tube, name in zip(tubes, render.tube_names(self.sentence, tubes), strict=True)
+        ]
+
     @property
     def _frames(self) -> range:
         return self._grounding.part or range(self._video.num_frames)
@@ -138,7 +149,8 @@ def describe(video: Video, found: Grounding, sentence: str, engine: str) -> Resu
         return TrackedObject(*named, span(tube.start, tube.end), tube.boxes_xyxy)
 
     whole = span(found.start, found.end) if found.end > found.start else None
-    moments, notes = tuple(map(tuple, found.moments.tolist())), (engine, *found.notes)
+    moments = tuple(map(tuple, found.moments.tolist()))
+    notes = engine, *phrases.language_notes(sentence), *found.notes
     named = tuple(phrase.position for phrase in phrases.find_phrases(sentence))
     size = found.width, found.height
     ranked = tuple(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from omnistvg_jax.core import limits
+from omnistvg_jax.core import limits, progress
 from omnistvg_jax.core.arrays import Params, checksum
 from omnistvg_jax.core.fields import within
 from omnistvg_jax.core.spool import Spool
@@ -73,7 +73,7 @@ class Runner:
         for key, question in questions:
             parts, length = passes(len(question))
             frames = buckets.fit(length, sizes) if sizes else buckets.rounded(length)
-            for part in parts:
+            for part in progress.unseen(parts, "Running the model"):
                 inputs = model.inputs(question, part, frames, buckets.rounded(tokens))
                 yield (key, question, part, len(parts)), inputs
 

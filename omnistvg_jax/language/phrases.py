@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Iterator
 
 import lemminflect
@@ -58,6 +59,16 @@ def check_sentence(sentence: str) -> None:
         raise UserError("The sentence is not UTF-8 text.")
     if not unmarked(sentence).strip():
         raise UserError("The sentence is empty.")
+
+
+def singular(noun: str) -> str:
+    return words.PLURALS.get(noun.lower()) or (*lemminflect.getLemma(noun, "NOUN"), noun)[0]
+
+
+def language_notes(sentence: str) -> tuple[str, ...]:
+    """Another script is the one sure sign of another language."""
+    names = (unicodedata.name(letter, "LATIN") for letter in sentence if letter.isalpha())
+    return ("Only English is understood.",) * any("LATIN" not in name for name in names)
 
 
 def find_phrases(sentence: str) -> list[Phrase]:

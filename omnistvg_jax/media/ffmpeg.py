@@ -169,5 +169,7 @@ def read(path: pathlib.Path) -> Iterator[Reader]:
             check_side(path, max(codec.width, codec.height))
             yield Reader(path, container, stream)
     except av.FFmpegError as error:
-        cause = error.strerror if path.stat().st_size else "it is empty"
+        is_invalid = isinstance(error, av.InvalidDataError | av.EOFError)
+        cause = "it is not a video, or it is damaged" if is_invalid else error.strerror
+        cause = cause if path.stat().st_size else "it is empty"
         raise UserError(f"{path} cannot be read: {cause}.") from error

@@ -1,16 +1,18 @@
 """Draws a result on its video: boxes and labels, the sentence in their colours, and a timeline."""
 
 import collections
-import itertools
 import pathlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 import matplotlib
 import numpy as np
+from matplotlib import ft2font
 from PIL import Image, ImageDraw, ImageFont
 
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.core import progress
+from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.language.phrases import singular
 from omnistvg_jax.language.words import bare_words
 from omnistvg_jax.media import mp4
 from omnistvg_jax.media.video import Video
@@ -26,9 +28,21 @@ def word_colours(positions: Iterable[int]) -> dict[int, str]:
     return {position: f"hsl({(25 + 137 * n) % 360}, 90%, 62%)" for n, position in enumerate(named)}
 
 
+def tube_names(caption: str, tubes: Sequence[Tube]) -> list[str]:
+    """Returns each tube's word or, for several of one word, the like of "dog 1" and "dog 2"."""
+    words, totals = bare_words(caption), collections.Counter(tube.position_id for tube in tubes)
+    names, seen = [], collections.Counter[int]()
+    for position in (tube.position_id for tube in tubes):
+        word = words[position][:30] if 0 <= position < len(words) else "object"
+        seen[position] += 1
+        names.append(f"{singular(word)} {seen[position]}" if totals[position] > 1 else word)
+    return names
+
+
 def write(target: IO[bytes], video: Video, grounding: Grounding, frames: range) -> None:
     times = video.times[frames.start :] - video.times[frames.start]
-    mp4.write(target, Painter(video, grounding).frames(frames), video.fps, times=times)
+    painted = progress.unseen(Painter(video, grounding).frames(frames), "Drawing", len(frames))
+    mp4.write(target, painted, video.fps, times=times)
 
 
 class Painter:
@@ -40,8 +54,14 @@ class Painter:
         self._width = max(self._size[0], _SIDES[0] // 2)
         face = pathlib.Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
         self._font, self._small = ImageFont.truetype(face, 17), ImageFont.truetype(face, 13)
-        self._colours = word_colours(tube.position_id for tube in grounding.tubes)
-        self._labels = list(self._name_tubes())
+        self._face = ft2font.FT2Font(str(face))
+        self._occurrences = grounding.occurrences or (grounding,)
+        self._tubes = [
+            (tube, self._drawable(name, "object"))
+            for one in self._occurrences
+            for tube, name in zip(one.tubes, tube_names(grounding.caption, one.tubes), strict=True)
+        ]
+        self._colours = word_colours(tube.position_id for tube, _ in self._tubes)
         self._background = self._draw_panel()
 
     def frames(self, frames: range) -> Iterator[np.ndarray]:
@@ -54,13 +74,9 @@ class Painter:
             ImageDraw.Draw(canvas).rectangle((x - 1, top - 3, x + 1, top + _BAR + 3), "white")
             yield np.asarray(canvas)
 
-    def _name_tubes(self) -> Iterator[str]:
-        words, tubes = bare_words(self._grounding.caption), self._grounding.tubes
-        totals = collections.Counter(tube.position_id for tube in tubes)
-        for position, own in itertools.groupby(tubes, lambda tube: tube.position_id):
-            word = words[position][:30]
-            several = totals[position] > 1
-            yield from (f"{word} {n}" if several else word for n, _ in enumerate(own, 1))
+    def _drawable(self, text: str, otherwise: str) -> str:
+        """The font would draw a square for a letter that it lacks."""
+        return text if all(self._face.get_char_index(ord(c)) for c in text) else otherwise
 
     def _x(self, frame: int) -> float:
         share = self._video.times[min(frame, self._video.num_frames)] / self._video.duration
@@ -69,6 +85,7 @@ class Painter:
     def _draw_panel(self) -> Image.Image:
         placed, x, line = [], 0.0, 0
         for position, word in enumerate(self._grounding.caption.split()):
+            word = self._drawable(word, "…")
             if x and x + self._font.getlength(word) > self._width - 3 * _MARGIN:
                 if line == _MOST_LINES - 1:
                     placed.append((x, line, "…", "white"))
@@ -79,19 +96,19 @@ class Painter:
         top = self._size[1] + _MARGIN
         text_top = top + _BAR + _MARGIN
         canvas = Image.new("RGB", (self._width, text_top + (line + 1) * _LINE + 6), _PANEL)
-        pen, grounding = ImageDraw.Draw(canvas), self._grounding
+        pen = ImageDraw.Draw(canvas)
         pen.rectangle((self._x(0), top, self._width - _MARGIN, top + _BAR), "#444")
-        if grounding.end > grounding.start:
-            pen.rectangle(
-                (self._x(grounding.start), top, self._x(grounding.end), top + _BAR), "#3b82f6"
-            )
+        for rank, one in reversed(list(enumerate(self._occurrences))):
+            if one.end > one.start:
+                bar = self._x(one.start), top, self._x(one.end), top + _BAR
+                pen.rectangle(bar, "#3f5f93" if rank else "#3b82f6")
         for x, line, word, colour in placed:
             pen.text((_MARGIN + x, text_top + line * _LINE), word, colour, self._font)
         return canvas
 
     def _draw_boxes(self, pen: ImageDraw.ImageDraw, frame: int) -> None:
         scale = np.tile(np.divide(self._size, (self._grounding.width, self._grounding.height)), 2)
-        for tube, label in zip(self._grounding.tubes, self._labels, strict=True):
+        for tube, label in self._tubes:
             if tube.start <= frame < tube.end:
                 box = tube.boxes_xyxy[frame - tube.start] * scale
                 colour = self._colours[tube.position_id]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from omnistvg_jax.core import progress
 from omnistvg_jax.core.spool import Spool
 from omnistvg_jax.media import jpeg
 from omnistvg_jax.media.video import Video
@@ -23,17 +24,27 @@ def sample(
     choose: Callable[[Video], np.ndarray],
     keep: Callable[[Iterator[np.ndarray]], Iterable[Any]] = iter,
     size: Sequence[int] | None = None,
+    label: str = "",
 ) -> Sampled:
-    """Keeps `keep(frames)` of the chosen frames. If the packets had misled, it chooses again."""
+    """Keeps `keep(frames)` of the chosen frames. If the packets had misled, it chooses again.
+
+    With a `label` it shows a bar.
+    """
     frame_ids, seen = choose(video), video
 
     def frames() -> Iterator[np.ndarray]:
         nonlocal seen
         seen = yield from video.frames(frame_ids, size, scan=True)
 
-    samples = Spool(keep(frames()))
+    total = len(frame_ids)
+    counted = (
+        progress.bar(frames(), label, total=total, leave=False, unit="frame")
+        if label
+        else progress.unseen(frames(), "Reading", total)
+    )
+    samples = Spool(keep(iter(counted)))
     if seen.clock is not video.clock and len(frame_ids):
-        return sample(seen, choose, keep, size)
+        return sample(seen, choose, keep, size, label)
     return Sampled(seen, frame_ids, samples)
 
 

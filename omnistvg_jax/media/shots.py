@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
+from omnistvg_jax.core import progress
 from omnistvg_jax.media.video import Video
 
 _SMALL = 18, 32
@@ -23,7 +24,8 @@ class Breaks(NamedTuple):
 
 
 def find_breaks(video: Video) -> Breaks:
-    small = video.frames(range(video.num_frames), _SMALL)
+    frames = video.frames(range(video.num_frames), _SMALL)
+    small = progress.unseen(frames, "Finding cuts", video.num_frames)
     steps = (np.abs(a.astype(int) - b).max(-1) for a, b in itertools.pairwise(small))
     mean, median = np.fromiter(((s.mean(), np.median(s)) for s in steps), "2f").reshape(-1, 2).T
     # The usual change is a high one, since some videos show each picture several times.

@@ -23,7 +23,7 @@ def score(truths: Mapping[str, Query], answers: Mapping[str, Grounding]) -> dict
     pairs = [(q, answers.get(key, _NO_ANSWER)) for key, q in truths.items() if len(q.windows)]
     if not pairs:
         return {}
-    ious = np.array([top_iou(*pair) for pair in pairs])
+    ious = np.array([_top_iou(*pair) for pair in pairs])
     full = np.mean([_precisions(query.windows, answer) for query, answer in pairs], axis=0)
     scores = {f"MR-full-R1@{least}": np.mean(ious >= least) for least in (0.3, 0.5, 0.7)}
     scores |= {"MR-full-mIoU": ious.mean(), "MR-full-mAP": full.mean()}
@@ -44,11 +44,23 @@ def score(truths: Mapping[str, Query], answers: Mapping[str, Grounding]) -> dict
     return {name: round(100 * float(value), 2) for name, value in scores.items()}
 
 
+def by_query(truths: Mapping[str, Query], answers: Mapping[str, Grounding]) -> dict[str, object]:
+    """Returns each labelled query's part in mIoU and mAP."""
+
+    def own(query: Query, answer: Grounding) -> dict[str, float]:
+        shares = {"IoU": _top_iou(query, answer), "AP": _precisions(query.windows, answer).mean()}
+        return {name: round(100 * float(share), 2) for name, share in shares.items()}
+
+    return {
+        key: own(q, answers.get(key, _NO_ANSWER)) for key, q in truths.items() if len(q.windows)
+    }
+
+
 def format_table(scores: Mapping[str, float]) -> str:
     return tabulate.tabulate(scores.items(), tablefmt="plain", floatfmt=".2f")
 
 
-def top_iou(query: Query, answer: Grounding) -> float:
+def _top_iou(query: Query, answer: Grounding) -> float:
     return float(boxes.iou(answer.moments[:1, None, :2], query.windows).max(initial=0))
 
 

@@ -15,6 +15,7 @@ GROUPS = {"all": (0, np.inf), "low": (1, 3), "medium": (4, 6), "high": (7, np.in
 METRICS = ("m_tIoU", "m_vIoU", "vIoU@0.3", "vIoU@0.5")
 _NAMED_ABOVE = 0.2  # The vIoU from which a tube counts as its object's, and its word is judged.
 _PAIRS_AT_ONCE = 2**17
+_Pair = tuple[int, int, float]  # An object, its tube, and their IoU summed over the frames.
 
 
 class _Video(NamedTuple):
@@ -54,7 +55,7 @@ def _summarize(videos: Sequence[_Video], protocol: str) -> dict[str, Any]:
     return {name: _percent(c.mean()) if c.size else None for name, c in columns.items()}
 
 
-def group_names(scores: Mapping[str, Any]) -> list[str]:
+def _group_names(scores: Mapping[str, Any]) -> list[str]:
     return [name for name in scores if name != "videos"]
 
 
@@ -64,7 +65,7 @@ def format_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
     for protocol, groups in scores.items():
         names = list(groups["all"])
         lines = [f"{protocol:<16}" + "".join(f"  {name:>8}" for name in names)]
-        for group in group_names(groups):
+        for group in _group_names(groups):
             cells = {n: "-" if v is None else f"{v:.2f}" for n, v in groups[group].items()}
             lines.append(
                 f"  {group:<14}" + "".join(f"  {cells[n]:>{max(len(n), 8)}}" for n in names)
@@ -92,14 +93,23 @@ def _score_video(truth: Grounding, guess: Grounding | None, protocol: str) -> _V
         return _Video(tiou)
     if protocol == "official":
         return _Video(tiou, _official_total(_stretches(truth, guess, start, end)) / union)
-    total, pairs = _strict_total(truth, guess, start, end)
-    has_choice = len({tube.position_id for tube in truth.tubes}) > 1
+    pairs, has_choice = pair_up(truth, guess, start, end), names_several(truth)
+    total = _strict_total(_stretches(truth, guess, start, end), pairs)
     right_words = [
         truth.tubes[row].position_id == guess.tubes[column].position_id
         for row, column, overlap in pairs
         if has_choice and overlap / union > _NAMED_ABOVE
     ]
     return _Video(tiou, total / union, right_words)
+
+
+def names_several(truth: Grounding) -> bool:
+    return len({tube.position_id for tube in truth.tubes}) > 1
+
+
+def scale(truth: Grounding, guess: Grounding) -> np.ndarray:
+    """Takes predicted boxes to the annotation's pixels."""
+    return np.tile([truth.width / guess.width, truth.height / guess.height], 2)
 
 
 class _Stretch(NamedTuple):
@@ -113,8 +123,9 @@ class _Stretch(NamedTuple):
 
 def _stretches(truth: Grounding, guess: Grounding, start: int, end: int) -> Iterator[_Stretch]:
     """Leaves out the frames that lack either, which score 0."""
-    scale = np.tile([truth.width / guess.width, truth.height / guess.height], 2)
-    spans = [np.array([(t.start, t.end) for t in side.tubes]) for side in (truth, guess)]
+    spans = [
+        np.array([(t.start, t.end) for t in s.tubes], int).reshape(-1, 2) for s in (truth, guess)
+    ]
     for first, last in itertools.pairwise(np.unique(np.concatenate(spans).clip(start, end))):
         objects, tubes = (np.flatnonzero((s[:, 0] <= first) & (first < s[:, 1])) for s in spans)
         if not (pairs := len(objects) * len(tubes)):
@@ -123,7 +134,7 @@ def _stretches(truth: Grounding, guess: Grounding, start: int, end: int) -> Iter
         for low in range(first, last, step):
             frames = low, min(low + step, last)
             true, found = _boxes(truth, objects, *frames), _boxes(guess, tubes, *frames)
-            yield _Stretch(objects, tubes, true, found * scale)
+            yield _Stretch(objects, tubes, true, found * scale(truth, guess))
 
 
 def _boxes(grounding: Grounding, indices: np.ndarray, start: int, end: int) -> np.ndarray:
@@ -131,23 +142,24 @@ def _boxes(grounding: Grounding, indices: np.ndarray, start: int, end: int) -> n
     return np.stack([tube.boxes_xyxy[start - tube.start : end - tube.start] for tube in tubes], 1)
 
 
-def _strict_total(
-    truth: Grounding, guess: Grounding, start: int, end: int
-) -> tuple[float, list[tuple[int, int, float]]]:
-    """Also returns each pair: its object, its tube and their IoU summed over the frames."""
+def pair_up(truth: Grounding, guess: Grounding, start: int, end: int) -> list[_Pair]:
+    """Gives each object the tube that it has under the strict protocol, if any."""
     sums = np.zeros((len(truth.tubes), len(guess.tubes)))
     for part in _stretches(truth, guess, start, end):
         iou = boxes.iou(part.true[:, :, None], part.guess[:, None])
         sums[np.ix_(part.objects, part.tubes)] += iou.sum(0)
-    rows, columns = linear_sum_assignment(sums, maximize=True)
-    overlapping = sums[rows, columns] > 0
-    rows, columns, total = rows[overlapping], columns[overlapping], 0.0
-    for part in _stretches(truth, guess, start, end):
+    best = zip(*linear_sum_assignment(sums, maximize=True), strict=True)
+    return [(int(n), int(m), float(sums[n, m])) for n, m in best if sums[n, m] > 0]
+
+
+def _strict_total(stretches: Iterator[_Stretch], pairs: list[_Pair]) -> float:
+    (rows, columns), total = np.array([pair[:2] for pair in pairs], int).reshape(-1, 2).T, 0.0
+    for part in stretches:
         both = np.isin(rows, part.objects) & np.isin(columns, part.tubes)
         true = part.true[:, np.searchsorted(part.objects, rows[both])]
         found = part.guess[:, np.searchsorted(part.tubes, columns[both])]
         total += boxes.iou(true, found).sum() / (len(part.objects) + len(part.tubes) - both.sum())
-    return float(total), list(zip(rows, columns, sums[rows, columns], strict=True))
+    return float(total)
 
 
 def _official_total(stretches: Iterator[_Stretch]) -> float:

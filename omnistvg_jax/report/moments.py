@@ -1,41 +1,58 @@
-"""The report of moments, with timelines and saliency curves."""
-
-from collections.abc import Sequence
-from typing import Any
+"""The report's cases for moments, with their ranked windows and saliency."""
 
 import numpy as np
 
-from omnistvg_jax.core import storage
-from omnistvg_jax.metrics import moments as metrics
-from omnistvg_jax.report import document
+from omnistvg_jax.formats.queries import Query
+from omnistvg_jax.metrics import breakdown
+from omnistvg_jax.ops import boxes
+from omnistvg_jax.report.document import Case, Context, Findings, Lane
 from omnistvg_jax.tasks.base import Evaluation
 
-_WINDOWS = 3
-_UNLABELLED = 8
+_COLUMNS = "IoU", "AP", "confidence"
+_WINDOWS = 5
+_MOST_POINTS = 150
 
 
-def write(
-    path: storage.Path, evaluation: Evaluation, notes: Sequence[str], history: document.History
-) -> None:
-    truths, answers, scores = evaluation.annotations, evaluation.predictions, evaluation.scores
-    ious = {k: metrics.top_iou(truths[k], a) for k, a in answers.items() if len(truths[k].windows)}
+def findings(evaluation: Evaluation, context: Context, clip_seconds: float) -> Findings:
+    scores = dict(evaluation.scores)
+    by_query = scores.pop("queries", {})
 
-    def case(key: str) -> dict[str, Any]:
-        query, answer = truths[key], answers[key]
-        heights = answer.saliency - answer.saliency.min()
-        heights = 100 - 100 * heights / (heights.max() or 1)
-        points = (f"{100 * (n + 0.5) / len(heights):.1f},{y:.1f}" for n, y in enumerate(heights))
+    def case(key: str, query: Query) -> Case:
+        if not (answer := evaluation.predictions.get(key)):
+            return context.unusable(key, query.sentence, len(_COLUMNS))
+        own, ranked = by_query.get(key, {}), answer.moments[:_WINDOWS].tolist()
+        true = query.windows.round(2).tolist()
+        lanes = [Lane("true", ", ".join(map(_span, true)), true, [])] if true else []
+        for rank, (*window, score) in enumerate(ranked, 1):
+            note = f"{_span(window)}, confidence {score:.2f}"
+            if true:
+                note += f", IoU {100 * boxes.iou(np.array(window), query.windows).max():.1f}"
+            lanes.append(Lane(f"rank {rank}", note, [], [window]))
+        return Case(
+            key,
+            words=[(context.given.get(key, query.sentence), None)],
+            values=[own.get("IoU"), own.get("AP"), 100 * ranked[0][2] if ranked else None],
+            shares=breakdown.of_moment(query, answer) if true else {},
+            duration=query.duration,
+            lanes=lanes,
+            notes=[f"Video: {query.vid}", *context.notes(key, query.sentence)],
+            saliency=_curve(answer.saliency, clip_seconds),
+        )
 
-        def bars(windows: np.ndarray) -> list[list[float]]:
-            return [[*window[:2], *100 * window[:2] / query.duration] for window in windows]
+    cases = [case(*item) for item in evaluation.annotations.items()]
+    return Findings("moments", scores, _COLUMNS, cases)
 
-        return {
-            "query": query,
-            "iou": ious.get(key),
-            "true": bars(query.windows),
-            "predicted": bars(answer.moments[:_WINDOWS]),
-            "saliency": " ".join(points),
-        }
 
-    shown = document.sections(ious, case) or {"Cases": list(map(case, list(answers)[:_UNLABELLED]))}
-    document.write(path, "moments.html", history, notes=notes, scores=scores, sections=shown)
+def _span(window: list[float]) -> str:
+    return "{:.1f} to {:.1f} s".format(*window)
+
+
+def _curve(saliency: np.ndarray, clip_seconds: float) -> list[tuple[float, int]]:
+    """The features may cover less than the video, and the curve then ends early."""
+    if not len(saliency):
+        return []
+    heights = 100 * (saliency - saliency.min()) / (np.ptp(saliency) or 1)
+    firsts = np.arange(0, len(heights), -(-len(heights) // _MOST_POINTS))
+    seconds = (firsts + np.diff(firsts, append=len(heights)) / 2) * clip_seconds
+    peaks = np.maximum.reduceat(heights, firsts).round().astype(int)
+    return list(zip(seconds.round(2).tolist(), peaks.tolist(), strict=True))

@@ -1,40 +1,73 @@
-// Draws each case's boxes over its video, and moves the timeline's cursor.
-for (const source of document.querySelectorAll(".case script")) {
-  const overlay = JSON.parse(source.textContent);
-  const [video, canvas, timeline, cursor] = ["video", "canvas", ".timeline", ".cursor"].map(
-    (name) => source.parentElement.querySelector(name));
-  const pen = canvas.getContext("2d");
+// The table of cases, and the charts' values under the pointer.
+const PAGE = 100;
+const [search, playing, count, body, more] =
+  ["[type=search]", ".filters [type=checkbox]", ".count", ".cases tbody", ".more"]
+    .map((name) => report.querySelector(name));
+const headers = [...report.querySelectorAll(".cases th")];
+const rows = JSON.parse(report.querySelector("script").textContent);
+const byName = new Intl.Collator(undefined, { numeric: true }).compare;
+let listed = PAGE;
 
-  function drawTube(tube, frame, predicted) {
-    const box = tube.boxes[Math.min(frame, tube.boxes.length - 1)];
-    if (!box) return;
-    const [x1, y1, x2, y2] = box.map((v, i) => v * (i % 2 ? video.clientHeight : video.clientWidth));
-    pen.setLineDash(predicted ? [] : [5, 4]);
-    pen.strokeStyle = pen.fillStyle = tube.colour;
-    pen.lineWidth = 2;
-    pen.strokeRect(x1, y1, x2 - x1, y2 - y1);
-    if (!predicted) return;
-    const top = Math.max(y1 - 15, 0);
-    pen.font = "12px system-ui, sans-serif";
-    pen.fillRect(x1 - 1, top, pen.measureText(tube.label).width + 6, 15);
-    pen.fillStyle = "black";
-    pen.fillText(tube.label, x1 + 2, top + 11);
-  }
+for (const row of rows) {
+  row.cells = [row.key, row.words.map(([word]) => word).join(" "), ...row.values, row.cause];
+  row.text = [row.key, row.cells[1], row.cause, ...row.notes].join(" ").toLowerCase();
+}
 
-  function draw() {
-    canvas.width = video.clientWidth * devicePixelRatio;
-    canvas.height = video.clientHeight * devicePixelRatio;
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    const frame = Math.floor(video.currentTime * overlay.fps + 1e-3);
-    for (const tube of overlay.true.tubes) drawTube(tube, frame, false);
-    for (const tube of overlay.predicted.tubes) drawTube(tube, frame, true);
-    cursor.style.left = `${100 * video.currentTime / video.duration}%`;
-    requestAnimationFrame(draw);
-  }
+function lines(row) {
+  const [key, ...others] = row.cells;
+  const opener = make("button", { ariaExpanded: Boolean(row.isOpen) }, key);
+  const shown = others.map((cell) => typeof cell == "number" ? cell.toFixed(1) : cell ?? "–");
+  const line = make("tr", { className: "row" },
+    make("td", {}, opener, row.clip ? make("span", { className: "plays" }, "plays") : ""),
+    ...shown.map((cell) => make("td", {}, cell)));
+  const opened = () => make("tr", {}, make("td", { colSpan: columns() }, details(row)));
+  line.onclick = () => {
+    opener.ariaExpanded = row.isOpen = !row.isOpen;
+    row.isOpen ? line.after(opened()) : line.nextSibling.remove();
+  };
+  return row.isOpen ? [line, opened()] : [line];
+}
 
-  timeline.addEventListener("click", (event) => {
-    const area = timeline.getBoundingClientRect();
-    video.currentTime = video.duration * (event.clientX - area.left) / area.width;
-  });
-  draw();
+function columns() {  // A narrow page hides some.
+  return headers.filter((header) => getComputedStyle(header).display != "none").length;
+}
+
+function show(most = PAGE) {
+  const words = search.value.toLowerCase().split(/\s+/);
+  const found = rows.filter((row) =>
+    (row.clip || !playing?.checked) && words.every((word) => row.text.includes(word)));
+  body.replaceChildren(...found.slice(0, listed = most).flatMap(lines));
+  count.textContent = `${found.length} of ${rows.length}`;
+  more.hidden = found.length <= listed;
+}
+
+function sort(column, sign) {
+  headers.forEach((header, n) => { header.ariaSort = n != column ? null : sign > 0 ? "ascending" : "descending"; });
+  const compare = (a, b) => typeof a == "string" ? byName(a, b) : a - b;
+  rows.sort((a, b) => sign * compare(a.cells[column], b.cells[column]));
+}
+
+headers.forEach((header, column) => {
+  header.onclick = () => { sort(column, header.ariaSort == "ascending" ? -1 : 1); show(); };
+});
+report.querySelector(".filters").oninput = () => show();
+more.onclick = () => show(listed + 5 * PAGE);
+matchMedia("(max-width: 700px)").onchange = () => show(listed);
+sort(2, -1);
+if (rows.length) rows[0].isOpen = true;
+show();
+
+for (const chart of report.querySelectorAll(".chart")) {
+  const points = JSON.parse(chart.dataset.points);
+  const [area, dot, value] = ["svg", "circle", ".hint"].map((name) => chart.querySelector(name));
+  const point = ([x, y, said]) => {
+    dot.setAttribute("cx", `${x}%`);
+    dot.setAttribute("cy", `${y}%`);
+    value.textContent = said;
+  };
+  area.onpointermove = (event) => {
+    const x = 100 * (event.clientX - area.getBoundingClientRect().left) / area.clientWidth;
+    point(points.reduce((a, b) => Math.abs(a[0] - x) <= Math.abs(b[0] - x) ? a : b));
+  };
+  area.onpointerleave = () => point(points.at(-1));
 }

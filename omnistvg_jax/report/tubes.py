@@ -1,86 +1,123 @@
-"""The report of tubes, which plays videos with their predicted and true tubes."""
+"""The report's cases for tubes. Some of them play, with their predicted and true boxes."""
 
 import base64
+import dataclasses
 import io
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding, Tube
-from omnistvg_jax.media import mp4, sampling
-from omnistvg_jax.media.render import word_colours
+from omnistvg_jax.media import mp4, render, sampling
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.metrics import tubes as metrics
-from omnistvg_jax.report import document
+from omnistvg_jax.metrics import breakdown
+from omnistvg_jax.report.document import Case, Context, Findings, Lane
 from omnistvg_jax.tasks.base import Evaluation
 
+_COLUMNS = "vIoU", "official vIoU", "tIoU"
 _LONGEST_SIDE = 480
 _MOST_FPS = 12
 _MOST_FRAMES = 360
+_MOST_BYTES = 1_200_000  # Of a clip, so that a report stays small enough to send.
+_GREY = "hsl(0, 0%, 80%)"
 
 
-def write(
-    path: storage.Path,
-    evaluation: Evaluation,
-    notes: Sequence[str],
-    history: document.History,
-    videos: pathlib.Path,
-    position_base: int,
-) -> None:
-    predictions, scores = evaluation.predictions, evaluation.scores
-    by_video = scores["strict"]["videos"]
+def findings(
+    evaluation: Evaluation, context: Context, videos: pathlib.Path, position_base: int
+) -> Findings:
+    strict, official = (evaluation.scores[name]["videos"] for name in ("strict", "official"))
+    playing = context.playing({key: strict[key]["vIoU"] for key in evaluation.predictions})
 
-    def case(key: str) -> dict[str, Any]:
-        truth = evaluation.annotations[key]
-        shown = _case(videos / (truth.video or key), truth, predictions[key], position_base)
-        return {"key": key, "scores": by_video[key], **shown}
+    def case(key: str, truth: Grounding) -> Case:
+        if not (guess := evaluation.predictions.get(key)):
+            return context.unusable(key, truth.caption, len(_COLUMNS))
+        guess = dataclasses.replace(guess, caption=context.given.get(key, guess.caption))
+        sides = _Sides(*(side.moved(words=-position_base) for side in (truth, guess)))
+        values = strict[key]["vIoU"], official[key]["vIoU"], strict[key]["tIoU"]
+        notes, clip = context.notes(key, truth.caption), None
+        try:
+            clip = sides.clip(videos / (truth.video or key)) if key in playing else None
+        except UserError as error:
+            notes.append(f"It cannot be played: {error}")
+        about = sides.words(), values, sides.shares, sides.duration, list(sides.lanes())
+        return Case(key, *about, notes, clip=clip)
 
-    shown = document.sections({key: by_video[key]["vIoU"] for key in predictions}, case)
-    values = {"notes": notes, "scores": scores, "groups": metrics.group_names(scores["strict"])}
-    document.write(path, "tubes.html", history, sections=shown, **values)
+    cases = [case(*item) for item in evaluation.annotations.items()]
+    return Findings("tubes", evaluation.scores, _COLUMNS, cases)
 
 
-def _case(path: pathlib.Path, truth: Grounding, guess: Grounding, base: int) -> dict[str, Any]:
-    colours = word_colours(tube.position_id for tube in (*truth.tubes, *guess.tubes))
-    scale = min(_LONGEST_SIDE / max(truth.width, truth.height), 1)
-    size = [2 * max(round(side * scale / 2), 1) for side in (truth.height, truth.width)]
-    try:
+class _Sides:
+    """A video's labels and its prediction. Under a control, their words cannot be compared."""
+
+    def __init__(self, truth: Grounding, guess: Grounding) -> None:
+        self._truth, self._guess, self._is_control = truth, guess, truth.caption != guess.caption
+        self._fps = guess.fps or truth.fps or 1
+        self.duration = max(truth.num_frames or 0, guess.num_frames or 0, truth.end) / self._fps
+        self.shares, self._pairs = breakdown.of_tubes(truth, guess)
+        if self._is_control:
+            self.shares[breakdown.KEPT[0]] += self.shares.pop(breakdown.KEPT[1])
+        named = (*(() if self._is_control else truth.tubes), *guess.tubes)
+        self._colours = render.word_colours(tube.position_id for tube in named)
+        self._true, self._found = (render.tube_names(s.caption, s.tubes) for s in (truth, guess))
+
+    def words(self) -> list[tuple[str, str | None]]:
+        return [(word, self._colours.get(n)) for n, word in enumerate(self._guess.caption.split())]
+
+    def lanes(self) -> Iterator[Lane]:
+        truth, guess = self._truth, self._guess
+        spans = self._bars(truth), self._bars(guess)
+        said = (f"{bars[0][0]:.1f} to {bars[0][1]:.1f} s" if bars else "none" for bars in spans)
+        yield Lane("span", "true {}, predicted {}".format(*said), *spans)
+        pairs = {pair.true: pair for pair in self._pairs}
+        for index, (tube, name) in enumerate(zip(truth.tubes, self._true, strict=True)):
+            note, bars = "missed", []
+            if pair := pairs.get(index):
+                note = f"vIoU {100 * pair.viou:.1f}, by {self._described(pair.guess)}"
+                note += ": a wrong word" * (pair.is_misnamed and not self._is_control)
+                bars = self._bars(guess.tubes[pair.guess])
+            yield Lane(name, note, self._bars(tube), bars, self._colour(tube, is_true=True))
+        for index in sorted({*range(len(guess.tubes))} - {pair.guess for pair in self._pairs}):
+            tube, note = guess.tubes[index], f"spare: {self._described(index)}"
+            yield Lane(self._found[index], note, [], self._bars(tube), self._colour(tube))
+
+    def clip(self, path: pathlib.Path) -> dict[str, Any]:
+        truth = self._truth
+        scale = min(_LONGEST_SIDE / max(truth.width, truth.height), 1)
+        size = [2 * max(round(side * scale / 2), 1) for side in (truth.height, truth.width)]
         opened = Video.open(path, segment=truth.segment, count=truth.file_frames)
         sampled = sampling.sample(opened, sampling.evenly(_MOST_FPS, _MOST_FRAMES), size=size)
-    except UserError as error:
-        return {"error": str(error)}
-    video, clip = sampled.video, io.BytesIO()
-    clip_fps = len(sampled.frame_ids) / video.num_frames * video.fps
-    mp4.write(clip, sampled.samples.read(), clip_fps, crf=26)
+        fps = len(sampled.frame_ids) / sampled.video.num_frames * sampled.video.fps
+        for crf in (26, 34, 42, 50):
+            mp4.write(file := io.BytesIO(), sampled.samples.read(), fps, crf)
+            if len(file.getvalue()) <= _MOST_BYTES:
+                break
 
-    def drawn(grounding: Grounding) -> dict[str, Any]:
-        words = grounding.caption.split()
-        tubes = [
-            {
-                "colour": colours[tube.position_id],
-                "label": "".join(words[tube.position_id - base :][:1]),
-                "boxes": _shown_boxes(tube, grounding, sampled.frame_ids),
-            }
-            for tube in grounding.tubes
-        ]
-        start, end = (min(frame, video.num_frames) for frame in (grounding.start, grounding.end))
-        return {
-            "tubes": tubes,
-            "seconds": [start / video.fps, end / video.fps],
-            "left": 100 * start / video.num_frames,
-            "width": 100 * (end - start) / video.num_frames,
-        }
+        def drawn(side: Grounding, names: list[str]) -> list[dict[str, Any]]:
+            return [
+                {"colour": self._colour(tube, side is truth), "label": name}
+                | {"boxes": _shown_boxes(tube, side, sampled.frame_ids)}
+                for tube, name in zip(side.tubes, names, strict=True)
+            ]
 
-    return {
-        "words": [(word, colours.get(n + base)) for n, word in enumerate(guess.caption.split())],
-        "mp4": base64.b64encode(clip.getvalue()).decode(),
-        "aspect": size[1] / size[0],
-        "overlay": {"fps": clip_fps, "true": drawn(truth), "predicted": drawn(guess)},
-    }
+        about = {"mp4": base64.b64encode(file.getvalue()).decode(), "fps": fps, "size": size[::-1]}
+        tubes = {"true": drawn(truth, self._true), "predicted": drawn(self._guess, self._found)}
+        return about | tubes
+
+    def _colour(self, tube: Tube, is_true: bool = False) -> str:
+        return _GREY if is_true and self._is_control else self._colours[tube.position_id]
+
+    def _described(self, index: int) -> str:
+        score = self._guess.tubes[index].score
+        return f'the tube "{self._found[index]}"' + (
+            "" if score is None else f" (score {score:.2f})"
+        )
+
+    def _bars(self, stretch: Grounding | Tube) -> list[list[float]]:
+        ends = [round(frame / self._fps, 2) for frame in (stretch.start, stretch.end)]
+        return [ends] if stretch.end > stretch.start else []
 
 
 def _shown_boxes(tube: Tube, grounding: Grounding, frame_ids: np.ndarray) -> list[Any]:

@@ -58,3 +58,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None: ...
+
+    @abc.abstractmethod
+    def read_predictions(self, folder: storage.Path) -> dict[str, Grounding]:
+        """Returns what was written, as `score` takes it."""

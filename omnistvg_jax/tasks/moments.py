@@ -21,7 +21,7 @@ class MomentTask(Task):
     SCORES = tuple(metrics.HEADLINE)
 
     @property
-    def _clip_seconds(self) -> float:
+    def clip_seconds(self) -> float:
         return cast(FeatureData, self.config.data).clip_seconds
 
     def question(
@@ -29,12 +29,12 @@ class MomentTask(Task):
     ) -> Features:
         record = split.read(summary)
         clips, words = record["features"][window], record["sentence"]["features"]
-        return Features(summary.caption, clips, words, self._clip_seconds, summary.duration)
+        return Features(summary.caption, clips, words, self.clip_seconds, summary.duration)
 
     def draw_window(self, summary: MomentSummary, rng: np.random.Generator) -> slice:
         if rng.random() >= self.config.augment.temporal_crop:
             return slice(0, summary.length)
-        spans = summary.spans(self._clip_seconds) * summary.length
+        spans = summary.spans(self.clip_seconds) * summary.length
         last = min(int(spans.max()), summary.length - 1)
         return augment.crop_in_time(summary.length, (min(int(spans.min()), last), last), rng)
 
@@ -43,7 +43,7 @@ class MomentTask(Task):
     ) -> tuple[Features, MomentLabels]:
         first, end = window.start, window.stop
         grades = [(clip - first, grade) for clip, grade in summary.grades if first <= clip < end]
-        labels = MomentLabels(spans=summary.spans(self._clip_seconds, window), grades=grades)
+        labels = MomentLabels(spans=summary.spans(self.clip_seconds, window), grades=grades)
         return self.question(split, summary, window), labels
 
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
@@ -55,8 +55,12 @@ class MomentTask(Task):
         scores = metrics.score(truths, predictions)
         headline = {short: scores.get(name, 0.0) for short, name in metrics.HEADLINE.items()}
         table = metrics.format_table(scores) or "The split has no labels, so there are no scores."
-        return Evaluation(truths, predictions, scores, headline, table)
+        each = {"queries": metrics.by_query(truths, predictions)} if scores else {}
+        return Evaluation(truths, predictions, {**scores, **each}, headline, table)
 
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None:
         path = folder / "predictions.jsonl"
         queries.write_answers(path, evaluation.annotations, evaluation.predictions)
+
+    def read_predictions(self, folder: storage.Path) -> dict[str, Grounding]:
+        return queries.read_answers(folder / "predictions.jsonl")

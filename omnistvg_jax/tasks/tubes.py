@@ -66,6 +66,10 @@ class TubeTask(Task):
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None:
         annotations.write_groundings(folder / "predictions.json", evaluation.predictions)
 
+    def read_predictions(self, folder: storage.Path) -> dict[str, Grounding]:
+        stored = annotations.read_groundings(folder / "predictions.json")
+        return {key: found.moved(words=-self.position_base) for key, found in stored.items()}
+
 
 def _clip(record: dict[str, Any], summary: TubeSummary, window: slice) -> Clip:
     frames = list(record["frames"])[window], np.asarray(record["frame_ids"])[window]

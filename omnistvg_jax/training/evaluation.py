@@ -11,14 +11,10 @@ from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.splits import Split
-from omnistvg_jax.report import moments, tubes
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.published import PublishedTask
-from omnistvg_jax.tasks.tubes import TubeTask
-from omnistvg_jax.training import logs
+from omnistvg_jax.training import reports
 from omnistvg_jax.training.evaluator import Evaluator
-
-FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,37 +43,26 @@ class Job:
         (split, step, evaluation), task = self.measure(), self.task
         if not hosts.is_first():
             return ""
-        ema, published = task.config.inference.use_ema, isinstance(task, PublishedTask)
-        kind = "moving average (EMA) of the weights" if ema else "raw weights"
-        notes = [f"{len(evaluation.annotations)} {split.name} records; the {kind} at step {step}."]
-        if split.skipped:
-            fate = "are left out" if published else "score zero"
-            notes.append(f"{len(split.skipped)} unusable records {fate}.")
-        notes += ["As published: the labels chose which tubes to keep."] * published
-        notes += ["Control: each video was given another video's sentence."] * self.swap
-        notes += ["Long videos were seen in windows."] * (self.long_videos == "windows")
-        folder = self.workdir.path / ("eval_swapped" if self.swap else "eval")
         about = {
-            "format_version": FORMAT_VERSION,
+            "format_version": reports.METRICS_VERSION,
             "annotations": str(split.source),
             "split": split.name,
             "step": step,
-            "weights": "ema" if ema else "params",
-            "used_labels": published,
+            "weights": "ema" if task.config.inference.use_ema else "params",
+            "used_labels": isinstance(task, PublishedTask),
             "swapped_sentences": self.swap,
             "long_videos": self.long_videos,
             "skipped": split.skipped,
         }
+        folder = reports.folder(self.workdir, self.swap)
         if any(folder.glob("[!.]*")) and not _holds(folder, about):
             outputs.keep(folder)
         outputs.write(folder / "metrics.json", storage.to_json(about | evaluation.scores))
         task.write_predictions(folder, evaluation)
-        page = folder / "report.html", evaluation, notes, logs.read_history(self.workdir.path)
-        if isinstance(task, TubeTask):
-            tubes.write(*page, split.source.parent / split.about["videos"], task.position_base)
-        else:
-            moments.write(*page)
-        return "\n".join([*notes, "", evaluation.table, "", f"Report: {page[0]}"])
+        page = reports.write(self.workdir, task, split, evaluation, about)
+        return "\n".join(
+            [*reports.notes(evaluation, about), "", evaluation.table, "", f"Report: {page}"]
+        )
 
 
 def _holds(folder: storage.Path, about: dict[str, Any]) -> bool:

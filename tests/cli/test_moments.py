@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import Grounder, cli, settings
+from omnistvg_jax.app import answers
+from omnistvg_jax.app.shelves import Shelf
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import feature_files
 from omnistvg_jax.pipelines.synthetic import events
@@ -137,6 +139,9 @@ def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_pa
     thin = Grounder.load(tmp_path / "run", overrides={"data.max_frames": 3}, long_videos="thin")
     moments = np.array(thin.ground(shapes / "videos" / first["qid"], first["query"]).moments)
     assert moments[:, 1].max() > 3 * 0.5 and tuple(moments[0]) != result.moments[0]
+    shown = answers.of_result(result, shapes / "videos" / first["qid"], Shelf(tmp_path))
+    assert len(shown["occurrences"]) == len(result.moments) and len(shown["downloads"]) == 4
+    assert all(shown["shelf"].get(link.name).stat().st_size for link, _ in shown["downloads"])
     ground = ["ground", str(shapes / "videos" / first["qid"]), "a square", workdir]
     assert cli.main([*ground, "--config.data.extractor=other/clip"]) == 1
     assert "trained on features with extractor" in capsys.readouterr().err

@@ -18,23 +18,10 @@ from omnistvg_jax.pretrained import scorer
 from tests import helpers, videos
 
 
-class Redness:
-    side = 8
-
-    def __init__(self, source):
-        self.identity = lambda: source
-
-    def embed(self, picture):
-        return np.asarray(picture).mean((0, 1)) / 255
-
-    def logits(self, embeddings, said):
-        return embeddings @ [10, -10, 0] - 5
-
-
 @pytest.fixture(autouse=True)
 def embedded(monkeypatch):
-    monkeypatch.setattr(scorer, "Scorer", Redness)
-    helpers.spy(monkeypatch, Redness, "embed", calls := [])
+    monkeypatch.setattr(scorer, "Scorer", helpers.Redness)
+    helpers.spy(monkeypatch, helpers.Redness, "embed", calls := [])
     return calls
 
 
@@ -89,13 +76,13 @@ def test_only_what_is_new_or_changed_is_indexed_and_what_is_gone_is_forgotten(
 
 
 def test_a_stopped_indexing_goes_on_within_a_video(folder, monkeypatch, embedded):
-    def stopping(model, picture, embed=Redness.embed):
+    def stopping(model, picture, embed=helpers.Redness.embed):
         if len(embedded) == 5:
             raise KeyboardInterrupt
         return embed(model, picture)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Redness, "embed", stopping)
+        patch.setattr(helpers.Redness, "embed", stopping)
         assert cli.main(["search", str(folder), "red"]) == 130
     assert found(Library(folder), folder) == BEST and len(embedded) == 11
 

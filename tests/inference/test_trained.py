@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import shutil
-import socket
 
 import numpy as np
 import pytest
@@ -246,27 +245,3 @@ def test_bad_input_gets_one_line(
     assert cli.main(["ground", name, sentence, *flags]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert name in line and message in line
-
-
-def test_the_app_shows_the_result_of_an_upload(exported, shapes, browser):
-    port = helpers.free_port()
-    app = helpers.spawn(["app", f"--workdir={exported}", f"--port={port}"])
-
-    def serving():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        helpers.wait_for(serving, app)
-        browser.set_default_timeout(120_000)
-        browser.goto(f"http://127.0.0.1:{port}")
-        browser.locator("input[type=file]").first.set_input_files(shapes / "videos" / KEY)
-        browser.get_by_text("test-00000").first.wait_for()
-        browser.get_by_label("Sentence").fill("the <img/src=x> square glows")
-        browser.get_by_role("button", name="Ground").click()
-        browser.wait_for_function("document.querySelector('video')?.videoWidth == 480")
-        assert "Span: " in browser.get_by_label("Found").input_value()
-        assert browser.locator("a[download='result.json']").count() == 1
-        assert not browser.locator("img[src=x]").count()
-    finally:
-        app.kill()

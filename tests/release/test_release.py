@@ -103,6 +103,13 @@ def test_predictions_score_the_same(release, name, capsys):
     assert {key: found[key] for key in common} == {key: stored[key] for key in common}
 
 
+@pytest.mark.parametrize("name", ["paper", "moments"])
+def test_a_report_is_rebuilt_from_its_predictions(release, name):
+    (page := release / "runs" / name / "eval/report.html").unlink(missing_ok=True)
+    assert cli.main(["report", f"--workdir={page.parents[1]}"]) == 0
+    assert "Where the 100 points" in page.read_text()
+
+
 def test_a_feature_folder_is_prepared_and_holds_what_is_extracted_now(release):
     flags = str(release / "shapes/videos"), str(release / "now"), f"--model={release / 'clip'}"
     assert cli.main(["features", *flags]) == 0

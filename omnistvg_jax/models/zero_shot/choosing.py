@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, logit, softmax
 
+from omnistvg_jax.core import progress
 from omnistvg_jax.language import words
 from omnistvg_jax.models.zero_shot import evidence, weights
 from omnistvg_jax.models.zero_shot.evidence import Evidence, Landmark
@@ -80,5 +81,5 @@ def choose(
         tracks = [listed[index] for index in order if alike[index]]
         surety = float(chances.max()) if count == 1 else 1.0
     tracks = tracking.join(tracks, count) if count else tracks
-    there = [presence(search, track) for track in tracks]
+    there = [presence(search, track) for track in progress.unseen(tracks, "Checking")]
     return [Chosen(t, p, min(p, surety)) for t, p in zip(tracks, there, strict=True)]

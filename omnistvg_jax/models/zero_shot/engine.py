@@ -50,8 +50,8 @@ class ZeroShot(Engine):
     def check(self, sentence: str, wanted: Wanted) -> None:
         if not (mentions := self._read(sentence, wanted).mentions):
             raise UserError(
-                "The sentence names no object that could be recognised. Mark the objects, as in "
-                '"[a woman] plays with [two dogs]".'
+                "The sentence names no object that could be recognised. Write it in English, or "
+                'mark the objects, as in "[a woman] plays with [two dogs]".'
             )
         count = sum(mention.phrase.count or 1 for mention in mentions)
         limits.check(count, limits.OBJECTS, "The sentence has {} objects")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import expit
 
+from omnistvg_jax.core import progress
 from omnistvg_jax.models.zero_shot import motion
 from omnistvg_jax.models.zero_shot.search import PROMPT, Search
 from omnistvg_jax.ops import boxes
@@ -59,7 +60,8 @@ def of_crops(search: Search, tracks: Sequence[Track]) -> Evidence:
     mention = search.mention
     named = (PROMPT + (said or "thing") for said in (mention.noun, mention.query))
     texts = *named, mention.description
-    noun, query, description = np.transpose([search.likeness(track, texts) for track in tracks])
+    each = [search.likeness(track, texts) for track in progress.unseen(tracks, "Comparing")]
+    noun, query, description = np.transpose(each)
     return {"crop_noun": noun, "crop_query": query - noun, "crop_description": description - query}
 
 

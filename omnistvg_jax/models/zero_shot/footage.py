@@ -94,12 +94,12 @@ def watch(video: Video, fps: float, detector: Detector, scorer: Scorer | None) -
 
     def detect(frames: Iterator[np.ndarray]) -> Iterator[Patches]:
         nonlocal jpegs
-        jpegs, shown = Spool(), {"total": len(choose(video)), "leave": False, "unit": "frame"}
-        for frame in progress.bar(frames, "Detecting", **shown):
+        jpegs = Spool()
+        for frame in frames:
             (picture := Image.fromarray(frame)).thumbnail((_KEPT_SIDE, _KEPT_SIDE))
             jpegs.append(jpeg.encode(np.asarray(picture)))
             yield detector.patches(frame)
 
-    seen = sampling.sample(video, choose, detect)
+    seen = sampling.sample(video, choose, detect, label="Detecting")
     breaks = shots.find_breaks(seen.video)
     return Footage(seen.video, seen.frame_ids, seen.samples, jpegs, breaks, scorer)

@@ -1,0 +1,1 @@
+"""A page that grounds sentences in uploaded videos, and searches a folder."""

@@ -1,0 +1,120 @@
+"""What the page shows of a result or of a search, for `panel.html`."""
+
+import functools
+import pathlib
+import shutil
+import tempfile
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from omnistvg_jax.app.shelves import Maker, Shelf
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import box_table
+from omnistvg_jax.formats.search_index import Entry
+from omnistvg_jax.inference.library import Hit, Library, hit_rows
+from omnistvg_jax.inference.result import Result
+from omnistvg_jax.language import phrases
+from omnistvg_jax.media import jpeg
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.models.base import Engine
+from omnistvg_jax.models.zero_shot.engine import ZeroShot
+
+_THUMBNAIL = 480, 480
+
+
+def of_result(result: Result, video: pathlib.Path, shelf: Shelf) -> dict[str, Any]:
+    """The video with its boxes is drawn here, where that has progress and can be stopped."""
+    files: list[tuple[str, Maker, str, object]] = [
+        ("_boxes.mp4", result.save_video, "the video above, with its boxes", True),
+        (
+            "_clip.mp4",
+            result.save_clip,
+            "the best span, cut from the original with its sound",
+            result.span,
+        ),
+        (
+            ".csv",
+            result.save_csv,
+            "a table of the boxes or moments, for a spreadsheet",
+            result.span,
+        ),
+        (".json", result.save_json, "the span and its tubes, to score or to train on", True),
+        (
+            "_coco.zip",
+            functools.partial(_save_coco, result),
+            "frames and boxes in COCO's format, to train a detector",
+            result.objects,
+        ),
+        ("_mot.zip", result.save_mot, "MOTChallenge tracks, to correct in CVAT", result.objects),
+    ]
+    downloads = [
+        (shelf.add(video.stem, end, make), purpose) for end, make, purpose, has in files if has
+    ]
+    shelf.get(downloads[0][0].name)
+    missing = [note for note in result.notes if note.startswith(("Not found", "Found only"))]
+    return {
+        "shelf": shelf,
+        "video": video.name,
+        "result": result,
+        "occurrences": [
+            (one, list(zip(result._names(rank), one.objects, strict=True)))
+            for rank, one in enumerate(result.occurrences)
+        ],
+        "missing": missing,
+        "notes": [note for note in reversed(result.notes) if note not in missing],
+        "downloads": downloads,
+    }
+
+
+def _save_coco(result: Result, path: pathlib.Path) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as name:
+        result.save_coco(folder := pathlib.Path(name, "set"))
+        pathlib.Path(shutil.make_archive(str(folder), "zip", folder)).replace(path)
+
+
+class Folder(Library):
+    """A library that shows nothing which a link leads out to."""
+
+    def share(self, engine: Engine) -> None:
+        """Spares it a second copy of the scorer."""
+        if isinstance(engine, ZeroShot) and engine._scorer:
+            self._scorer = engine._scorer
+
+    def answer(self, sentence: str, top: int, shelf: Shelf) -> dict[str, Any]:
+        hits, shown = self.search(sentence, top), []
+        for rank, hit in enumerate(hits, 1):
+            stem = f"{rank}_{hit.video.stem[:50]}_{hit.start_seconds:.1f}s"
+            files = (".jpg", self._save_picture), (".mp4", self._save_clip)
+            links = [shelf.add(stem, end, functools.partial(save, hit)) for end, save in files]
+            shown.append((hit, hit.video.relative_to(self._folder), *links))
+        rows = list(hit_rows(hits, sentence))
+        table = shelf.add("moments", ".csv", lambda path: box_table.write(path, rows))
+        about = {"sentence": sentence, "notes": phrases.language_notes(sentence)}
+        return about | {"shelf": shelf, "hits": shown, "table": table}
+
+    def _entries(self) -> dict[str, Entry]:
+        every = super()._entries().items()
+        if not (inside := {name: own for name, own in every if self._holds(self._folder / name)}):
+            raise UserError("Every video of the folder is a link to somewhere outside it.")
+        return inside
+
+    def _holds(self, video: pathlib.Path) -> bool:
+        return video.resolve().is_relative_to(self._folder.resolve())
+
+    def _opened(self, hit: Hit) -> Video:
+        if not self._holds(hit.video):
+            raise UserError(f"{hit.video.name} has left the folder.")
+        return Video.open(hit.video)
+
+    def _save_clip(self, hit: Hit, path: pathlib.Path) -> None:
+        self._opened(hit)
+        hit.save_clip(path)
+
+    def _save_picture(self, hit: Hit, path: pathlib.Path) -> None:
+        video = self._opened(hit)
+        middle = video.frame_at(np.array([(hit.start_seconds + hit.end_seconds) / 2]))
+        [frame] = video.frames(middle.tolist())
+        (picture := Image.fromarray(frame)).thumbnail(_THUMBNAIL)
+        path.write_bytes(jpeg.encode(np.asarray(picture)))

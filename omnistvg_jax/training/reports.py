@@ -1,0 +1,110 @@
+"""The report of a run's evaluation, at its end or again from what it stored."""
+
+import dataclasses
+import datetime
+from collections.abc import Collection, Mapping
+from typing import Any, cast
+
+from etils import epath
+
+from omnistvg_jax import tasks
+from omnistvg_jax.core import errors, storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.fields import field, within
+from omnistvg_jax.formats.workdir import Workdir
+from omnistvg_jax.pipelines import sources
+from omnistvg_jax.pipelines.splits import Split
+from omnistvg_jax.report import document, moments, tubes
+from omnistvg_jax.tasks.base import Evaluation, Task
+from omnistvg_jax.tasks.moments import MomentTask
+from omnistvg_jax.tasks.published import PublishedTask
+from omnistvg_jax.tasks.tubes import TubeTask
+from omnistvg_jax.training import logs
+
+METRICS_VERSION = 1
+About = Mapping[str, Any]  # What metrics.json says beside the scores.
+_ABOUT = "annotations", "split", "step", "weights", "used_labels", "swapped_sentences", "skipped"
+
+
+def folder(workdir: Workdir, swap: bool) -> storage.Path:
+    return workdir.path / ("eval_swapped" if swap else "eval")
+
+
+def notes(evaluation: Evaluation, about: About) -> list[str]:
+    kind = "moving average (EMA) of the weights" if about["weights"] == "ema" else "raw weights"
+    count, published = len(evaluation.annotations), about["used_labels"]
+    said = [f"{count} {about['split']} records; the {kind} at step {about['step']}."]
+    if about["skipped"]:
+        fate = "are left out" if published else "score zero"
+        said.append(f"{len(about['skipped'])} unusable records {fate}.")
+    said += ["As published: the labels chose which tubes to keep."] * published
+    said += ["Control: each video was given another video's sentence."] * about["swapped_sentences"]
+    return said + ["Long videos were seen in windows."] * (about["long_videos"] == "windows")
+
+
+def write(
+    workdir: Workdir,
+    task: Task,
+    split: Split,
+    evaluation: Evaluation,
+    about: About,
+    shown: Collection[str] = (),
+) -> storage.Path:
+    place = folder(workdir, swap := about["swapped_sentences"])
+    given = {s.key: s.caption for s in split.with_swapped_sentences().summaries} if swap else {}
+    context = document.Context(about["skipped"], given, shown)
+    if isinstance(task, TubeTask):
+        videos = split.source.parent / split.about["videos"]
+        model, found = "OmniTube", tubes.findings(evaluation, context, videos, task.position_base)
+    else:
+        model, found = (
+            "RGTR",
+            moments.findings(evaluation, context, cast(MomentTask, task).clip_seconds),
+        )
+    when = datetime.datetime.fromtimestamp(epath.Path(place / "metrics.json").stat().mtime)
+    said = [f"Evaluated on {when.astimezone():%Y-%m-%d at %H:%M %Z}.", *notes(evaluation, about)]
+    title, history = (
+        f"{storage.absolute(workdir.path).name}: {model}",
+        logs.read_history(workdir.path),
+    )
+    document.write(page := place / "report.html", title, said, found, about["skipped"], history)
+    return page
+
+
+def rebuild(
+    workdir: Workdir, overrides: Mapping[str, str], swap: bool, shown: Collection[str]
+) -> storage.Path:
+    """Reads the stored predictions and the prepared labels. No weights are loaded."""
+    config, place = workdir.read_config(overrides), folder(workdir, swap)
+    if not (path := place / "metrics.json").is_file():
+        raise UserError(f"{place} holds no evaluation; `omnistvg eval` makes one.")
+    about = {"long_videos": "thin"} | storage.read_object(path, METRICS_VERSION)
+    with within(str(path)):
+        for name in _ABOUT:
+            field(about, name)
+    task = tasks.for_config(config, workdir.read_assets())
+    if shown and not isinstance(task, TubeTask):
+        raise UserError("RGTR reads features, so its report has no videos to play.")
+    task = PublishedTask(task.model) if about["used_labels"] else task
+    predictions = task.read_predictions(place)
+    for key in shown:
+        if key not in predictions:
+            raise errors.unknown("prediction for", key, predictions)
+    split = sources.open_split(task.data(about["long_videos"]), about["split"])
+    evaluation = task.score(split, predictions)
+    stored = {name: about.get(name, scores) for name, scores in evaluation.scores.items()}
+    is_same = abs(_main(evaluation.scores) - _main(stored)) < 0.1  # Stored boxes are rounded.
+    if not is_same or predictions.keys() != evaluation.predictions.keys():
+        raise UserError(
+            f"The predictions in {place} no longer score what they did on {about['annotations']}. "
+            "Pass the --config.data fields that `eval` had or, if the labels have changed, "
+            "run it again."
+        )
+    evaluation = dataclasses.replace(evaluation, scores=stored)
+    return write(workdir, task, split, evaluation, about, shown)
+
+
+def _main(scores: Mapping[str, Any]) -> float:
+    return (
+        scores["strict"]["all"]["m_vIoU"] if "strict" in scores else scores.get("MR-full-mIoU", 0)
+    )
