@@ -53,7 +53,8 @@ def of_result(result: Result, video: pathlib.Path, shelf: Shelf) -> dict[str, An
         (shelf.add(video.stem, end, make), purpose) for end, make, purpose, has in files if has
     ]
     shelf.get(downloads[0][0].name)
-    missing = [note for note in result.notes if note.startswith(("Not found", "Found only"))]
+    lacking = "Not found", "Found only", *phrases.language_notes(result.sentence)
+    missing = [note for note in result.notes if note.startswith(lacking)]
     return {
         "shelf": shelf,
         "video": video.name,

@@ -2,16 +2,22 @@
 
 import contextlib
 import html
+import logging
 import pathlib
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omnistvg_jax.app import example, shelves
 from omnistvg_jax.app.desk import Desk
 from omnistvg_jax.core import limits, optional
 from omnistvg_jax.core.errors import UserError
 
-gradio = optional.require("gradio", "The app")
+if TYPE_CHECKING:
+    import gradio
+else:
+    gradio = optional.require("gradio", "The app")
+
+_log = logging.getLogger(__name__)
 _KEPT_SECONDS = 24 * 3600
 _HITS = 12
 # No event waits for another, or is dropped: the desk says what is done, and when.
@@ -46,6 +52,7 @@ def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator
             server_port=port,
             share=False,
             ssr_mode=False,
+            quiet=True,
             prevent_thread_lock=True,
             max_file_size=limits.UPLOAD_BYTES,
             footer_links=[],
@@ -54,6 +61,7 @@ def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator
             head=f"<script>{(here / 'panel.js').read_text()}</script>",
             app_kwargs={"routes": [_files(desk)]},
         )
+        _log.info("Open %s", page.local_url)
         yield
     finally:
         desk.close()

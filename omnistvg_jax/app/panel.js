@@ -12,3 +12,12 @@ document.addEventListener("click", (event) => {
   video.play();
   video.scrollIntoView({ block: "nearest" });
 });
+
+// A hit is a picture until it is clicked. Its clip is cut only then.
+document.addEventListener("click", (event) => {
+  const video = event.target.closest(".hits :is(button, video:not([controls]))")?.closest("li").querySelector("video");
+  if (!video) return;
+  event.preventDefault();
+  video.controls = true;
+  video.play();
+});

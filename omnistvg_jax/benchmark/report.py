@@ -5,6 +5,7 @@ import pathlib
 import shutil
 import statistics
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 from omnistvg_jax.benchmark.timing import timed
@@ -35,11 +36,9 @@ def measure(videos: int, repeats: int) -> dict[str, Any]:
         writing = timed(lambda: _write(path, evaluation))
         browser = playwright.chromium.launch(executable_path=program)
         for _ in range(repeats):
-            page = browser.new_page()
-            opening.append(timed(lambda p=page: (p.goto(path.as_uri()), p.evaluate(_DRAWN))))
-            box = page.get_by_label("Search")
-            filtering.append(timed(lambda b=box: (b.fill("red"), b.page.evaluate(_DRAWN))))
-            page.close()
+            with browser.new_page() as page:
+                opening.append(_until_drawn(page, page.goto, path.as_uri()))
+                filtering.append(_until_drawn(page, page.get_by_label("Search").fill, "red"))
         return {
             "videos": videos,
             "report_mb": path.stat().st_size / 1e6,
@@ -47,6 +46,10 @@ def measure(videos: int, repeats: int) -> dict[str, Any]:
             "opening_s": statistics.median(opening),
             "filtering_s": statistics.median(filtering),
         }
+
+
+def _until_drawn(page: Any, act: Callable[[str], object], text: str) -> float:
+    return timed(lambda: (act(text), page.evaluate(_DRAWN)))
 
 
 def _made_up(folder: pathlib.Path, videos: int) -> Evaluation:

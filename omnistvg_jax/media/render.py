@@ -11,7 +11,7 @@ from matplotlib import ft2font
 from PIL import Image, ImageDraw, ImageFont
 
 from omnistvg_jax.core import progress
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 from omnistvg_jax.language.phrases import singular
 from omnistvg_jax.language.words import bare_words
 from omnistvg_jax.media import mp4
@@ -55,7 +55,8 @@ class Painter:
         face = pathlib.Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
         self._font, self._small = ImageFont.truetype(face, 17), ImageFont.truetype(face, 13)
         self._face = ft2font.FT2Font(str(face))
-        self._occurrences = grounding.occurrences or (grounding,)
+        whole = Occurrence(grounding.start, grounding.end, 1, grounding.tubes)
+        self._occurrences = grounding.occurrences or (whole,)
         self._tubes = [
             (tube, self._drawable(name, "object"))
             for one in self._occurrences

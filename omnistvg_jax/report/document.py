@@ -81,7 +81,7 @@ def write(
     for shares in sorted(labelled, key=len, reverse=True):  # The unusable come last.
         for cause, share in shares.items():
             totals[cause] += 100 * share / len(labelled)
-    values = {"title": title, "notes": notes, "skipped": skipped, "totals": totals}
+    values: dict[str, Any] = {"title": title, "notes": notes, "skipped": skipped, "totals": totals}
     values |= {"rows": list(map(_row, findings.cases)), "charts": curves.charts(history)}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = templates.get_template("report.html").render(findings=findings, **values)

@@ -213,14 +213,18 @@ def test_a_folder_is_searched_and_nothing_outside_it_is_served(tab, files, serve
     panel = page.locator("#searching")
     expect(panel.locator("b")).to_have_text(["<b>&.mp4"])
     expect(panel.locator("h2")).to_have_text(MARKUP)
-    assert panel.locator("video").evaluate("v => v.play().then(() => v.duration)") == 4
+    panel.locator("video").click()
+    page.wait_for_function(
+        "(v = document.querySelector('.hits video')).currentTime && v.duration == 4"
+    )
 
     def status(address):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server[1])) as connection:
             connection.request("GET", f"/{address}")
             return connection.getresponse().status
 
-    assert status(picture := panel.locator("video").get_attribute("poster")) == 200
+    picture = panel.locator("video").get_attribute("poster")
+    assert status(picture) == 200
     shelf = picture.rpartition("/")[0]
     for name in ("link.mp4", "..%2F..%2Fsecret.mp4", "0.jpg"):
         assert status(f"{shelf}/{name}") == 404

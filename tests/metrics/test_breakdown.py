@@ -51,7 +51,8 @@ def test_the_shares_add_up_and_what_is_kept_is_the_score(shared):
     names = "annotations.json", "predictions.json"
     truths, guesses = (annotations.read_groundings(shared / "golden/bostvg" / n) for n in names)
     scores = tubes.score(truths, guesses, "strict")["videos"]
-    assert len(keys := truths.keys() & guesses.keys()) > 5
+    keys = truths.keys() & guesses.keys()
+    assert len(keys) > 5
     for key in keys:
         shares, _ = breakdown.of_tubes(truths[key], guesses[key])
         assert sum(shares.values()) == pytest.approx(1) and min(shares.values()) > -1e-9

@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 
 from omnistvg_jax import Grounder, Library, cli
+from omnistvg_jax.app import example
 from omnistvg_jax.cli import ground
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.formats.grounding import Grounding, Tube
@@ -130,6 +131,13 @@ def test_an_action_that_happens_twice_has_two_occurrences(grounder, twice):
     assert (result.span, result.objects) == (best.span, best.objects) and best.score > other.score
     assert centre(other.objects[0], 25 - other.span.start_frame) == [180, 180]
     assert grounder.ground(twice, "a red circle").span.end_frame == 110
+
+
+def test_a_short_pause_parts_two_longer_movements(grounder, tmp_path, monkeypatch):
+    monkeypatch.setattr(grounder._runner.engine, "_fps", 2)
+    result = grounder.ground(example.draw(tmp_path / "a.mp4"), example.SENTENCE)
+    spans = sorted((one.span.start_seconds, one.span.end_seconds) for one in result.occurrences)
+    np.testing.assert_allclose(spans, [(0.5, 2.5), (4.5, 7.5)], atol=0.55)
 
 
 def test_a_file_of_queries_gets_moments_that_can_be_scored(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
+from scipy import ndimage
 
 from omnistvg_jax.models.zero_shot import motion
 from omnistvg_jax.models.zero_shot.footage import Footage
@@ -13,6 +13,7 @@ from omnistvg_jax.ops.tracking import Track
 
 _IN_VIEW = 0.25  # The share of its peak score at which an object counts as in view.
 _STEADYING_SECONDS = 0.5  # Or one odd picture would be the peak by which all are judged.
+_PAUSE_SECONDS = 1.5
 # In logits: how far a picture's likeness to an action varies while that action goes on.
 _WAVERING = 1.0
 
@@ -26,6 +27,21 @@ def runs(evidence: np.ndarray, first: int = 0) -> Iterator[range]:
             start, last = linking.best_span(np.zeros((len(own), 2)), own)
             yield range(first + part[start], first + part[last] + 1)
             waiting += [part[:start], part[last + 1 :]]
+
+
+def _episodes(footage: Footage, evidence: np.ndarray, first: int) -> list[range]:
+    """Returns `runs`, but a pause always parts two, however long they are."""
+    pause = np.ones(max(round(_PAUSE_SECONDS * _rate(footage)), 1), bool)
+    parts, _ = ndimage.label(~ndimage.binary_opening(evidence <= 0, pause))
+    return [
+        run
+        for [part] in ndimage.find_objects(parts)
+        for run in runs(evidence[part], first + part.start)
+    ]
+
+
+def _rate(footage: Footage) -> float:
+    return len(footage.whole) / footage.video.duration
 
 
 def in_view(footage: Footage, searches: Sequence[Search]) -> list[range]:
@@ -42,13 +58,14 @@ def likeness(footage: Footage, samples: range, sentence: str, neutral: str) -> n
     assert scorer
     pictures = footage.embeddings.read(slice(samples.start, samples.stop))
     each = [scorer.logits(p, sentence) - scorer.logits(p, neutral) for p in pictures]
-    rate = len(footage.whole) / footage.video.duration
-    return gaussian_filter1d(np.array(each), _STEADYING_SECONDS * rate, mode="nearest")
+    return ndimage.gaussian_filter1d(
+        np.array(each), _STEADYING_SECONDS * _rate(footage), mode="nearest"
+    )
 
 
-def acting(samples: range, scores: np.ndarray) -> list[range]:
+def acting(footage: Footage, samples: range, scores: np.ndarray) -> list[range]:
     """Returns where the pictures look most like the action; all of them if they look alike."""
-    return list(runs(scores - _line(scores.max(), scores), samples.start))
+    return _episodes(footage, scores - _line(scores.max(), scores), samples.start)
 
 
 def around_peaks(scores: np.ndarray, reach: int) -> Iterator[tuple[range, float]]:
@@ -74,6 +91,5 @@ def _line(peak: float, scores: np.ndarray) -> float:
 def moving(footage: Footage, track: Track, still: bool) -> list[range]:
     """Returns where a track moves, or where it does not. There may be no such stretch."""
     chances = motion.moving(footage, track)
-    return list(
-        runs(np.nan_to_num(0.5 - chances if still else chances - 0.5, nan=0.5), track.samples[0])
-    )
+    evidence = np.nan_to_num(0.5 - chances if still else chances - 0.5, nan=0.5)
+    return _episodes(footage, evidence, track.samples[0])
