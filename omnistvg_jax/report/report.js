@@ -52,7 +52,9 @@ headers.forEach((header, column) => {
 });
 report.querySelector(".filters").oninput = () => show();
 more.onclick = () => show(listed + 5 * PAGE);
-matchMedia("(max-width: 700px)").onchange = () => show(listed);
+matchMedia("(max-width: 700px)").onchange = () => {
+  for (const cell of body.querySelectorAll("[colspan]")) cell.colSpan = columns();
+};
 sort(2, -1);
 if (rows.length) rows[0].isOpen = true;
 show();
