@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -27,9 +28,18 @@ class BlockSpec:
     dtype: jax.typing.DTypeLike = jnp.float32
     fused: bool = False  # Use cuDNN's kernel wherever it fits.
     kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
+    halved: bool = False  # Products take bfloat16 and give float32, which some CPUs do faster.
 
     def dense(self, features: int, name: str) -> nn.Dense:
-        return nn.Dense(features, dtype=self.dtype, kernel_init=self.kernel_init, name=name)
+        shared: dict[str, Any] = {"dtype": self.dtype, "kernel_init": self.kernel_init}
+        return nn.Dense(
+            features, name=name, dot_general=_halved_product if self.halved else None, **shared
+        )
+
+
+def _halved_product(x: jax.Array, kernel: jax.Array, axes: Any, **_: Any) -> jax.Array:
+    x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
+    return jax.lax.dot_general(x, kernel, axes, preferred_element_type=jnp.float32)
 
 
 def layer_norm(dtype: jax.typing.DTypeLike, name: str) -> nn.LayerNorm:
@@ -74,6 +84,8 @@ class Attention(nn.Module):
             asked = jnp.concatenate([asked, heads(positions[0], "query_position")], -1)
             offered = jnp.concatenate([offered, heads(positions[1], "key_position")], -1)
         split = asked * asked.shape[-1] ** -0.5, offered, heads(value, "value")
+        if spec.halved:
+            split = jax.tree.map(lambda x: x.astype(jnp.bfloat16), split)
         fits = depth % 8 == queries % 2 == keys % 2 == 0 and depth + _MOST_GROUPS <= 128
         # JAX offers the kernel without dropout only.
         if (
@@ -112,8 +124,10 @@ def _plain_attention(
         logits += jnp.where(together, 0.0, MASKED_LOGIT)
     # A softmax that divides after the product, where there are fewer numbers.
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
-    mixed = dropout(weights.astype(value.dtype)) @ value / weights.sum(-1, keepdims=True)
-    return mixed.astype(value.dtype).swapaxes(-2, -3)
+    mixed = jnp.matmul(
+        dropout(weights.astype(value.dtype)), value, preferred_element_type=jnp.float32
+    )
+    return (mixed / weights.sum(-1, keepdims=True)).astype(value.dtype).swapaxes(-2, -3)
 
 
 def _window_attention(

@@ -1,5 +1,6 @@
 """The type in which layers compute. Parameters and losses are always float32."""
 
+import pathlib
 from typing import Any
 
 import jax
@@ -7,6 +8,9 @@ import jax.numpy as jnp
 
 from omnistvg_jax.core.recipe import Compute
 from omnistvg_jax.networks.attention import BlockSpec
+
+_CPU = pathlib.Path("/proc/cpuinfo")
+_EXACT = "highest", "float32"
 
 
 def is_recent_nvidia() -> bool:
@@ -19,6 +23,16 @@ def choose(name: str) -> jnp.dtype:
     """Reads `model.dtype`. CPUs and older GPUs, such as Colab's T4, only emulate bfloat16."""
     native = jax.default_backend() == "tpu" or is_recent_nvidia()
     return jnp.dtype(("bfloat16" if native else "float32") if name == "auto" else name)
+
+
+def halves_products() -> bool:
+    """Tells whether frozen image towers should multiply in bfloat16 on this CPU."""
+    if (
+        jax.default_backend() != "cpu"
+        or jax.config.values["jax_default_matmul_precision"] in _EXACT
+    ):
+        return False
+    return _CPU.exists() and "avx512_bf16" in _CPU.read_text()
 
 
 def block_spec(model: Compute, **options: Any) -> BlockSpec:

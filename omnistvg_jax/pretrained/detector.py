@@ -9,7 +9,7 @@ from PIL import Image
 
 from omnistvg_jax.core.arrays import pad
 from omnistvg_jax.language import text
-from omnistvg_jax.networks import owlvit, precision
+from omnistvg_jax.networks import owlvit
 from omnistvg_jax.pretrained import hub, layouts
 
 DEFAULT = "google/owlvit-base-patch32"
@@ -34,7 +34,7 @@ class Detector:
         self.side: int = config.vision_config.image_size
         self._length, width = config.text_config.max_position_embeddings, config.projection_dim
         self._tokenize = text.Tokenizer(text.download_tokenizer(source))
-        patches = owlvit.PatchEncoder(hub.vision_tower(config, precision.choose("auto")), width)
+        patches = owlvit.PatchEncoder(hub.vision_tower(config, fast=True), width)
         pixels = np.zeros((1, self.side, self.side, 3), np.uint8)
         self._patches = hub.load(patches, source, layouts.CLIP, pixels)
         queries = owlvit.QueryEncoder(hub.text_tower(config), width)

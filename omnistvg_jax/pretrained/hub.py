@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from omnistvg_jax.core import optional, storage
+from omnistvg_jax.core.arrays import matches
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
+from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.attention import BlockSpec
 from omnistvg_jax.networks.backbones import clip
 from omnistvg_jax.pretrained import convert
@@ -49,21 +51,25 @@ def read_config(source: str, *kinds: str) -> Any:
 
 def text_tower(config: Any) -> clip.TextTower:
     text = config.text_config
-    spec = _tower(text, text.max_position_embeddings, jnp.float32)
+    spec = _tower(text, text.max_position_embeddings)
     return clip.TextTower(spec, text.vocab_size, causal=config.model_type != "siglip")
 
 
-def vision_tower(config: Any, dtype: jax.typing.DTypeLike = jnp.float32) -> clip.VisionTower:
+def vision_tower(config: Any, *, fast: bool = False) -> clip.VisionTower:
+    """A `fast` one takes the least precision that pays on this device."""
     vision, class_token = config.vision_config, config.model_type != "siglip"
     positions = class_token + (vision.image_size // vision.patch_size) ** 2
-    return clip.VisionTower(_tower(vision, positions, dtype), vision.patch_size, class_token)
+    lowered = (
+        {"dtype": precision.choose("auto"), "halved": precision.halves_products()} if fast else {}
+    )
+    return clip.VisionTower(_tower(vision, positions, **lowered), vision.patch_size, class_token)
 
 
-def _tower(config: Any, positions: int, dtype: jax.typing.DTypeLike) -> clip.TowerSpec:
+def _tower(config: Any, positions: int, **options: Any) -> clip.TowerSpec:
     if config.hidden_act not in clip.ACTIVATIONS:
         raise UserError(f"Towers with the activation {config.hidden_act!r} are not supported.")
     sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
-    block = BlockSpec(*sizes, activation=clip.ACTIVATIONS[config.hidden_act], dtype=dtype)
+    block = BlockSpec(*sizes, activation=clip.ACTIVATIONS[config.hidden_act], **options)
     return clip.TowerSpec(block, config.num_hidden_layers, positions, config.layer_norm_eps)
 
 
@@ -74,6 +80,11 @@ def load(
     shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
     expected = traverse_util.flatten_dict({part: shapes} if part else shapes, sep="/")
     found = convert.convert(files.read(files.locate(source)), layout, expected, source).params
+    if (tower := getattr(module, "vision", None)) and tower.spec.block.halved:
+        halved = (name for name in found if matches(name, ["*vision/layer_*/kernel"]))
+        found = found | {
+            name: found[name].astype(jnp.bfloat16) for name in halved
+        }  # Once, not at each call.
     params = traverse_util.unflatten_dict(found, sep="/")
     variables = jax.device_put({"params": params[part] if part else params})
     return functools.partial(jax.jit(module.apply), variables)

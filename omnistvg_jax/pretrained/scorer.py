@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from omnistvg_jax.language import text
-from omnistvg_jax.networks import precision, siglip
+from omnistvg_jax.networks import siglip
 from omnistvg_jax.pretrained import hub, layouts
 
 DEFAULT = "google/siglip2-base-patch16-224"
@@ -18,7 +18,7 @@ class Scorer:
         self.source, config = source, hub.read_config(source, "siglip")
         self.side: int = config.vision_config.image_size
         self._length: int = config.text_config.max_position_embeddings
-        pictures = siglip.PictureEncoder(hub.vision_tower(config, precision.choose("auto")))
+        pictures = siglip.PictureEncoder(hub.vision_tower(config, fast=True))
         pixels = np.zeros((1, self.side, self.side, 3), np.uint8)
         self._pictures = hub.load(pictures, source, layouts.SIGLIP, pixels)
         texts = siglip.TextEncoder(hub.text_tower(config), config.vision_config.hidden_size)

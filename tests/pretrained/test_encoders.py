@@ -1,10 +1,12 @@
 """CLIP, OWL-ViT and SigLIP 2 against transformers."""
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 from omnistvg_jax.media.video import Video
+from omnistvg_jax.networks import precision
 from omnistvg_jax.pretrained.clips import ClipEncoder
 from omnistvg_jax.pretrained.detector import Detector
 from omnistvg_jax.pretrained.scorer import Scorer
@@ -38,7 +40,24 @@ def test_clips_images_and_sentences_on_random_weights(clip, frame):
     )
 
 
-def test_owl_vit_on_the_real_weights(owlvit, frame):
+@pytest.fixture(params=[False, True], ids=["float32", "halved"])
+def tolerance(request, monkeypatch):
+    monkeypatch.setattr(precision, "halves_products", lambda: request.param)
+    return 2e-2 if request.param else 1e-4
+
+
+def test_products_are_halved_on_a_cpu_that_can_unless_jax_is_told_otherwise(tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "_CPU", flags := tmp_path / "cpuinfo")
+    assert not precision.halves_products()
+    flags.write_text("flags: avx2 avx512f")
+    assert not precision.halves_products()
+    flags.write_text("flags: avx2 avx512f avx512_bf16")
+    assert precision.halves_products()
+    with jax.default_matmul_precision("highest"):
+        assert not precision.halves_products()
+
+
+def test_owl_vit_on_the_real_weights(owlvit, frame, tolerance):
     texts = ["a photo of a red square", "a circle"]
     prepare = transformers.OwlViTProcessor.from_pretrained(owlvit)
     inputs = prepare(text=[texts], return_tensors="pt")
@@ -49,11 +68,11 @@ def test_owl_vit_on_the_real_weights(owlvit, frame):
     detector = Detector(owlvit)
     patches = detector.patches(frame)
     logits = patches.logits(detector.queries(texts))
-    assert helpers.relative_error(logits, expected.logits[0].numpy()) < 1e-4
-    assert helpers.relative_error(patches.boxes_cxcywh, expected.pred_boxes[0].numpy()) < 1e-4
+    assert helpers.relative_error(logits, expected.logits[0].numpy()) < tolerance
+    assert helpers.relative_error(patches.boxes_cxcywh, expected.pred_boxes[0].numpy()) < tolerance
 
 
-def test_siglip_on_the_real_weights(siglip, frame):
+def test_siglip_on_the_real_weights(siglip, frame, tolerance):
     texts = ["a red square", "a long way round " * 30]
     tokenizer = transformers.AutoTokenizer.from_pretrained(siglip)
     cut = {"padding": "max_length", "truncation": True, "max_length": 64}
@@ -64,5 +83,5 @@ def test_siglip_on_the_real_weights(siglip, frame):
     scorer = Scorer(siglip)
     embedding = scorer.embed(Image.fromarray(frame))
     logits = [scorer.logits(embedding, said.upper()) for said in texts]
-    assert helpers.relative_error(embedding, expected.image_embeds[0].numpy()) < 1e-4
-    np.testing.assert_allclose(logits, expected.logits_per_image[0].numpy(), atol=1e-3)
+    assert helpers.relative_error(embedding, expected.image_embeds[0].numpy()) < tolerance
+    np.testing.assert_allclose(logits, expected.logits_per_image[0].numpy(), atol=10 * tolerance)
