@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 _KEPT_SECONDS = 24 * 3600
 _HITS = 12
 # No event waits for another, or is dropped: the desk says what is done, and when.
-_AT_ONCE = {
+_AT_ONCE: dict[str, Any] = {
     "trigger_mode": "multiple",
     "concurrency_limit": None,
     "show_progress": "hidden",
@@ -43,7 +43,7 @@ def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator
                 _searching(desk)
 
         def leave(request: gradio.Request) -> None:
-            desk.leave(request.session_hash)
+            desk.leave(_tab(request))
 
         page.unload(leave)
     try:
@@ -68,6 +68,10 @@ def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator
         page.close(verbose=False)
 
 
+def _tab(request: gradio.Request) -> str:
+    return str(request.session_hash)
+
+
 def _grounding(desk: Desk, sample: pathlib.Path) -> None:
     with gradio.Row():
         with gradio.Column(scale=2):
@@ -86,14 +90,14 @@ def _grounding(desk: Desk, sample: pathlib.Path) -> None:
     async def ground(
         path: str | None, said: str, only: bool, request: gradio.Request
     ) -> AsyncIterator[str]:
-        async for shown in desk.ground(request.session_hash, path, said, only):
+        async for shown in desk.ground(_tab(request), path, said, only):
             yield shown
 
     async def cancel(request: gradio.Request) -> str:
-        return desk.tab(request.session_hash).grounding.cancel()
+        return desk.tab(_tab(request)).grounding.cancel()
 
     async def clear(request: gradio.Request) -> str:
-        return desk.tab(request.session_hash).grounding.clear()
+        return desk.tab(_tab(request)).grounding.clear()
 
     asked = [video, sentence, subject]
     gradio.on([start.click, sentence.submit], ground, asked, panel, **_AT_ONCE)
@@ -110,11 +114,11 @@ def _searching(desk: Desk) -> None:
     panel = gradio.HTML(elem_id="searching", elem_classes="answer")
 
     async def search(said: str, request: gradio.Request) -> AsyncIterator[str]:
-        async for shown in desk.search(request.session_hash, said, _HITS):
+        async for shown in desk.search(_tab(request), said, _HITS):
             yield shown
 
     async def cancel(request: gradio.Request) -> str:
-        return desk.tab(request.session_hash).searching.cancel()
+        return desk.tab(_tab(request)).searching.cancel()
 
     gradio.on([start.click, sentence.submit], search, sentence, panel, **_AT_ONCE)
     stop.click(cancel, None, panel, **_AT_ONCE)
