@@ -138,7 +138,7 @@ class Inquiry:
                 yield seen, 0.0
                 continue
             scores = spans.likeness(self.footage, seen, reading.event, neutral)
-            for part in spans.acting(self.footage, seen, scores):
+            for part in spans.acting(seen, scores, self.footage.rate):
                 yield part, float(scores[part.start - seen.start : part.stop - seen.start].mean())
 
     def _choose(self, sought: list[int], samples: range) -> dict[int, list[Chosen]]:

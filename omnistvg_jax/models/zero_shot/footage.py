@@ -36,6 +36,11 @@ class Footage(sampling.Sampled):
     def whole(self) -> range:
         return range(len(self.frame_ids))
 
+    @property
+    def rate(self) -> float:
+        """Samples a second."""
+        return len(self.frame_ids) / self.video.duration
+
     @functools.cached_property
     def seconds(self) -> np.ndarray:
         return self.video.times[self.frame_ids]

@@ -29,19 +29,15 @@ def runs(evidence: np.ndarray, first: int = 0) -> Iterator[range]:
             waiting += [part[:start], part[last + 1 :]]
 
 
-def _episodes(footage: Footage, evidence: np.ndarray, first: int) -> list[range]:
+def _episodes(evidence: np.ndarray, first: int, rate: float) -> list[range]:
     """Returns `runs`, but a pause always parts two, however long they are."""
-    pause = np.ones(max(round(_PAUSE_SECONDS * _rate(footage)), 1), bool)
+    pause = np.ones(max(round(_PAUSE_SECONDS * rate), 1), bool)
     parts, _ = ndimage.label(~ndimage.binary_opening(evidence <= 0, pause))
     return [
         run
         for [part] in ndimage.find_objects(parts)
         for run in runs(evidence[part], first + part.start)
     ]
-
-
-def _rate(footage: Footage) -> float:
-    return len(footage.whole) / footage.video.duration
 
 
 def in_view(footage: Footage, searches: Sequence[Search]) -> list[range]:
@@ -59,13 +55,13 @@ def likeness(footage: Footage, samples: range, sentence: str, neutral: str) -> n
     pictures = footage.embeddings.read(slice(samples.start, samples.stop))
     each = [scorer.logits(p, sentence) - scorer.logits(p, neutral) for p in pictures]
     return ndimage.gaussian_filter1d(
-        np.array(each), _STEADYING_SECONDS * _rate(footage), mode="nearest"
+        np.array(each), _STEADYING_SECONDS * footage.rate, mode="nearest"
     )
 
 
-def acting(footage: Footage, samples: range, scores: np.ndarray) -> list[range]:
+def acting(samples: range, scores: np.ndarray, rate: float) -> list[range]:
     """Returns where the pictures look most like the action; all of them if they look alike."""
-    return _episodes(footage, scores - _line(scores.max(), scores), samples.start)
+    return _episodes(scores - _line(scores.max(), scores), samples.start, rate)
 
 
 def around_peaks(scores: np.ndarray, reach: int) -> Iterator[tuple[range, float]]:
@@ -92,4 +88,4 @@ def moving(footage: Footage, track: Track, still: bool) -> list[range]:
     """Returns where a track moves, or where it does not. There may be no such stretch."""
     chances = motion.moving(footage, track)
     evidence = np.nan_to_num(0.5 - chances if still else chances - 0.5, nan=0.5)
-    return _episodes(footage, evidence, track.samples[0])
+    return _episodes(evidence, track.samples[0], footage.rate)
