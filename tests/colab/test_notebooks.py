@@ -75,14 +75,14 @@ def test_grounding_the_generated_video(execute, wheel, siglip):
 def test_training(execute, wheel):
     fields = helpers.TINY | helpers.LEAN | {"data.generated_videos": 20, "train.steps": 4}
     shown = execute("train", source=wheel, FLAGS=shlex.join(helpers.flags(**fields)))
-    assert "OmniTube evaluation" in shown and "eval_swapped" in shown
+    assert "<h1>demo: OmniTube" in shown and "eval_swapped" in shown
 
 
 @pytest.mark.slow
 def test_moments(execute, wheel):
     flags = helpers.flags(data__generated_videos=20, train__steps=4, matcher="device")
     shown = execute("moments", wheel, FLAGS=" ".join(flags), BATCHES="32")
-    assert "RGTR evaluation" in shown and "image/png" in shown
+    assert "<h1>moments: RGTR" in shown and "image/png" in shown
 
 
 @pytest.mark.parametrize(

@@ -165,12 +165,12 @@ def test_a_brief_action_stands_out_of_a_long_noisy_video():
     scores = np.random.default_rng(0).normal(0, 0.5, 2000)
     scores[700:706] += 6
     assert spans.acting(range(2000), scores, 2) == [range(700, 706)]
+    assert next(spans.around_peaks(scores, 30))[0] == range(700, 706)
 
 
 def test_a_flicker_does_not_part_an_action_but_a_pause_does():
     scores = np.repeat([0, 6, 0, 6, 0, 6, 0], [40, 20, 1, 20, 3, 20, 40])
     assert spans.acting(range(144), scores, 2) == [range(40, 81), range(84, 104)]
-    assert next(spans.around_peaks(scores, 30))[0] == range(700, 706)
 
 
 def test_the_benchmark_searches_the_hours_that_it_is_given(capsys):

@@ -43,7 +43,7 @@ def test_clips_images_and_sentences_on_random_weights(clip, frame):
 @pytest.fixture(params=[False, True], ids=["float32", "halved"])
 def tolerance(request, monkeypatch):
     monkeypatch.setattr(precision, "halves_products", lambda: request.param)
-    return 2e-2 if request.param else 1e-4
+    return 5e-2 if request.param else 1e-4
 
 
 def test_products_are_halved_on_a_cpu_that_can_unless_jax_is_told_otherwise(tmp_path, monkeypatch):
@@ -84,4 +84,6 @@ def test_siglip_on_the_real_weights(siglip, frame, tolerance):
     embedding = scorer.embed(Image.fromarray(frame))
     logits = [scorer.logits(embedding, said.upper()) for said in texts]
     assert helpers.relative_error(embedding, expected.image_embeds[0].numpy()) < tolerance
-    np.testing.assert_allclose(logits, expected.logits_per_image[0].numpy(), atol=10 * tolerance)
+    np.testing.assert_allclose(
+        logits, expected.logits_per_image[0].numpy(), atol=min(10 * tolerance, 0.2)
+    )

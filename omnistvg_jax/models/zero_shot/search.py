@@ -67,9 +67,9 @@ class Search:
         return max(float(np.sort(self.peaks)[-_CROPS:].mean()), 1e-9)
 
     def glimpses(self) -> Track:
-        """Returns the best box of each of the best few samples."""
-        rows = []
-        for sample in sorted(np.argsort(-self.peaks)[:_CROPS].tolist()):
+        """Returns the best box of each of the best few samples; of fewer, if it is seen briefly."""
+        rows, best_few = [], np.argsort(-self.peaks)[:_CROPS]
+        for sample in sorted(best_few[self.peaks[best_few] >= _SURE * self.peaks.max()].tolist()):
             [(patches, logits, scores)] = self._seen(range(sample, sample + 1))
             best = scores.argmax()
             rows.append((sample, _boxes(patches)[best], 1.0, logits[best]))
