@@ -43,7 +43,7 @@ def test_clips_images_and_sentences_on_random_weights(clip, frame):
 @pytest.fixture(params=[False, True], ids=["float32", "halved"])
 def tolerance(request, monkeypatch):
     monkeypatch.setattr(precision, "halves_products", lambda: request.param)
-    return 5e-2 if request.param else 1e-4
+    return 2e-2 if request.param else 1e-4
 
 
 def test_products_are_halved_on_a_cpu_that_can_unless_jax_is_told_otherwise(tmp_path, monkeypatch):
@@ -68,8 +68,10 @@ def test_owl_vit_on_the_real_weights(owlvit, frame, tolerance):
     detector = Detector(owlvit)
     patches = detector.patches(frame)
     logits = patches.logits(detector.queries(texts))
-    assert helpers.relative_error(logits, expected.logits[0].numpy()) < tolerance
-    assert helpers.relative_error(patches.boxes_cxcywh, expected.pred_boxes[0].numpy()) < tolerance
+    # In bfloat16, the background patches, which nothing reads, may move by several percent.
+    rows = np.argsort(-logits.max(1))[: 10 if precision.halves_products() else None]
+    for ours, theirs in ((logits, expected.logits), (patches.boxes_cxcywh, expected.pred_boxes)):
+        assert helpers.relative_error(ours[rows], theirs[0].numpy()[rows]) < tolerance
 
 
 def test_siglip_on_the_real_weights(siglip, frame, tolerance):
@@ -84,6 +86,4 @@ def test_siglip_on_the_real_weights(siglip, frame, tolerance):
     embedding = scorer.embed(Image.fromarray(frame))
     logits = [scorer.logits(embedding, said.upper()) for said in texts]
     assert helpers.relative_error(embedding, expected.image_embeds[0].numpy()) < tolerance
-    np.testing.assert_allclose(
-        logits, expected.logits_per_image[0].numpy(), atol=min(10 * tolerance, 0.2)
-    )
+    np.testing.assert_allclose(logits, expected.logits_per_image[0].numpy(), atol=10 * tolerance)
