@@ -104,17 +104,17 @@ class Folder(Library):
     def _holds(self, video: pathlib.Path) -> bool:
         return video.resolve().is_relative_to(self._folder.resolve())
 
-    def _opened(self, hit: Hit) -> Video:
+    def _check_held(self, hit: Hit) -> None:
         if not self._holds(hit.video):
             raise UserError(f"{hit.video.name} has left the folder.")
-        return Video.open(hit.video)
 
     def _save_clip(self, hit: Hit, path: pathlib.Path) -> None:
-        self._opened(hit)
+        self._check_held(hit)
         hit.save_clip(path)
 
     def _save_picture(self, hit: Hit, path: pathlib.Path) -> None:
-        video = self._opened(hit)
+        self._check_held(hit)
+        video = Video.open(hit.video)
         middle = video.frame_at(np.array([(hit.start_seconds + hit.end_seconds) / 2]))
         [frame] = video.frames(middle.tolist())
         (picture := Image.fromarray(frame)).thumbnail(_THUMBNAIL)

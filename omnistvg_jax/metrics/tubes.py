@@ -123,6 +123,7 @@ class _Stretch(NamedTuple):
 
 def _stretches(truth: Grounding, guess: Grounding, start: int, end: int) -> Iterator[_Stretch]:
     """Leaves out the frames that lack either, which score 0."""
+    factors = scale(truth, guess)
     spans = [
         np.array([(t.start, t.end) for t in s.tubes], int).reshape(-1, 2) for s in (truth, guess)
     ]
@@ -134,7 +135,7 @@ def _stretches(truth: Grounding, guess: Grounding, start: int, end: int) -> Iter
         for low in range(first, last, step):
             frames = low, min(low + step, last)
             true, found = _boxes(truth, objects, *frames), _boxes(guess, tubes, *frames)
-            yield _Stretch(objects, tubes, true, found * scale(truth, guess))
+            yield _Stretch(objects, tubes, true, found * factors)
 
 
 def _boxes(grounding: Grounding, indices: np.ndarray, start: int, end: int) -> np.ndarray:

@@ -31,9 +31,9 @@ class BlockSpec:
     halved: bool = False  # Products take bfloat16 and give float32, which some CPUs do faster.
 
     def dense(self, features: int, name: str) -> nn.Dense:
-        shared: dict[str, Any] = {"dtype": self.dtype, "kernel_init": self.kernel_init}
+        product = _halved_product if self.halved else None
         return nn.Dense(
-            features, name=name, dot_general=_halved_product if self.halved else None, **shared
+            features, dtype=self.dtype, kernel_init=self.kernel_init, dot_general=product, name=name
         )
 
 

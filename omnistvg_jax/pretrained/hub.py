@@ -81,10 +81,9 @@ def load(
     expected = traverse_util.flatten_dict({part: shapes} if part else shapes, sep="/")
     found = convert.convert(files.read(files.locate(source)), layout, expected, source).params
     if (tower := getattr(module, "vision", None)) and tower.spec.block.halved:
+        # Rounded once, not at each call.
         halved = (name for name in found if matches(name, ["*vision/layer_*/kernel"]))
-        found = found | {
-            name: found[name].astype(jnp.bfloat16) for name in halved
-        }  # Once, not at each call.
+        found = found | {name: found[name].astype(jnp.bfloat16) for name in halved}
     params = traverse_util.unflatten_dict(found, sep="/")
     variables = jax.device_put({"params": params[part] if part else params})
     return functools.partial(jax.jit(module.apply), variables)
