@@ -9,7 +9,8 @@ region           the paper's recipe with RGTR's region-guided decoder for the sp
 demo             a tiny model on generated shapes, with no downloads
 demo_paper       the demo with the paper recipe's anchors, losses and inference
 demo_region      the demo with the region-guided decoder
-small            pretrained ResNet-50 and RoBERTa at low resolution, for a CPU or little data
+open             for your own videos: it starts as the zero-shot engine, and learns to correct it
+small            the paper's model with a frozen ResNet-50 and RoBERTa, at low resolution
 vidstg, hcstvg1, hcstvg2   the paper's model on those benchmarks, which have one object a sentence
 """
 
@@ -36,7 +37,7 @@ def get_config(variant: str = "paper") -> ConfigDict:
             hcstvg2,
         )
     }
-    return choose_variant(variants, variant)
+    return choose_variant(variants | {"open": from_detector}, variant)
 
 
 def paper() -> ConfigDict:
@@ -265,6 +266,47 @@ def small() -> ConfigDict:
     config.optimizer.update(learning_rate=5e-4, frozen=("appearance/*", "motion/*", "text/*"))
     config.optimizer.base_batch_size = 2
     config.train.update(batch_size=2, steps=2000)
+    return config
+
+
+def from_detector() -> ConfigDict:
+    """The variant `open`. docs/open.md explains its own fields."""
+    config = paper()
+    del config.defaults_version, config.weights, config.data.canvas
+    config.task = "open"
+    config.data.update(
+        source="",
+        detector="google/owlvit-base-patch32",
+        scorer="google/siglip2-base-patch16-224",
+        candidates=16,
+        labelled="auto",
+        held_out=0.2,
+        buckets=2,
+    )
+    config.augment = {"temporal_crop": 0.5}
+    config.model = {
+        "dtype": "float32",
+        "fused_attention": False,
+        "remat": False,
+        "width": 64,
+        "heads": 4,
+        "feedforward": 128,
+        "dropout": 0.1,
+        "feature_dropout": 0.3,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+    }
+    config.loss = {
+        "presence_weight": 1.0,
+        "choice_weight": 1.0,
+        "giou_weight": 4.0,
+        "inside_weight": 2.0,
+    }
+    config.optimizer.part_rates = {"actions": 1e-3, "nouns": 1e-4}
+    config.optimizer.update(learning_rate=3e-4, base_batch_size=16, frozen=(), clip_norm=1.0)
+    config.optimizer.update(linear_parts=("*",), warmup=0.05, ema_decay=0.9)
+    config.train.update(batch_size=16, steps=400, eval_every=50, then_evaluate=True)
+    config.inference = {"videos_per_device": 8, "use_ema": True}
     return config
 
 

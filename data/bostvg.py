@@ -30,7 +30,7 @@ class Bostvg(builder.SplitBuilder[VideoData]):
     # those of VidSTG and HC-STVG with a box outside the frame. See also `Video.is_plain`.
     VERSION = tfds.core.Version("1.1.0")
     SUMMARY = TubeSummary
-    SETTINGS = ("generated_videos", "fps", "max_frames", "canvas", "position_base")
+    SETTINGS: tuple[str, ...] = ("generated_videos", "fps", "max_frames", "canvas", "position_base")
     HOW_TO_GET_IT = (
         "Download BOSTVG from https://huggingface.co/datasets/Jelly3000/OmniSTVG, unpack it so "
         "that a folder holds annos/ and videos/, and pass --config.data.source=FOLDER. "
@@ -86,16 +86,19 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         return keys
 
     @property
-    def _decoder(self) -> decoding.Decoder:
-        data, videos = self.settings, self._videos(self.annotation_path)
-        return decoding.Decoder(videos, data.fps, data.max_frames, data.canvas)
+    def _folder(self) -> pathlib.Path:
+        return self._videos(self.annotation_path)
+
+    def _sampling(self) -> tuple[Any, ...]:
+        return self.settings.fps, self.settings.max_frames, self.settings.canvas
 
     def fingerprint(self) -> object:
-        videos = dict.fromkeys(map(self._decoder.identity, self._keys))
+        sampling = self._sampling()
+        videos = dict.fromkeys(decoding.identity(self._folder, key, sampling) for key in self._keys)
         return [self.settings.position_base, *videos]
 
     def video_paths(self) -> list[pathlib.Path]:
-        return [self._decoder.folder / name for name in dict.fromkeys(key[0] for key in self._keys)]
+        return [self._folder / name for name in dict.fromkeys(key[0] for key in self._keys)]
 
     def stamp(self) -> str:
         return storage.digest(list(map(stamp, self.video_paths())))
@@ -110,6 +113,9 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         content = annotations.to_json(self._records.groundings)
         storage.write_atomically(folder / annotations.PREPARED, content)
 
+    def _pictures(self) -> dict[str, Any]:
+        return {"frames": tfds.features.Sequence(tfds.features.Tensor(shape=(), dtype=np.str_))}
+
     def _info(self) -> tfds.core.DatasetInfo:
         def tensor(dtype: type, *shape: int | None) -> tfds.features.Tensor:
             return tfds.features.Tensor(shape=shape, dtype=dtype, encoding="bytes")
@@ -119,7 +125,7 @@ class Bostvg(builder.SplitBuilder[VideoData]):
             homepage="https://github.com/JellyYao3000/OmniSTVG",
             features={
                 "caption": tfds.features.Text(),
-                "frames": tfds.features.Sequence(tfds.features.Tensor(shape=(), dtype=np.str_)),
+                **self._pictures(),
                 "frame_ids": tensor(np.int32, None),
                 "num_frames": np.int32,
                 "fps": tensor(np.float64),
@@ -134,8 +140,12 @@ class Bostvg(builder.SplitBuilder[VideoData]):
     def records(self) -> Iterator[builder.Record | builder.Skipped]:
         for key, faults in self._records.faults.items():
             yield builder.Skipped(key, " ".join(faults))
-        row = 0
-        for source, pending in self._decoder.decode_all(self._keys, self.scratch):
+        yield from self._usable()
+
+    def _usable(self) -> Iterator[builder.Record | builder.Skipped]:
+        """Yields an item for each annotation that could be read."""
+        row, decoder = 0, decoding.Decoder(self._folder, *self._sampling())
+        for source, pending in decoder.decode_all(self._keys, self.scratch):
             first = row
             for key in self._keys[source]:
                 try:
@@ -158,7 +168,7 @@ class Bostvg(builder.SplitBuilder[VideoData]):
             raise UserError(fault)
         if truth.end <= truth.start:
             raise UserError(checks.NOTHING_FOUND)
-        labels = sample_labels(truth, np.array(video["frame_ids"]))
+        labels = sample_labels(truth, np.array(video["frame_ids"]), facts.num_frames)
         size = {"width": truth.width, "height": truth.height}
         summary = {
             "caption": truth.caption,

@@ -43,7 +43,7 @@ class Vidstg(Bostvg):
         return [stamps, [getattr(self.settings, name) for name in self.SETTINGS]]
 
     def video_paths(self) -> list[pathlib.Path]:
-        return sorted(self._decoder.folder.glob("*/[!.]*"))
+        return sorted(self._folder.glob("*/[!.]*"))
 
     @classmethod
     def read(cls, path: pathlib.Path) -> Records:

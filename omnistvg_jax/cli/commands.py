@@ -59,10 +59,11 @@ def run_train(args: argparse.Namespace) -> None:
         workdir = workdirs.Workdir(storage.to_path(args.workdir or f"runs/{name}"))
     task = run.train(config, workdir, args.overrides)
     said = f"Done. To score it: omnistvg eval --workdir={workdir.path}"
-    if config.train.then_evaluate and "test" in sources.split_names(task.data()):
+    if tested := config.train.then_evaluate and "test" in sources.split_names(task.data()):
         said = evaluation.Job(workdir, task, "test").run()
+    gains = evaluation.gains(workdir, task, tested)
     if hosts.is_first():
-        print(said)
+        print(said, *gains, sep="\n")
 
 
 def run_eval(args: argparse.Namespace) -> None:

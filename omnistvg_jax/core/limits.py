@@ -3,6 +3,7 @@
 from omnistvg_jax.core.errors import UserError
 
 SENTENCE_CHARACTERS = 5000
+WORDS = 256  # For `:open`, which weighs each against each tube.
 OBJECTS = 1000
 HITS = 10_000
 FRAMES = 10_000_000

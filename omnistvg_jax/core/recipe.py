@@ -23,17 +23,28 @@ class Data(Record):
     generated_videos: Annotated[int, between(0, 100_000)]
     prepared_dir: str
     val_fraction: BelowOne
+    held_out: BelowOne = 0.0  # The `val_fraction` of a source that has no validation split.
     max_skipped: Share
     max_frames: Annotated[int, between(1, 4096)]
     buckets: Annotated[int, between(1, 32)]
     fill_buckets: bool
 
 
-class VideoData(Data):
+class TubeData(Data):
     fps: typed.Positive
     max_frames: Annotated[int, between(2, 4096)]
-    canvas: Annotated[tuple[int, int], typed.sizes(2, 2)]
     position_base: Literal[0, 1]
+
+
+class VideoData(TubeData):
+    canvas: Annotated[tuple[int, int], typed.sizes(2, 2)]
+
+
+class CandidateData(TubeData):
+    detector: str
+    scorer: str
+    candidates: Annotated[int, between(1, 64)]
+    labelled: Literal["auto", "subject", "all"]
 
 
 class FeatureData(Data):
@@ -113,7 +124,7 @@ class Train(Record):
 class Inference(Record):
     videos_per_device: Annotated[int, between(1, 4096)]
     use_ema: bool
-    scoring: Literal["product", "sum", "confidence"]
+    scoring: Literal["product", "sum", "confidence"] = "product"
 
 
 class Recipe(Record):

@@ -171,7 +171,8 @@ class CheckpointWriter(Checkpoints):
         if not self._folder.exists():  # A bucket has no empty folders.
             return
         steps = self.steps()
-        kept = {*steps[-_KEPT:], self.choose("best")} if steps else set()
+        # Step 0 is saved only of a model that works untrained, to be compared with.
+        kept = {*steps[-_KEPT:], self.choose("best"), *{0} & {*steps}} if steps else set()
         for entry in self._folder.iterdir():
             name = entry.name.partition(ocp.utils.TMP_DIR_SUFFIX)[0]
             if name.isdigit() and entry.name not in map(str, kept):

@@ -93,7 +93,7 @@ class Runner:
             part = (video := Video.open(path.absolute(), **reading)).frames_between(*between)
             self._watched = source, video, part, engine.watch(video.part(part), most)
         _, video, part, watched = self._watched
-        [(_, found)] = self([("", engine.ask(watched, sentence))])
+        [(_, found)] = self([("", engine.ask(watched, sentence, self.wanted))])
         found = dataclasses.replace(found, sampled=tuple(np.unique(watched.frame_ids).tolist()))
         if not watched.video.is_part:
             return watched.video, _placed(found, watched.video)

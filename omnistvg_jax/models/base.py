@@ -55,7 +55,7 @@ class Engine(abc.ABC):
         """Does all the work that does not depend on the sentence, on at most `most` samples."""
 
     @abc.abstractmethod
-    def ask(self, watched: Sampled, sentence: str) -> Question: ...
+    def ask(self, watched: Sampled, sentence: str, wanted: Wanted) -> Question: ...
 
     @abc.abstractmethod
     def decode(self, question: Question, passes: Passes, wanted: Wanted) -> Grounding:
@@ -67,6 +67,7 @@ class Model(Engine):
     """An engine that can be trained. A subclass gives its two fields types of its own."""
 
     CONSTANTS: ClassVar[tuple[str, ...]]  # Patterns of parameters that no config can train.
+    WORKS_UNTRAINED: ClassVar[bool] = False  # If so, a checkpoint has to beat step 0.
     config: Recipe
     assets: Record  # What it fits to its training split, such as a vocabulary.
 

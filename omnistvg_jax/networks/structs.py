@@ -51,6 +51,34 @@ class TubeOutputs(struct.PyTreeNode):
     regions: SpanOutputs | None = None  # In place of the boundary logits.
 
 
+class CandidateInputs(struct.PyTreeNode):
+    """A detector's tubes, and what the zero-shot engine makes of them. L counts words here."""
+
+    keys: Array  # [B, T, Q, D] float16
+    offsets: Array  # [B, T, Q]
+    boxes_cxcywh: Array  # [B, T, Q, 4]
+    box_mask: Array  # [B, T, Q]
+    scenes: Array  # [B, T, D] float16
+    frame_evidence: Array  # [B, T, D]
+    frame_mask: Array  # [B, T]
+    words: Array  # [B, L, D] float16
+    roles: Array  # [B, L, 3] a phrase's head; in a phrase; in the subject's
+    phrases: Array  # [B, L] a number that the words of one phrase share
+    word_mask: Array  # [B, L]
+    evidence: Array  # [B, Q, L, D]
+    presence: Array  # [B, Q, L] the engine's logits, to which `Corrections` are added
+    choice: Array  # [B, Q, L]
+    inside: Array  # [B, T]
+    subject: Array  # [B] whether only the subject is sought
+
+
+class Corrections(struct.PyTreeNode):
+    presence: Array  # [B, Q, L] "this word names this tube"
+    choice: Array  # [B, Q, L] the same, where the tubes compete for the word
+    boxes: Array  # [B, T, Q, 4]; see `boxes.corrected`
+    inside: Array  # [B, T]
+
+
 class MomentInputs(struct.PyTreeNode):
     clips: Array  # [B, T, D] float16 features
     clip_mask: Array  # [B, T]

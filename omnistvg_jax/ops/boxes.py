@@ -19,6 +19,13 @@ def to_cxcywh(xyxy: Boxes) -> Boxes:
     return xyxy.__array_namespace__().concat([(low + high) / 2, high - low], axis=-1)
 
 
+def corrected(cxcywh: Boxes, change: Boxes) -> Boxes:
+    """Moves the centre by shares of the size, and adds to the size's logarithm. Zero is exact."""
+    (centre, size), (shift, growth) = _halves(cxcywh), _halves(change)
+    xp = change.__array_namespace__()
+    return xp.concat([centre + shift * size, size * xp.exp(growth)], axis=-1)
+
+
 def iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Any:
     overlap, union = _overlap_and_union(a_xyxy, b_xyxy)
     return overlap / union

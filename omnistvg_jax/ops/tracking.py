@@ -1,7 +1,7 @@
 """Links detections, whose number varies from frame to frame, into tracks."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,10 @@ class Track:
     boxes_cxcywh: list[np.ndarray]
     strengths: list[float]
     logits: list[np.ndarray]
+
+    def detections(self) -> Iterator[tuple[int, bytes]]:
+        """Yields a name for each of its boxes, which is the same in any track that has it."""
+        return zip(self.samples, (box.tobytes() for box in self.boxes_cxcywh), strict=True)
 
 
 @dataclasses.dataclass

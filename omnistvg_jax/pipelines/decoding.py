@@ -4,10 +4,12 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import os
 import pathlib
+import threading
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,45 @@ from omnistvg_jax.media import sampling, video
 
 # A file's name, the segment of it if not the whole, and the frames that its record says it has.
 Source = tuple[str, tuple[int, int] | None, int | None]
-Pending = concurrent.futures.Future[dict[str, Any]]
+Pending = concurrent.futures.Future[Any]
+
+
+def in_order(
+    work: Callable[[Source], Any], keys: Collection[Source], workers: int, label: str
+) -> Generator[tuple[Source, Pending], None, None]:
+    """Works on several videos at once. An unreadable one's future raises a `UserError`.
+
+    Closing it stops the work at its next step.
+    """
+    queue: collections.deque[tuple[Source, Pending]] = collections.deque()
+    closed = threading.Event()
+
+    def check(*_: object) -> None:
+        if closed.is_set():
+            raise concurrent.futures.CancelledError
+
+    pool = concurrent.futures.ThreadPoolExecutor(workers, "", progress.observer.set, (check,))
+    with progress.bar(None, label, total=len(keys), unit="video") as bar:
+        try:
+            for key in keys:
+                queue.append((key, pool.submit(work, key)))
+                queue[-1][1].add_done_callback(lambda done: bar.update(not closed.is_set()))
+                if len(queue) > 2 * workers:  # Bounds the memory that finished videos hold.
+                    yield queue.popleft()
+            yield from queue
+            pool.shutdown()
+        finally:
+            closed.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def identity(folder: pathlib.Path, key: Source, sampling: Sequence[object]) -> str:
+    """Changes with the file's size and date, and with the way it is sampled."""
+    path, stamp = folder / key[0], None
+    if storage.exists(path):
+        status = path.stat()
+        stamp = status.st_size, status.st_mtime_ns
+    return storage.digest([key[:2], stamp, *sampling])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,34 +67,16 @@ class Decoder:
     max_frames: int
     canvas: tuple[int, int]
 
-    def identity(self, key: Source) -> str:
-        """Changes with the file's size and date, and with the way it is sampled."""
-        path, stamp = self.folder / key[0], None
-        if storage.exists(path):
-            status = path.stat()
-            stamp = status.st_size, status.st_mtime_ns
-        return storage.digest([key[:2], stamp, self.rate, self.max_frames, self.canvas])
-
     def decode_all(
         self, keys: Collection[Source], scratch: pathlib.Path
-    ) -> Iterator[tuple[Source, Pending]]:
-        """Yields in the order of `keys`. An unreadable video's future raises a `UserError`."""
-        workers = os.cpu_count() or 1
-        queue: collections.deque[tuple[Source, Pending]] = collections.deque()
-        with (
-            concurrent.futures.ThreadPoolExecutor(workers) as pool,
-            progress.bar(None, "Decoding", total=len(keys), unit="video") as bar,
-        ):
-            for key in keys:
-                queue.append((key, pool.submit(self._decode, key, scratch)))
-                queue[-1][1].add_done_callback(lambda _: bar.update())
-                if len(queue) > 2 * workers:  # Bounds the memory that finished videos hold.
-                    yield queue.popleft()
-            yield from queue
+    ) -> Generator[tuple[Source, Pending], None, None]:
+        work = functools.partial(self._decode, scratch=scratch)
+        return in_order(work, keys, os.cpu_count() or 1, "Decoding")
 
     def _decode(self, key: Source, scratch: pathlib.Path) -> dict[str, Any]:
         path = self.folder / key[0]
-        kept = scratch / f"{storage.digest([self.identity(key), key[2], video.stamp(path)])}.npz"
+        name = identity(self.folder, key, (self.rate, self.max_frames, self.canvas))
+        kept = scratch / f"{storage.digest([name, key[2], video.stamp(path)])}.npz"
         with contextlib.suppress(FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
             return _load(kept)
         opened = video.Video.open(path, segment=key[1], count=key[2])

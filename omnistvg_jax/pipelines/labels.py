@@ -7,15 +7,15 @@ from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.ops import boxes
 
 
-def sample_labels(truth: Grounding, frame_ids: np.ndarray) -> dict[str, np.ndarray]:
+def sample_labels(
+    truth: Grounding, frame_ids: np.ndarray, num_frames: int
+) -> dict[str, np.ndarray]:
     """Returns `span` [2] (both ends included), `boxes_cxcywh` [T, N, 4] and `box_mask` [T, N].
 
     A span or an object that falls between two samples moves to the nearer one.
     """
-    if truth.start > frame_ids[-1]:
-        raise UserError(
-            f"st_frame is {truth.start + 1}, but the video has {frame_ids[-1] + 1} frames."
-        )
+    if truth.start >= num_frames:
+        raise UserError(f"st_frame is {truth.start + 1}, but the video has {num_frames} frames.")
     inside = _samples_in(frame_ids, truth.start, truth.end)
     xyxy = np.zeros((len(frame_ids), len(truth.tubes), 4), np.float32)
     for index, tube in enumerate(truth.tubes):

@@ -11,7 +11,7 @@ import jax
 from omnistvg_jax import datasets
 from omnistvg_jax.core import errors
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import Data
+from omnistvg_jax.core.recipe import CandidateData, Data
 from omnistvg_jax.core.storage import digest
 from omnistvg_jax.pipelines.builder import SplitBuilder, prepared_dir
 from omnistvg_jax.pipelines.checks.tubes import NOTHING_FOUND
@@ -27,11 +27,14 @@ _HOW_TO_PREPARE = (
 
 def builder_type(data: Data) -> type[SplitBuilder]:
     """`data/some_name.py` holds the builder `SomeName`."""
-    shipped = [module.name for module in pkgutil.iter_modules(datasets.__path__)]
+    shipped = [m.name for m in pkgutil.iter_modules(datasets.__path__) if m.name[0] != "_"]
     if data.builder not in shipped:
         raise errors.unknown("data builder", data.builder, shipped)
     module = importlib.import_module(f"{datasets.__name__}.{data.builder}")
-    return getattr(module, data.builder.title().replace("_", ""))
+    plain = getattr(module, data.builder.title().replace("_", ""))
+    if isinstance(data, CandidateData):
+        return importlib.import_module(f"{datasets.__name__}._candidates").of(plain)
+    return plain
 
 
 def split_names(data: Data) -> list[str]:
@@ -58,9 +61,13 @@ def _reads_source(data: Data) -> bool:
     return alone and bool(builder.split_names(data) or not builder.index(data).split_names())
 
 
+def held_share(data: Data) -> float:
+    """Returns the share of the training videos that is the split "val"."""
+    return data.val_fraction or (data.held_out and data.held_out * ("val" not in split_names(data)))
+
+
 def open_split(data: Data, name: str) -> Split:
-    """With `data.val_fraction`, "val" is held out of "train"."""
-    if data.val_fraction and name in ("train", "val"):
+    if name in ("train", "val") and held_share(data):
         return open_training(data)[name]
     check_present(data, name)
     if _reads_source(data):
@@ -90,16 +97,17 @@ def open_split(data: Data, name: str) -> Split:
 
 
 def open_training(data: Data) -> dict[str, Split]:
-    """Returns "train" and, if the source or `data.val_fraction` gives one, "val"."""
-    whole = open_split(dataclasses.replace(data, val_fraction=0.0), "train")
-    if not data.val_fraction:
+    """Returns "train" and, if the source or `held_share` gives one, "val"."""
+    whole = open_split(dataclasses.replace(data, val_fraction=0.0, held_out=0.0), "train")
+    if not (share := held_share(data)):
         own = {"val": open_split(data, "val")} if "val" in split_names(data) else {}
         return {"train": whole, **own}
     # By name, so that the choice depends on neither the seed nor the file's order.
     names = {summary.video for summary in whole.summaries}
-    count = max(round(data.val_fraction * len(names)), 1)
+    count = max(round(share * len(names)), 1)
     if count == len(names):
-        raise UserError(f"data.val_fraction={data.val_fraction} leaves no video to train on.")
+        field = "val_fraction" if data.val_fraction else "held_out"
+        raise UserError(f"data.{field}={share} leaves no video to train on.")
     held = set(sorted(names, key=digest)[:count])
     val, train = ([s for s in whole.summaries if (s.video in held) == v] for v in (True, False))
     return {

@@ -27,6 +27,13 @@ class Patches(NamedTuple):
         """Returns [P, queries]."""
         return self.keys @ queries.T + self.offsets[:, None]
 
+    def sized(self) -> np.ndarray:
+        """Returns the boxes, none of which is empty."""
+        return self.boxes_cxcywh.clip(min=1e-4)
+
+    def index_of(self, box: np.ndarray) -> int:
+        return int((self.sized() == box).all(1).argmax())
+
 
 class Detector:
     def __init__(self, source: str = DEFAULT) -> None:

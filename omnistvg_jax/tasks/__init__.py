@@ -8,13 +8,16 @@ from ml_collections import ConfigDict
 from omnistvg_jax.core import errors
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.models.omnitube.model import OmniTubeModel
+from omnistvg_jax.models.open.model import OpenModel
 from omnistvg_jax.models.rgtr.model import RgtrModel
 from omnistvg_jax.tasks.base import Task
+from omnistvg_jax.tasks.candidates import CandidateTask
 from omnistvg_jax.tasks.moments import MomentTask
 from omnistvg_jax.tasks.tubes import TubeTask
 
 _KINDS: dict[str, tuple[type[Task], type[Model]]] = {
     "tubes": (TubeTask, OmniTubeModel),
+    "open": (CandidateTask, OpenModel),
     "moments": (MomentTask, RgtrModel),
 }
 

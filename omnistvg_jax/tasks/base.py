@@ -56,6 +56,10 @@ class Task(abc.ABC):
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
         """Scores the predictions of a whole split."""
 
+    def by_record(self, evaluation: Evaluation) -> dict[str, float]:
+        """Returns the scores whose mean is `train.best_by`. Only `WORKS_UNTRAINED` needs them."""
+        return {}
+
     @abc.abstractmethod
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None: ...
 

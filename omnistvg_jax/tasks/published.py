@@ -17,7 +17,8 @@ class PublishedTask(TubeTask):
     def __init__(self, model: Model) -> None:
         if not isinstance(model, OmniTubeModel):
             raise UserError(
-                "--as-published is for OmniTube. RGTR's usual scores are the official ones."
+                "--as-published is for the paper's OmniTube. RGTR's usual scores are the official "
+                "ones, and :open has no published procedure."
             )
         super().__init__(AsPublished(model.config, model.assets))
         data = model.config.data

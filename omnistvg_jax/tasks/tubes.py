@@ -6,10 +6,11 @@ from typing import Any, cast
 import numpy as np
 
 from omnistvg_jax.core import storage
-from omnistvg_jax.core.recipe import VideoData
+from omnistvg_jax.core.recipe import TubeData
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.metrics import tubes as metrics
+from omnistvg_jax.models.base import Question
 from omnistvg_jax.ops import augment
 from omnistvg_jax.pipelines.records import Clip, TubeLabels, TubeSummary
 from omnistvg_jax.pipelines.splits import Split
@@ -23,9 +24,9 @@ class TubeTask(Task):
 
     @property
     def position_base(self) -> int:
-        return cast(VideoData, self.config.data).position_base
+        return cast(TubeData, self.config.data).position_base
 
-    def question(self, split: Split, summary: TubeSummary) -> Clip:
+    def question(self, split: Split, summary: TubeSummary) -> Question:
         return _clip(split.read(summary), summary, slice(None))
 
     def draw_window(self, summary: TubeSummary, rng: np.random.Generator) -> slice:
@@ -33,12 +34,13 @@ class TubeTask(Task):
             return augment.crop_in_time(summary.length, summary.span, rng)
         return slice(0, summary.length)
 
-    def labelled(
-        self, split: Split, summary: TubeSummary, window: slice
-    ) -> tuple[Clip, TubeLabels]:
+    def labelled(self, split: Split, summary: TubeSummary, window: slice) -> tuple[Question, Any]:
         record = split.read(summary)
-        labels = record.get("sentence", record)
-        return _clip(record, summary, window), TubeLabels(
+        labels = self._labels(record.get("sentence", record), summary, window)
+        return _clip(record, summary, window), labels
+
+    def _labels(self, labels: dict[str, Any], summary: TubeSummary, window: slice) -> TubeLabels:
+        return TubeLabels(
             span=labels["span"] - np.int32(window.start),
             boxes_cxcywh=labels["boxes_cxcywh"][window],
             box_mask=labels["box_mask"][window],
@@ -62,6 +64,11 @@ class TubeTask(Task):
         scores = {name: metrics.score(truths, predictions, name) for name in metrics.PROTOCOLS}
         table = metrics.format_table(scores)
         return Evaluation(truths, predictions, scores, scores["strict"]["all"], table)
+
+    def by_record(self, evaluation: Evaluation) -> dict[str, float]:
+        name, _, bar = self.config.train.best_by.removeprefix("m_").partition("@")
+        each = {key: own[name] for key, own in evaluation.scores["strict"]["videos"].items()}
+        return {key: 100.0 * (x > 100 * float(bar)) for key, x in each.items()} if bar else each
 
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None:
         annotations.write_groundings(folder / "predictions.json", evaluation.predictions)

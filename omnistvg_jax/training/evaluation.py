@@ -65,6 +65,23 @@ class Job:
         )
 
 
+def gains(workdir: Workdir, task: Task, tested: bool) -> list[str]:
+    """Returns the scores before and after training, if the run kept step 0."""
+    checkpoints, name = Checkpoints(workdir.checkpoints), task.config.train.best_by
+    about = checkpoints.about(last := checkpoints.steps()[-1])
+    if not (start := about.get("start")):
+        return []
+    best, count = about["best"], len(start["records"])
+    rows = [(f"{count} validation records", start["score"], best["score"])]
+    if tested:
+        both = (Job(workdir, task, "test", step).measure()[2] for step in ("0", "best"))
+        rows.append(("the test split", *(one.headline[name] for one in both)))
+    said = [f"{name} on {where}: {a:.2f} before training, {b:.2f} after." for where, a, b in rows]
+    if best["step"]:
+        return [f"Chose step {best['step']} of {last}.", *said]
+    return [f"Kept step 0: no step up to {last} was clearly better. More videos may help.", *said]
+
+
 def _holds(folder: storage.Path, about: dict[str, Any]) -> bool:
     """Tells whether the folder has an evaluation of the same weights on the same data."""
     with contextlib.suppress(UserError, FileNotFoundError):

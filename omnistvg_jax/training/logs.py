@@ -30,14 +30,15 @@ def read_history(workdir: storage.Path) -> list[dict[str, float]]:
 class Logs:
     """Only the first host writes. A bucket cannot be appended to, so it gets copies at `flush`."""
 
-    def __init__(self, workdir: storage.Path, step: int) -> None:
-        """Drops what an earlier attempt logged after `step`, from which this one continues."""
+    def __init__(self, workdir: storage.Path, step: int | None) -> None:
+        """Drops what an earlier attempt logged after `step`, if this one continues from it."""
         self._workdir, self._staging = workdir, tempfile.TemporaryDirectory()
         self._folder = pathlib.Path(self._staging.name if storage.is_remote(workdir) else workdir)
         self._board = None
         if hosts.is_first():
-            if not step and (old := workdir / _NAME).exists() and old.read_bytes():
+            if step is None and (old := workdir / _NAME).exists() and old.read_bytes():
                 outputs.keep(old)  # No checkpoint goes with it.
+            step = step or 0
             kept = [json.dumps(row) + "\n" for row in read_history(workdir) if row["step"] <= step]
             storage.write_atomically(self._folder / _NAME, "".join(kept).encode())
             events = str(self._folder / "tensorboard")

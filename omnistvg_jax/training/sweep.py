@@ -46,7 +46,7 @@ def plan(
             typed += list(fields)
         config.seed = seed if seeds else config.seed
         sources.check_present(data := tasks.for_config(config).data(), "train")
-        if not data.val_fraction and "val" not in sources.split_names(data):
+        if not sources.held_share(data) and "val" not in sources.split_names(data):
             raise UserError(
                 "A sweep needs a validation split: pass --config.data.val_fraction=0.1."
             )

@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +18,7 @@ from omnistvg_jax.formats.workdir import Workdir, origin
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Task
 from omnistvg_jax.training import state as states
+from omnistvg_jax.training.choosing import Choice
 from omnistvg_jax.training.evaluator import Evaluator
 from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.logs import Logs
@@ -41,7 +41,7 @@ class Trainer:
         self._step = TrainStep(task.model, optimizer, self._devices)
         self._evaluator = Evaluator(task, self._devices)
         self._data, self._tally = loader.split.digest(), Tally()
-        self._best: dict[str, Any] | None = None  # The step and its score.
+        self._task, self._choice = task, Choice()
 
     def run(self, check_owner: Callable[[], None]) -> None:
         """Trains to the last step, from the latest whole checkpoint if there is one."""
@@ -54,8 +54,21 @@ class Trainer:
             trained, kept = (sum(x.size for x in p.values()) / 1e6 for p in (state.params, frozen))
             counts = f"{trained:.1f}M parameters ({kept:.1f}M more are frozen)"
             _log.info("Training %s on %s, from step %d.", counts, self._devices, first)
-            with contextlib.closing(Logs(self._workdir.path, first)) as logs:
-                last = self._loop(state, frozen, first, logs, checkpoints, check_owner)
+            with contextlib.closing(Logs(self._workdir.path, first if restored else None)) as logs:
+
+                def save(step: int, state: TrainState) -> None:
+                    with hosts.together():
+                        check_owner()
+                    logs.flush()
+                    about = {"data": self._data, "tally": asdict(self._tally)}
+                    arrays = state.params, state.ema, *state.moments
+                    items = dict(zip(_ITEMS, arrays, strict=True)) | {"frozen": frozen}
+                    checkpoints.save(step, items, about | asdict(self._choice))
+
+                if not restored and self._val and self._model.WORKS_UNTRAINED:
+                    logs.write(0, self._validate(0, state, frozen, self._val)[0])
+                    save(0, state)
+                last = self._loop(state, frozen, first, logs, checkpoints.check, save)
         if last < self._steps:
             raise TerminatedError(f"Saved step {last} on SIGTERM. The same command continues.")
 
@@ -82,7 +95,8 @@ class Trainer:
         about = checkpoints.about(step)
         if step < self._steps and about.get("data", self._data) != self._data:
             _log.warning("The training data has changed since step %d, and so has its order.", step)
-        self._best, self._tally = checkpoints.best(step), Tally(**about.get("tally", {}))
+        self._choice = Choice(checkpoints.best(step), about.get("start"))
+        self._tally = Tally(**about.get("tally", {}))
         count, moments = self._devices.put(np.int32(step)), (items["moment1"], items["moment2"])
         return step, (TrainState(count, items["params"], items["ema"], moments), items["frozen"])
 
@@ -92,8 +106,8 @@ class Trainer:
         frozen: Params,
         first: int,
         logs: Logs,
-        checkpoints: CheckpointWriter,
-        check_owner: Callable[[], None],
+        check_saved: Callable[[], None],
+        save: Callable[[int, TrainState], None],
     ) -> int:
         """Returns the step that was reached."""
         train, quiet = self._config.train, not hosts.is_first()
@@ -111,35 +125,31 @@ class Trainer:
                 state, report = self._step(state, frozen, map(self._step.put, parts))
                 meter.add(step, report)
                 bar.update()
-                last, best = step == self._steps, self._best
+                last, is_best = step == self._steps, False
                 val = self._val if last or step % train.eval_every == 0 else None
                 if last or val or step % train.log_every == 0:
                     row = meter.take_means()
-                    row |= self._validate(step, state, frozen, val) if val else {}
+                    if val:
+                        scores, is_best = self._validate(step, state, frozen, val)
+                        row |= scores
                     bar.set_postfix(loss=f"{row.get('loss', math.nan):.3f}", refresh=False)
                     logs.write(step, row)
                     meter.restart_clock()
-                checkpoints.check()
+                check_saved()
                 stop = must_stop(step)
-                if last or self._best is not best or stop or step % train.checkpoint_every == 0:
+                if last or is_best or stop or step % train.checkpoint_every == 0:
                     meter.wait()
-                    with hosts.together():
-                        check_owner()
-                    logs.flush()
-                    about = {"data": self._data, "best": self._best, "tally": asdict(self._tally)}
-                    arrays = state.params, state.ema, *state.moments
-                    items = dict(zip(_ITEMS, arrays, strict=True))
-                    checkpoints.save(step, items | {"frozen": frozen}, about)
+                    save(step, state)
                 if stop:
                     return step
         return self._steps
 
     def _validate(
         self, step: int, state: TrainState, frozen: Params, val: Split
-    ) -> dict[str, float]:
+    ) -> tuple[dict[str, float], bool]:
+        """Also tells whether this step is now the best."""
         params = (state.ema if self._config.inference.use_ema else state.params) | frozen
-        scores, best = self._evaluator(params, val).headline, self._best
-        score = scores[self._config.train.best_by]
-        if best is None or score > best["score"]:
-            self._best = {"step": step, "score": score}
-        return {f"val/{name}": value for name, value in scores.items()}
+        scores = (evaluation := self._evaluator(params, val)).headline
+        each = self._task.by_record(evaluation)
+        is_best = self._choice.offer(step, scores[self._config.train.best_by], each)
+        return {f"val/{name}": value for name, value in scores.items()}, is_best

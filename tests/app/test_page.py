@@ -49,7 +49,7 @@ class Scripted(Engine):
         self.finished.append(video.path.name)
         return seen
 
-    def ask(self, watched, sentence):
+    def ask(self, watched, sentence, wanted):
         return sentence
 
     def decode(self, sentence, passes, wanted):

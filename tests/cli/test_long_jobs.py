@@ -39,7 +39,7 @@ class RedFinder(Engine):
     def watch(self, video, most):
         return sampling.sample(video, lambda v: np.arange(v.num_frames))
 
-    def ask(self, watched, sentence):
+    def ask(self, watched, sentence, wanted):
         return np.array(list(map(videos.red_box, watched.samples.read()))), sentence
 
     def decode(self, question, passes, wanted):

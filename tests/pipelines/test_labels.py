@@ -24,7 +24,7 @@ def test_sampling_is_even_and_keeps_both_ends(frames, count):
 def labels(start, end, *extents):
     tubes = tuple(Tube(0, a, np.array([[n, 0, 100, 50] for n in range(a, b)])) for a, b in extents)
     truth = Grounding("x", 100, 50, 10, 31, start, end, tubes)
-    return sample_labels(truth, np.array([0, 10, 20, 30]))
+    return sample_labels(truth, np.array([0, 10, 20, 30]), 31)
 
 
 def test_each_object_keeps_its_own_frames():
@@ -68,7 +68,7 @@ def test_a_flip_exchanges_whole_words_only():
 @hypothesis.given(strategies.groundings(), st.integers(0, 1000))
 def test_boxes_come_back_from_a_resize_a_crop_and_a_flip(truth, seed):
     frames = np.arange(truth.num_frames)
-    labels = sample_labels(truth, frames)
+    labels = sample_labels(truth, frames, frames[-1] + 1)
     cxcywh = labels["boxes_cxcywh"][truth.start : truth.end, 0]
     view = augment.draw_view(cxcywh, np.random.default_rng(seed), min_crop=0.2, flip=0.5)
     seen = augment.boxes_in_view(cxcywh, view)

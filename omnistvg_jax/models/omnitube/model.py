@@ -125,7 +125,7 @@ class OmniTubeModel(Model):
         data = self.config.data
         return sampling.as_jpegs(video, rate=data.fps, most=most, size=data.canvas)
 
-    def ask(self, watched: sampling.Sampled, sentence: str) -> Clip:
+    def ask(self, watched: sampling.Sampled, sentence: str, wanted: Wanted) -> Clip:
         video = watched.video
         about = video.num_frames, video.fps, video.width, video.height
         return Clip(phrases.unmarked(sentence), watched.samples, watched.frame_ids, *about)

@@ -111,7 +111,7 @@ class RgtrModel(Model):
     def watch(self, video: Video, most: int) -> Sampled:
         return self._encoders[0](video, self.assets.features.clip_seconds, most)
 
-    def ask(self, watched: Sampled, sentence: str) -> Features:
+    def ask(self, watched: Sampled, sentence: str, wanted: Wanted) -> Features:
         caption, encode, video = phrases.unmarked(sentence), self._encoders[1], watched.video
         [words] = encode([encode.tokens(caption)], batch=1)
         rows, seconds = np.stack(watched.samples[:]), self.assets.features.clip_seconds

@@ -31,7 +31,7 @@ def signs(search: Search, track: Track) -> Evidence:
     names = [search.mention.query] + ["person"] * (search.mention.noun in words.PEOPLE)
     # The detector gives any animal a fair score under any animal's name.
     *own, _ = texts = [PROMPT + name for name in (*names, "animal")]
-    detected, crop = search.detected(track, texts), search.likeness(track, own)
+    detected, crop = search.detected(track, texts), search.likeness(search.crops(track), own)
     best = {"query": detected[:-1].max(keepdims=True), "crop": crop.max(keepdims=True)}
     return best | {"animal": detected[-1:]}
 

@@ -1,7 +1,8 @@
 """From a sentence and a watched video to its ranked occurrences."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,17 +14,32 @@ from omnistvg_jax.language.reading import Mention, Reading
 from omnistvg_jax.media.sampling import Sampled
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.base import Engine, Passes, Wanted
-from omnistvg_jax.models.zero_shot import choosing, footage, search, spans, weights
+from omnistvg_jax.models.zero_shot import choosing, footage, search, spans, timeline, weights
 from omnistvg_jax.models.zero_shot.choosing import Chosen
 from omnistvg_jax.models.zero_shot.evidence import OPPOSITES, Landmark
 from omnistvg_jax.models.zero_shot.footage import Footage
 from omnistvg_jax.models.zero_shot.search import Search
-from omnistvg_jax.ops import linking, tracking
+from omnistvg_jax.models.zero_shot.timeline import Pick
 from omnistvg_jax.pretrained import hub
 from omnistvg_jax.pretrained.detector import Detector
 from omnistvg_jax.pretrained.scorer import Scorer
 
-_THRESHOLD = 0.5
+THRESHOLD = 0.5
+
+
+def check(sentence: str, wanted: Wanted, *, nouns_only: bool = False) -> None:
+    mentions = readings.read(sentence, subject=wanted.subject, nouns_only=nouns_only).mentions
+    if not mentions:
+        raise UserError(
+            "The sentence names no object that could be recognised. Write it in English, or "
+            'mark the objects, as in "[a woman] plays with [two dogs]".'
+        )
+    count = sum(mention.phrase.count or 1 for mention in mentions)
+    limits.check(count, limits.OBJECTS, "The sentence has {} objects")
+
+
+def scored(occurrence: Occurrence, factor: float) -> Occurrence:
+    return dataclasses.replace(occurrence, score=round(occurrence.score * factor, 4))
 
 
 class ZeroShot(Engine):
@@ -44,39 +60,44 @@ class ZeroShot(Engine):
     def identity(self) -> object:
         return [*map(hub.identity, self.sources), self._fps, weights.tables()]
 
-    def _read(self, sentence: str, wanted: Wanted) -> Reading:
-        return readings.read(sentence, subject=wanted.subject, nouns_only=not self._scorer)
-
     def check(self, sentence: str, wanted: Wanted) -> None:
-        if not (mentions := self._read(sentence, wanted).mentions):
-            raise UserError(
-                "The sentence names no object that could be recognised. Write it in English, or "
-                'mark the objects, as in "[a woman] plays with [two dogs]".'
-            )
-        count = sum(mention.phrase.count or 1 for mention in mentions)
-        limits.check(count, limits.OBJECTS, "The sentence has {} objects")
+        check(sentence, wanted, nouns_only=not self._scorer)
 
     def watch(self, video: Video, most: int) -> Footage:
-        return footage.watch(video, self._fps, self._detector, self._scorer)
+        fps = min(self._fps, most / video.duration)
+        return footage.watch(video, fps, self._detector, self._scorer)
 
-    def ask(self, watched: Sampled, sentence: str) -> tuple[Sampled, str]:
+    def ask(self, watched: Sampled, sentence: str, wanted: Wanted) -> tuple[Sampled, str]:
         return watched, sentence
 
     def decode(self, question: tuple[Footage, str], passes: Passes, wanted: Wanted) -> Grounding:
         inquiry = self.inquire(*question, wanted)
-        found = Grounding(inquiry.reading.caption).with_occurrences(inquiry.occurrences())
+        occurrences = (finding.occurrence for finding in inquiry.findings())
+        found = Grounding(inquiry.reading.caption).with_occurrences(occurrences)
         return dataclasses.replace(
-            found, notes=(*self._notes, str(inquiry.reading), *inquiry.shortfalls(found))
+            found, notes=(*self._notes, str(inquiry.reading), *inquiry.shortfalls(found.tubes))
         )
 
     def inquire(self, watched: Footage, sentence: str, wanted: Wanted) -> "Inquiry":
-        reading = self._read(sentence, wanted)
+        reading = readings.read(sentence, subject=wanted.subject, nouns_only=not self._scorer)
         if wanted.subject:  # The next phrase may say where it is.
             searches = [Search(watched, self._detector, m) for m in reading.mentions[:2]]
         else:
             searches = search.compete(watched, self._detector, reading.mentions)
-        threshold = _THRESHOLD if wanted.threshold is None else wanted.threshold
+        threshold = THRESHOLD if wanted.threshold is None else wanted.threshold
         return Inquiry(watched, reading, searches, wanted.subject, threshold)
+
+
+class Finding(NamedTuple):
+    """An occurrence, and what it was made of."""
+
+    occurrence: Occurrence
+    samples: range
+    chosen: dict[int, list[Chosen]]  # For each mention that was sought.
+
+    @property
+    def score(self) -> float:
+        return self.occurrence.score
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,35 +110,36 @@ class Inquiry:
     subject_only: bool
     threshold: float
 
-    def occurrences(self) -> list[Occurrence]:
-        """Narrows the video down: where the objects are, then the action, and then the motion."""
+    def findings(self) -> list[Finding]:
+        """Narrows the video down: where the objects are, the action, the motion. Best first."""
         sought = (
             [0] if self.subject_only else list(filter(self._is_there, range(len(self.searches))))
         )
-        found: list[tuple[float, Occurrence]] = []
+        found: list[tuple[float, Finding]] = []
         for stretch, level in self._stretches(sought) if sought else ():
             chosen = self._choose(sought, stretch)
             for samples in self._narrowed(chosen, stretch):
-                if occurrence := self._occurrence(chosen, samples):
-                    found.append((level + np.log(len(samples)) / 2, occurrence))
+                if one := self._occurrence(chosen, samples):
+                    found.append((level + np.log(len(samples)) / 2, Finding(one, samples, chosen)))
         # The objects say how likely the best is. Others lose if briefer, or less like the action.
         best = max(found, key=lambda pair: pair[0] + np.log(pair[1].score + 1e-9), default=(0,))[0]
-        return [
-            dataclasses.replace(one, score=round(one.score * float(np.exp(min(fit - best, 0))), 4))
+        scaled = (
+            one._replace(occurrence=scored(one.occurrence, float(np.exp(min(fit - best, 0)))))
             for fit, one in found
-        ]
+        )
+        return sorted(scaled, key=lambda one: -one.score)
 
-    def shortfalls(self, found: Grounding) -> Iterator[str]:
-        if self.subject_only:
-            if not self._is_there(0):
-                name = self.reading.mentions[0].phrase.text
-                yield f'Not found: "{name}"; this is the most like it.'
-            return
-        for mention in self.reading.mentions:
-            phrase = mention.phrase
-            count = sum(tube.position_id == phrase.position for tube in found.tubes)
-            if count < (phrase.count or 1):
-                yield (f"Found only {count} for" if count else "Not found:") + f' "{phrase.text}".'
+    def shortfalls(self, tubes: Sequence[Tube]) -> Iterator[str]:
+        named = [mention.phrase for mention in self.reading.mentions]
+        if not self.subject_only:
+            yield from timeline.shortfalls(named, tubes)
+        elif not self._is_there(0):
+            yield f'Not found: "{named[0].text}"; this is the most like it.'
+
+    def likeness(self, samples: range) -> np.ndarray:
+        """Returns how much each sample looks like the action."""
+        neutral = " and ".join(mention.phrase.text for mention in self.reading.mentions)
+        return spans.likeness(self.footage, samples, self.reading.event, neutral)
 
     def landmark(self, index: int, samples: range) -> Landmark | None:
         """Returns what the next phrase may be, if the sentence places this one by it."""
@@ -131,13 +153,11 @@ class Inquiry:
 
     def _stretches(self, sought: list[int]) -> Iterator[tuple[range, float]]:
         """Yields runs of samples, and how much they look like the action."""
-        reading = self.reading
-        neutral = " and ".join(mention.phrase.text for mention in reading.mentions)
         for seen in spans.in_view(self.footage, [self.searches[index] for index in sought]):
-            if not reading.actions or len(self.footage.whole) == 1:
+            if not self.reading.actions or len(self.footage.whole) == 1:
                 yield seen, 0.0
                 continue
-            scores = spans.likeness(self.footage, seen, reading.event, neutral)
+            scores = self.likeness(seen)
             for part in spans.acting(seen, scores, self.footage.rate):
                 yield part, float(scores[part.start - seen.start : part.stop - seen.start].mean())
 
@@ -152,11 +172,11 @@ class Inquiry:
             )
             if not beside and (before := chosen.get(index - 1)):
                 beside = _placed_by(self.searches[index - 1].mention, before)
-            free = [track for track in own.tracks(samples) if taken.isdisjoint(_boxes(track))]
+            free = [track for track in own.tracks(samples) if taken.isdisjoint(track.detections())]
             count = 1 if self.subject_only else own.mention.phrase.count
             picked = choosing.choose(own, free, samples, beside, count)
             chosen[index] = [c for c in picked if self.subject_only or c.presence >= self.threshold]
-            taken.update(box for one in chosen[index] for box in _boxes(one.track))
+            taken.update(box for one in chosen[index] for box in one.track.detections())
         return chosen
 
     def _narrowed(self, chosen: dict[int, list[Chosen]], samples: range) -> list[range]:
@@ -169,31 +189,13 @@ class Inquiry:
         return spans.moving(self.footage, track, "still" in mention.motions) or [samples]
 
     def _occurrence(self, chosen: dict[int, list[Chosen]], samples: range) -> Occurrence | None:
-        frames, tubes, scores = self.footage.frames_of(samples), [], []
-        for index, own in chosen.items():
-            kept = [(tracking.within(one.track, samples), one.score) for one in own]
-            phrase = self.reading.mentions[index].phrase
-            found = [(track, round(score, 4)) for track, score in kept if track]
-            for track, score in found[: limits.OBJECTS]:
-                start, xyxy = self._pixels(track, samples, frames)
-                tubes.append(Tube(phrase.position, start, xyxy, phrase=phrase.text, score=score))
-            scores.append(max((score for _, score in found), default=0))
-        return Occurrence(*frames, float(np.mean(scores)), tuple(tubes)) if tubes else None
+        def pick(one: Chosen) -> Pick:
+            return Pick(np.array(one.track.samples), np.array(one.track.boxes_cxcywh), one.score)
 
-    def _pixels(
-        self, track: tracking.Track, samples: range, frames: tuple[int, int]
-    ) -> tuple[int, np.ndarray]:
-        """Returns a track's first frame, and a box for each frame from there."""
-        video, ids, own = self.footage.video, self.footage.frame_ids, np.array(track.samples)
-        start, end = linking.covered_frames(ids, own, video.num_frames)
-        start = frames[0] if own[0] == samples[0] else start
-        end = frames[1] if own[-1] == samples[-1] else end
-        size, cxcywh = (video.width, video.height), np.array(track.boxes_cxcywh)
-        return start, linking.pixel_boxes(size, ids[own], cxcywh, start, end)
-
-
-def _boxes(track: tracking.Track) -> Iterator[tuple[int, bytes]]:
-    return zip(track.samples, (box.tobytes() for box in track.boxes_cxcywh), strict=True)
+        picks = (
+            (self.reading.mentions[n].phrase, list(map(pick, own))) for n, own in chosen.items()
+        )
+        return self.footage.timeline.occurrence(samples, picks)
 
 
 def _placed_by(mention: Mention, chosen: list[Chosen]) -> Landmark | None:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy.special import expit
@@ -56,12 +56,15 @@ def of_tracks(
 
 
 def of_crops(search: Search, tracks: Sequence[Track]) -> Evidence:
+    return of_embeddings(search, map(search.crops, progress.unseen(tracks, "Comparing")))
+
+
+def of_embeddings(search: Search, crops: Iterable[np.ndarray]) -> Evidence:
     """Each text's logit is given less that of the shorter one, so as to show what it adds."""
     mention = search.mention
     named = (PROMPT + (said or "thing") for said in (mention.noun, mention.query))
     texts = *named, mention.description
-    each = [search.likeness(track, texts) for track in progress.unseen(tracks, "Comparing")]
-    noun, query, description = np.transpose(each)
+    noun, query, description = np.transpose([search.likeness(own, texts) for own in crops])
     return {"crop_noun": noun, "crop_query": query - noun, "crop_description": description - query}
 
 

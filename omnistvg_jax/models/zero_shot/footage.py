@@ -13,7 +13,8 @@ from omnistvg_jax.core import progress
 from omnistvg_jax.core.spool import Spool
 from omnistvg_jax.media import jpeg, sampling, shots
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.ops import boxes, linking
+from omnistvg_jax.models.zero_shot.timeline import Timeline
+from omnistvg_jax.ops import boxes
 from omnistvg_jax.pretrained.detector import Detector, Patches
 from omnistvg_jax.pretrained.scorer import Scorer
 
@@ -40,6 +41,11 @@ class Footage(sampling.Sampled):
     def rate(self) -> float:
         """Samples a second."""
         return len(self.frame_ids) / self.video.duration
+
+    @property
+    def timeline(self) -> Timeline:
+        video = self.video
+        return Timeline(self.frame_ids, video.num_frames, (video.width, video.height), self.breaks)
 
     @functools.cached_property
     def seconds(self) -> np.ndarray:
@@ -76,18 +82,6 @@ class Footage(sampling.Sampled):
             corners = *np.floor(xyxy[:2]), *np.ceil(xyxy[2:])
             self._crops[key] = self.scorer.embed(picture.crop(corners))
         return self._crops[key]
-
-    def frames_of(self, samples: range) -> tuple[int, int]:
-        """An end moves to a cut or a jump, if one lies between its two samples."""
-        ids = self.frame_ids
-        edges = list(linking.covered_frames(ids, np.array(samples), self.video.num_frames))
-        bounds = np.concatenate([[-1], ids, [self.video.num_frames]])
-        for side, after in enumerate((samples.start, samples.stop)):
-            for frames in (self.breaks.jumps,) * (0 < after < len(ids)) + (self.breaks.cuts,):
-                first, stop = frames.searchsorted(bounds[after : after + 2], "right")
-                if first < stop:
-                    edges[side] = int(frames[first if side else stop - 1])
-        return edges[0], edges[1]
 
     def _picture(self, sample: int) -> Image.Image:
         return Image.open(io.BytesIO(self.jpegs[sample : sample + 1][0]))

@@ -35,6 +35,8 @@ class Search:
     # The best logit of any phrase for each patch of each sample, since a patch counts for that
     # phrase alone. Without it the search is wide: all that any wording finds is a candidate.
     claims: Spool[np.ndarray] | None = None
+    # The scorer's embedding of each detection that it has cropped.
+    cropped: dict[tuple[int, bytes], np.ndarray] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def _queries(self) -> list[np.ndarray]:
@@ -46,16 +48,22 @@ class Search:
     def logits(self, patches: Patches, wording: int) -> np.ndarray:
         return patches.logits(self._queries[wording]).max(1)
 
+    def all_logits(self, patches: Patches) -> np.ndarray:
+        """Returns [P, wordings]."""
+        return np.stack([self.logits(patches, wording) for wording in WORDINGS], 1)
+
+    def scores(self, logits: np.ndarray) -> np.ndarray:
+        if self.claims is None:
+            return expit((logits - [0, 0, 0, _PERSON_HANDICAP]).max(1))
+        return expit(logits[:, QUERY])
+
     def _seen(self, samples: range) -> Iterator[tuple[Patches, np.ndarray, np.ndarray]]:
         """Yields each sample's patches, their logits [P, wordings] and their scores [P]."""
         part = slice(samples.start, samples.stop)
         claims = itertools.repeat(None) if self.claims is None else self.claims.read(part)
         for patches, best in zip(self.footage.samples.read(part), claims, strict=False):
-            logits = np.stack([self.logits(patches, wording) for wording in WORDINGS], 1)
-            if best is None:
-                yield patches, logits, expit((logits - [0, 0, 0, _PERSON_HANDICAP]).max(1))
-            else:
-                yield patches, logits, expit(logits[:, QUERY]) * (logits[:, QUERY] >= best)
+            scores = self.scores(logits := self.all_logits(patches))
+            yield patches, logits, scores if best is None else scores * (logits[:, QUERY] >= best)
 
     @functools.cached_property
     def peaks(self) -> np.ndarray:
@@ -72,7 +80,7 @@ class Search:
         for sample in sorted(best_few[self.peaks[best_few] >= _SURE * self.peaks.max()].tolist()):
             [(patches, logits, scores)] = self._seen(range(sample, sample + 1))
             best = scores.argmax()
-            rows.append((sample, _boxes(patches)[best], 1.0, logits[best]))
+            rows.append((sample, patches.sized()[best], 1.0, logits[best]))
         return Track(*map(list, zip(*rows, strict=True)))
 
     def detected(self, track: Track, texts: Sequence[str]) -> np.ndarray:
@@ -80,7 +88,7 @@ class Search:
         queries, logits = self.detector.queries(texts), []
         for sample, box in ((track.samples[n], track.boxes_cxcywh[n]) for n in clearest(track)):
             [patches] = self.footage.samples[sample : sample + 1]
-            logits.append(patches.logits(queries)[(_boxes(patches) == box).all(1).argmax()])
+            logits.append(patches.logits(queries)[patches.index_of(box)])
         return np.mean(logits, 0)
 
     def tracks(self, samples: range) -> list[Track]:
@@ -95,11 +103,16 @@ class Search:
             track.samples = [samples.start + sample for sample in track.samples]
         return sorted(found, key=lambda track: -sum(track.strengths))
 
-    def likeness(self, track: Track, texts: Sequence[str]) -> np.ndarray:
-        """Returns the scorer's mean logit for each text, on a few crops from along the track."""
+    def crops(self, track: Track) -> np.ndarray:
+        """Returns the scorer's embeddings of a few boxes from along the track."""
+        rows = [(track.samples[n], track.boxes_cxcywh[n]) for n in clearest(track)]
+        made = {(sample, box.tobytes()): self.footage.crop(sample, box) for sample, box in rows}
+        self.cropped.update(made)
+        return np.stack(list(made.values()))
+
+    def likeness(self, crops: np.ndarray, texts: Sequence[str]) -> np.ndarray:
+        """Returns the scorer's mean logit for each text."""
         assert self.footage.scorer
-        rows = clearest(track)
-        crops = np.stack([self.footage.crop(track.samples[n], track.boxes_cxcywh[n]) for n in rows])
         return np.array([self.footage.scorer.logits(crops, said).mean() for said in texts])
 
 
@@ -120,10 +133,6 @@ def clearest(track: Track) -> list[int]:
     return [int(part[strengths[part].argmax()]) for part in parts]
 
 
-def _boxes(patches: Patches) -> np.ndarray:
-    return patches.boxes_cxcywh.clip(min=1e-4)
-
-
 def _detections(
     seconds: float, patches: Patches, logits: np.ndarray, strengths: np.ndarray
 ) -> tracking.Detections:
@@ -131,5 +140,5 @@ def _detections(
     order = order[strengths[order] > _WEAKEST]
     order = order[boxes.suppress(boxes.to_xyxy(patches.boxes_cxcywh[order]), _OVERLAP, len(order))]
     looks = patches.keys[order] / np.linalg.norm(patches.keys[order], axis=1, keepdims=True)
-    found = _boxes(patches)[order], strengths[order], looks, logits[order]
+    found = patches.sized()[order], strengths[order], looks, logits[order]
     return tracking.Detections(seconds, *found)

@@ -40,10 +40,15 @@ def _episodes(evidence: np.ndarray, first: int, rate: float) -> list[range]:
     ]
 
 
+def visible(searches: Sequence[Search]) -> np.ndarray:
+    """Returns [T, searches], above 0 where the object is seen."""
+    strengths = np.stack([search.peaks / (_IN_VIEW * search.typical) for search in searches], 1)
+    return np.log(strengths.clip(0.3, 2))
+
+
 def in_view(footage: Footage, searches: Sequence[Search]) -> list[range]:
     """Returns where all the objects are seen or, if they never are together, where any is."""
-    strengths = np.stack([search.peaks / (_IN_VIEW * search.typical) for search in searches], 1)
-    each = np.log(strengths.clip(0.3, 2))
+    each = visible(searches)
     together = each.min(1) if (each.min(1) > 0).any() else each.max(1)
     return [run for s in footage.shots for run in runs(together[s.start : s.stop], s.start)]
 

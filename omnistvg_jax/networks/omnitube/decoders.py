@@ -24,20 +24,23 @@ class DecoderLayer(nn.Module):
     def __call__(
         self,
         x: jax.Array,
-        position: jax.Array,
+        position: jax.Array | float,
         memory: Tokens,
         frame_mask: jax.Array,
         *,
+        query_mask: jax.Array | None = None,
         train: bool,
     ) -> jax.Array:
-        """Maps queries [B, T, Q, D] to the same shape."""
+        """Maps queries [B, T, Q, D] to the same shape. A mask [B, T, Q] says which are real."""
         if self.spatial_block:
-            x = AttentionBlock(self.spec, name="spatial")(x, position, train=train)
+            x = AttentionBlock(self.spec, name="spatial")(
+                x, position, key_mask=query_mask, train=train
+            )
         if self.temporal_block:
             x = AttentionBlock(self.spec, name="temporal")(
                 x.swapaxes(1, 2),
                 positions.time_code(x.shape[1], self.spec.width),
-                key_mask=frame_mask[:, None],
+                key_mask=frame_mask[:, None] if query_mask is None else query_mask.swapaxes(1, 2),
                 train=train,
             ).swapaxes(1, 2)
         x = AttentionBlock(self.spec, name="cross")(

@@ -15,7 +15,7 @@ class Tokens(struct.PyTreeNode):
 
     features: jax.Array  # [B, T, S, D]
     position: jax.Array  # [S, D]
-    mask: jax.Array  # [B, 1, S]
+    mask: jax.Array  # [B, 1, S], or [B, T, S] in all that are joined
 
 
 def map_tokens(feature_map: jax.Array) -> Tokens:

@@ -1,0 +1,26 @@
+"""`:open`'s config and assets. docs/open.md explains the fields."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from omnistvg_jax.core import recipe
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.typed import Record
+from omnistvg_jax.networks.losses.corrections import CorrectionLoss
+from omnistvg_jax.networks.omnitube.corrector import Sizes
+
+
+class Config(recipe.Recipe):
+    data: recipe.CandidateData
+    model: Sizes
+    loss: CorrectionLoss
+
+    def __post_init__(self) -> None:
+        if self.model.width % (divisor := math.lcm(self.model.heads, 2)):
+            raise UserError(f"config.model.width must be a multiple of {divisor}.")
+
+
+class Assets(Record):
+    # The training split's mean of each kind of embedding, which also gives its width.
+    means: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)

@@ -1,0 +1,132 @@
+"""`:open` behind the `Model` interface."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from omnistvg_jax.core.arrays import Batch, Params
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.language import phrases
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.models.base import Model, Passes, Rng, Wanted
+from omnistvg_jax.models.open import decoding, examples, proposing
+from omnistvg_jax.models.open.candidates import Candidates
+from omnistvg_jax.models.open.config import Assets, Config
+from omnistvg_jax.models.zero_shot import engine
+from omnistvg_jax.models.zero_shot.footage import Footage
+from omnistvg_jax.networks import precision
+from omnistvg_jax.networks.omnitube.corrector import MEANS, Corrector
+from omnistvg_jax.networks.structs import CandidateInputs, Corrections
+from omnistvg_jax.ops import buckets
+from omnistvg_jax.pipelines.checks.findings import Problem
+from omnistvg_jax.pipelines.splits import Split
+
+_WIDTHS = {"keys": 512, "scenes": 768, "words": 512}  # Of the default frozen models.
+_FITTED_RECORDS = 1000
+
+
+class OpenModel(Model):
+    NAME = "OmniTube :open, which corrects the zero-shot engine (OWL-ViT and SigLIP 2)."
+    CONSTANTS = (MEANS,)
+    WORKS_UNTRAINED = True
+    config: Config
+    assets: Assets
+
+    @functools.cached_property
+    def network(self) -> Corrector:
+        return Corrector(self.config.model, precision.block_spec(self.config.model))
+
+    @functools.cached_property
+    def proposer(self) -> proposing.Proposer:
+        return proposing.Proposer(self.config.data)
+
+    @property
+    def _widths(self) -> dict[str, int]:
+        return _WIDTHS | {name: len(mean) for name, mean in self.assets.means.items()}
+
+    def pretrained(self) -> Params:
+        return {f"means/{name}": np.array(mean, "f") for name, mean in self.assets.means.items()}
+
+    def fit(self, train: Split, read: Callable[[Any], Candidates], *, inherit: bool) -> Self:
+        if inherit:
+            return self
+        means = collections.defaultdict(list)
+        for found in map(read, train.summaries[:: -(-len(train.summaries) // _FITTED_RECORDS)]):
+            for name in _WIDTHS:
+                x = getattr(found, name).astype(float)
+                means[name].append((x / np.linalg.norm(x, axis=1)[:, None].clip(1e-9)).mean(0))
+        fitted = {name: np.mean(each, 0).round(6).tolist() for name, each in means.items()}
+        return dataclasses.replace(self, assets=Assets(means=fitted))
+
+    def problems(self, truth: Grounding) -> Iterator[Problem]:
+        if len(truth.tubes) > (most := self.config.data.candidates):
+            yield Problem(
+                f"There are too many objects, {len(truth.tubes)}, for data.candidates={most}. "
+                "Raise it, or training uses those seen for longest.",
+                "too many objects",
+            )
+        try:
+            self.check(truth.caption, Wanted(subject=len(truth.tubes) == 1))
+        except UserError as error:
+            yield Problem(str(error))
+
+    def check(self, sentence: str, wanted: Wanted) -> None:
+        proposing.check(sentence, wanted)
+
+    def accept(self, split: Split) -> int:
+        return max(len(phrases.unmarked(s.caption).split()) for s in split.summaries)
+
+    def watch(self, video: Video, most: int) -> Footage:
+        return self.proposer.watch(video, most)
+
+    def ask(self, watched: Any, sentence: str, wanted: Wanted) -> Candidates:
+        return self.proposer(watched, sentence, wanted)
+
+    def inputs(
+        self, question: Candidates, part: slice, frames: int, tokens: int
+    ) -> CandidateInputs:
+        for name, width in self._widths.items():
+            if (given := getattr(question, name).shape[1]) != width:
+                raise UserError(
+                    f"The model learned from embeddings of width {width}, not {given}. Keep the "
+                    "data.detector and data.scorer that it was trained with."
+                )
+        words = max(tokens, buckets.rounded(len(question.words)))
+        return examples.inputs(question, part, frames, self.config.data.candidates, words)
+
+    def example(
+        self, question: Candidates, labels: examples.Labels, rng: Rng, frames: int, tokens: int
+    ) -> Batch:
+        targets = examples.targets(question, labels, frames, self.config.data.candidates)
+        return Batch(self.inputs(question, labels.part, frames, tokens), targets)
+
+    def noise(self, rng: Rng, frames: int) -> Batch:
+        return examples.noise(rng, frames, self.config.data.candidates, self._widths)
+
+    def infer(self, params: Params, inputs: CandidateInputs) -> Corrections:
+        return self.apply(params, inputs)
+
+    def decode(self, question: Candidates, passes: Passes, wanted: Wanted) -> Grounding:
+        """Where windows overlap, their corrections are averaged."""
+        totals, counts = decoding.Values.zeros(question), decoding.Values.zeros(question)
+        for part, outputs in passes:
+            samples = range(len(question))[part]
+            tubes, rows, cells = examples.places(question, samples, self.config.data.candidates)
+            pairs = np.s_[: len(tubes), : len(question.words)]
+            moves = {
+                "presence": (tubes, pairs),
+                "choice": (tubes, pairs),
+                "inside": (part, slice(len(samples))),
+                "boxes": (rows, cells),
+            }
+            for name, (to, source) in moves.items():
+                getattr(totals, name)[to] += getattr(outputs, name)[source]
+                getattr(counts, name)[to] += 1
+        mean = decoding.Values(*(t / c.clip(1) for t, c in zip(totals, counts, strict=True)))
+        threshold = engine.THRESHOLD if wanted.threshold is None else wanted.threshold
+        return decoding.Decoder(question, decoding.priors(question), mean, threshold)()

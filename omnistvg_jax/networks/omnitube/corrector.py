@@ -1,0 +1,176 @@
+"""`:open`'s network: OmniTube's blocks over a detector's tubes. Every output starts at zero."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from omnistvg_jax.core.recipe import Compute
+from omnistvg_jax.core.typed import BelowOne, Layers
+from omnistvg_jax.networks import positions
+from omnistvg_jax.networks.attention import BlockSpec
+from omnistvg_jax.networks.mlp import MLP
+from omnistvg_jax.networks.omnitube import encoder
+from omnistvg_jax.networks.omnitube.decoders import DecoderLayer
+from omnistvg_jax.networks.omnitube.encoder import Tokens
+from omnistvg_jax.networks.structs import CandidateInputs, Corrections
+from omnistvg_jax.ops.vectors import unit
+
+MEANS = "means/*"
+_BOX_STEP = 0.1  # Of a box's size, for an output of 1.
+_EVIDENCE_STEP = 0.25  # Logits span about four units, and the other evidence one.
+_zeros = nn.initializers.zeros
+
+
+class Sizes(Compute):
+    encoder_layers: Layers
+    decoder_layers: Layers
+    feature_dropout: BelowOne
+
+
+def _mean(x: jax.Array, weights: jax.Array, axis: int) -> jax.Array:
+    """`weights` lacks the last axis of `x`."""
+    weights = weights[..., None]
+    return (x * weights).sum(axis) / jnp.maximum(weights.sum(axis), 1e-6)
+
+
+class Means(nn.Module):
+    """Takes from embeddings what all of the training split's share, which is most of them."""
+
+    @nn.compact
+    def __call__(self, **embeddings: jax.Array) -> list[jax.Array]:
+        return [
+            unit(unit(x) - self.param(name, _zeros, x.shape[-1:])) for name, x in embeddings.items()
+        ]
+
+
+class Corrector(nn.Module):
+    """Beside the transformer, two plain products of words and features learn from few videos."""
+
+    config: Sizes
+    spec: BlockSpec
+
+    @nn.compact
+    def __call__(self, inputs: CandidateInputs, *, train: bool = False) -> Corrections:
+        looks, scenes, words = Means(name="means")(
+            keys=inputs.keys, scenes=inputs.scenes, words=inputs.words
+        )
+        tubes, frames, text = self._transform(inputs, looks, scenes, words, train)
+
+        def head(outputs: int, name: str) -> MLP:
+            return MLP(outputs, 2, output_kernel_init=_zeros, dtype=self.spec.dtype, name=name)
+
+        def trust(prior: jax.Array, name: str) -> jax.Array:
+            return self.param(name, _zeros, ()) * prior
+
+        inside = trust(inputs.inside, "span_trust") + head(1, "span_head")(frames)[..., 0]
+        inside += self._actions(inputs, looks, scenes, words)
+        # A tube is judged by the frames that are taken to hold the event.
+        during = jax.lax.stop_gradient(nn.sigmoid(inputs.inside + inside)) * inputs.frame_mask
+        weights = during[..., None] * inputs.box_mask
+        covered = weights.sum(1) / jnp.maximum(during.sum(1, keepdims=True), 1e-6)
+        detected = jnp.einsum("btqd,bld->btql", *map(_f32, (inputs.keys, inputs.words)))
+        detected = _mean(detected + inputs.offsets[..., None], weights, 1)
+        leads = detected - detected.max(1, keepdims=True, where=covered[..., None] > 0, initial=-20)
+        measured = jnp.broadcast_arrays(leads * _EVIDENCE_STEP, covered[..., None], inputs.presence)
+        clues = jnp.concatenate([inputs.evidence * _EVIDENCE_STEP, jnp.stack(measured, -1)], -1)
+        dense = functools.partial(nn.Dense, self.spec.width, dtype=self.spec.dtype)
+        pairs = dense(name="pair_clues")(clues) + _mean(tubes, weights, 1)[:, :, None]
+        scores = head(2, "word_head")(pairs + dense(name="pair_words")(text)[:, None])
+        scores += nn.Dense(2, kernel_init=_zeros, name="word_clues")(clues)
+        scores += self._nouns(inputs, _mean(looks, weights, 1), words)[..., None]
+        return Corrections(
+            presence=scores[..., 0],
+            choice=scores[..., 1] + trust(inputs.choice, "choice_trust"),
+            boxes=_BOX_STEP * head(4, "box_head")(tubes),
+            inside=inside,
+        )
+
+    @nn.nowrap
+    def _transform(
+        self,
+        inputs: CandidateInputs,
+        looks: jax.Array,
+        scenes: jax.Array,
+        words: jax.Array,
+        train: bool,
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns the states of tubes [B, T, Q, D], of frames [B, T, D] and of words [B, L, D]."""
+        config, spec, mask = self.config, self.spec, inputs.frame_mask
+        drop = nn.Dropout(config.feature_dropout, deterministic=not train, name="feature_dropout")
+
+        def project(name: str, features: jax.Array, *clues: jax.Array) -> jax.Array:
+            joined = jnp.concatenate([drop(features), *clues], -1)
+            start = nn.initializers.normal(0.3)  # The features are unit vectors.
+            return nn.Dense(spec.width, dtype=spec.dtype, kernel_init=start, name=name)(joined)
+
+        def tokens(features: jax.Array, real: jax.Array) -> Tokens:
+            shape = (*mask.shape, *features.shape[2:])
+            real = jnp.broadcast_to(real, shape[:3])
+            return Tokens(jnp.broadcast_to(features, shape), jnp.zeros(shape[2:]), real)
+
+        heads = inputs.roles[:, None, :, 0]
+        clues = _mean(inputs.evidence, heads, 2)[:, None] * _EVIDENCE_STEP
+        clues = jnp.broadcast_to(clues, (*inputs.box_mask.shape, clues.shape[-1]))
+        order = positions.time_code(words.shape[1], 8) * inputs.word_mask[..., None] / 2
+        shown = inputs.frame_evidence, inputs.inside[..., None] / 2
+        modalities = {
+            "appearance": tokens(
+                project("tube_input", looks, _geometry(inputs), clues), inputs.box_mask
+            ),
+            "motion": tokens(project("scene_input", scenes, *shown)[:, :, None], jnp.array(True)),
+            "text": tokens(
+                project("word_input", words, inputs.roles, order)[:, None],
+                inputs.word_mask[:, None],
+            ),
+        }
+        fuse = encoder.MultimodalEncoder(spec, config.encoder_layers, config.remat, name="encoder")
+        fused = fuse(modalities, train=train)
+        tubes, frames, memory = (
+            fused["appearance"].features,
+            fused["motion"].features,
+            encoder.join(*fused.values()),
+        )
+        for index in range(config.decoder_layers):
+            spatial = DecoderLayer(spec, True, True, name=f"spatial_decoder_{index}")
+            tubes = spatial(tubes, 0.0, memory, mask, query_mask=inputs.box_mask, train=train)
+            temporal = DecoderLayer(spec, False, True, name=f"temporal_decoder_{index}")
+            frames = temporal(frames, 0.0, memory, mask, train=train)
+        return tubes, frames[:, :, 0], _mean(fused["text"].features, mask[..., None], 1)
+
+    @nn.nowrap
+    def _nouns(self, inputs: CandidateInputs, looks: jax.Array, words: jax.Array) -> jax.Array:
+        """Returns [B, Q, L]: how well each tube's look fits each word's phrase."""
+        same = (inputs.phrases[:, :, None] == inputs.phrases[:, None]) & inputs.word_mask[:, None]
+        phrases = unit(same @ words)
+        sought = nn.Dense(looks.shape[-1], False, kernel_init=_zeros, name="nouns")(phrases)
+        return jnp.einsum("bqd,bld->bql", looks, sought)
+
+    @nn.nowrap
+    def _actions(
+        self, inputs: CandidateInputs, looks: jax.Array, scenes: jax.Array, words: jax.Array
+    ) -> jax.Array:
+        """Returns [B, T]: how well what is unusual in each frame fits what the objects do."""
+        named = nn.sigmoid(inputs.presence).max(-1)[:, None] * inputs.box_mask
+        changes = looks - _mean(looks, inputs.box_mask, 1)[:, None]
+        unusual = _mean(changes, named, 2), scenes - _mean(scenes, inputs.frame_mask, 1)[:, None]
+        features = jnp.concatenate(list(map(unit, unusual)), -1)
+        done = unit(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
+        sought = nn.Dense(features.shape[-1], False, kernel_init=_zeros, name="actions")(done)
+        return jnp.einsum("btd,bd->bt", features, sought)
+
+
+def _f32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32)
+
+
+def _geometry(inputs: CandidateInputs) -> jax.Array:
+    """Returns each box's centre, edges and size, and how those have changed since the last."""
+    centres, sizes = jnp.split(inputs.boxes_cxcywh, 2, -1)
+    centres, logs = centres - 0.5, jnp.log(sizes.clip(min=1e-3))
+    place = [4 * centres, 2 * centres - sizes, 2 * centres + sizes, logs / 2 + 0.5]
+    steps = [jnp.diff(centres, axis=1) / jnp.exp(logs[:, 1:]), jnp.diff(logs, axis=1)]
+    seen = inputs.box_mask[:, 1:] & inputs.box_mask[:, :-1]
+    moved = jnp.tanh(jnp.concatenate(steps, -1)) * seen[..., None]
+    return jnp.concatenate([*place, jnp.pad(moved, ((0, 0), (1, 0), (0, 0), (0, 0)))], -1)

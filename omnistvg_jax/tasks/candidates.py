@@ -1,0 +1,51 @@
+"""The task of tubes, on prepared candidates in place of frames."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.models.open import preparing
+from omnistvg_jax.models.open.candidates import Candidates
+from omnistvg_jax.models.open.examples import Labels
+from omnistvg_jax.pipelines.records import TubeSummary
+from omnistvg_jax.pipelines.splits import Split
+from omnistvg_jax.tasks.tubes import TubeTask
+
+
+class CandidateTask(TubeTask):
+    def question(self, split: Split, summary: TubeSummary) -> Candidates:
+        record = split.read(summary)
+        if record["caption"].decode() != summary.caption:
+            return self._with_other_sentence(split, summary)
+        return Candidates.from_bytes(record["candidates"])
+
+    def labelled(
+        self, split: Split, summary: TubeSummary, window: slice
+    ) -> tuple[Candidates, Labels]:
+        record = split.read(summary)
+        labels = Labels(**vars(self._labels(record, summary, window)), part=window)
+        return Candidates.from_bytes(record["candidates"]), labels
+
+    def _with_other_sentence(self, split: Split, summary: TubeSummary) -> Candidates:
+        """Candidates depend on the sentence, so the control has to look at the video again."""
+        if not (videos := split.source.parent / split.about["videos"]).is_dir():
+            raise UserError(f"Swapping sentences needs the videos themselves, in {videos}.")
+        store, truths = self._source(split)
+        truth, caption = truths[summary.key], summary.caption
+        source = summary.video, truth.segment, truth.file_frames
+        found = store.get(videos, source, [caption], split.about["subject"])[1][caption]
+        if isinstance(found, UserError):
+            raise found
+        return found
+
+    def _source(self, split: Split) -> tuple[preparing.Store, dict[str, Grounding]]:
+        if (name := split.annotation_path) not in self._sources:
+            data: Any = dataclasses.replace(self.config.data, max_frames=split.about["max_frames"])
+            self._sources[name] = preparing.Store(data), self.truths(split)
+        return self._sources[name]
+
+    @functools.cached_property
+    def _sources(self) -> dict[object, tuple[preparing.Store, dict[str, Grounding]]]:
+        return {}
