@@ -4,7 +4,7 @@ from omnistvg_jax import settings, tasks
 from omnistvg_jax.core.errors import UserError
 
 
-@pytest.mark.parametrize("variant", ["", ":release", ":baseline", ":demo", ":small"])
+@pytest.mark.parametrize("variant", ["", ":release", ":baseline", ":demo", ":small", ":open"])
 def test_every_variant_is_valid_and_survives_saving(variant, tmp_path):
     config = settings.load(f"configs/omnitube.py{variant}")
     tasks.for_config(config)

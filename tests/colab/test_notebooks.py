@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import nbformat
 import pytest
 from PIL import Image, ImageDraw
 
+from omnistvg_jax.pipelines.synthetic import shapes
 from tests import helpers
 
 FOLDER = pathlib.Path(__file__).parents[2] / "colab"
@@ -76,6 +78,15 @@ def test_training(execute, wheel):
     fields = helpers.TINY | helpers.LEAN | {"data.generated_videos": 20, "train.steps": 4}
     shown = execute("train", source=wheel, FLAGS=shlex.join(helpers.flags(**fields)))
     assert "<h1>demo: OmniTube" in shown and "eval_swapped" in shown
+
+
+@pytest.mark.slow
+def test_training_on_uploaded_videos(execute, wheel, owlvit, siglip, tmp_path_factory):
+    shapes.generate((own := tmp_path_factory.mktemp("own")) / "it's $mine", {"train": 4}, 0)
+    fields = {"data.max_frames": 2, "data.val_fraction": 0.5, "data.buckets": 1, "train.steps": 2}
+    archive = shutil.make_archive(own.parent / "my videos", "zip", own)
+    shown = execute("train", archive, source=wheel, FLAGS=shlex.join(helpers.flags(**fields)))
+    assert "<h1>open: OmniTube" in shown and "before training" in shown and "eval_swapped" in shown
 
 
 @pytest.mark.slow
