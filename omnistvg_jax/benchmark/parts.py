@@ -14,7 +14,7 @@ from jax.interpreters import partial_eval
 _INSTRUCTION = re.compile(r'%?([\w.-]+) = .*op_name="([^"]*)"')
 
 
-def _part(scope: str, parts: Collection[str]) -> str:
+def part(scope: str, parts: Collection[str]) -> str:
     """Finds the outermost part in a scope such as `transpose(jvp(OmniTube))/encoder/layer_0`."""
     return next((word for word in re.findall(r"\w+", scope) if word in parts), "other")
 
@@ -29,7 +29,7 @@ def _flops(jaxpr: Any, parts: Collection[str], scope: str) -> collections.Counte
     for equation in jaxpr.eqns:
         inner_scope = f"{scope}/{equation.source_info.name_stack}"
         if terms := _terms_in_each_output(equation):
-            counts[_part(inner_scope, parts)] += round(2 * terms * equation.outvars[0].aval.size)
+            counts[part(inner_scope, parts)] += round(2 * terms * equation.outvars[0].aval.size)
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         for inner in core.jaxprs_in_params(equation.params):
             counts.update({k: repeats * n for k, n in _flops(inner, parts, inner_scope).items()})
@@ -60,6 +60,6 @@ def time_shares(trace: pathlib.Path, program: str, parts: Collection[str]) -> di
                 if instruction := (stats := dict(event.stats)).get("hlo_op"):
                     updating = "update" in stats.get("hlo_module", "")
                     scope = "optimizer" if updating else scopes.get(instruction, "")
-                    nanoseconds[_part(scope, parts)] += event.duration_ns
+                    nanoseconds[part(scope, parts)] += event.duration_ns
     total = sum(nanoseconds.values())
-    return {part: value / total for part, value in nanoseconds.items()}
+    return {name: value / total for name, value in nanoseconds.items()}

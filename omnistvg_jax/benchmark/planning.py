@@ -1,5 +1,7 @@
-"""Compiles the training step for a TPU slice that is not there, with the real TPU compiler."""
+"""Compiles the training step for a TPU slice or a GPU that is not there, with its compiler."""
 
+import collections
+import dataclasses
 import importlib.util
 import math
 import re
@@ -7,14 +9,16 @@ from typing import Any
 
 import jax
 import numpy as np
+import tabulate
 from jax.experimental import topologies
 
-from omnistvg_jax.benchmark import parts
+from omnistvg_jax.benchmark import gpus, kernels, parts
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.base import Model
+from omnistvg_jax.networks import precision
 from omnistvg_jax.training import state as states
-from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.optimizer import Optimizer, part_of
 from omnistvg_jax.training.parallel import TrainStep
 
 # For each kind of chip: its slices' dimensions, and the GiB that the compiler lets a program use.
@@ -22,57 +26,127 @@ _CHIPS = {"v4": (3, 30.75), "v5e": (2, 15.75), "v5p": (3, 95.74), "v6e": (2, 31.
 _MOST_CHIPS = 8960
 _OVERFLOW = re.compile(r"(?:Used|required for HLO temporaries \()\s*([\d.]+)([MGT])")
 _UNITS = {"M": 2**20, "G": 2**30, "T": 2**40}
+_COLUMNS = "kernels", "traffic_bytes", "flops"
 
 
-def plan(model: Model, tpu: str) -> dict[str, Any]:
-    config, train, tpu = model.config, model.config.train, tpu.lower()
+class _Step:
+    """The two programs of a training step, traced for devices that are not there."""
+
+    def __init__(self, model: Model, devices: Devices, frames: int, **options: Any) -> None:
+        self._options, self._accumulate = options, (train := model.config.train).accumulate
+        step = TrainStep(model, Optimizer(model.config.optimizer, 1, train.batch_size), devices)
+        rows = devices.places(train.batch_size, train.accumulate).shape[1]
+        self.videos = rows // devices.count
+        example = model.random_batch(np.random.default_rng(0), 1, frames)
+        part = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example)
+        self.gradients, self._update = step.trace(part)
+        self._trained, self._frozen = map(_bytes, devices.abstract(states.shapes(model)))
+
+    def compile(self) -> Any:
+        return self.gradients.lower().compile(self._options)
+
+    def needs(self, gradients: int) -> int:
+        """Beside the gradients' bytes lie the EMA, two moments and, when accumulating, the sum."""
+        updating = _peak(self._update.lower().compile(self._options)) + self._frozen
+        return max(gradients + (3 + (self._accumulate > 1)) * self._trained, updating)
+
+
+def plan(model: Model, tpu: str, frames: int | None = None) -> dict[str, Any]:
+    config, tpu, frames = model.config, tpu.lower(), frames or model.config.data.max_frames
     devices = Devices(_describe(tpu), fsdp=config.parallel.fsdp)
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
-    model = model.changed(dtype=dtype, fused_attention=False)
-    step = TrainStep(model, Optimizer(config.optimizer, 1, train.batch_size), devices)
-    rows = devices.places(train.batch_size, train.accumulate).shape[1]
-    example = model.random_batch(np.random.default_rng(0), 1, config.data.max_frames)
-    part = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example)
-    gradients, update = step.trace(part)
-
-    trained, frozen = map(_bytes, devices.abstract(states.shapes(model)))
-    # Beside the gradients' program lie the EMA, two moments and, when accumulating, the sum.
-    needed, gathers = (3 + (train.accumulate > 1)) * trained, None
+    step = _Step(model.changed(dtype=dtype, fused_attention=False), devices, frames)
     try:
-        program = gradients.lower().compile()
-        needed += _peak(program)
-        gathers = _gathered(program.as_text())
+        program = step.compile()
+        used, gathers = _peak(program), _gathered(program.as_text())
     except jax.errors.JaxRuntimeError as error:
-        if not (used := _OVERFLOW.search(str(error))):
+        if not (said := _OVERFLOW.search(str(error))):
             raise UserError(f"The TPU compiler refused: {str(error).splitlines()[0]}") from error
-        needed += round(float(used[1]) * _UNITS[used[2]])
-    needed = max(needed, _peak(update.lower().compile()) + frozen)
-    capacity = round(_CHIPS[tpu.partition(":")[0]][1] * 2**30)
+        used, gathers = round(float(said[1]) * _UNITS[said[2]]), None
+    needed, capacity = step.needs(used), round(_CHIPS[tpu.partition(":")[0]][1] * 2**30)
+    work = parts.flops(step.gradients.jaxpr.jaxpr, ()).total()
     return {
         "tpu": tpu,
         "chips": devices.count,
-        "frames": config.data.max_frames,
-        "videos_per_device": rows // devices.count,
+        "frames": frames,
+        "videos_per_device": step.videos,
         "bytes_per_device": needed,
         "capacity_bytes": capacity,
         "fits": gathers is not None and needed <= capacity,
-        "flops_per_step": train.accumulate * parts.flops(gradients.jaxpr.jaxpr, ()).total(),
+        "flops_per_step": config.train.accumulate * work,
         "gathered_shapes": gathers,
     }
 
 
+def plan_gpu(model: Model, gpu: str, frames: int | None = None) -> tuple[dict[str, Any], str]:
+    """Also returns the gradients' program. It matches on the card: a callback needs a live one."""
+    card, frames = gpus.card(gpu), frames or model.config.data.max_frames
+    model = dataclasses.replace(model, config=dataclasses.replace(model.config, matcher="device"))
+    devices = Devices(card.devices(), fsdp=model.config.parallel.fsdp)
+    with precision.planning_for(card.capability[0]):
+        step = _Step(model, devices, frames, **gpus.OPTIONS)
+        dtype = precision.choose(model.config.model.dtype)
+    try:
+        program = step.compile()
+    except jax.errors.JaxRuntimeError as error:
+        raise UserError(f"The GPU compiler refused: {str(error).splitlines()[0]}") from error
+    names = {*map(part_of, model.shapes), "loss"}
+    unfused = _Step(model.changed(fused_attention=False), devices, frames)  # cuDNN hides its work.
+    shares: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for kernel in (launched := kernels.of(listing := program.as_text())):
+        moved = kernel.launches * kernel.bytes
+        shares[parts.part(kernel.scope, names)].update(kernels=kernel.launches, traffic_bytes=moved)
+    for name, work in parts.flops(unfused.gradients.jaxpr.jaxpr, names).items():
+        shares[name]["flops"] = work
+    total, needed = {k: sum(own[k] for own in shares.values()) for k in _COLUMNS}, _peak(program)
+    seconds = max(total["traffic_bytes"] / card.bandwidth, total["flops"] / card.flops)
+    return {
+        "gpu": card.name,
+        "dtype": dtype.name,
+        "frames": frames,
+        "videos_per_device": step.videos,
+        "accumulate": model.config.train.accumulate,
+        "bytes_per_device": (needed := step.needs(needed)),
+        "capacity_bytes": card.capacity,
+        "fits": needed <= card.capacity,
+        **total,
+        "kernels_in_open_loops": sum(one.launches for one in launched if one.unbounded),
+        "least_ms": 1e3 * seconds,
+        "parts": {
+            name: {column: own[column] for column in _COLUMNS}
+            for name, own in sorted(shares.items(), key=lambda item: -item[1]["traffic_bytes"])
+        },
+    }, listing
+
+
 def text(plan: dict[str, Any]) -> str:
-    advice = (
-        "It does not fit. Try --config.train.accumulate=N, --config.model.remat=true, "
-        "--config.parallel.fsdp=N or a lower --config.data.max_frames."
-    )
-    return (
-        f"{plan['tpu']}: {plan['chips']} chips, each with {plan['videos_per_device']} x "
-        f"{plan['frames']} frames at a time.\n"
-        f"Memory on each chip: {plan['bytes_per_device'] / 2**30:.2f} of "
-        f"{plan['capacity_bytes'] / 2**30:.2f} GiB.\n"
-        f"Work in a step: {plan['flops_per_step'] / 1e12:,.3f} TFLOP.\n"
-    ) + ("It fits." if plan["fits"] else advice)
+    at_once = f"{plan['videos_per_device']} x {plan['frames']} frames at a time"
+    needed, capacity = (plan[name] / 2**30 for name in ("bytes_per_device", "capacity_bytes"))
+    remedies = "--config.train.accumulate=N, --config.model.remat=true"
+    if "tpu" in plan:
+        remedies += ", --config.parallel.fsdp=N"
+        lines = [
+            f"{plan['tpu']}: {plan['chips']} chips, each with {at_once}.",
+            f"Memory on each chip: {needed:.2f} of {capacity:.2f} GiB.",
+            f"Work in a step: {plan['flops_per_step'] / 1e12:,.3f} TFLOP.",
+        ]
+    else:
+        rows = [
+            (name, own["kernels"], own["traffic_bytes"] / 1e9, own["flops"] / 1e9)
+            for name, own in [*plan["parts"].items(), ("all", plan)]
+        ]
+        lines = [
+            f"{plan['gpu']}, in {plan['dtype']}: {at_once}, accumulate={plan['accumulate']}.",
+            "",
+            tabulate.tabulate(rows, ["part", "kernels", "traffic, GB", "GFLOP"], floatfmt=",.1f"),
+            "",
+            f"{plan['kernels_in_open_loops']} kernels are in loops that may take further trips.",
+            f"At the card's peak rates these gradients take {plan['least_ms']:,.1f} ms or more. "
+            "That is a bound, not a measurement.",
+            f"Memory: {needed:.2f} of the {capacity:.2f} GiB that JAX takes by default.",
+        ]
+    advice = f"It does not fit. Try {remedies} or a lower --config.data.max_frames."
+    return "\n".join([*lines, "It fits." if plan["fits"] else advice])
 
 
 def _describe(tpu: str) -> list[Any]:

@@ -224,8 +224,11 @@ def _parser() -> argparse.ArgumentParser:
     flag("--points", "validations in each run", type=_whole(1, 1000), default=5)
     _add_hosts(flag)
 
-    flag = configured("plan", "Compile the training step for a TPU slice, and see whether it fits.")
-    flag("--tpu", "v5e:2x4, v4:2x4x4, ...", required=True, metavar="KIND:SHAPE")
+    flag = configured("plan", "Compile the training step for TPUs or a GPU; see whether it fits.")
+    flag("--tpu", "v5e:2x4, v4:2x4x4, ...", metavar="KIND:SHAPE")
+    flag("--gpu", "h100, a100, l4 or t4", metavar="CARD")
+    flag("--frames", "default: data.max_frames", type=_whole(1, 4096))
+    flag("--dump", "write the GPU's gradient program as text", type=_path, metavar="FILE")
     flag("--json", "print JSON", action="store_true")
 
     flag = command("check", "List every problem of a data set, with its fix.", overrides=True)

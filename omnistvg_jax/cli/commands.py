@@ -112,7 +112,17 @@ def run_sweep(args: argparse.Namespace) -> None:
 
 def run_plan(args: argparse.Namespace) -> None:
     process.without_accelerators()
-    plan = planning.plan(tasks.for_config(_config(args)).model, args.tpu)
+    if bool(args.tpu) == bool(args.gpu) or (args.tpu and args.dump):
+        raise UserError("Give either --tpu or --gpu. --dump goes with --gpu.")
+    config = _config(args)
+    if args.tpu:
+        plan = planning.plan(tasks.for_config(config).model, args.tpu, args.frames)
+    else:
+        if not {"train.batch_size", "train.accumulate"} & set(args.overrides):
+            config.train.accumulate = config.train.batch_size
+        plan, program = planning.plan_gpu(tasks.for_config(config).model, args.gpu, args.frames)
+        if args.dump:
+            outputs.write(args.dump, program.encode())
     _show(args, plan, planning.text(plan))
 
 

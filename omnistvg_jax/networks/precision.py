@@ -1,6 +1,9 @@
 """The type in which layers compute. Parameters and losses are always float32."""
 
+import contextlib
+import contextvars
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,10 +14,23 @@ from omnistvg_jax.networks.attention import BlockSpec
 
 _CPU = pathlib.Path("/proc/cpuinfo")
 _EXACT = "highest", "float32"
+_PLANNED: contextvars.ContextVar[int | None] = contextvars.ContextVar("generation", default=None)
+
+
+@contextlib.contextmanager
+def planning_for(generation: int) -> Iterator[None]:
+    """Makes the choices for an NVIDIA GPU of that major compute capability, whatever is there."""
+    token = _PLANNED.set(generation)
+    try:
+        yield
+    finally:
+        _PLANNED.reset(token)
 
 
 def is_recent_nvidia() -> bool:
     """Tells whether the devices are NVIDIA GPUs of the Ampere generation or later."""
+    if generation := _PLANNED.get():
+        return generation >= 8
     device = jax.local_devices()[0]
     return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
 

@@ -1,0 +1,54 @@
+"""Lists the kernels that a compiled GPU program launches, from its text."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z-]+)\((.*?)\)(.*)", re.MULTILINE)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_SCRATCH = re.compile(r", [su]8\[\d+\]\S*\)$")  # The last result of a library's call.
+_CALLED = re.compile(r"(?:body|condition|to_apply|calls|_computations?)=(\{.*?\}|[%\w.-]+)")
+_NAME = re.compile(r"%([\w.-]+)")
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
+_FREE |= {"opt-barrier", "add-dependency", "async-done", "copy-done"}
+_CONTROL = {"while", "conditional", "call", "async-start"}
+
+
+class Kernel(NamedTuple):
+    scope: str
+    launches: int
+    bytes: int  # Of its operands and results, at one launch. Caches are ignored.
+    unbounded: bool  # It is in a loop whose trips depend on the data, and that is counted once.
+    line: str
+
+
+def of(program: str) -> list[Kernel]:
+    found = _COMPUTATION.findall(program)
+    bodies = {name: body for _, name, body in found}
+
+    def walk(name: str, trips: int, outer: str, unbounded: bool) -> Iterator[Kernel]:
+        rows = list(_INSTRUCTION.finditer(bodies[name]))
+        sizes = {row[1]: _bytes(_SCRATCH.sub("", row[2])) for row in rows}
+        for row in rows:
+            own, _, kind, operands, rest = row.groups()
+            scope = named[1] if (named := re.search(r'op_name="([^"]*)"', rest)) else outer
+            if kind in _CONTROL:
+                known = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
+                times, unknown = int(known[1]) if known else 1, kind == "while" and not known
+                for called in _NAME.findall(" ".join(_CALLED.findall(rest))):
+                    yield from walk(called, trips * times, scope, unbounded or unknown)
+            elif kind not in _FREE:
+                moved = sizes[own] + sum(sizes[operand] for operand in _NAME.findall(operands))
+                yield Kernel(scope, trips, moved, unbounded, row[0])
+
+    [entry] = (name for is_entry, name, _ in found if is_entry)
+    return list(walk(entry, 1, "", False))
+
+
+def _bytes(arrays: str) -> int:
+    return sum(
+        int(bits or 8) * math.prod(map(int, filter(None, shape.split(",")))) // 8
+        for bits, shape in _ARRAY.findall(arrays)
+    )
