@@ -1,7 +1,6 @@
 """Compiles the training step for a TPU slice or a GPU that is not there, with its compiler."""
 
 import collections
-import dataclasses
 import importlib.util
 import math
 import re
@@ -29,12 +28,19 @@ _UNITS = {"M": 2**20, "G": 2**30, "T": 2**40}
 _COLUMNS = "kernels", "traffic_bytes", "flops"
 
 
+def _for_the_host(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
+    """A call to the host compiles only for a live GPU. One kernel with its shapes stands in."""
+    return cost.argmin(-2) * target_mask
+
+
 class _Step:
     """The two programs of a training step, traced for devices that are not there."""
 
-    def __init__(self, model: Model, devices: Devices, frames: int, **options: Any) -> None:
-        self._options, self._accumulate = options, (train := model.config.train).accumulate
-        step = TrainStep(model, Optimizer(model.config.optimizer, 1, train.batch_size), devices)
+    def __init__(self, model: Model, devices: Devices, frames: int, *, gpu: bool = False) -> None:
+        config, train = model.config, model.config.train
+        self._options, self._accumulate = gpus.OPTIONS if gpu else {}, train.accumulate
+        matcher = _for_the_host if gpu and config.matcher == "host" else None
+        step = TrainStep(model, Optimizer(config.optimizer, 1, train.batch_size), devices, matcher)
         rows = devices.places(train.batch_size, train.accumulate).shape[1]
         self.videos = rows // devices.count
         example = model.random_batch(np.random.default_rng(0), 1, frames)
@@ -79,12 +85,11 @@ def plan(model: Model, tpu: str, frames: int | None = None) -> dict[str, Any]:
 
 
 def plan_gpu(model: Model, gpu: str, frames: int | None = None) -> tuple[dict[str, Any], str]:
-    """Also returns the gradients' program. It matches on the card: a callback needs a live one."""
+    """Also returns the gradients' program."""
     card, frames = gpus.card(gpu), frames or model.config.data.max_frames
-    model = dataclasses.replace(model, config=dataclasses.replace(model.config, matcher="device"))
     devices = Devices(card.devices(), fsdp=model.config.parallel.fsdp)
     with precision.planning_for(card.capability[0]):
-        step = _Step(model, devices, frames, **gpus.OPTIONS)
+        step = _Step(model, devices, frames, gpu=True)
         dtype = precision.choose(model.config.model.dtype)
     try:
         program = step.compile()

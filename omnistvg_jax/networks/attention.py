@@ -1,7 +1,6 @@
 """Attention, and the post-norm residual blocks that every transformer here is made of."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-# Finite, so that a row with no real key (a padded video) gives no NaN.
-MASKED_LOGIT = -1e9
-_MOST_GROUPS = 16
+from omnistvg_jax.networks import attention_kernels as kernels
+from omnistvg_jax.networks.layers import LayerNorm, add_biases, relu
+
+MASKED_LOGIT = kernels.MASKED_LOGIT
+_GROUP_CHANNELS = 8  # Four hold a label's bits and the others 1; cuDNN takes eights.
 _FEWEST_FUSED_QUERIES = 128
-_MOST_LOGITS = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,27 +24,34 @@ class BlockSpec:
     heads: int
     feedforward: int
     dropout: float = 0.0
-    activation: Callable[[jax.Array], jax.Array] = nn.relu
+    activation: Callable[[jax.Array], jax.Array] = relu
     dtype: jax.typing.DTypeLike = jnp.float32
     fused: bool = False  # Use cuDNN's kernel wherever it fits.
     kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
+    spelled_out: bool = False  # Attention uses no matrix products.
     halved: bool = False  # Products take bfloat16 and give float32, which some CPUs do faster.
 
+    def for_few_tokens(self) -> "BlockSpec":
+        """Rounding the weights to bfloat16 and back would take more kernels than the products."""
+        return dataclasses.replace(self, dtype=jnp.float32, fused=False, spelled_out=self.fused)
+
+    @property
+    def product(self) -> Callable[..., jax.Array]:
+        return _halved_product if self.halved else jax.lax.dot_general
+
     def dense(self, features: int, name: str) -> nn.Dense:
-        product = _halved_product if self.halved else None
         return nn.Dense(
-            features, dtype=self.dtype, kernel_init=self.kernel_init, dot_general=product, name=name
+            features,
+            dtype=self.dtype,
+            kernel_init=self.kernel_init,
+            dot_general=self.product,
+            name=name,
         )
 
 
 def _halved_product(x: jax.Array, kernel: jax.Array, axes: Any, **_: Any) -> jax.Array:
     x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
     return jax.lax.dot_general(x, kernel, axes, preferred_element_type=jnp.float32)
-
-
-def layer_norm(dtype: jax.typing.DTypeLike, name: str) -> nn.LayerNorm:
-    """A layer norm with PyTorch's epsilon, which pretrained weights expect."""
-    return nn.LayerNorm(epsilon=1e-5, dtype=dtype, name=name)
 
 
 class Attention(nn.Module):
@@ -73,118 +80,91 @@ class Attention(nn.Module):
             groups: [..., S] labels below 16, for self-attention among tokens of one label.
             positions: codes of the queries and of the keys, to be projected and compared apart.
         """
-        spec = self.spec
-
-        def heads(x: jax.Array, name: str) -> jax.Array:
-            return spec.dense(spec.width, name)(x).reshape(*x.shape[:-1], spec.heads, -1)
-
+        spec, dropping = self.spec, train and self.spec.dropout
         depth, queries, keys = spec.width // spec.heads, query.shape[-2], key.shape[-2]
-        asked, offered = heads(query, "query"), heads(key, "key")
+        fits = depth % 8 == queries % 2 == keys % 2 == 0 and depth + _GROUP_CHANNELS <= 128
+        fused = spec.fused and fits and queries >= _FEWEST_FUSED_QUERIES and positions is None
+        windowed = groups is not None or bias is not None
+        if fused and groups is not None and not dropping:
+            return self._fused_in_groups(query, mask, bias, groups)
+
+        given = {"query": query, "key": key, "value": value}
         if positions is not None:
-            asked = jnp.concatenate([asked, heads(positions[0], "query_position")], -1)
-            offered = jnp.concatenate([offered, heads(positions[1], "key_position")], -1)
-        split = asked * asked.shape[-1] ** -0.5, offered, heads(value, "value")
-        if spec.halved:
-            split = jax.tree.map(lambda x: x.astype(jnp.bfloat16), split)
-        fits = depth % 8 == queries % 2 == keys % 2 == 0 and depth + _MOST_GROUPS <= 128
-        # JAX offers the kernel without dropout only.
-        if (
-            spec.fused
-            and fits
-            and positions is None
-            and queries >= _FEWEST_FUSED_QUERIES
-            and not (train and spec.dropout)
-        ):
-            mixed = _fused_attention(*split, mask, bias, groups)
-        elif groups is not None and not (train and spec.dropout):
-            mixed = _window_attention(*split, mask, bias, groups)
+            given |= {"query_position": positions[0], "key_position": positions[1]}
+        asked, offered, values, *codes = self._heads(given)
+        if codes:
+            asked, offered = (
+                jnp.concatenate(pair, -1) for pair in zip((asked, offered), codes, strict=True)
+            )
+        scale, dropout = asked.shape[-1] ** -0.5, nn.Dropout(spec.dropout, deterministic=not train)
+        ones = jnp.ones((*query.shape[:-2], spec.heads, queries, keys), spec.dtype)
+        if fused and not windowed:
+            kept = dropout(ones) > 0 if dropping else None
+            mixed = kernels.fused(asked, offered, values / (1 - dropping), mask, None, scale, kept)
+        elif spec.spelled_out and not windowed:
+            mixed = kernels.spelled_out(asked, offered, values, mask, dropout)
         else:
-            dropout = nn.Dropout(spec.dropout, deterministic=not train)
-            mixed = _plain_attention(*split, mask, bias, groups, dropout)
+            dtype = jnp.bfloat16 if spec.halved else spec.dtype
+            split = (asked * scale).astype(dtype), offered.astype(dtype), values.astype(dtype)
+            if groups is not None and mask is None and not dropping:
+                mixed = kernels.in_turns(*split, bias, groups)
+            else:
+                mixed = kernels.plain(
+                    *split, mask, bias, groups, dropout(ones) if dropping else None
+                )
         return spec.dense(spec.width, "output")(mixed.reshape(*query.shape[:-1], spec.width))
 
+    @nn.nowrap
+    def _heads(self, inputs: dict[str, jax.Array]) -> list[jax.Array]:
+        spec, products, biases = self.spec, [], []
+        for name, x in inputs.items():
+            kernel, bias = _Weights(spec, name=name)(x.shape[-1])
+            axes, multiply = (((x.ndim - 1,), (0,)), ((), ())), spec.product
+            products.append(multiply(x.astype(spec.dtype), kernel.astype(spec.dtype), axes))
+            biases.append(bias)
+        return [y.reshape(*y.shape[:-1], spec.heads, -1) for y in add_biases(products, biases)]
 
-def _plain_attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    mask: jax.Array | None,
-    bias: jax.Array | None,
-    groups: jax.Array | None,
-    dropout: Callable[[jax.Array], jax.Array],
-) -> jax.Array:
-    query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))
-    logits = jnp.einsum("...qd,...sd->...qs", query, key, preferred_element_type=jnp.float32)
-    if bias is not None:
-        logits += bias
-    if mask is not None:
-        logits += jnp.where(mask, 0.0, MASKED_LOGIT)
-    if groups is not None:
-        together = groups[..., None, :, None] == groups[..., None, None, :]
-        logits += jnp.where(together, 0.0, MASKED_LOGIT)
-    # A softmax that divides after the product, where there are fewer numbers.
-    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
-    mixed = jnp.matmul(
-        dropout(weights.astype(value.dtype)), value, preferred_element_type=jnp.float32
-    )
-    return (mixed / weights.sum(-1, keepdims=True)).astype(value.dtype).swapaxes(-2, -3)
+    @nn.nowrap
+    def _fused_in_groups(
+        self, x: jax.Array, mask: jax.Array | None, bias: jax.Array | None, groups: jax.Array
+    ) -> jax.Array:
+        """As a mask, the groups would make cuDNN's bias as large as all the logits.
 
+        As more channels, they put each logit within a group 128 or more above the others. Widened
+        weights carry them into each head and drop them again, so that no head is copied.
+        """
+        spec, extra = self.spec, _GROUP_CHANNELS
+        depth, channels = spec.width // spec.heads, jnp.arange(extra)
+        code = jnp.where(channels < 4, 8 - 16 * (groups[..., None] >> channels & 1), 1)
+        x = jnp.concatenate([x, code.astype(x.dtype)], -1)
+        carry = jnp.pad(jnp.eye(extra)[:, None], ((spec.width, 0), (0, 0), (depth, 0)))
 
-def _window_attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    mask: jax.Array | None,
-    bias: jax.Array | None,
-    groups: jax.Array,
-) -> jax.Array:
-    """Takes a long video's windows, the second axis, in turns: their logits would fill a TPU."""
-    windows, logits = query.shape[1], math.prod(query.shape[1:-1]) * key.shape[-3]
-    if logits <= _MOST_LOGITS or mask is not None:
-        return _plain_attention(query, key, value, mask, bias, groups, lambda x: x)
-    turns = next(
-        n for n in range(min(-(-logits // _MOST_LOGITS), windows), windows + 1) if windows % n == 0
-    )
+        def heads(name: str, scale: float = 1.0) -> jax.Array:
+            kernel, shift = _Weights(spec, name=name)(
+                spec.width
+            )  # The last channel, a 1, takes the bias.
+            kernel = scale * jnp.vstack([kernel, jnp.zeros((extra - 1, spec.width)), shift])
+            kernel = jnp.pad(kernel.reshape(-1, spec.heads, depth), ((0, 0), (0, 0), (0, extra)))
+            y = x @ jax.lax.collapse(kernel + carry, 1).astype(x.dtype)
+            return y.reshape(*x.shape[:-1], spec.heads, -1)
 
-    def attend(parts: list[jax.Array]) -> jax.Array:
-        return _plain_attention(parts[0], parts[1], parts[2], None, bias, parts[3], lambda x: x)
-
-    parts = [
-        x.reshape(len(x), turns, -1, *x.shape[2:]).swapaxes(0, 1)
-        for x in (query, key, value, groups)
-    ]
-    return jax.lax.map(jax.checkpoint(attend), parts).swapaxes(0, 1).reshape(query.shape)
-
-
-def _fused_attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    mask: jax.Array | None,
-    bias: jax.Array | None,
-    groups: jax.Array | None,
-) -> jax.Array:
-    *leading, queries, heads, depth = query.shape
-    if groups is not None:
-        # As a mask, the groups would make cuDNN's bias as large as all the logits. As more
-        # channels, they raise each logit within a group by 256, which leaves the others no weight.
-        code = 16 * jax.nn.one_hot(groups[..., None], _MOST_GROUPS, dtype=query.dtype)
-        code = jnp.broadcast_to(code, (*leading, queries, heads, _MOST_GROUPS))
-        query, key, value = (jnp.concatenate([x, code], -1) for x in (query, key, value))
-    if mask is not None:
-        mask = jax.lax.collapse(
-            jnp.broadcast_to(mask, (*leading, 1, queries, key.shape[-3])), 0, -3
+        mixed = kernels.fused(
+            heads("query", depth**-0.5), heads("key"), heads("value"), mask, bias, 1
         )
-    mixed = jax.nn.dot_product_attention(
-        jax.lax.collapse(query, 0, -3),
-        jax.lax.collapse(key, 0, -3),
-        jax.lax.collapse(value, 0, -3),
-        bias=None if bias is None else bias[None].astype(query.dtype),
-        mask=mask,
-        scale=1.0,
-        implementation="cudnn",
-    )
-    return mixed.reshape(query.shape)[..., :depth]
+        kernel, shift = (w.astype(x.dtype) for w in _Weights(spec, name="output")(spec.width))
+        kernel = jnp.pad(kernel.reshape(spec.heads, depth, -1), ((0, 0), (0, extra), (0, 0)))
+        return jax.lax.collapse(mixed, -2) @ kernel.reshape(-1, spec.width) + shift
+
+
+class _Weights(nn.Module):
+    """The parameters of a `BlockSpec.dense` to the width."""
+
+    spec: BlockSpec
+
+    @nn.compact
+    def __call__(self, inputs: int) -> tuple[jax.Array, jax.Array]:
+        kernel = self.param("kernel", self.spec.kernel_init, (inputs, self.spec.width))
+        return kernel, self.param("bias", nn.initializers.zeros, (self.spec.width,))
 
 
 class AttentionBlock(nn.Module):
@@ -221,7 +201,7 @@ class AttentionBlock(nn.Module):
             train=train,
         )
         update = nn.Dropout(self.spec.dropout, deterministic=not train)(update)
-        return layer_norm(self.spec.dtype, "norm")(x + update)
+        return LayerNorm(self.spec.dtype, name="norm")(x + update)
 
 
 class FeedForwardBlock(nn.Module):
@@ -232,11 +212,16 @@ class FeedForwardBlock(nn.Module):
     def __call__(self, x: jax.Array, *, train: bool = False) -> jax.Array:
         spec = self.spec
         dropout = nn.Dropout(spec.dropout, deterministic=not train)
-        hidden = spec.activation(spec.dense(spec.feedforward, "hidden")(x))
-        if self.drop_hidden:
-            hidden = dropout(hidden)
+        hidden = spec.dense(spec.feedforward, "hidden")(x)
+        if not (self.drop_hidden and train and spec.dropout):
+            hidden = spec.activation(hidden)
+        elif spec.activation is relu:  # Its gradient then needs no second mask.
+            dropped = jnp.where(dropout(jnp.ones_like(hidden)) > 0, 0, -jnp.inf)
+            hidden = relu(hidden / (1 - spec.dropout) + dropped)
+        else:
+            hidden = dropout(spec.activation(hidden))
         update = dropout(spec.dense(spec.width, "output")(hidden))
-        return layer_norm(spec.dtype, "norm")(x + update)
+        return LayerNorm(spec.dtype, name="norm")(x + update)
 
 
 class EncoderLayer(nn.Module):

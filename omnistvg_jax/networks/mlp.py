@@ -4,6 +4,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from omnistvg_jax.networks.layers import relu
+
 
 class MLP(nn.Module):
     """ReLU layers as wide as the input, then a float32 output layer."""
@@ -18,7 +20,7 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool = False) -> jax.Array:
         for index in range(self.layers - 1):
-            x = nn.relu(nn.Dense(x.shape[-1], dtype=self.dtype, name=f"layer_{index}")(x))
+            x = relu(nn.Dense(x.shape[-1], dtype=self.dtype, name=f"layer_{index}")(x))
             x = nn.Dropout(self.dropout, deterministic=not train)(x)
         return nn.Dense(
             self.outputs,

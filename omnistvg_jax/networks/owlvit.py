@@ -4,8 +4,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.networks.attention import layer_norm
 from omnistvg_jax.networks.backbones.clip import TextTower, VisionTower
+from omnistvg_jax.networks.layers import LayerNorm
 from omnistvg_jax.ops.vectors import unit
 
 
@@ -20,7 +20,7 @@ class PatchEncoder(nn.Module):
         A patch's logit for a query is its key's product with the query, plus its offset.
         """
         tokens = self.vision(pixels)
-        x = layer_norm(jnp.float32, "norm")(tokens[:, 1:] * tokens[:, :1])
+        x = LayerNorm(jnp.float32, name="norm")(tokens[:, 1:] * tokens[:, :1])
         keys = unit(nn.Dense(self.width, name="class_head_dense0")(x))
         shift = nn.Dense(1, name="class_head_logit_shift")(x)
         scale = nn.elu(nn.Dense(1, name="class_head_logit_scale")(x)) + 1

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.core.recipe import Compute
+from omnistvg_jax.networks import fusing
 from omnistvg_jax.networks.attention import BlockSpec
 
 _CPU = pathlib.Path("/proc/cpuinfo")
@@ -55,4 +56,5 @@ def block_spec(model: Compute, **options: Any) -> BlockSpec:
     """Reads the sizes and the precision from a config's `model`."""
     dtype, sizes = choose(model.dtype), (model.width, model.heads, model.feedforward, model.dropout)
     fused = model.fused_attention and dtype == jnp.bfloat16 and is_recent_nvidia()
+    fused = fused and bool(_PLANNED.get() or fusing.agrees())
     return BlockSpec(*sizes, dtype=dtype, fused=fused, **options)

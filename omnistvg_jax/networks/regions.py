@@ -12,7 +12,8 @@ from scipy.cluster import vq
 
 from omnistvg_jax.core.typed import Layers, Record, between
 from omnistvg_jax.networks import positions
-from omnistvg_jax.networks.attention import AttentionBlock, BlockSpec, FeedForwardBlock, layer_norm
+from omnistvg_jax.networks.attention import AttentionBlock, BlockSpec, FeedForwardBlock
+from omnistvg_jax.networks.layers import LayerNorm
 from omnistvg_jax.networks.mlp import MLP
 from omnistvg_jax.networks.structs import SpanOutputs
 from omnistvg_jax.ops import boxes
@@ -71,7 +72,7 @@ class RegionDecoder(nn.Module):
     def __call__(self, memory: jax.Array, mask: jax.Array, *, train: bool) -> SpanOutputs:
         """Reads one feature for each frame, [B, T, D]."""
         spec, config, batch = self.spec, self.config, len(memory)
-        norm = layer_norm(spec.dtype, "norm")
+        norm = LayerNorm(spec.dtype, name="norm")
         anchor_code = MLP(spec.width, 2, dtype=spec.dtype, name="anchor_code")
         zeros = nn.initializers.zeros
         span_head = MLP(2, 3, output_kernel_init=zeros, dtype=spec.dtype, name="span_head")

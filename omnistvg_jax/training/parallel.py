@@ -26,11 +26,17 @@ class TrainStep:
     Python loops over the parts, because a CPU runs convolutions very slowly in `lax.scan`.
     """
 
-    def __init__(self, model: Model, optimizer: Optimizer, devices: Devices) -> None:
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Optimizer,
+        devices: Devices,
+        matcher: matching.Matcher | None = None,
+    ) -> None:
         config = model.config
         self._devices, self._seed = devices, np.uint32(config.seed)
         self._pmap = config.parallel.mode == "pmap"
-        self._matcher = matching.MATCHERS[config.matcher]
+        self._matcher = matcher or matching.MATCHERS[config.matcher]
         self._differentiate = functools.partial(
             steps.differentiate, model=model, batch_size=optimizer.batch_size
         )
@@ -90,7 +96,9 @@ class TrainStep:
             return self._differentiate(*whole, *others, matcher=matcher)
 
         shardings: Any = devices.shardings(trained), devices.replicated, devices.replicated
-        return jax.jit(gradients, out_shardings=Share(*shardings))
+        # Products that share a factor would be merged, and joining and parting them costs more.
+        options = {"xla_gpu_dot_merger_threshold_mb": 0} if devices.all[0].platform == "gpu" else {}
+        return jax.jit(gradients, out_shardings=Share(*shardings), compiler_options=options)
 
     def _under_pmap(self) -> Any:
         def gradients(*arguments: Any) -> Share:

@@ -7,6 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from omnistvg_jax.networks.layers import relu
+
 
 @jax.custom_vjp
 def _mix_channels(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -78,12 +80,12 @@ class Bottleneck(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         conv = functools.partial(ConvNorm, dtype=self.dtype)
-        y = nn.relu(conv(self.width, 1, name="conv1")(x))
-        y = nn.relu(conv(self.width, 3, self.stride, name="conv2")(y))
+        y = relu(conv(self.width, 1, name="conv1")(x))
+        y = relu(conv(self.width, 3, self.stride, name="conv2")(y))
         y = conv(4 * self.width, 1, initial_scale=self.residual_scale, name="conv3")(y)
         if x.shape != y.shape:
             x = conv(4 * self.width, 1, self.stride, name="shortcut")(x)
-        return nn.relu(x + y)
+        return relu(x + y)
 
 
 class ResNet(nn.Module):
@@ -98,7 +100,7 @@ class ResNet(nn.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         """Maps normalised images [B, H, W, 3] to the last stage's map [B, h, w, D]."""
         x = ConvNorm(self.width, 7, 2, dtype=self.dtype, name="stem")(images.astype(self.dtype))
-        x = nn.max_pool(nn.relu(x), (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+        x = nn.max_pool(relu(x), (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         # Frozen norms cannot adapt, so random weights need damped branches to stay in range.
         residual_scale = sum(self.depths) ** -0.5
         block_type = nn.remat(Bottleneck) if self.remat else Bottleneck

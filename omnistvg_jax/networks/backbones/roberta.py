@@ -6,19 +6,22 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.networks.attention import BlockSpec, EncoderLayer, layer_norm
+from omnistvg_jax.networks.attention import BlockSpec, EncoderLayer
+from omnistvg_jax.networks.layers import LayerNorm
 
 MAX_TOKENS = 512
 _FIRST_POSITION = 2  # RoBERTa counts positions on from its padding token's id.
 
 
 class Roberta(nn.Module):
+    """A sentence has few tokens, so it computes in float32 (`BlockSpec.for_few_tokens`)."""
+
     vocabulary: int = 50265
     width: int = 768
     layers: int = 12
     heads: int = 12
     dropout: float = 0.1
-    dtype: jax.typing.DTypeLike = jnp.float32
+    spelled_out: bool = False
 
     @nn.compact
     def __call__(self, tokens: jax.Array, mask: jax.Array, *, train: bool = False) -> jax.Array:
@@ -32,9 +35,11 @@ class Roberta(nn.Module):
             + embed(MAX_TOKENS + _FIRST_POSITION, name="positions")(positions)
             + embed(1, name="types")(jnp.zeros_like(positions))
         )
-        x = nn.Dropout(self.dropout, deterministic=not train)(layer_norm(self.dtype, "norm")(x))
+        x = nn.Dropout(self.dropout, deterministic=not train)(LayerNorm(x.dtype, name="norm")(x))
         gelu = functools.partial(nn.gelu, approximate=False)
-        spec = BlockSpec(self.width, self.heads, 4 * self.width, self.dropout, gelu, self.dtype)
+        spec = BlockSpec(
+            self.width, self.heads, 4 * self.width, self.dropout, gelu, spelled_out=self.spelled_out
+        )
         for index in range(self.layers):
             layer = EncoderLayer(spec, drop_hidden=False, name=f"layer_{index}")
             x = layer(x, 0.0, mask, train=train)

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from omnistvg_jax.networks.attention import Attention, BlockSpec, layer_norm
+from omnistvg_jax.networks.attention import Attention, BlockSpec
+from omnistvg_jax.networks.layers import LayerNorm
 
 _AXES = (1, 2, 3)
 
@@ -65,9 +66,13 @@ class SwinBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, frame_mask: jax.Array) -> jax.Array:
         width = x.shape[-1]
-        x += self._attend(layer_norm(self.dtype, "norm1")(x), frame_mask)
-        y = nn.Dense(4 * width, dtype=self.dtype, name="hidden")(layer_norm(self.dtype, "norm2")(x))
-        return x + nn.Dense(width, dtype=self.dtype, name="output")(nn.gelu(y, approximate=False))
+        x += self._attend(LayerNorm(self.dtype, name="norm1")(x), frame_mask)
+        y = nn.Dense(4 * width, dtype=self.dtype, name="hidden")(
+            LayerNorm(self.dtype, name="norm2")(x)
+        )
+        # A GPU fuses only the approximate form into the product. It errs less than bfloat16 does.
+        y = nn.gelu(y, approximate=self.fused)
+        return x + nn.Dense(width, dtype=self.dtype, name="output")(y)
 
     @nn.nowrap
     def _attend(self, x: jax.Array, frame_mask: jax.Array) -> jax.Array:
@@ -102,7 +107,7 @@ class PatchMerging(nn.Module):
         x = x.reshape(batch, frames, rows // 2, 2, columns // 2, 2, width)
         x = x.transpose(0, 1, 2, 4, 5, 3, 6).reshape(batch, frames, rows // 2, columns // 2, -1)
         reduction = nn.Dense(2 * width, use_bias=False, dtype=self.dtype, name="reduction")
-        return reduction(layer_norm(self.dtype, "norm")(x))
+        return reduction(LayerNorm(self.dtype, name="norm")(x))
 
 
 class VideoSwin(nn.Module):
@@ -122,7 +127,7 @@ class VideoSwin(nn.Module):
         """Maps normalised frames [B, T, H, W, 3] to [B, T, h, w, D], before the final norm."""
         patch = self.patch, self.patch
         embed = nn.Conv(self.width, patch, patch, "VALID", dtype=self.dtype, name="patches")
-        x = layer_norm(self.dtype, "patch_norm")(embed(_pad_to_multiple(video, (1, *patch))))
+        x = LayerNorm(self.dtype, name="patch_norm")(embed(_pad_to_multiple(video, (1, *patch))))
         block_type = nn.remat(SwinBlock) if self.remat else SwinBlock
         for stage, (depth, heads) in enumerate(zip(self.depths, self.heads, strict=True)):
             if stage > 0:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.networks import positions
-from omnistvg_jax.networks.attention import AttentionBlock, BlockSpec, FeedForwardBlock, layer_norm
+from omnistvg_jax.networks.attention import AttentionBlock, BlockSpec, FeedForwardBlock
+from omnistvg_jax.networks.layers import LayerNorm
 from omnistvg_jax.networks.mlp import MLP
 from omnistvg_jax.networks.omnitube.config import Network
 from omnistvg_jax.networks.omnitube.encoder import Tokens
@@ -73,20 +74,25 @@ class SpatialDecoder(nn.Module):
     ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         """Returns the queries [B, K, T, Q, D], boxes [..., 4] and class logits [..., C + 1]."""
         width, dtype = self.spec.width, self.spec.dtype
-        norm = layer_norm(dtype, "norm")
+        norm = LayerNorm(dtype, name="norm")
         anchor_code = MLP(width, 2, dtype=dtype, name="anchor_code")
         box_head = MLP(4, 3, output_kernel_init=nn.initializers.zeros, dtype=dtype, name="box_head")
         blocks = self.config.spatial_attention, self.config.spatial_temporal_attention
-        boxes, states = [], []
+
+        def refine(x: jax.Array, anchors: jax.Array) -> tuple[jax.Array, jax.Array]:
+            logits = jax.scipy.special.logit(anchors.clip(1e-4, 1 - 1e-4))
+            return (state := norm(x)), nn.sigmoid(logits + box_head(state))
+
+        outputs: list[jax.Array] = []
+        anchors = [anchors_cxcywh]
         for index in range(self.config.decoder_layers):
-            position = anchor_code(positions.coordinate_code(anchors_cxcywh, width // 2))
+            if outputs:
+                anchors.append(jax.lax.stop_gradient(refine(x, anchors[-1])[1]))
+            position = anchor_code(positions.coordinate_code(anchors[-1], width // 2))
             layer = DecoderLayer(self.spec, *blocks, name=f"layer_{index}")
-            x = layer(x, position, memory, frame_mask, train=train)
-            states.append(norm(x))
-            anchor_logits = jax.scipy.special.logit(anchors_cxcywh.clip(1e-4, 1 - 1e-4))
-            boxes.append(nn.sigmoid(anchor_logits + box_head(states[-1])))
-            anchors_cxcywh = jax.lax.stop_gradient(boxes[-1])
-        stacked = jnp.stack(states, axis=1), jnp.stack(boxes, axis=1)
+            outputs.append(x := layer(x, position, memory, frame_mask, train=train))
+        # Again for all layers at once, so that the head's gradient is one set of kernels.
+        stacked = refine(jnp.stack(outputs, 1), jnp.stack(anchors, 1))
         if self.num_classes is None:
             return *stacked, None
         # With this bias the classes' sigmoids start by summing to about one.
@@ -114,7 +120,7 @@ class TemporalDecoder(nn.Module):
             layer = DecoderLayer(self.spec, False, config.temporal_attention, name=f"layer_{index}")
             x = layer(x, position, memory, frame_mask, train=train)
             states.append(x[:, :, 0])
-        stacked = layer_norm(self.spec.dtype, "norm")(jnp.stack(states, axis=1))
+        stacked = LayerNorm(self.spec.dtype, name="norm")(jnp.stack(states, axis=1))
 
         def head(outputs: int, name: str) -> jax.Array:
             dropout = config.head_dropout if config.dropout else 0.0

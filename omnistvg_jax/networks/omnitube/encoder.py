@@ -43,6 +43,14 @@ def join(*parts: Tokens) -> Tokens:
     )
 
 
+def _padded(tokens: Tokens, count: int) -> Tokens:
+    return Tokens(
+        jnp.pad(tokens.features, ((0, 0), (0, 0), (0, count), (0, 0))),
+        jnp.pad(tokens.position, ((0, count), (0, 0))),
+        jnp.pad(tokens.mask, ((0, 0), (0, 0), (0, count))),
+    )
+
+
 class MultimodalEncoder(nn.Module):
     """Self-attention within each frame, over the tokens of all its modalities."""
 
@@ -57,6 +65,8 @@ class MultimodalEncoder(nn.Module):
             kind = self.param(f"{name}_type", nn.initializers.normal(0.02), (self.spec.width,))
             typed.append(part.replace(features=part.features + kind.astype(self.spec.dtype)))
         tokens = join(*typed)
+        if self.spec.dtype != jnp.float32:  # Or a GPU would pad both factors of each product.
+            tokens = _padded(tokens, -len(tokens.position) % 8)
 
         def encode(layer: EncoderLayer, x: jax.Array) -> jax.Array:
             return layer(x, tokens.position, tokens.mask, train=train)
@@ -65,7 +75,7 @@ class MultimodalEncoder(nn.Module):
         for index in range(self.layers):
             x = apply(EncoderLayer(self.spec, name=f"layer_{index}"), x)
         ends = np.cumsum([len(part.position) for part in typed])
-        pieces = jnp.split(x, ends[:-1], axis=2)
+        pieces = jnp.split(x, ends, axis=2)[:-1]
         return {
             name: part.replace(features=piece)
             for (name, part), piece in zip(modalities.items(), pieces, strict=True)

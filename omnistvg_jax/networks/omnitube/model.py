@@ -41,14 +41,18 @@ class OmniTube(nn.Module):
             self.spec, config.encoder_layers, config.remat, name="encoder"
         )
         fused = fuse(modalities, train=train)
+        spec = self.spec.for_few_tokens()
+        fused = {
+            name: part.replace(features=part.features.astype(spec.dtype))
+            for name, part in fused.items()
+        }
         appearance, text = fused["appearance"], fused["text"]
         motion = fused.get("motion", appearance)
 
         def content(generate: bool, visual: Tokens, name: str) -> jax.Array:
             if generate:
                 return queries.pool_by_text(visual, text, frame_mask, config.top_m)
-            learned = self.param(name, nn.initializers.normal(1.0), (1, self.spec.width))
-            return learned.astype(self.spec.dtype)
+            return self.param(name, nn.initializers.normal(1.0), (1, spec.width))
 
         shape = (*frame_mask.shape, config.num_queries)
         x = content(config.spatial_query_generation, appearance, "spatial_query")
@@ -59,18 +63,18 @@ class OmniTube(nn.Module):
             None if by_match else self.num_classes,
             jnp.broadcast_to(anchors, (*shape, 4)),
         )
-        spatial = decoders.SpatialDecoder(config, self.spec, classes, name="spatial_decoder")
+        spatial = decoders.SpatialDecoder(config, spec, classes, name="spatial_decoder")
         memory = encoder.join(appearance, text)
         states, boxes, class_logits = spatial(x + looks, anchors, memory, frame_mask, train=train)
         if class_logits is None:
-            class_logits = WordHead(self.num_classes, grid, self.spec.dtype, name="word_head")(
+            class_logits = WordHead(self.num_classes, grid, spec.dtype, name="word_head")(
                 states,
                 boxes,
                 modalities["appearance"].features,
                 modalities["text"].features[:, 0],
                 jnp.where(inputs.token_mask, inputs.token_words, -1),
             )
-        temporal = decoders.TemporalDecoder(config, self.spec, name="temporal_decoder")
+        temporal = decoders.TemporalDecoder(config, spec, name="temporal_decoder")
         x, memory = (
             content(config.temporal_query_generation, motion, "temporal_query"),
             encoder.join(motion, text),
@@ -78,7 +82,7 @@ class OmniTube(nn.Module):
         features, boundary_logits, inside_logits = temporal(x, memory, frame_mask, train=train)
         regions = None
         if config.temporal_decoder == "regions":
-            decode = RegionDecoder(self.spec, config.regions, name="regions")
+            decode = RegionDecoder(spec, config.regions, name="regions")
             regions = decode(features, frame_mask, train=train)
         return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals, regions)
 
@@ -105,7 +109,9 @@ class OmniTube(nn.Module):
         resnet = ResNet(
             **vars(config.appearance), dtype=dtype, remat=config.remat, name="appearance"
         )
-        roberta = Roberta(**vars(config.text), dropout=config.dropout, dtype=dtype, name="text")
+        roberta = Roberta(
+            **vars(config.text), dropout=config.dropout, spelled_out=self.spec.fused, name="text"
+        )
 
         def project(x: jax.Array, name: str) -> jax.Array:
             return nn.Dense(self.spec.width, dtype=dtype, name=f"{name}_projection")(x)

@@ -4,7 +4,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.networks.attention import MASKED_LOGIT, layer_norm
+from omnistvg_jax.networks.attention import MASKED_LOGIT
+from omnistvg_jax.networks.layers import LayerNorm
 from omnistvg_jax.networks.mlp import MLP
 from omnistvg_jax.ops import cells
 
@@ -47,7 +48,9 @@ class WordHead(nn.Module):
 
         centres, sizes = jnp.split(jax.lax.stop_gradient(boxes_cxcywh), 2, axis=-1)
         under = nn.softmax(cells.closeness(centres, _REACH * sizes.clip(min=0.01), *self.grid))
-        look = layer_norm(self.dtype, "norm")(jnp.einsum("bktqs,btsd->bktqd", under, appearance))
+        look = LayerNorm(self.dtype, name="norm")(
+            jnp.einsum("bktqs,btsd->bktqd", under, appearance)
+        )
         look = nn.Dense(width, name="look")(look)
         # The query tells apart things that look alike, such as the chaser and the chased.
         look += nn.Dense(width, kernel_init=nn.initializers.zeros, name="query")(states)

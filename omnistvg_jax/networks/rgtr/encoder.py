@@ -11,8 +11,8 @@ from omnistvg_jax.networks.attention import (
     BlockSpec,
     EncoderLayer,
     FeedForwardBlock,
-    layer_norm,
 )
+from omnistvg_jax.networks.layers import LayerNorm
 
 
 def _softmax(logits: jax.Array, mask: jax.Array, axis: int = -1) -> jax.Array:
@@ -27,7 +27,7 @@ class Projection(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool) -> jax.Array:
         for index in range(2):
-            x = layer_norm(self.spec.dtype, f"norm_{index}")(nn.relu(x) if index else x)
+            x = LayerNorm(self.spec.dtype, name=f"norm_{index}")(nn.relu(x) if index else x)
             x = nn.Dropout(self.dropout, deterministic=not train)(x)
             x = self.spec.dense(self.spec.width, f"layer_{index}")(x)
         return x

@@ -1,0 +1,152 @@
+"""Ways to compute attention from its heads, [..., tokens, heads, depth]."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+# Finite, so that a row with no real key (a padded video) gives no NaN.
+MASKED_LOGIT = -1e9
+_MOST_LOGITS = 2**27
+
+
+def plain(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None,
+    bias: jax.Array | None,
+    groups: jax.Array | None,
+    dropout: jax.Array | None = None,
+) -> jax.Array:
+    """The query is already scaled. `dropout` [..., heads, Q, S] multiplies the weights."""
+    allowed = [] if mask is None else [mask]
+    if groups is not None:
+        allowed.append(groups[..., None, :, None] == groups[..., None, None, :])
+    query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))
+    return _attend(query, key, value, bias, allowed, dropout).swapaxes(-2, -3)
+
+
+def _product(axes: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    return jnp.einsum(
+        "...{},...{}->...{}".format(*axes.split()), a, b, preferred_element_type=dtype
+    )
+
+
+@jax.jit
+def _forward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    allowed: list[jax.Array],
+    dropout: jax.Array | None,
+) -> tuple[jax.Array, tuple]:
+    logits = _product("qd sd qs", query, key, jnp.float32)
+    if bias is not None:
+        logits += bias
+    for mask in allowed:
+        logits += jnp.where(mask, 0.0, MASKED_LOGIT)
+    # A softmax that divides after the product, where there are fewer numbers.
+    weights = jnp.exp(logits - logits.max(-1, keepdims=True))
+    total, weights = weights.sum(-1, keepdims=True), weights.astype(value.dtype)
+    kept = weights if dropout is None else weights * dropout
+    mixed = (_product("qs sd qd", kept, value, jnp.float32) / total).astype(value.dtype)
+    return mixed, (query, key, value, bias, weights, kept, total, mixed)
+
+
+@jax.jit
+def _backward(saved: tuple, slope: jax.Array) -> tuple:
+    """JAX's own gradient would hold each [Q, S] array in float32, and pass over more of them."""
+    query, key, value, bias, weights, kept, total, mixed = saved
+    dtype, slope = value.dtype, slope / total
+    mean, slope = (slope * mixed).sum(-1, keepdims=True), slope.astype(dtype)
+    of_kept = _product("qd sd qs", slope, value, dtype).astype(jnp.float32)
+    of_logits = (kept * of_kept - weights * mean).astype(dtype)
+    return (
+        _product("qs sd qd", of_logits, key, dtype),
+        _product("qs qd sd", of_logits, query, dtype),
+        _product("qs qd sd", kept, slope, dtype),
+        None if bias is None else of_logits.reshape(-1, *bias.shape).sum(0, bias.dtype),
+        None,
+        None,
+    )
+
+
+_attend = jax.custom_vjp(lambda *arrays: _forward(*arrays)[0])
+_attend.defvjp(_forward, _backward)
+
+
+def in_turns(
+    query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None, groups: jax.Array
+) -> jax.Array:
+    """Takes a long video's windows, the second axis, in turns: their logits would fill a TPU."""
+    windows, logits = query.shape[1], math.prod(query.shape[1:-1]) * key.shape[-3]
+    if logits <= _MOST_LOGITS:
+        return plain(query, key, value, None, bias, groups)
+    turns = next(
+        n for n in range(min(-(-logits // _MOST_LOGITS), windows), windows + 1) if windows % n == 0
+    )
+
+    def attend(parts: list[jax.Array]) -> jax.Array:
+        return plain(parts[0], parts[1], parts[2], None, bias, parts[3])
+
+    parts = [
+        x.reshape(len(x), turns, -1, *x.shape[2:]).swapaxes(0, 1)
+        for x in (query, key, value, groups)
+    ]
+    return jax.lax.map(jax.checkpoint(attend), parts).swapaxes(0, 1).reshape(query.shape)
+
+
+def spelled_out(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None,
+    dropout: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """For few tokens on a GPU, where a library's products need kernels to transpose each factor."""
+    logits = (query[..., None, :, :] * key[..., None, :, :, :]).sum(-1)  # [..., Q, S, heads]
+    logits *= query.shape[-1] ** -0.5
+    if mask is not None:
+        logits += jnp.where(jnp.moveaxis(mask, -3, -1), 0.0, MASKED_LOGIT)
+    weights = dropout(jax.nn.softmax(logits, -2))
+    return (weights[..., None] * value[..., None, :, :, :]).sum(-3)
+
+
+def fused(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None,
+    bias: jax.Array | None,
+    scale: float,
+    kept: jax.Array | None = None,
+) -> jax.Array:
+    """cuDNN's kernel. `kept` [..., heads, Q, S] is false for the weights that dropout takes.
+
+    JAX offers no dropout for it. So each key gets a twin with a value of zero, which takes its
+    place where it is dropped: the softmax is the same, and the dropped weight brings nothing.
+    """
+    *leading, queries, _, _ = query.shape
+    if kept is not None:
+        assert bias is None
+        mask = jnp.concatenate([own if mask is None else own & mask for own in (kept, ~kept)], -1)
+        key, value = (
+            jnp.concatenate([key, key], -3),
+            jnp.concatenate([value, jnp.zeros_like(value)], -3),
+        )
+    if mask is not None:
+        shape = *leading, mask.shape[-3], queries, key.shape[-3]
+        mask = jax.lax.collapse(jnp.broadcast_to(mask, shape), 0, -3)
+    mixed = jax.nn.dot_product_attention(
+        jax.lax.collapse(query, 0, -3),
+        jax.lax.collapse(key, 0, -3),
+        jax.lax.collapse(value, 0, -3),
+        bias=None if bias is None else bias[None].astype(query.dtype),
+        mask=mask,
+        scale=scale,
+        implementation="cudnn",
+    )
+    return mixed.reshape(query.shape)
