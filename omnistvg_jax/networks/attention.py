@@ -96,10 +96,13 @@ class Attention(nn.Module):
             asked, offered = (
                 jnp.concatenate(pair, -1) for pair in zip((asked, offered), codes, strict=True)
             )
-        scale, dropout = asked.shape[-1] ** -0.5, nn.Dropout(spec.dropout, deterministic=not train)
-        ones = jnp.ones((*query.shape[:-2], spec.heads, queries, keys), spec.dtype)
+        scale, ones = (
+            asked.shape[-1] ** -0.5,
+            jnp.ones((*query.shape[:-2], spec.heads, queries, keys), spec.dtype),
+        )
+        dropout = nn.Dropout(spec.dropout, deterministic=False)(ones) if dropping else None
         if fused and not windowed:
-            kept = dropout(ones) > 0 if dropping else None
+            kept = None if dropout is None else dropout > 0
             mixed = kernels.fused(asked, offered, values / (1 - dropping), mask, None, scale, kept)
         elif spec.spelled_out and not windowed:
             mixed = kernels.spelled_out(asked, offered, values, mask, dropout)
@@ -109,9 +112,7 @@ class Attention(nn.Module):
             if groups is not None and mask is None and not dropping:
                 mixed = kernels.in_turns(*split, bias, groups)
             else:
-                mixed = kernels.plain(
-                    *split, mask, bias, groups, dropout(ones) if dropping else None
-                )
+                mixed = kernels.plain(*split, mask, bias, groups, dropout)
         return spec.dense(spec.width, "output")(mixed.reshape(*query.shape[:-1], spec.width))
 
     @nn.nowrap

@@ -1,5 +1,6 @@
 """Ways to compute attention from its heads, [..., tokens, heads, depth]."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 # Finite, so that a row with no real key (a padded video) gives no NaN.
 MASKED_LOGIT = -1e9
 _MOST_LOGITS = 2**27
+Product = Callable[[str, jax.Array, jax.Array, jax.typing.DTypeLike], jax.Array]
 
 
 def plain(
@@ -25,17 +27,20 @@ def plain(
     if groups is not None:
         allowed.append(groups[..., None, :, None] == groups[..., None, None, :])
     query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))
-    return _attend(query, key, value, bias, allowed, dropout).swapaxes(-2, -3)
+    return _attend(_by_head, 1, query, key, value, bias, allowed, dropout).swapaxes(-2, -3)
 
 
-def _product(axes: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+def _by_head(axes: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """Multiplies matrices whose last two axes are named, as in "qs sd qd"."""
     return jnp.einsum(
         "...{},...{}->...{}".format(*axes.split()), a, b, preferred_element_type=dtype
     )
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _forward(
+    product: Product,
+    scale: float,
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
@@ -43,7 +48,8 @@ def _forward(
     allowed: list[jax.Array],
     dropout: jax.Array | None,
 ) -> tuple[jax.Array, tuple]:
-    logits = _product("qd sd qs", query, key, jnp.float32)
+    logits = product("qd sd qs", query, key, jnp.float32)
+    logits *= scale
     if bias is not None:
         logits += bias
     for mask in allowed:
@@ -52,29 +58,29 @@ def _forward(
     weights = jnp.exp(logits - logits.max(-1, keepdims=True))
     total, weights = weights.sum(-1, keepdims=True), weights.astype(value.dtype)
     kept = weights if dropout is None else weights * dropout
-    mixed = (_product("qs sd qd", kept, value, jnp.float32) / total).astype(value.dtype)
+    mixed = (product("qs sd qd", kept, value, jnp.float32) / total).astype(value.dtype)
     return mixed, (query, key, value, bias, weights, kept, total, mixed)
 
 
-@jax.jit
-def _backward(saved: tuple, slope: jax.Array) -> tuple:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _backward(product: Product, scale: float, saved: tuple, slope: jax.Array) -> tuple:
     """JAX's own gradient would hold each [Q, S] array in float32, and pass over more of them."""
     query, key, value, bias, weights, kept, total, mixed = saved
     dtype, slope = value.dtype, slope / total
     mean, slope = (slope * mixed).sum(-1, keepdims=True), slope.astype(dtype)
-    of_kept = _product("qd sd qs", slope, value, dtype).astype(jnp.float32)
-    of_logits = (kept * of_kept - weights * mean).astype(dtype)
+    of_kept = product("qd sd qs", slope, value, dtype).astype(jnp.float32)
+    of_logits = (scale * (kept * of_kept - weights * mean)).astype(dtype)
     return (
-        _product("qs sd qd", of_logits, key, dtype),
-        _product("qs qd sd", of_logits, query, dtype),
-        _product("qs qd sd", kept, slope, dtype),
-        None if bias is None else of_logits.reshape(-1, *bias.shape).sum(0, bias.dtype),
+        product("qs sd qd", of_logits, key, dtype),
+        product("qs qd sd", of_logits, query, dtype),
+        product("qs qd sd", kept, slope, dtype),
+        None if bias is None else of_logits.reshape(-1, *bias.shape).sum(0, bias.dtype) / scale,
         None,
         None,
     )
 
 
-_attend = jax.custom_vjp(lambda *arrays: _forward(*arrays)[0])
+_attend = jax.custom_vjp(lambda *arrays: _forward(*arrays)[0], nondiff_argnums=(0, 1))
 _attend.defvjp(_forward, _backward)
 
 
@@ -104,15 +110,28 @@ def spelled_out(
     key: jax.Array,
     value: jax.Array,
     mask: jax.Array | None,
-    dropout: Callable[[jax.Array], jax.Array],
+    dropout: jax.Array | None,
 ) -> jax.Array:
     """For few tokens on a GPU, where a library's products need kernels to transpose each factor."""
-    logits = (query[..., None, :, :] * key[..., None, :, :, :]).sum(-1)  # [..., Q, S, heads]
-    logits *= query.shape[-1] ** -0.5
-    if mask is not None:
-        logits += jnp.where(jnp.moveaxis(mask, -3, -1), 0.0, MASKED_LOGIT)
-    weights = dropout(jax.nn.softmax(logits, -2))
-    return (weights[..., None] * value[..., None, :, :, :]).sum(-3)
+    mask, dropout = (x if x is None else x.swapaxes(-2, -3) for x in (mask, dropout))
+    return _attend(
+        _by_terms,
+        query.shape[-1] ** -0.5,
+        query,
+        key,
+        value,
+        None,
+        [] if mask is None else [mask],
+        dropout,
+    )
+
+
+def _by_terms(axes: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """`_by_head` for arrays whose heads come second."""
+    left, right, result = axes.split()
+    a = a.mT[..., None] if left == "qs" else a[..., None, :, :]
+    terms = a * jnp.expand_dims(b, -4 if right == "sd" else -3)  # [..., Q, S, heads, D]
+    return {"qs": terms.sum(-1).mT, "qd": terms.sum(-3), "sd": terms.sum(-4)}[result].astype(dtype)
 
 
 def fused(

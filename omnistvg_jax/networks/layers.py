@@ -21,14 +21,14 @@ relu.defjvps(lambda slope, y, _: jax.lax.select(y == 0, jnp.zeros_like(slope), s
 
 def _column_sums(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Sums over all axes but the last. A GPU does that for all of them in one kernel."""
-    rows = tuple(x.reshape(-1, x.shape[-1]).astype(jnp.float32) for x in arrays)
+    wide, axes = [x.astype(jnp.float32) for x in arrays], tuple(range(arrays[0].ndim - 1))
 
-    def together(*rows: jax.Array) -> tuple[jax.Array, ...]:
-        zeros = (np.float32(0),) * len(rows)
-        return jax.lax.reduce(rows, zeros, lambda a, b: tuple(map(jax.lax.add, a, b)), (0,))
+    def together(*wide: jax.Array) -> tuple[jax.Array, ...]:
+        zeros = (np.float32(0),) * len(wide)
+        return jax.lax.reduce(wide, zeros, lambda a, b: tuple(map(jax.lax.add, a, b)), axes)
 
     return jax.lax.platform_dependent(
-        *rows, cuda=together, default=lambda *rows: tuple(x.sum(0) for x in rows)
+        *wide, cuda=together, default=lambda *wide: tuple(x.sum(axes) for x in wide)
     )
 
 

@@ -57,7 +57,7 @@ class Dropping(nn.Module):
     ("way", "case"),
     [
         *itertools.product(["plain", "fused"], ["mask", "dropout", "groups"]),
-        ("spelled_out", "mask"),
+        *itertools.product(["spelled_out"], ["mask", "dropout"]),
     ],
 )
 def test_each_way_gives_the_same_attention_and_gradients(way, case, cudnn_calls):
