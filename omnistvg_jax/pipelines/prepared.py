@@ -4,6 +4,7 @@ import dataclasses
 import pathlib
 from typing import Any
 
+import numpy as np
 import tensorflow_datasets as tfds
 
 from omnistvg_jax.core import storage
@@ -12,6 +13,13 @@ from omnistvg_jax.pipelines.splits import Split
 
 FORMAT_VERSION = 1
 FIRST_VERSION = "1.0.0"  # Of every builder. It stays in an index's name, so that old data is found.
+
+
+class _Mask(tfds.decode.Decoder):
+    """TFDS cannot read a tensor with fewer bytes than axes, such as one object in one frame."""
+
+    def decode_example(self, serialized_example: Any) -> np.ndarray:
+        return np.frombuffer(serialized_example["value"], bool).reshape(serialized_example["shape"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +49,13 @@ class Index:
         entry = self._entry(split)
         folder = self.root / entry["data_dir"]
         metadata = storage.read_json(folder / "metadata.json")
+        stored = tfds.builder_from_directory(str(folder))
+        decoders = {"box_mask": _Mask()} if "box_mask" in stored.info.features else None
         return Split(
             name=split,
             source=pathlib.Path(entry["source"]),
             annotation_path=self._annotations(entry),
-            records=tfds.builder_from_directory(str(folder)).as_data_source("records"),
+            records=stored.as_data_source("records", decoders=decoders),
             summaries=[summary(**fields) for fields in metadata["summaries"]],
             stored=metadata["summaries"],
             skipped=metadata["skipped"],

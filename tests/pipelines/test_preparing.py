@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from omnistvg_jax.datasets.bostvg import Bostvg
+from PIL import Image
 
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import annotations
@@ -46,6 +47,22 @@ def test_records_hold_the_annotated_boxes_at_the_sampled_frames(config, shapes):
         np.testing.assert_allclose(
             record["boxes_cxcywh"][inside, -1, 2:], xyxy[:, 2:] - xyxy[:, :2]
         )
+
+
+def test_a_photograph_with_one_object_is_read_back(config, source):
+    Image.new("RGB", (40, 20)).save(source / "videos/still.jpg")
+    tube = {"position_id": 0, "temp": [0, 1], "bbox": [[0, 0, 10, 10]]}
+    record = {
+        "width": 40,
+        "height": 20,
+        "st_frame": 1,
+        "end_frame": 1,
+        "caption": "a",
+        "bbox": [tube],
+    }
+    (source / "annos/train.json").write_text(json.dumps({"still.jpg": record}))
+    split = helpers.open_split(config, "train")
+    assert split.read(split.summaries[0])["box_mask"].tolist() == [[True]]
 
 
 def test_videos_are_decoded_once_and_changes_are_noticed(config, source, decoded):
