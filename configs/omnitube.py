@@ -302,10 +302,11 @@ def from_detector() -> ConfigDict:
         "giou_weight": 4.0,
         "inside_weight": 2.0,
     }
-    config.optimizer.part_rates = {"actions": 1e-3, "nouns": 1e-4}
+    config.optimizer.part_rates = {"actions": 1e-3, "nouns": 1e-4, "looks": 3e-3, "places": 7e-3}
+    config.optimizer.part_rates.update(rivals=7e-3, rivals_head=7e-3)
     config.optimizer.update(learning_rate=3e-4, base_batch_size=16, frozen=(), clip_norm=1.0)
-    config.optimizer.update(linear_parts=("*",), warmup=0.05, ema_decay=0.9)
-    config.train.update(batch_size=16, steps=400, eval_every=50, then_evaluate=True)
+    config.optimizer.update(linear_parts=("*",), warmup=0.05, weight_decay=1.0, ema_decay=0.96)
+    config.train.update(batch_size=16, epochs=8, min_steps=400, eval_every=50, then_evaluate=True)
     config.inference = {"videos_per_device": 8, "use_ema": True}
     return config
 

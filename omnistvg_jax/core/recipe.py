@@ -108,6 +108,7 @@ class Train(Record):
     accumulate: Count
     epochs: Annotated[int, between(1, 100_000)]
     steps: Annotated[int, between(0, 10**9)]
+    min_steps: Annotated[int, between(0, 10**9)] = 0  # However few videos the epochs have.
     log_every: Count
     checkpoint_every: Count
     eval_every: Count
@@ -118,7 +119,7 @@ class Train(Record):
         between(1, self.batch_size).apply("config.train.accumulate", self.accumulate)
 
     def count_steps(self, videos: int) -> int:
-        return self.steps or -int(-self.epochs * videos // self.batch_size)
+        return self.steps or max(-int(-self.epochs * videos // self.batch_size), self.min_steps)
 
 
 class Inference(Record):

@@ -26,7 +26,7 @@ _EXPORTED = "model.safetensors"
 # Fields that may differ when a run continues.
 _FREE_FIELDS = (
     *("defaults_version", "parallel.*", "matcher", "inference.*"),
-    *("train.steps", "train.epochs", "train.*_every", "train.then_evaluate", "train.accumulate"),
+    *("train.*steps", "train.epochs", "train.*_every", "train.then_evaluate", "train.accumulate"),
     *("*.max_skipped", "model.remat", "model.fused_attention", "data.prepared_dir"),
 )
 

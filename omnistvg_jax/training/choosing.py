@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
-_ERRORS = 2.0  # The standard errors by which a checkpoint must beat a model that works untrained.
+# To replace a model that works untrained, it must be this sure to be at most that much worse.
+_CONFIDENCE, _POINTS = 0.95, 1.0
 
 
 @dataclasses.dataclass
@@ -31,4 +33,7 @@ class Choice:
             return True
         before = self.start["records"]
         gains = np.array([score - before[key] for key, score in records.items() if key in before])
-        return len(gains) > 1 and gains.mean() > _ERRORS * gains.std(ddof=1) / np.sqrt(len(gains))
+        if (count := len(gains)) < 2:
+            return False
+        doubt = stdtrit(count - 1, _CONFIDENCE) * gains.std(ddof=1) / np.sqrt(count)
+        return gains.mean() > doubt - _POINTS

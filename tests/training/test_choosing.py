@@ -15,6 +15,13 @@ def test_a_lead_that_may_be_chance_does_not_replace_the_start():
     assert choice.best["step"] == 3 and choice.start["score"] == 65
 
 
+def test_a_like_lead_counts_on_many_records():
+    for count, taken in (10, False), (400, True):
+        keys, choice = list(map(str, range(count))), Choice()
+        choice.offer(0, 50, dict.fromkeys(keys, 50))
+        assert choice.offer(1, 52, dict(zip(keys, [82, 22] * (count // 2), strict=True))) == taken
+
+
 def test_one_record_proves_nothing():
     assert offer(choice := Choice(), 0, [10]) and not offer(choice, 1, [90])
 

@@ -1,5 +1,7 @@
 """`:open`'s objective. It judges the engine's logits and boxes with the corrections added."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -15,6 +17,7 @@ from omnistvg_jax.ops.matching import Matcher
 _FOUND = 0.3  # The IoU below which a tube is not its object's, though no other is nearer.
 _PREFERENCE = 0.05  # In IoU. Of two tubes that fit alike, the likelier one is matched.
 _SHARPNESS = 10.0
+_OVERRULED = 2.0  # The logit that is asked for where the engine is wrong.
 
 
 class CorrectionLoss(Record):
@@ -49,18 +52,14 @@ class CorrectionLoss(Record):
         # Where only the subject is labelled, nothing says that another object is absent.
         judged = offered.any(1)[..., None] & inputs.word_mask[:, None]
         judged &= ~inputs.subject[:, None, None]
-        errors = optax.sigmoid_binary_cross_entropy(presence, matched @ named)
+        errors = _errors(inputs.presence, outputs.presence, matched @ named > 0)
         count = labelled.any(1).sum(-1).clip(min=1)
 
         moved = boxes.to_xyxy(boxes.corrected(inputs.boxes_cxcywh, outputs.boxes))[:, :, :, None]
         pairs = both & matched[:, None]
         giou = jnp.where(pairs, 1 - boxes.generalized_iou(moved, truth), 0).sum((1, 2, 3))
-        inside = spans.inside_loss(
-            (inputs.inside + outputs.inside)[:, None],
-            targets.span,
-            inputs.frame_mask,
-            outside_weight=1,
-        )
+        inside = _errors(inputs.inside, outputs.inside, during[..., 0])
+        inside = inside.sum(1, where=inputs.frame_mask) / inputs.frame_mask.sum(1).clip(min=1)
         choice = _choice(of_words(inputs.choice + outputs.choice), fit, offered.any(1))
         return {
             "presence": self.presence_weight * errors.sum((1, 2), where=judged) / count,
@@ -69,6 +68,16 @@ class CorrectionLoss(Record):
             # A photograph would teach that the event is always on.
             "inside": self.inside_weight * inside * (inputs.frame_mask.sum(1) > 1),
         }
+
+
+def _errors(prior: jax.Array, correction: jax.Array, truth: jax.Array) -> jax.Array:
+    """Where the engine is right, the best correction is none.
+
+    Asking for certainty there would have it learn the training videos by heart, and doubt the rest.
+    """
+    wanted = jnp.where(truth == (prior > 0), prior, jnp.where(truth, _OVERRULED, -_OVERRULED))
+    entropy = functools.partial(optax.sigmoid_binary_cross_entropy, labels=jax.nn.sigmoid(wanted))
+    return entropy(prior + correction) - entropy(wanted)
 
 
 def _choice(logits: jax.Array, fit: jax.Array, offered: jax.Array) -> jax.Array:

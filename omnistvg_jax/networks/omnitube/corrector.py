@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from omnistvg_jax.core.recipe import Compute
 from omnistvg_jax.core.typed import BelowOne, Layers
 from omnistvg_jax.networks import positions
-from omnistvg_jax.networks.attention import BlockSpec
+from omnistvg_jax.networks.attention import MASKED_LOGIT, BlockSpec
 from omnistvg_jax.networks.mlp import MLP
 from omnistvg_jax.networks.omnitube import encoder
 from omnistvg_jax.networks.omnitube.decoders import DecoderLayer
@@ -46,7 +46,7 @@ class Means(nn.Module):
 
 
 class Corrector(nn.Module):
-    """Beside the transformer, two plain products of words and features learn from few videos."""
+    """Beside the transformer, plain products of words and features learn from few videos."""
 
     config: Sizes
     spec: BlockSpec
@@ -61,10 +61,8 @@ class Corrector(nn.Module):
         def head(outputs: int, name: str) -> MLP:
             return MLP(outputs, 2, output_kernel_init=_zeros, dtype=self.spec.dtype, name=name)
 
-        def trust(prior: jax.Array, name: str) -> jax.Array:
-            return self.param(name, _zeros, ()) * prior
-
-        inside = trust(inputs.inside, "span_trust") + head(1, "span_head")(frames)[..., 0]
+        inside = self.param("span_trust", _zeros, ()) * inputs.inside
+        inside += head(1, "span_head")(frames)[..., 0]
         inside += self._actions(inputs, looks, scenes, words)
         # A tube is judged by the frames that are taken to hold the event.
         during = jax.lax.stop_gradient(nn.sigmoid(inputs.inside + inside)) * inputs.frame_mask
@@ -79,10 +77,12 @@ class Corrector(nn.Module):
         pairs = dense(name="pair_clues")(clues) + _mean(tubes, weights, 1)[:, :, None]
         scores = head(2, "word_head")(pairs + dense(name="pair_words")(text)[:, None])
         scores += nn.Dense(2, kernel_init=_zeros, name="word_clues")(clues)
-        scores += self._nouns(inputs, _mean(looks, weights, 1), words)[..., None]
+        look, place = (_mean(x, weights, 1) for x in (looks, _place(inputs.boxes_cxcywh)))
+        scores += self._nouns(inputs, look, words)[..., None]
+        which = self._which(inputs, look, place, words)
         return Corrections(
             presence=scores[..., 0],
-            choice=scores[..., 1] + trust(inputs.choice, "choice_trust"),
+            choice=scores[..., 1] + which,
             boxes=_BOX_STEP * head(4, "box_head")(tubes),
             inside=inside,
         )
@@ -148,6 +148,29 @@ class Corrector(nn.Module):
         return jnp.einsum("bqd,bld->bql", looks, sought)
 
     @nn.nowrap
+    def _which(
+        self, inputs: CandidateInputs, looks: jax.Array, places: jax.Array, words: jax.Array
+    ) -> jax.Array:
+        """Returns [B, Q, L]: how each tube fits the other words, and compares with its rivals."""
+        words *= inputs.word_mask[..., None]
+        others = words.sum(1, keepdims=True) - words
+        others /= jnp.sqrt(inputs.word_mask.sum(1).clip(min=1))[:, None, None]
+        offered = inputs.box_mask.any(1)[..., None]
+        chances = nn.softmax(jnp.where(offered, inputs.choice, MASKED_LOGIT), 1)[..., None]
+        leads = (inputs.evidence - (chances * inputs.evidence).sum(1, keepdims=True)) / 2
+        sizes = jnp.broadcast_to(places[:, :, None, 6:], (*leads.shape[:3], 4))
+        hidden = nn.relu(
+            nn.Dense(self.spec.width, name="rivals")(jnp.concatenate([leads, sizes], -1))
+        )
+        fit = nn.Dense(1, False, kernel_init=_zeros, name="rivals_head")(
+            jnp.concatenate([hidden, leads], -1)
+        )
+        return fit[..., 0] + sum(
+            x @ nn.Dense(x.shape[-1], kernel_init=_zeros, name=name)(others).mT
+            for name, x in {"looks": looks, "places": places}.items()
+        )
+
+    @nn.nowrap
     def _actions(
         self, inputs: CandidateInputs, looks: jax.Array, scenes: jax.Array, words: jax.Array
     ) -> jax.Array:
@@ -165,12 +188,18 @@ def _f32(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32)
 
 
+def _place(cxcywh: jax.Array) -> jax.Array:
+    """Returns each box's centre, edges, size and distance from the middle."""
+    centres, sizes = cxcywh[..., :2] - 0.5, cxcywh[..., 2:].clip(min=1e-3)
+    edges = 2 * centres - sizes, 2 * centres + sizes
+    return jnp.concatenate([4 * centres, *edges, jnp.log(sizes) / 2 + 0.5, 4 * abs(centres)], -1)
+
+
 def _geometry(inputs: CandidateInputs) -> jax.Array:
-    """Returns each box's centre, edges and size, and how those have changed since the last."""
+    """Returns each box's place, and how that has changed since the last."""
     centres, sizes = jnp.split(inputs.boxes_cxcywh, 2, -1)
-    centres, logs = centres - 0.5, jnp.log(sizes.clip(min=1e-3))
-    place = [4 * centres, 2 * centres - sizes, 2 * centres + sizes, logs / 2 + 0.5]
+    logs, place = jnp.log(sizes.clip(min=1e-3)), _place(inputs.boxes_cxcywh)
     steps = [jnp.diff(centres, axis=1) / jnp.exp(logs[:, 1:]), jnp.diff(logs, axis=1)]
     seen = inputs.box_mask[:, 1:] & inputs.box_mask[:, :-1]
     moved = jnp.tanh(jnp.concatenate(steps, -1)) * seen[..., None]
-    return jnp.concatenate([*place, jnp.pad(moved, ((0, 0), (1, 0), (0, 0), (0, 0)))], -1)
+    return jnp.concatenate([place, jnp.pad(moved, ((0, 0), (1, 0), (0, 0), (0, 0)))], -1)
