@@ -21,7 +21,6 @@ class Kernel(NamedTuple):
     launches: int
     bytes: int  # Of its operands and results, at one launch. Caches are ignored.
     unbounded: bool  # It is in a loop whose trips depend on the data, and that is counted once.
-    line: str
 
 
 def of(program: str) -> list[Kernel]:
@@ -41,7 +40,7 @@ def of(program: str) -> list[Kernel]:
                     yield from walk(called, trips * times, scope, unbounded or unknown)
             elif kind not in _FREE:
                 moved = sizes[own] + sum(sizes[operand] for operand in _NAME.findall(operands))
-                yield Kernel(scope, trips, moved, unbounded, row[0])
+                yield Kernel(scope, trips, moved, unbounded)
 
     [entry] = (name for is_entry, name, _ in found if is_entry)
     return list(walk(entry, 1, "", False))

@@ -6,7 +6,8 @@ import jax
 import pytest
 
 from omnistvg_jax import cli, tasks
-from omnistvg_jax.benchmark import planning
+from omnistvg_jax.benchmark import gpus, kernels, planning
+from omnistvg_jax.cli import platforms
 from tests import helpers
 
 
@@ -41,3 +42,35 @@ def test_nor_does_the_same_step_on_cpu_devices(monkeypatch):
 def test_a_slice_that_cannot_exist_is_refused(tpu, capsys):
     assert cli.main(["plan", "--config=omnitube:demo", f"--tpu={tpu}"]) == 1
     assert "takes a slice such as" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(platforms.is_cpu_only(), reason="needs the extra 'cuda' or 'cuda13'")
+@pytest.mark.parametrize(("card", "dtype"), [("H100", "bfloat16"), ("t4", "float32")])
+def test_a_gpu_plan_counts_the_program_that_it_dumps(card, dtype, tmp_path):
+    command = ["plan", "--config=omnitube:demo", f"--gpu={card}", "--frames=3", "--json"]
+    flags = f"--dump={tmp_path / 'step.txt'}", *helpers.flags(**helpers.TINY, model__dtype="auto")
+    plan = json.loads(helpers.finish(helpers.spawn([*command, *flags]))[0])
+    assert (plan["dtype"], plan["videos_per_device"], plan["fits"]) == (dtype, 1, True)
+    listed = kernels.of((tmp_path / "step.txt").read_text())
+    assert plan["kernels"] == sum(kernel.launches for kernel in listed) > 100
+    assert all(plan["parts"]["encoder"].values()) and "does not fit" not in planning.text(plan)
+
+
+def test_the_gpus_arithmetic_needs_no_compiler_of_its_own(monkeypatch, capsys):
+    """A CPU's program stands in."""
+    monkeypatch.setattr(gpus.Card, "devices", lambda _: jax.devices()[:1])
+    monkeypatch.setattr(gpus.Card, "capacity", 1000)
+    flags = helpers.flags(**helpers.TINY | helpers.LEAN | {"train.batch_size": 3})
+    assert cli.main(["plan", "--config=omnitube:demo", "--gpu=t4", "--frames=2", *flags]) == 0
+    said = capsys.readouterr().out
+    assert "3 x 2 frames" in said and "not a measurement" in said and "does not fit" in said
+    assert re.search(r"^encoder +[1-9]", said, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [([], "either"), (["--gpu=h10"], "h100"), (["--tpu=v5e:2x4", "--dump=a"], "goes with --gpu")],
+)
+def test_a_plan_needs_one_known_target(flags, said, capsys):
+    assert cli.main(["plan", "--config=omnitube:demo", *flags]) == 1
+    assert said in capsys.readouterr().err

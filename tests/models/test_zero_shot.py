@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 
-from omnistvg_jax import Grounder, Library, cli
+from omnistvg_jax import Grounder, Library, cli, settings, tasks
 from omnistvg_jax.app import example
 from omnistvg_jax.cli import ground
 from omnistvg_jax.formats import annotations
@@ -15,6 +15,8 @@ from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.media import mp4
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.metrics import tubes
+from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.zero_shot import fitting, weights
 from omnistvg_jax.ops import boxes
 from omnistvg_jax.pretrained import scorer
@@ -69,6 +71,23 @@ def circle(x, y=180, colour="red"):
 
 def centre(found, frame=0):
     return pytest.approx(found.boxes[frame].reshape(2, 2).mean(0).tolist(), abs=20)
+
+
+def test_open_with_no_corrections_is_the_engine_in_little_room(grounder, tmp_path):
+    scenes = [[circle(320, 90), circle(80 + 12 * n, 270, "blue")] * (n > 10) for n in range(40)]
+    path, sentence = draw(tmp_path / "a.mp4", scenes), "a blue circle rolls past a red circle"
+    model = tasks.for_config(settings.load("omnitube:open")).model
+    model.proposer.engine = engine = grounder._runner.engine
+    watched = model.watch(Video.open(path), 200)
+    for wanted in Wanted(), Wanted(subject=True):
+        stored = model.ask(watched, sentence, wanted).to_bytes()
+        ours = model.decode(Candidates.from_bytes(stored), [], wanted)
+        expected = engine.decode((watched, sentence), [], wanted)
+        assert len(ours.tubes) == 2 - wanted.subject and len(stored) < 30_000 * len(watched.whole)
+        assert (ours.start, ours.end) == (expected.start, expected.end)
+        for actual, tube in zip(ours.tubes, expected.tubes, strict=True):
+            assert (actual.score, actual.position_id) == (tube.score, tube.position_id)
+            np.testing.assert_array_equal(actual.boxes_xyxy, tube.boxes_xyxy)
 
 
 def test_a_moving_and_a_still_twin_are_told_apart(grounder, tmp_path):

@@ -58,8 +58,12 @@ class CorrectionLoss(Record):
         moved = boxes.to_xyxy(boxes.corrected(inputs.boxes_cxcywh, outputs.boxes))[:, :, :, None]
         pairs = both & matched[:, None]
         giou = jnp.where(pairs, 1 - boxes.generalized_iou(moved, truth), 0).sum((1, 2, 3))
-        inside = _errors(inputs.inside, outputs.inside, during[..., 0])
-        inside = inside.sum(1, where=inputs.frame_mask) / inputs.frame_mask.sum(1).clip(min=1)
+        inside = spans.inside_loss(
+            (inputs.inside + outputs.inside)[:, None],
+            targets.span,
+            inputs.frame_mask,
+            outside_weight=1,
+        )
         choice = _choice(of_words(inputs.choice + outputs.choice), fit, offered.any(1))
         return {
             "presence": self.presence_weight * errors.sum((1, 2), where=judged) / count,
