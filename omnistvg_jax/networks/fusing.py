@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import logging
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ def _largest_error() -> jax.Array:
     variables = Attention(plain).init(key, x, x, x)
 
     def results(spec: BlockSpec, options: dict) -> jax.Array:
-        attend = functools.partial(Attention(spec).apply, rngs={"dropout": key}, **options)
+        attend: Any = functools.partial(Attention(spec).apply, rngs={"dropout": key}, **options)
         y, back = jax.vjp(lambda x: attend(variables, x, x, x), jnp.asarray(x, spec.dtype))
         return jnp.stack([y, *back(slope.astype(y.dtype))]).reshape(2, -1).astype(jnp.float32)
 

@@ -4,14 +4,18 @@ import dataclasses
 import functools
 from typing import Any
 
+from etils import epy
+
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding
-from omnistvg_jax.models.open import preparing
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.open.examples import Labels
 from omnistvg_jax.pipelines.records import TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.tubes import TubeTask
+
+with epy.lazy_imports():  # It needs TFDS, and `bench` does without.
+    from omnistvg_jax.models.open import preparing
 
 
 class CandidateTask(TubeTask):
@@ -40,12 +44,12 @@ class CandidateTask(TubeTask):
             raise found
         return found
 
-    def _source(self, split: Split) -> tuple[preparing.Store, dict[str, Grounding]]:
+    def _source(self, split: Split) -> tuple["preparing.Store", dict[str, Grounding]]:
         if (name := split.annotation_path) not in self._sources:
             data: Any = dataclasses.replace(self.config.data, max_frames=split.about["max_frames"])
             self._sources[name] = preparing.Store(data), self.truths(split)
         return self._sources[name]
 
     @functools.cached_property
-    def _sources(self) -> dict[object, tuple[preparing.Store, dict[str, Grounding]]]:
+    def _sources(self) -> dict[object, tuple["preparing.Store", dict[str, Grounding]]]:
         return {}

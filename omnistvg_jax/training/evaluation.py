@@ -74,8 +74,8 @@ def gains(workdir: Workdir, task: Task, tested: bool) -> list[str]:
     best, count = about["best"], len(start["records"])
     rows = [(f"{count} validation records", start["score"], best["score"])]
     if tested:
-        both = (Job(workdir, task, "test", step).measure()[2] for step in ("0", "best"))
-        rows.append(("the test split", *(one.headline[name] for one in both)))
+        old, new = (Job(workdir, task, "test", step).measure()[2] for step in ("0", "best"))
+        rows.append(("the test split", old.headline[name], new.headline[name]))
     said = [f"{name} on {where}: {a:.2f} before training, {b:.2f} after." for where, a, b in rows]
     if best["step"]:
         return [f"Chose step {best['step']} of {last}.", *said]

@@ -143,7 +143,7 @@ def test_rematerialisation_changes_no_gradient():
                 0
             ]
 
-        lowered = jax.jit(jax.grad(loss)).lower(params := helpers.noise_like(shapes))
-        assert ("optimization_barrier" in lowered.as_text()) == remat
-        gradients.append(lowered.compile()(params))
+        traced = jax.jit(jax.grad(loss)).trace(params := helpers.noise_like(shapes))
+        assert ("prevent_cse" in str(traced.jaxpr)) == remat
+        gradients.append(traced.lower().compile()(params))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-3), *gradients)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
@@ -80,7 +80,7 @@ class Candidates:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
-        fields = safetensors.numpy.load(content)
+        fields: dict[str, Any] = safetensors.numpy.load(content)
         fields |= json.loads(fields.pop("about").tobytes())
         take = fields.pop
         breaks = Breaks(take("jumps"), take("cuts"))
