@@ -216,7 +216,8 @@ class FeedForwardBlock(nn.Module):
         hidden = spec.dense(spec.feedforward, "hidden")(x)
         if not (self.drop_hidden and train and spec.dropout):
             hidden = spec.activation(hidden)
-        elif spec.activation is relu:  # Its gradient then needs no second mask.
+        elif spec.activation is relu and (spec.fused or spec.spelled_out):
+            # The gradient then needs no second mask, which pays on a GPU and costs on a CPU.
             dropped = jnp.where(dropout(jnp.ones_like(hidden)) > 0, 0, -jnp.inf)
             hidden = relu(hidden / (1 - spec.dropout) + dropped)
         else:

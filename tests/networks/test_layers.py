@@ -10,7 +10,7 @@ from omnistvg_jax.networks import layers
 from omnistvg_jax.networks.attention import BlockSpec, FeedForwardBlock
 from tests import helpers
 
-SPEC = BlockSpec(8, 2, 32, dropout=0.4)
+SPEC = BlockSpec(8, 2, 32, dropout=0.4, fused=True)
 
 
 @pytest.mark.parametrize("platform", ["default", "cuda"])
