@@ -29,7 +29,10 @@ class _TrainStep(parallel.TrainStep):
         )
         fields = config.loss, config.matcher, optimizer.batch_size
         self._gradients = _once(lambda: self._gradients, model, common, fields)
-        self._update = _once(lambda: self._update, model, common, optimizer)
+        self._update_key = model, common, optimizer
+
+    def _compile_update(self):
+        return _once(super()._compile_update, *self._update_key)
 
 
 def _batcher(model, rows, devices):

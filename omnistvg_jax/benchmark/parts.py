@@ -11,12 +11,19 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from omnistvg_jax.models.base import Model
+
 _INSTRUCTION = re.compile(r'%?([\w.-]+) = .*op_name="([^"]*)"')
 
 
 def part(scope: str, parts: Collection[str]) -> str:
     """Finds the outermost part in a scope such as `transpose(jvp(OmniTube))/encoder/layer_0`."""
     return next((word for word in re.findall(r"\w+", scope) if word in parts), "other")
+
+
+def plain(model: Model) -> Model:
+    """Returns the model to count: recomputation is not its work, and cuDNN hides its own."""
+    return model.changed(remat=False, fused_attention=False)
 
 
 def flops(jaxpr: Any, parts: Collection[str]) -> collections.Counter[str]:

@@ -38,6 +38,7 @@ class _Step:
 
     def __init__(self, model: Model, devices: Devices, frames: int, *, gpu: bool = False) -> None:
         config, train = model.config, model.config.train
+        self.hides_work = config.model.remat or precision.block_spec(config.model).fused
         self._options, self._accumulate = gpus.OPTIONS if gpu else {}, train.accumulate
         matcher = _for_the_host if gpu and config.matcher == "host" else None
         step = TrainStep(model, Optimizer(config.optimizer, 1, train.batch_size), devices, matcher)
@@ -96,12 +97,12 @@ def plan_gpu(model: Model, gpu: str, frames: int | None = None) -> tuple[dict[st
     except jax.errors.JaxRuntimeError as error:
         raise UserError(f"The GPU compiler refused: {str(error).splitlines()[0]}") from error
     names = {*map(part_of, model.shapes), "loss"}
-    unfused = _Step(model.changed(fused_attention=False), devices, frames)  # cuDNN hides its work.
+    counted = _Step(parts.plain(model), devices, frames) if step.hides_work else step
     shares: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for kernel in (launched := kernels.of(listing := program.as_text())):
         moved = kernel.launches * kernel.bytes
         shares[parts.part(kernel.scope, names)].update(kernels=kernel.launches, traffic_bytes=moved)
-    for name, work in parts.flops(unfused.gradients.jaxpr.jaxpr, names).items():
+    for name, work in parts.flops(counted.gradients.jaxpr.jaxpr, names).items():
         shares[name]["flops"] = work
     total, needed = {k: sum(own[k] for own in shares.values()) for k in _COLUMNS}, _peak(program)
     seconds = max(total["traffic_bytes"] / card.bandwidth, total["flops"] / card.flops)

@@ -34,7 +34,7 @@ class StepBenchmark:
         self._batch, self._inputs = model.random_batch(*sizes), model.random_inputs(*sizes)
         params = devices.put(model.init(config.seed))
         trained, self._frozen = states.separate(params, model)
-        self._state = states.start_sharded(trained, devices)
+        self._state = states.start(trained, devices)
         self._parts = {*map(part_of, params), "loss", "optimizer"}
 
     def measure(self, repeats: int, *, by_part: bool, trace: pathlib.Path | None) -> dict[str, Any]:
@@ -82,8 +82,7 @@ class StepBenchmark:
         return self._state
 
     def _count_flops(self) -> list[Any]:
-        """Recomputation is not the model's work, and a fused kernel hides its own."""
-        plain = self._model.changed(remat=False, fused_attention=False)
+        plain = parts.plain(self._model)
         gradients, _ = TrainStep(plain, self._optimizer, self._devices).trace(self._batch)
         infer = jax.make_jaxpr(plain.infer)(self._state.ema | self._frozen, self._inputs)
         return [parts.flops(traced.jaxpr, self._parts) for traced in (gradients.jaxpr, infer)]

@@ -39,6 +39,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _check_ground(parser, args)
     if args.command == "app" and args.index and not args.folder:
         parser.error("--index is for --folder")
+    if args.command == "plan" and (bool(args.tpu) == bool(args.gpu) or (args.tpu and args.dump)):
+        parser.error("give either --tpu or --gpu; --dump goes with --gpu")
     if args.command == "bench" and [args.config, args.search, args.report].count(None) != 2:
         parser.error("bench needs one of --config, --search and --report")
     return args

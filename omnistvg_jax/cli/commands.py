@@ -112,8 +112,6 @@ def run_sweep(args: argparse.Namespace) -> None:
 
 def run_plan(args: argparse.Namespace) -> None:
     process.without_accelerators()
-    if bool(args.tpu) == bool(args.gpu) or (args.tpu and args.dump):
-        raise UserError("Give either --tpu or --gpu. --dump goes with --gpu.")
     config = _config(args)
     if args.tpu:
         plan = planning.plan(tasks.for_config(config).model, args.tpu, args.frames)

@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import ctypes
 import logging
+import mmap
 import os
 import platform
 import signal
 from collections.abc import Iterator
 
 import jax
+import psutil
 
 from omnistvg_jax.cli import platforms
 from omnistvg_jax.core import storage
@@ -87,6 +89,13 @@ def reuse_memory() -> None:
     Having those pages mapped and zeroed again can take as long as the arithmetic. This works only
     before JAX starts its threads, so it cannot ask JAX for the devices.
     """
-    if platform.libc_ver()[0] == "glibc" and platforms.is_cpu_only():
-        for option, value in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)
+    if platform.libc_ver()[0] != "glibc" or not platforms.is_cpu_only():
+        return
+    libc = ctypes.CDLL(None)
+    for option, value in _MALLOC_OPTIONS.items():
+        libc.mallopt(option, value)
+    # The heap gets huge pages, by marking a block that is never touched and then stays with it.
+    libc.malloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(psutil.virtual_memory().total // 2)
+    if block := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))

@@ -113,11 +113,20 @@ class Model(Engine):
         """XLA's own generator compiles and runs faster than JAX's default, Threefry."""
         return jax.random.key(seed, impl="rbg"), self.random_inputs(np.random.default_rng(0), 1, 1)
 
-    def apply(self, params: Params, inputs: Any, key: jax.Array | None = None) -> Any:
-        """With a dropout key, the network runs as in training."""
+    def apply(
+        self,
+        params: Params,
+        inputs: Any,
+        key: jax.Array | None = None,
+        matcher: Matcher | None = None,
+    ) -> Any:
+        """With a dropout key, the network runs as in training. It may have a field `matcher`."""
+        network = self.network
+        if matcher and hasattr(network, "matcher"):
+            network = network.clone(matcher=matcher)
         variables = {"params": traverse_util.unflatten_dict(params, sep="/")}
         rngs = None if key is None else {"dropout": key}
-        return self.network.apply(variables, inputs, train=key is not None, rngs=rngs)
+        return network.apply(variables, inputs, train=key is not None, rngs=rngs)
 
     def locate_weights(self) -> dict[str, pathlib.Path]:
         """Finds or downloads the pretrained files, or says where to get them."""
@@ -174,7 +183,7 @@ class Model(Engine):
         self, params: Params, batch: Batch, key: jax.Array, matcher: Matcher, gather: Gather
     ) -> dict[str, jax.Array]:
         """Returns the weighted terms of each video's loss, [B] each."""
-        outputs = self.apply(params, batch.inputs, key)
+        outputs = self.apply(params, batch.inputs, key, matcher)
         with jax.named_scope("loss"):
             return self.config.loss(outputs, batch, matcher, gather)
 

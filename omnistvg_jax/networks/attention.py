@@ -14,6 +14,7 @@ from omnistvg_jax.networks.layers import LayerNorm, add_biases, relu
 MASKED_LOGIT = kernels.MASKED_LOGIT
 _GROUP_CHANNELS = 8  # Four hold a label's bits and the others 1; cuDNN takes eights.
 _FEWEST_FUSED_QUERIES = 128
+_Heads = tuple[jax.Array, jax.Array, jax.Array]  # Queries, keys and values.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,50 +81,66 @@ class Attention(nn.Module):
             groups: [..., S] labels below 16, for self-attention among tokens of one label.
             positions: codes of the queries and of the keys, to be projected and compared apart.
         """
-        spec, dropping = self.spec, train and self.spec.dropout
+        spec, dropping = self.spec, bool(train and self.spec.dropout)
         depth, queries, keys = spec.width // spec.heads, query.shape[-2], key.shape[-2]
         fits = depth % 8 == queries % 2 == keys % 2 == 0 and depth + _GROUP_CHANNELS <= 128
         fused = spec.fused and fits and queries >= _FEWEST_FUSED_QUERIES and positions is None
-        windowed = groups is not None or bias is not None
         if fused and groups is not None and not dropping:
             return self._fused_in_groups(query, mask, bias, groups)
-
-        given = {"query": query, "key": key, "value": value}
-        if positions is not None:
-            given |= {"query_position": positions[0], "key_position": positions[1]}
-        asked, offered, values, *codes = self._heads(given)
-        if codes:
-            asked, offered = (
-                jnp.concatenate(pair, -1) for pair in zip((asked, offered), codes, strict=True)
-            )
-        scale, ones = (
-            asked.shape[-1] ** -0.5,
-            jnp.ones((*query.shape[:-2], spec.heads, queries, keys), spec.dtype),
-        )
-        dropout = nn.Dropout(spec.dropout, deterministic=False)(ones) if dropping else None
-        if fused and not windowed:
-            kept = None if dropout is None else dropout > 0
-            mixed = kernels.fused(asked, offered, values / (1 - dropping), mask, None, scale, kept)
-        elif spec.spelled_out and not windowed:
-            mixed = kernels.spelled_out(asked, offered, values, mask, dropout)
+        heads, dropout = self._heads(query, key, value, positions), None
+        if dropping:
+            ones = jnp.ones((*query.shape[:-2], spec.heads, queries, keys), spec.dtype)
+            dropout = nn.Dropout(spec.dropout, deterministic=False)(ones)
+        if groups is not None or bias is not None or not (fused or spec.spelled_out):
+            mixed = self._plain(heads, mask, bias, groups, dropout)
+        elif fused:
+            kept, (asked, offered, values) = None if dropout is None else dropout > 0, heads
+            values /= 1 - dropping * spec.dropout
+            mixed = kernels.fused(asked, offered, values, mask, None, depth**-0.5, kept)
         else:
-            dtype = jnp.bfloat16 if spec.halved else spec.dtype
-            split = (asked * scale).astype(dtype), offered.astype(dtype), values.astype(dtype)
-            if groups is not None and mask is None and not dropping:
-                mixed = kernels.in_turns(*split, bias, groups)
-            else:
-                mixed = kernels.plain(*split, mask, bias, groups, dropout)
+            mixed = kernels.spelled_out(*heads, mask, dropout)
         return spec.dense(spec.width, "output")(mixed.reshape(*query.shape[:-1], spec.width))
 
     @nn.nowrap
-    def _heads(self, inputs: dict[str, jax.Array]) -> list[jax.Array]:
+    def _plain(
+        self,
+        heads: _Heads,
+        mask: jax.Array | None,
+        bias: jax.Array | None,
+        groups: jax.Array | None,
+        dropout: jax.Array | None,
+    ) -> jax.Array:
+        (query, key, value), dtype = heads, jnp.bfloat16 if self.spec.halved else self.spec.dtype
+        query, key, value = (x.astype(dtype) for x in (query * query.shape[-1] ** -0.5, key, value))
+        if groups is not None and mask is None and dropout is None:
+            return kernels.in_turns(query, key, value, bias, groups)
+        return kernels.plain(query, key, value, mask, bias, groups, dropout)
+
+    @nn.nowrap
+    def _heads(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        positions: tuple[jax.Array, jax.Array] | None,
+    ) -> _Heads:
+        """A memory that comes in bfloat16 is projected in it, as it has many more tokens."""
         spec, products, biases = self.spec, [], []
-        for name, x in inputs.items():
+        given = {"query": query, "key": key, "value": value}
+        if positions is not None:
+            given |= {"query_position": positions[0], "key_position": positions[1]}
+        for name, x in given.items():
             kernel, bias = _Weights(spec, name=name)(x.shape[-1])
-            axes, multiply = (((x.ndim - 1,), (0,)), ((), ())), spec.product
-            products.append(multiply(x.astype(spec.dtype), kernel.astype(spec.dtype), axes))
+            dtype = x.dtype if x.dtype == jnp.bfloat16 else spec.dtype
+            axes = ((x.ndim - 1,), (0,)), ((), ())
+            products.append(spec.product(x.astype(dtype), kernel.astype(dtype), axes))
             biases.append(bias)
-        return [y.reshape(*y.shape[:-1], spec.heads, -1) for y in add_biases(products, biases)]
+        query, key, value, *codes = (
+            y.reshape(*y.shape[:-1], spec.heads, -1) for y in add_biases(products, biases)
+        )
+        if codes:
+            query, key = (jnp.concatenate(two, -1) for two in zip((query, key), codes, strict=True))
+        return query, key, value
 
     @nn.nowrap
     def _fused_in_groups(
@@ -141,9 +158,8 @@ class Attention(nn.Module):
         carry = jnp.pad(jnp.eye(extra)[:, None], ((spec.width, 0), (0, 0), (depth, 0)))
 
         def heads(name: str, scale: float = 1.0) -> jax.Array:
-            kernel, shift = _Weights(spec, name=name)(
-                spec.width
-            )  # The last channel, a 1, takes the bias.
+            kernel, shift = _Weights(spec, name=name)(spec.width)
+            # The last channel, a 1, takes the bias.
             kernel = scale * jnp.vstack([kernel, jnp.zeros((extra - 1, spec.width)), shift])
             kernel = jnp.pad(kernel.reshape(-1, spec.heads, depth), ((0, 0), (0, 0), (0, extra)))
             y = x @ jax.lax.collapse(kernel + carry, 1).astype(x.dtype)
@@ -203,6 +219,17 @@ class AttentionBlock(nn.Module):
         )
         update = nn.Dropout(self.spec.dropout, deterministic=not train)(update)
         return LayerNorm(self.spec.dtype, name="norm")(x + update)
+
+    def weights(self, x: jax.Array, position: jax.Array | float, key_mask: jax.Array) -> jax.Array:
+        """After a call without a memory, returns its weights [..., Q, Q]: the heads' mean."""
+        own, shape = self.variables["params"]["attention"], (*x.shape[:-1], self.spec.heads, -1)
+        query, key = (
+            ((x + position) @ own[name]["kernel"] + own[name]["bias"]).reshape(shape)
+            for name in ("query", "key")
+        )
+        return nn.dot_product_attention_weights(query, key, mask=key_mask[..., None, None, :]).mean(
+            -3
+        )
 
 
 class FeedForwardBlock(nn.Module):

@@ -71,7 +71,7 @@ def _backward(product: Product, scale: float, saved: tuple, slope: jax.Array) ->
     of_kept = product("qd sd qs", slope, value, dtype).astype(jnp.float32)
     of_logits = (scale * (kept * of_kept - weights * mean)).astype(dtype)
     return (
-        product("qs sd qd", of_logits, key, dtype),
+        product("qs sd qd", of_logits, key, query.dtype),
         product("qs qd sd", of_logits, query, dtype),
         product("qs qd sd", kept, slope, dtype),
         None if bias is None else of_logits.reshape(-1, *bias.shape).sum(0, bias.dtype) / scale,
@@ -130,8 +130,9 @@ def _by_terms(axes: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike
     """`_by_head` for arrays whose heads come second."""
     left, right, result = axes.split()
     a = a.mT[..., None] if left == "qs" else a[..., None, :, :]
-    terms = a * jnp.expand_dims(b, -4 if right == "sd" else -3)  # [..., Q, S, heads, D]
-    return {"qs": terms.sum(-1).mT, "qd": terms.sum(-3), "sd": terms.sum(-4)}[result].astype(dtype)
+    b = jnp.expand_dims(b, -4 if right == "sd" else -3).astype(jnp.float32)
+    total = (a * b).sum({"qs": -1, "qd": -3, "sd": -4}[result])  # Of [..., Q, S, heads, D].
+    return (total.mT if result == "qs" else total).astype(dtype)
 
 
 def fused(
@@ -151,7 +152,8 @@ def fused(
     *leading, queries, _, _ = query.shape
     if kept is not None:
         assert bias is None
-        mask = jnp.concatenate([own if mask is None else own & mask for own in (kept, ~kept)], -1)
+        twins = kept[..., None, :] ^ (jnp.arange(2) > 0)[:, None]  # A concatenation would not fuse.
+        mask = jax.lax.collapse(twins if mask is None else twins & mask[..., None, :], -2)
         key, value = (
             jnp.concatenate([key, key], -3),
             jnp.concatenate([value, jnp.zeros_like(value)], -3),

@@ -23,13 +23,16 @@ def _column_sums(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Sums over all axes but the last. A GPU does that for all of them in one kernel."""
     wide, axes = [x.astype(jnp.float32) for x in arrays], tuple(range(arrays[0].ndim - 1))
 
+    def apart(*wide: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(x.sum(axes) for x in wide)
+
     def together(*wide: jax.Array) -> tuple[jax.Array, ...]:
         zeros = (np.float32(0),) * len(wide)
         return jax.lax.reduce(wide, zeros, lambda a, b: tuple(map(jax.lax.add, a, b)), axes)
 
-    return jax.lax.platform_dependent(
-        *wide, cuda=together, default=lambda *wide: tuple(x.sum(axes) for x in wide)
-    )
+    if all(x.dtype != jnp.float32 for x in arrays):  # That kernel would need widened copies.
+        return apart(*wide)
+    return jax.lax.platform_dependent(*wide, cuda=together, default=apart)
 
 
 @jax.custom_vjp

@@ -10,6 +10,7 @@ from omnistvg_jax.core.arrays import Params, matches
 from omnistvg_jax.core.recipe import Updates
 
 _EMA_BATCH = 32  # The batch size for which `ema_decay` is given.
+_DECAYS = 0.9, 0.999  # Of Adam's moments.
 _SCALING_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 
 
@@ -37,29 +38,43 @@ class Optimizer:
         return base * ramp * jnp.where(step < settings.drop_after * self.steps, 1.0, 0.1)
 
     def update(
-        self, params: Params, gradients: Params, moments: tuple[Params, Params], step: jax.Array
+        self,
+        params: Params,
+        gradients: Params,
+        moments: tuple[Params, Params],
+        step: jax.Array,
+        norm: jax.Array,
     ) -> tuple[Params, tuple[Params, Params]]:
-        """Returns the new parameters, and Adam's new first and second moments."""
-        settings = self.settings
-        clip = optax.clip_by_global_norm(settings.clip_norm)
-        gradients, _ = clip.update(gradients, optax.EmptyState())
-        updates, adam = optax.scale_by_adam().update(
-            gradients, optax.ScaleByAdamState(step, *moments)
-        )
-        decay = optax.add_decayed_weights(settings.weight_decay)
-        updates, _ = decay.update(updates, optax.EmptyState(), params)
-        if settings.name == "lamb":
-            # Biases, norms and layers that start at zero would hardly move at their own norm.
-            matrices = {path: update for path, update in updates.items() if update.ndim > 1}
-            updates |= optax.scale_by_trust_ratio(min_norm=1.0).update(
-                matrices, optax.EmptyState(), {path: params[path] for path in matrices}
-            )[0]
-        rates = {part: self.rate(part, step) for part in set(map(part_of, params))}
-        updates = {path: -rates[part_of(path)] * update for path, update in updates.items()}
-        return optax.apply_updates(params, updates), (adam.mu, adam.nu)
+        """Returns the new parameters and Adam's moments, or the old ones if `norm` is not finite.
 
-    def average(self, ema: Params, params: Params, step: jax.Array) -> Params:
-        """Spans the same number of videos at any batch size, and soon forgets the first weights."""
+        All that varies is in a few scalars. Optax's chain, and a choice between two whole states,
+        take several times as long to compile.
+        """
+        settings, finite = self.settings, jnp.isfinite(norm)
+        factor = jnp.minimum(1, settings.clip_norm / norm)
+        clipped = jax.tree.map(lambda x: jnp.where(finite, factor * x, 0), gradients)
+        first, second = (
+            optax.tree.update_moment(clipped, moment, jnp.where(finite, decay, 1), order)
+            for order, (moment, decay) in enumerate(zip(moments, _DECAYS, strict=True), 1)
+        )
+        scales = [1 / (1 - decay ** (step + 1)) for decay in _DECAYS]
+        rates = {part: finite * self.rate(part, step) for part in set(map(part_of, params))}
+
+        def moved(path: str, param: jax.Array) -> jax.Array:
+            update = scales[0] * first[path] / (jnp.sqrt(scales[1] * second[path]) + 1e-8)
+            update += settings.weight_decay * param
+            # Biases, norms and layers that start at zero would hardly move at their own norm.
+            if settings.name == "lamb" and param.ndim > 1:
+                trust = optax.scale_by_trust_ratio(min_norm=1.0)
+                update, _ = trust.update(update, optax.EmptyState(), param)
+            return param - rates[part_of(path)] * update
+
+        return {path: moved(path, param) for path, param in params.items()}, (first, second)
+
+    def averaging(self, step: jax.Array) -> jax.Array:
+        """Returns the new weights' share in the moving average.
+
+        That spans the same number of videos at any batch size, and soon forgets the first weights.
+        """
         steady = self.settings.ema_decay ** (self.batch_size / _EMA_BATCH)
-        decay = jnp.minimum(steady, (1 + step) / (10 + step))
-        return optax.incremental_update(params, ema, 1 - decay)
+        return 1 - jnp.minimum(steady, (1 + step) / (10 + step))

@@ -1,5 +1,6 @@
 """Wraps the loss and the update for a mesh, under `jit` or `pmap`."""
 
+import concurrent.futures
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -41,26 +42,32 @@ class TrainStep:
             steps.differentiate, model=model, batch_size=optimizer.batch_size
         )
         trained, self._frozen = devices.abstract(states.shapes(model))
-        self._state = devices.abstract(jax.eval_shape(states.start, trained))
+        self._state = TrainState(
+            devices.abstract(np.int32(0)), trained, trained, (trained, trained)
+        )
         self._gradients = self._under_pmap() if self._pmap else self._under_jit(trained)
         self._add = jax.jit(optax.tree.add, donate_argnums=0)
         self._update = jax.jit(
             functools.partial(steps.update, optimizer=optimizer),
-            out_shardings=(devices.shardings(self._state), devices.replicated),
+            out_shardings=(devices.shardings(self._state), devices.replicated, devices.replicated),
             donate_argnums=0,
         )
+        self._compiled_update: concurrent.futures.Future[Any] | None = None
 
     def __call__(
         self, state: TrainState, frozen: Params, parts: Iterable[Batch]
     ) -> tuple[TrainState, Report]:
         """Uses up `state`. The parts come from `put`."""
-        total = None
+        self._compiled_update = self._compiled_update or self._compile_update()
+        total: Any = None
         for part in parts:
             share = self._gradients(state.params, frozen, state.step, self._seed, part)
             if self._pmap:  # It returns arrays that know only this host's devices.
                 share = self._devices.adopt(share)
             total = share if total is None else self._add(total, share)
-        return self._update(state, total)
+        update = self._compiled_update.result()
+        state, scalars, applied = update(state, total.gradients, total.terms["loss"])
+        return state, Report(total.terms | scalars, applied, total.faulty)
 
     def put(self, rows: Batch) -> Batch:
         """Sends this host's rows of a batch to its devices."""
@@ -78,10 +85,18 @@ class TrainStep:
         part = devices.abstract(part, devices.by_video)
         program = self._under_jit(state.params) if self._pmap else self._gradients
         gradients = program.trace(state.params, self._frozen, state.step, self._seed, part)
-        share = gradients.out_info
-        total = devices.abstract(share, devices.replicated)
-        total = total.replace(gradients=devices.abstract(share.gradients))
-        return gradients, self._update.trace(state, total)
+        return gradients, self._trace_update()
+
+    def _compile_update(self) -> concurrent.futures.Future[Any]:
+        """On another core, while Python traces the gradients."""
+        apart = concurrent.futures.ThreadPoolExecutor(1)
+        compiled = apart.submit(self._trace_update().lower().compile)
+        apart.shutdown(wait=False)
+        return compiled
+
+    def _trace_update(self) -> Any:
+        loss = self._devices.abstract(np.float32(0))
+        return self._update.trace(self._state, self._state.params, loss)
 
     def _under_jit(self, trained: Params) -> Any:
         devices, spec = self._devices, self._devices.by_video.spec

@@ -1,7 +1,7 @@
 """What training changes, and what it leaves frozen."""
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from omnistvg_jax.core.arrays import Params, matches
@@ -33,14 +33,14 @@ def separate(params: Params, model: Model) -> tuple[Params, Params]:
     return {p: v for p, v in params.items() if p not in frozen}, frozen
 
 
-def start(params: Params) -> TrainState:
+def start(params: Params, devices: Devices) -> TrainState:
     """Every array is its own copy, because the training step reuses their memory."""
-    first, second = (jax.tree.map(jnp.zeros_like, params) for _ in range(2))
-    return TrainState(jnp.int32(0), params, jax.tree.map(jnp.copy, params), (first, second))
 
+    def zeros() -> Params:
+        return {path: devices.put(np.zeros(x.shape, x.dtype)) for path, x in params.items()}
 
-def start_sharded(params: Params, devices: Devices) -> TrainState:
-    return jax.jit(start, out_shardings=devices.shardings(jax.eval_shape(start, params)))(params)
+    ema = jax.device_put(params, devices.shardings(params), may_alias=False)
+    return TrainState(devices.put(np.int32(0)), params, ema, (zeros(), zeros()))
 
 
 def shapes(model: Model) -> tuple[Params, Params]:

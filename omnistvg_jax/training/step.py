@@ -21,7 +21,7 @@ class Share(struct.PyTreeNode):
     """What some of a step's videos contribute. Adding the shares gives the whole step."""
 
     gradients: Params
-    terms: Scalars
+    terms: Scalars  # With their sum, "loss".
     faulty: jax.Array  # [global batch] 1 for a video whose loss is not finite.
 
 
@@ -49,26 +49,26 @@ def differentiate(
 
     def objective(params: Params) -> tuple[jax.Array, tuple[Scalars, jax.Array]]:
         by_video = model.loss(params | frozen, batch, key, matcher, gather)
-        terms = {name: term.sum(where=real) / batch_size for name, term in by_video.items()}
-        return jnp.stack(list(terms.values())).sum(), (terms, jnp.isfinite(sum(by_video.values())))
+        terms = {f"loss/{name}": x.sum(where=real) / batch_size for name, x in by_video.items()}
+        terms["loss"] = jnp.stack(list(terms.values())).sum()
+        return terms["loss"], (terms, jnp.isfinite(sum(by_video.values())))
 
     gradients, (terms, finite) = jax.grad(objective, has_aux=True)(params)
     faulty = jax.nn.one_hot(jnp.where(finite, -1, batch.place), batch_size).sum(0)
     return Share(gradients, terms, faulty)
 
 
-def update(state: TrainState, total: Share, *, optimizer: Optimizer) -> tuple[TrainState, Report]:
-    """A step whose loss or gradient is not finite changes nothing but the step count."""
+def update(
+    state: TrainState, gradients: Params, loss: jax.Array, *, optimizer: Optimizer
+) -> tuple[TrainState, Scalars, jax.Array]:
+    """Also tells whether the loss and gradients were finite. If not, only the step count moves."""
     by_part = collections.defaultdict(list)
-    for path, gradient in total.gradients.items():
+    for path, gradient in gradients.items():
         by_part[part_of(path)].append(gradient)
-    scalars = {f"loss/{name}": term for name, term in total.terms.items()}
-    scalars |= {f"gradient_norm/{part}": optax.tree.norm(g) for part, g in by_part.items()}
-    scalars["loss"] = jnp.stack(list(total.terms.values())).sum()
-    scalars["learning_rate"] = optimizer.rate("", state.step)
-    finite = jnp.isfinite(jnp.stack(list(scalars.values()))).all()
-
-    params, moments = optimizer.update(state.params, total.gradients, state.moments, state.step)
-    new = TrainState(state.step, params, optimizer.average(state.ema, params, state.step), moments)
-    kept = optax.tree.where(finite, new, state)
-    return kept.replace(step=state.step + 1), Report(scalars, finite, total.faulty)
+    norms = {f"gradient_norm/{part}": optax.tree.norm(own) for part, own in by_part.items()}
+    norm, step = jnp.where(jnp.isfinite(loss), optax.tree.norm(norms), jnp.nan), state.step
+    params, moments = optimizer.update(state.params, gradients, state.moments, step, norm)
+    finite = jnp.isfinite(norm)
+    ema = optax.incremental_update(params, state.ema, finite * optimizer.averaging(step))
+    scalars = norms | {"learning_rate": optimizer.rate("", step)}
+    return TrainState(step + 1, params, ema, moments), scalars, finite

@@ -85,7 +85,7 @@ class Trainer:
                 params = self._model.init(config.seed) | self._model.pretrained()
             params = devices.put(params)
         trained, frozen = states.separate(params, self._model)
-        return states.start_sharded(trained, devices), frozen
+        return states.start(trained, devices), frozen
 
     def _restore(self) -> tuple[int, tuple[TrainState, Params]]:
         checkpoints = Checkpoints(self._workdir.checkpoints)

@@ -1,3 +1,4 @@
+import chex
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -5,7 +6,9 @@ import pytest
 
 from omnistvg_jax import settings
 from omnistvg_jax.core.recipe import Updates
+from omnistvg_jax.training import step as steps
 from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.state import TrainState
 
 torch = pytest.importorskip("torch")
 
@@ -38,7 +41,9 @@ def test_updates_are_those_of_pytorchs_adamw_with_clipping():
     theirs = torch.optim.AdamW(groups, weight_decay=0.5)
     for step, scale in enumerate((1, 0.01, 100)):
         gradients = {path: scale * rng.normal(size=5).astype(np.float32) for path in rates}
-        params, moments = ours.update(params, gradients, moments, jnp.int32(step))
+        params, moments = ours.update(
+            params, gradients, moments, jnp.int32(step), optax.tree.norm(gradients)
+        )
         for path, tensor in tensors.items():
             tensor.grad = torch.tensor(gradients[path])
         torch.nn.utils.clip_grad_norm_(tensors.values(), 0.1)
@@ -47,9 +52,22 @@ def test_updates_are_those_of_pytorchs_adamw_with_clipping():
         np.testing.assert_allclose(params[path], tensor.detach(), atol=1e-8)
 
 
+@pytest.mark.parametrize("name", ["adamw", "lamb"])
+@pytest.mark.parametrize(("loss", "fault"), [(np.nan, 0), (np.inf, 0), (1, np.nan), (1, np.inf)])
+def test_a_step_that_is_not_finite_changes_only_the_count(name, loss, fault):
+    rng = np.random.default_rng(0)
+    params, ema, *moments, gradients = ({"a/w": rng.random((4, 5), "f")} for _ in range(5))
+    gradients["a/w"][0, 0] = fault
+    state = TrainState(jnp.int32(3), params, ema, tuple(moments))
+    ours = optimizer("release", name=name)
+    after, _, applied = steps.update(state, gradients, jnp.float32(loss), optimizer=ours)
+    assert not applied
+    chex.assert_trees_all_equal(after, state.replace(step=jnp.int32(4)))
+
+
 def test_the_average_spans_the_same_videos_at_any_batch_size():
     def kept(batch_size, step):
-        return float(optimizer(batch_size=batch_size).average(1.0, 0.0, jnp.int32(step)))
+        return 1 - float(optimizer(batch_size=batch_size).averaging(jnp.int32(step)))
 
     assert kept(32, 0) == pytest.approx(0.1)
     assert kept(32, 10**6) == pytest.approx(0.9998)
@@ -68,7 +86,9 @@ def test_lamb_updates_matrices_as_optax_does():
     ours, rng = optimizer(name="lamb", weight_decay=0.1, clip_norm=1e9), np.random.default_rng(0)
     params, gradients = ({"encoder/w": rng.normal(size=(4, 5)).astype(np.float32)} for _ in "pg")
     zeros = {"encoder/w": np.zeros((4, 5), np.float32)}
-    updated, _ = ours.update(params, gradients, (zeros, zeros), jnp.int32(0))
+    updated, _ = ours.update(
+        params, gradients, (zeros, zeros), jnp.int32(0), optax.tree.norm(gradients)
+    )
     theirs = optax.lamb(1e-4, weight_decay=0.1)
     expected, _ = theirs.update(gradients, theirs.init(params), params)
     change = updated["encoder/w"] - params["encoder/w"]

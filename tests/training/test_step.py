@@ -25,7 +25,7 @@ def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch)
         train = TrainStep(model, Optimizer(model.config.optimizer, 10, 3), devices)
         [places] = devices.places(3, 1)
         rows = jax.tree.map(lambda leaf: pad(leaf, len(places)), batch).replace(place=places)
-        state = states.start_sharded(devices.put(trained), devices)
+        state = states.start(devices.put(trained), devices)
         return jax.device_get(train(state, devices.put(frozen), [train.put(rows)]))
 
     alone, alone_report = step(Devices(jax.devices()[:1]))
@@ -39,7 +39,7 @@ def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch)
 def test_frozen_parameters_have_no_optimiser_state():
     config = helpers.tiny_config(optimizer__frozen=("text/*",))
     trained, frozen = states.shapes(tasks.for_config(config).model)
-    state = jax.eval_shape(states.start, trained)
+    state = states.start(helpers.noise_like(trained), Devices())
     assert "text/words/embedding" in frozen and "appearance/stem/norm/mean" in frozen
     assert "appearance/stem/kernel" in trained
     assert not frozen.keys() & {*state.params, *state.ema, *state.moments[0], *state.moments[1]}

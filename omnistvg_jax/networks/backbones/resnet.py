@@ -10,24 +10,6 @@ import jax.numpy as jnp
 from omnistvg_jax.networks.layers import relu
 
 
-@jax.custom_vjp
-def _mix_channels(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return x @ kernel
-
-
-def _mix_channels_backward(
-    saved: tuple[jax.Array, jax.Array], gradient: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """On a CPU, XLA copies a product's left factor to transpose it, so the narrower goes there."""
-    (x, kernel), pixels = saved, ((0, 1, 2), (0, 1, 2))
-    if x.shape[-1] < gradient.shape[-1]:
-        return gradient @ kernel.T, jnp.tensordot(x, gradient, pixels)
-    return gradient @ kernel.T, jnp.tensordot(gradient, x, pixels).T
-
-
-_mix_channels.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _mix_channels_backward)
-
-
 class FrozenNorm(nn.Module):
     """Batch norm's stored statistics, as the scale and shift that they amount to."""
 
@@ -59,7 +41,8 @@ class ConvNorm(nn.Module):
         scale, shift = FrozenNorm(self.initial_scale, name="norm")(self.channels)
         kernel = (kernel * scale).astype(self.dtype)
         if self.size == 1:  # As a matrix product, whose gradient is much faster on a CPU.
-            x = _mix_channels(x[:, :: self.stride, :: self.stride], kernel[0, 0])
+            x = x[:, :: self.stride, :: self.stride]
+            x = (jax.lax.collapse(x, 0, 3) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
         else:
             x = jax.lax.conv_general_dilated(
                 x,

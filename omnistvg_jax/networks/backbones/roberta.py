@@ -21,7 +21,7 @@ class Roberta(nn.Module):
     layers: int = 12
     heads: int = 12
     dropout: float = 0.1
-    spelled_out: bool = False
+    fused: bool = False
 
     @nn.compact
     def __call__(self, tokens: jax.Array, mask: jax.Array, *, train: bool = False) -> jax.Array:
@@ -37,9 +37,8 @@ class Roberta(nn.Module):
         )
         x = nn.Dropout(self.dropout, deterministic=not train)(LayerNorm(x.dtype, name="norm")(x))
         gelu = functools.partial(nn.gelu, approximate=False)
-        spec = BlockSpec(
-            self.width, self.heads, 4 * self.width, self.dropout, gelu, spelled_out=self.spelled_out
-        )
+        sizes = self.width, self.heads, 4 * self.width, self.dropout
+        spec = BlockSpec(*sizes, gelu, fused=self.fused).for_few_tokens()
         for index in range(self.layers):
             layer = EncoderLayer(spec, drop_hidden=False, name=f"layer_{index}")
             x = layer(x, 0.0, mask, train=train)

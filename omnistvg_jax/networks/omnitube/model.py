@@ -16,8 +16,9 @@ from omnistvg_jax.networks.omnitube.config import Network
 from omnistvg_jax.networks.omnitube.encoder import Tokens
 from omnistvg_jax.networks.omnitube.words import WordHead
 from omnistvg_jax.networks.regions import RegionDecoder
-from omnistvg_jax.networks.structs import Proposals, TubeInputs, TubeOutputs
+from omnistvg_jax.networks.structs import TubeInputs, TubeOutputs
 from omnistvg_jax.ops import augment
+from omnistvg_jax.ops.matching import Matcher, match_on_device
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
@@ -29,6 +30,7 @@ class OmniTube(nn.Module):
     config: Network
     spec: BlockSpec
     num_classes: int
+    matcher: Matcher = match_on_device
 
     @nn.compact
     def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
@@ -42,12 +44,12 @@ class OmniTube(nn.Module):
         )
         fused = fuse(modalities, train=train)
         spec = self.spec.for_few_tokens()
-        fused = {
-            name: part.replace(features=part.features.astype(spec.dtype))
-            for name, part in fused.items()
-        }
-        appearance, text = fused["appearance"], fused["text"]
-        motion = fused.get("motion", appearance)
+        visual = fused["appearance"], fused.get("motion", fused["appearance"])
+        places, times = (encoder.join(part, fused["text"]) for part in visual)
+        appearance, motion, text = (
+            part.replace(features=part.features.astype(spec.dtype))
+            for part in (*visual, fused["text"])
+        )
 
         def content(generate: bool, visual: Tokens, name: str) -> jax.Array:
             if generate:
@@ -57,15 +59,14 @@ class OmniTube(nn.Module):
         shape = (*frame_mask.shape, config.num_queries)
         x = content(config.spatial_query_generation, appearance, "spatial_query")
         x = jnp.broadcast_to(x[:, None, None], (*shape, self.spec.width))
-        anchors, looks, proposals = self._anchors(appearance, text, grid)
+        anchors, looks, proposals = queries.anchors(config, appearance, text, grid, self.matcher)
         by_match = config.word_head == "match" and config.classes == "position"
         classes, anchors = (
             None if by_match else self.num_classes,
             jnp.broadcast_to(anchors, (*shape, 4)),
         )
         spatial = decoders.SpatialDecoder(config, spec, classes, name="spatial_decoder")
-        memory = encoder.join(appearance, text)
-        states, boxes, class_logits = spatial(x + looks, anchors, memory, frame_mask, train=train)
+        states, boxes, class_logits = spatial(x + looks, anchors, places, frame_mask, train=train)
         if class_logits is None:
             class_logits = WordHead(self.num_classes, grid, spec.dtype, name="word_head")(
                 states,
@@ -75,30 +76,13 @@ class OmniTube(nn.Module):
                 jnp.where(inputs.token_mask, inputs.token_words, -1),
             )
         temporal = decoders.TemporalDecoder(config, spec, name="temporal_decoder")
-        x, memory = (
-            content(config.temporal_query_generation, motion, "temporal_query"),
-            encoder.join(motion, text),
-        )
-        features, boundary_logits, inside_logits = temporal(x, memory, frame_mask, train=train)
+        x = content(config.temporal_query_generation, motion, "temporal_query")
+        features, boundary_logits, inside_logits = temporal(x, times, frame_mask, train=train)
         regions = None
         if config.temporal_decoder == "regions":
             decode = RegionDecoder(spec, config.regions, name="regions")
             regions = decode(features, frame_mask, train=train)
         return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals, regions)
-
-    @nn.nowrap
-    def _anchors(
-        self, appearance: Tokens, text: Tokens, grid: tuple[int, int]
-    ) -> tuple[jax.Array, jax.Array | float, Proposals | None]:
-        """Returns the queries' first boxes, what they see there, and the cells' proposals."""
-        config = self.config
-        learned = queries.LearnedAnchors(config.num_queries, name="anchor_boxes")
-        if config.anchors == "learned" and not config.pointing:
-            return learned(), 0.0, None
-        proposals = queries.CellProposals(grid, name="anchor_cells")(appearance, text)
-        if config.anchors == "learned":
-            return *queries.point(learned(), proposals, appearance.features), proposals
-        return *queries.best_cells(config.num_queries, proposals, appearance.features), proposals
 
     @nn.nowrap
     def _extract(
@@ -110,7 +94,7 @@ class OmniTube(nn.Module):
             **vars(config.appearance), dtype=dtype, remat=config.remat, name="appearance"
         )
         roberta = Roberta(
-            **vars(config.text), dropout=config.dropout, spelled_out=self.spec.fused, name="text"
+            **vars(config.text), dropout=config.dropout, fused=self.spec.fused, name="text"
         )
 
         def project(x: jax.Array, name: str) -> jax.Array:

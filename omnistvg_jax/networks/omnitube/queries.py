@@ -1,6 +1,7 @@
 """What the decoders' queries start from: text-guided content (section 4.2), and anchors."""
 
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -20,6 +21,22 @@ _GOLDEN = (5**0.5 - 1) / 2
 def _anchor_logits(centres: jax.Array) -> jax.Array:
     sizes = jnp.full_like(centres, _ANCHOR_SIZE)
     return jax.scipy.special.logit(jnp.concatenate([centres, sizes], axis=-1))
+
+
+def anchors(
+    config: Any, appearance: Tokens, text: Tokens, grid: tuple[int, int], matcher: matching.Matcher
+) -> tuple[jax.Array, jax.Array | float, Proposals | None]:
+    """Returns the queries' first boxes, what they see there, and the cells' proposals.
+
+    It reads `config.num_queries`, `anchors` and `pointing`, and adds layers to the calling module.
+    """
+    learned = LearnedAnchors(config.num_queries, name="anchor_boxes")
+    if config.anchors == "learned" and not config.pointing:
+        return learned(), 0.0, None
+    proposals = CellProposals(grid, name="anchor_cells")(appearance, text)
+    if config.anchors == "learned":
+        return *point(learned(), proposals, appearance.features, matcher), proposals
+    return *best_cells(config.num_queries, proposals, appearance.features), proposals
 
 
 def pool_by_text(visual: Tokens, text: Tokens, frame_mask: jax.Array, top_m: int) -> jax.Array:
@@ -78,7 +95,10 @@ class CellProposals(nn.Module):
 
 
 def point(
-    anchors_cxcywh: jax.Array, proposals: Proposals, features: jax.Array
+    anchors_cxcywh: jax.Array,
+    proposals: Proposals,
+    features: jax.Array,
+    matcher: matching.Matcher = matching.match_on_device,
 ) -> tuple[jax.Array, jax.Array]:
     """Moves each anchor [Q, 4] to a cell of its own that is near it and fits the text.
 
@@ -96,7 +116,7 @@ def point(
     if offered < count:  # Too few cells to go round.
         chosen = claims.argmax(-1)
     else:
-        chosen = matching.match_on_device(-claims.mT, jnp.ones(claims.shape[:-1], bool))
+        chosen = matcher(-claims.mT, jnp.ones(claims.shape[:-1], bool))
     mean = nn.softmax(claims)
     weights = jax.nn.one_hot(chosen, offered) + (mean - jax.lax.stop_gradient(mean))
     pointed = jnp.matmul(weights, boxes, precision="highest")
