@@ -1,17 +1,21 @@
 """Video grounding in JAX and Flax.
 
-The public interface is the names below, the `omnistvg` command, the config fields and the files
-that the docs describe. Every submodule is private and may change.
+The public interface is the names below, those in `omnistvg_jax.parts`, the `omnistvg` command, the
+config fields and the files that the docs describe. Every other submodule is private and may change.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from omnistvg_jax.core.errors import UserError
     from omnistvg_jax.inference.grounder import Grounder
     from omnistvg_jax.inference.library import Hit, Library
     from omnistvg_jax.inference.result import Occurrence, Result, Span, TrackedObject
     from omnistvg_jax.language.phrases import Phrase, find_phrases
+    from omnistvg_jax.pipelines.checks.scoring import score
+    from omnistvg_jax.settings import load_config
+    from omnistvg_jax.training.interface import batches, evaluate, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,16 +27,30 @@ __all__ = [
     "Result",
     "Span",
     "TrackedObject",
+    "UserError",
     "__version__",
+    "batches",
+    "evaluate",
     "find_phrases",
+    "load_config",
+    "score",
+    "train",
 ]
+_HOMES = {
+    "core.errors": ("UserError",),
+    "inference.grounder": ("Grounder",),
+    "inference.library": ("Hit", "Library"),
+    "inference.result": ("Occurrence", "Result", "Span", "TrackedObject"),
+    "language.phrases": ("Phrase", "find_phrases"),
+    "pipelines.checks.scoring": ("score",),
+    "settings": ("load_config",),
+    "training.interface": ("batches", "evaluate", "train"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that `omnistvg --help` need not wait for JAX."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "inference.grounder" if name == "Grounder" else "inference.result"
-    module = "language.phrases" if name in ("Phrase", "find_phrases") else module
-    module = "inference.library" if name in ("Hit", "Library") else module
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    """Imports on first use, so that `omnistvg --help` and `score` need not wait for JAX."""
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,10 +2,11 @@
 
 import ast
 import contextlib
+import copy
 import importlib
+import json
 import pathlib
 import pkgutil
-import runpy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from omnistvg_jax import configs
-from omnistvg_jax.core import config_history, errors, outputs, storage
+from omnistvg_jax.core import config_history, errors, outputs, own_code, storage
 from omnistvg_jax.core.errors import UserError
 
 FORMAT_VERSION = 2  # Version 1 lacks the fields that `config_history` adds.
@@ -25,7 +26,7 @@ def load(reference: str) -> ConfigDict:
     if location.endswith(".py"):
         if not pathlib.Path(location).is_file():
             raise UserError(f"There is no config file {location}. Try --config=omnitube:demo.")
-        names = runpy.run_path(location)
+        names = vars(own_code.run_file(pathlib.Path(location)))
     else:
         shipped = [module.name for module in pkgutil.iter_modules(configs.__path__)]
         if location not in shipped:
@@ -34,7 +35,32 @@ def load(reference: str) -> ConfigDict:
     if "get_config" not in names:
         raise UserError(f"{location} must define get_config(), which returns a ConfigDict.")
     config = names["get_config"](variant) if variant else names["get_config"]()
-    return config_history.complete(config).lock()
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"get_config() in {location} must return a ConfigDict, not {config!r:.60}.")
+    return settled(config)
+
+
+def load_config(name: str, overrides: Mapping[str, object] | None = None) -> ConfigDict:
+    """Returns a config as `--config` names it, with fields such as {"train.steps": 10} set."""
+    config = override(load(name), {field: str(value) for field, value in (overrides or {}).items()})
+    with config.unlocked():
+        config.code, config.options = config.get("code", {}), config.get("options", {})
+    return config
+
+
+def settled(given: ConfigDict) -> ConfigDict:
+    """Returns a locked copy that can be stored, in which code goes by its name."""
+    config = config_history.complete(copy.deepcopy(given)).unlock()
+    if "code" in config:
+        config.code = {slot: own_code.name(slot, code) for slot, code in config.code.items()}
+    for name, value in flatten(config).items():
+        try:
+            json.dumps(value)
+        except TypeError as error:
+            raise UserError(
+                f"config.{name} cannot be stored: {error}. Code goes in config.code."
+            ) from error
+    return config.lock()
 
 
 def choose_variant(variants: Mapping[str, Callable[[], ConfigDict]], name: str) -> ConfigDict:
@@ -54,6 +80,8 @@ def override(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
     for name, text in overrides.items():
         if name not in fields:
             raise errors.unknown("config field", name, fields)
+        if name.startswith("code."):
+            text = own_code.name(name, text)
         config.update_from_flattened_dict({name: _parse(name, text, fields[name])})
     return config
 

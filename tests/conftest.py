@@ -16,6 +16,11 @@ os.environ.update(
     NO_GCE_CHECK="true",
     HF_HUB_DISABLE_TELEMETRY="1",
     GRADIO_ANALYTICS_ENABLED="False",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB__DISABLE_META="true",
+    WANDB__DISABLE_STATS="true",
+    WANDB__DISABLE_MACHINE_INFO="true",
     # Compiling takes most of the time, as the models are tiny.
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",

@@ -14,6 +14,7 @@ _OVERRIDE = "--config."
 _OVERRIDES_HELP = "Set any config field with --config.FIELD=VALUE, as in --config.data.source=DIR."
 _LONG_VIDEOS = "how a trained model sees a video that is too long for it"
 _CHECKPOINT = "best (the latest if there is no validation split), latest or a step"
+_WANDB = "also log to Weights & Biases"
 Flag = Callable[..., None]  # Takes a name, its help, and argparse's options.
 
 
@@ -39,6 +40,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _check_ground(parser, args)
     if args.command == "app" and args.index and not args.folder:
         parser.error("--index is for --folder")
+    if args.command == "export" and bool(args.workdir) == bool(args.config):
+        parser.error("export needs either --workdir or --config")
     if args.command == "plan" and (bool(args.tpu) == bool(args.gpu) or (args.tpu and args.dump)):
         parser.error("give either --tpu or --gpu; --dump goes with --gpu")
     if args.command == "bench" and [args.config, args.search, args.report].count(None) != 2:
@@ -74,6 +77,11 @@ def _add_engine(flag: Flag) -> None:
     flag("--long-videos", _LONG_VIDEOS, choices=("thin", "windows"), default="windows")
     flag("--nouns-only", "do without SigLIP 2, and read only the objects", action="store_true")
     _add_models(flag)
+    _add_trust(flag)
+
+
+def _add_trust(flag: Flag) -> None:
+    flag("--trust-code", "let the run or export import code that it names", action="store_true")
 
 
 def _add_models(flag: Flag, fps: float = 2.0) -> None:
@@ -193,6 +201,7 @@ def _parser() -> argparse.ArgumentParser:
 
     flag = configured("train", "Train a model, or continue the run in the workdir.")
     flag("--workdir", "a folder or gs://...; default: runs/CONFIG_VARIANT")
+    flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
     _add_hosts(flag)
 
     flag = command("eval", "Score a run; write predictions and a report.", overrides=True)
@@ -204,6 +213,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--as-published", published, action="store_true")
     control = "a control: give each video another's sentence, and write to eval_swapped/"
     flag("--swap-sentences", control, action="store_true")
+    _add_trust(flag)
     _add_hosts(flag)
 
     flag = command("report", "Rebuild a run's report from its stored predictions.", overrides=True)
@@ -211,11 +221,21 @@ def _parser() -> argparse.ArgumentParser:
     several = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY"}
     flag("--show", "videos that play beside the best and the worst four", **several)
     flag("--swap-sentences", "the control's report, in eval_swapped/", action="store_true")
+    _add_trust(flag)
+
+    flag = command("compare", "Tabulate runs, with an interval for each one's gain on the first.")
+    flag("runs", "workdirs, their eval_swapped/, or prediction files", nargs="+", metavar="RUN")
+    flag("--annotations", "score the predictions against these", type=_path, metavar="FILE")
+    flag("--protocol", choices=("strict", "official"), default="strict")
+    flag("--format", choices=("text", "markdown", "latex", "csv"), default="text")
+    flag("--changed", "videos to list for each", type=_whole(0, 10_000), default=5, metavar="N")
 
     flag = command("export", "Write a run's weights and config as a small folder.", overrides=True)
-    flag("--workdir", required=True)
+    flag("--workdir")
+    flag("--config", "in place of a run, one whose pretrained file has all the weights")
     flag("folder", "a new folder, which may be on gs://")
     flag("--checkpoint", _CHECKPOINT, default="best")
+    _add_trust(flag)
 
     flag = configured("sweep", "Train over lists of overrides and seeds; write a table and a plot.")
     flag("--workdir", "gets a folder for each run", required=True)
@@ -224,6 +244,7 @@ def _parser() -> argparse.ArgumentParser:
     lists("--case", "try these overrides together", metavar=("NAME", "FIELD=VALUE"))
     flag("--seeds", "default: the config's", nargs="+", type=_whole(0, 2**31 - 1))
     flag("--points", "validations in each run", type=_whole(1, 1000), default=5)
+    flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
     _add_hosts(flag)
 
     flag = configured("plan", "Compile the training step for TPUs or a GPU; see whether it fits.")

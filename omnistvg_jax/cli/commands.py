@@ -3,6 +3,7 @@
 import argparse
 import json
 import pathlib
+import sys
 from typing import Any
 
 from etils import epy
@@ -21,10 +22,10 @@ with epy.lazy_imports():  # Each command waits only for the libraries that it us
     from omnistvg_jax.pipelines import convert, features, sources
     from omnistvg_jax.pipelines.checks import scoring
     from omnistvg_jax.pipelines.synthetic import shapes
-    from omnistvg_jax.report import check, sheet
+    from omnistvg_jax.report import check, comparison, scored, sheet
     from omnistvg_jax.report import sweep as sweeps
     from omnistvg_jax.tasks import published
-    from omnistvg_jax.training import evaluation, reports, run, sweep
+    from omnistvg_jax.training import evaluation, exporting, reports, run, sweep
 
 
 def _config(args: argparse.Namespace) -> Any:
@@ -57,10 +58,9 @@ def run_train(args: argparse.Namespace) -> None:
     name = "_".join(filter(None, [pathlib.Path(location).stem, variant]))
     with hosts.together():
         workdir = workdirs.Workdir(storage.to_path(args.workdir or f"runs/{name}"))
-    task = run.train(config, workdir, args.overrides)
-    said = f"Done. To score it: omnistvg eval --workdir={workdir.path}"
-    if tested := config.train.then_evaluate and "test" in sources.split_names(task.data()):
-        said = evaluation.Job(workdir, task, "test").run()
+    task = run.train(config, workdir, args.overrides, args.wandb)
+    tested = evaluation.after_training(workdir, task, config)
+    said = tested.said if tested else f"Done. To score it: omnistvg eval --workdir={workdir.path}"
     gains = evaluation.gains(workdir, task, tested)
     if hosts.is_first():
         print(said, *gains, sep="\n")
@@ -70,23 +70,39 @@ def run_eval(args: argparse.Namespace) -> None:
     process.start(args)
     with hosts.together():
         workdir = workdirs.Workdir.open(args.workdir)
-        task = tasks.for_config(workdir.read_config(args.overrides), workdir.read_assets())
+        config = workdir.read_config(args.overrides, trust_code=args.trust_code)
+        task = tasks.for_config(config, workdir.read_assets())
         task = published.PublishedTask(task.model) if args.as_published else task
     job = evaluation.Job(
         workdir, task, args.split, args.checkpoint, args.swap_sentences, args.long_videos
     )
-    if said := job.run():
+    if said := job.run().said:
         print(said)
 
 
 def run_report(args: argparse.Namespace) -> None:
     process.without_accelerators()
     workdir = workdirs.Workdir(storage.to_path(args.workdir))
-    print(f"Report: {reports.rebuild(workdir, args.overrides, args.swap_sentences, args.show)}")
+    page = reports.rebuild(workdir, args.overrides, args.swap_sentences, args.show, args.trust_code)
+    print(f"Report: {page}")
+
+
+def run_compare(args: argparse.Namespace) -> None:
+    runs = [scored.read(name, args.annotations, args.protocol) for name in args.runs]
+    rows = comparison.rows(runs)
+    print(comparison.table(rows, args.format))
+    beside = sys.stdout if args.format in ("text", "markdown") else sys.stderr
+    print(comparison.notes(rows, args.changed, args.format), file=beside)
 
 
 def run_export(args: argparse.Namespace) -> None:
-    step = run.export(args.workdir, args.folder, args.checkpoint, args.overrides)
+    if args.config:
+        exporting.of_pretrained(_config(args), args.folder)
+        print(f"Wrote the pretrained weights to {args.folder}.")
+        return
+    step = exporting.of_run(
+        args.workdir, args.folder, args.checkpoint, args.overrides, args.trust_code
+    )
     print(f"Wrote the weights of step {step} to {args.folder}.")
 
 
@@ -105,7 +121,7 @@ def run_sweep(args: argparse.Namespace) -> None:
     with hosts.together():
         folder = storage.to_path(args.workdir)
         configs = sweep.plan(args.config, args.overrides, axes, args.seeds)
-    runs = sweep.run(configs, folder, args.points)
+    runs = sweep.run(configs, folder, args.points, args.wandb)
     if hosts.is_first():
         print(sweeps.table(runs), f"\nTable: {folder / 'sweep.csv'}\nPlot: {folder / 'sweep.png'}")
 
@@ -177,7 +193,7 @@ def run_features(args: argparse.Namespace) -> None:
 
 
 def run_score(args: argparse.Namespace) -> None:
-    _show(args, *scoring.score(args.annotations, args.predictions, args.protocol))
+    _show(args, *scoring.of_files(args.annotations, args.predictions, args.protocol))
 
 
 def run_generate(args: argparse.Namespace) -> None:

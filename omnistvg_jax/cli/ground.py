@@ -28,7 +28,7 @@ _MODEL_FILES = ("config.json", "assets.json", "tokenizer*.json", "checkpoints", 
 def load(args: argparse.Namespace) -> Runner:
     process.start(args)
     trained, second = (args.overrides, args.long_videos), (args.scorer, args.nouns_only)
-    return load_runner(args.workdir, args.fps, args.detector, *trained, *second)
+    return load_runner(args.workdir, args.fps, args.detector, *trained, *second, args.trust_code)
 
 
 def one_video(args: argparse.Namespace) -> None:

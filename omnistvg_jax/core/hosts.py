@@ -56,6 +56,9 @@ def termination() -> Iterator[Callable[[int], bool]]:
         yield multihost_utils.reached_preemption_sync_point
         return
     asked = threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # Only that one gets signals.
+        yield lambda _: False
+        return
     previous = signal.signal(signal.SIGTERM, lambda *_: asked.set())
     try:
         yield lambda _: asked.is_set()

@@ -140,3 +140,6 @@ class Recipe(Record):
     optimizer: Updates
     train: Train
     inference: Inference
+    # The names of a user's code, and its keyword arguments, by what it stands in for.
+    code: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    options: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)

@@ -1,7 +1,9 @@
 """Typed records, read from a config or from stored JSON. A field's type states its rule."""
 
 import dataclasses
+import functools
 import math
+import types
 import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -57,14 +59,16 @@ class Record:
     @classmethod
     def read(cls, fields: Mapping[str, Any], where: str = "config") -> Self:
         """Checks the values and converts none, since they name prepared data as they are."""
-        values = {}
+        values, kinds = {}, _kinds(typing.cast(Any, cls))
         for field in dataclasses.fields(cls):
-            kind, name = field.type, f"{where}.{field.name}"
+            kind, name = kinds[field.name], f"{where}.{field.name}"
             if field.name not in fields:
                 if field.default is field.default_factory is dataclasses.MISSING:
                     raise UserError(f"{name} is missing.")
                 continue
             values[field.name] = value = fields[field.name]
+            if isinstance(kind, types.UnionType) and value is not None:  # As in `Loss | None`.
+                kind = typing.get_args(kind)[0]
             if isinstance(kind, type) and issubclass(kind, Record):
                 values[field.name] = kind.read(value, name)
             elif typing.get_origin(kind) is Literal:
@@ -72,3 +76,8 @@ class Record:
             elif typing.get_origin(kind) is Annotated:
                 typing.get_args(kind)[1].apply(name, value)
         return cls(**values)
+
+
+@functools.cache
+def _kinds(record: Any) -> dict[str, Any]:
+    return typing.get_type_hints(record, include_extras=True)

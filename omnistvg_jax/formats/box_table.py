@@ -37,7 +37,12 @@ def write(path: pathlib.Path, rows: Iterable[Row]) -> None:
     outputs.write(path, text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
 
+def as_text(cell: str) -> str:
+    """Keeps a spreadsheet from taking the cell for a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(_FORMULA) else cell
+
+
 def _cell(value: object) -> object:
-    if isinstance(value, str) and value.lstrip().startswith(_FORMULA):
-        return "'" + value
+    if isinstance(value, str):
+        return as_text(value)
     return float(f"{value:.10g}") if isinstance(value, float) else value

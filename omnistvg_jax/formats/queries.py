@@ -65,6 +65,11 @@ def read_answers(path: storage.Path) -> dict[str, Grounding]:
     return _strictly(*_by_qid(_json_lines(path), _parse_answer))
 
 
+def read_videos(path: storage.Path) -> dict[str, str]:
+    """Returns the video of each answer."""
+    return _strictly(*_by_qid(_json_lines(path), lambda record: str(field(record, "vid"))))
+
+
 def _query_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
     """Yields each query's place in the file, and its record as QVHighlights would write it."""
     readers = {"jsonl": _json_lines, "txt": _sta_lines, "json": _by_video}

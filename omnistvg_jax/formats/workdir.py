@@ -13,7 +13,7 @@ import safetensors.numpy
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings
-from omnistvg_jax.core import outputs, storage
+from omnistvg_jax.core import outputs, own_code, storage
 from omnistvg_jax.core.arrays import Params, matches
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import Recipe
@@ -57,12 +57,27 @@ class Workdir:
     def has_checkpoint(self) -> bool:
         return bool(Checkpoints(self.checkpoints).steps())
 
-    def read_config(self, overrides: Mapping[str, str] | None = None) -> ConfigDict:
+    def stored_config(self) -> ConfigDict:
+        """Returns it to be looked at. A model is built only from `read_config`'s."""
         if not (self.path / "config.json").is_file():
             raise UserError(
                 f"{self.path} has no config.json. Pass the --workdir of a training run."
             )
-        return settings.override(settings.read(self.path / "config.json"), overrides or {})
+        return settings.read(self.path / "config.json")
+
+    def read_config(
+        self, overrides: Mapping[str, str] | None = None, *, trust_code: bool = False
+    ) -> ConfigDict:
+        config = self.stored_config()
+        for slot, name in config.get("code", {}).items():
+            config.code[slot] = own_code.within(pathlib.Path(self.path), str(name))
+        settings.override(config, overrides or {})
+        if not trust_code and (names := own_code.foreign(config.get("code", {}))):
+            raise UserError(
+                f"Opening {self.path} would run the code {', '.join(names)}. If you trust it, pass "
+                "--trust-code, or trust_code=True in Python."
+            )
+        return config
 
     def read_assets(self) -> dict[str, Any]:
         return storage.read_object(self.path / "assets.json", ASSETS_VERSION)
@@ -101,7 +116,7 @@ class Workdir:
 
     def check_continues(self, config: ConfigDict) -> None:
         """Refuses a config that would turn the run in this folder into another one."""
-        saved, given = settings.flatten(self.read_config()), settings.flatten(config)
+        saved, given = map(comparable, (self.stored_config(), config))
         changes = [
             f"\n  {name}: {saved.get(name)!r} there, {given.get(name)!r} now"
             for name in sorted(saved.keys() | given.keys())
@@ -112,6 +127,14 @@ class Workdir:
                 f"{self.path} holds a run with another config. Choose another --workdir, or undo "
                 f"these changes to continue it:{''.join(changes)}"
             )
+
+
+def comparable(config: ConfigDict) -> dict[str, Any]:
+    """Returns every field, with code by its file's name alone, since a checkout may move."""
+    return {
+        name: own_code.portable(value) if name.startswith("code.") else value
+        for name, value in settings.flatten(config).items()
+    }
 
 
 def origin(init_from: str) -> tuple[Workdir, str]:

@@ -1,9 +1,10 @@
 """The Python interface."""
 
+import contextlib
 import logging
 import os
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 from etils import epy
@@ -46,6 +47,7 @@ class Grounder:
         long_videos: str = "windows",
         scorer: str | os.PathLike[str] | None = None,
         nouns_only: bool = False,
+        trust_code: bool = False,
     ) -> "Grounder":
         """Loads a trained model or, with no source, the zero-shot engine.
 
@@ -57,11 +59,14 @@ class Grounder:
             long_videos: a trained model sees them in "windows" or, with "thin", as `eval` does.
             scorer: the zero-shot engine's SigLIP 2, as a Hugging Face name or a folder.
             nouns_only: do without that model, and read nothing but the sentence's objects.
+            trust_code: let a run or an export import the code of its own that it names.
         """
         fields = {name: str(value) for name, value in (overrides or {}).items()}
         name = None if source is None else os.fspath(source)
         second = None if scorer is None else os.fspath(scorer)
-        return cls(load_runner(name, fps, detector, fields, long_videos, second, nouns_only))
+        return cls(
+            load_runner(name, fps, detector, fields, long_videos, second, nouns_only, trust_code)
+        )
 
     def ground(
         self,
@@ -101,6 +106,7 @@ def load_runner(
     long_videos: str,
     scorer: str | None,
     nouns_only: bool,
+    trust_code: bool = False,
 ) -> Runner:
     one_of("windows", "thin").apply("long_videos", long_videos)
     if source is None:
@@ -114,15 +120,23 @@ def load_runner(
         return Runner(_zero_shot(fps, detector, scorer, nouns_only))
     if scorer or nouns_only:
         raise UserError("A scorer, or doing without it, is for the zero-shot engine.")
-    handlers = logging.root.handlers[:]  # Orbax logs through absl, which would add one.
-    try:
+    with logging_unchanged():
         workdir, device = workdirs.Workdir.open(source), Devices(jax.local_devices()[:1])
-        model = tasks.for_config(workdir.read_config(overrides), workdir.read_assets()).model
+        config = workdir.read_config(overrides, trust_code=trust_code)
+        model = tasks.for_config(config, workdir.read_assets()).model
         _, params = workdir.read_weights("best", device.abstract(model.shapes), model.config)
-    finally:
-        logging.root.handlers[:] = handlers
     model.check_raw_video()
     return Runner(model, long_videos, Batcher(model, 1, device), params)
+
+
+@contextlib.contextmanager
+def logging_unchanged() -> Iterator[None]:
+    """Orbax and TFDS log through absl, which would leave a handler on the caller's root logger."""
+    handlers = logging.root.handlers[:]
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = handlers
 
 
 def _zero_shot(fps: float, detector: str, scorer: str | None, nouns_only: bool) -> ZeroShot:

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import inspect
 import pathlib
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +15,9 @@ import numpy as np
 from flax import traverse_util
 from jax.interpreters import partial_eval
 
+from omnistvg_jax.core import errors, own_code
 from omnistvg_jax.core.arrays import Batch, Gather, Params, stack
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import Recipe
 from omnistvg_jax.core.typed import Record
 from omnistvg_jax.formats.grounding import Grounding
@@ -66,7 +69,8 @@ class Engine(abc.ABC):
 class Model(Engine):
     """An engine that can be trained. A subclass gives its two fields types of its own."""
 
-    CONSTANTS: ClassVar[tuple[str, ...]]  # Patterns of parameters that no config can train.
+    CONSTANTS: ClassVar[tuple[str, ...]] = ()  # Patterns of parameters that no config can train.
+    SLOTS: ClassVar[tuple[str, ...]] = ("model", "loss")  # The fields that `config.code` may have.
     WORKS_UNTRAINED: ClassVar[bool] = False  # If so, a checkpoint has to beat step 0.
     config: Recipe
     assets: Record  # What it fits to its training split, such as a vocabulary.
@@ -75,7 +79,27 @@ class Model(Engine):
     def read(cls, config: Mapping[str, Any], assets: Mapping[str, Any]) -> Self:
         """Refuses a config that cannot work. With no assets, it takes only random inputs."""
         kinds = typing.get_type_hints(cls)
-        return cls(kinds["config"].read(config), kinds["assets"].read(assets, "assets"))
+        model = cls(kinds["config"].read(config), kinds["assets"].read(assets, "assets"))
+        for slot in model.config.code:
+            if slot not in cls.SLOTS:
+                raise errors.unknown("field of config.code", slot, cls.SLOTS)
+            model.own_code(slot)
+        if idle := model.config.options.keys() - (model.config.code.keys() - {"model"}):
+            raise UserError(
+                f"config.options.{min(idle)} is for no network, part or loss in config.code."
+            )
+        return model
+
+    def own_code(self, slot: str) -> Callable[..., Any] | None:
+        """Returns what `config.code` names for it, with its options."""
+        if not (name := self.config.code.get(slot)):
+            return None
+        code, options = own_code.load(slot, name), self.config.options.get(slot, {})
+        try:
+            inspect.signature(code).bind_partial(**options)
+        except TypeError as error:
+            raise UserError(f"{name} cannot take config.options.{slot}: {error}.") from error
+        return functools.partial(code, **options)
 
     def changed(self, **fields: Any) -> Self:
         """Returns the same model with other values in `config.model`."""
@@ -132,9 +156,13 @@ class Model(Engine):
         """Finds or downloads the pretrained files, or says where to get them."""
         return {}
 
-    @abc.abstractmethod
     def pretrained(self) -> Params:
         """Returns those of the parameters that do not start at random."""
+        return {}
+
+    def without_data(self) -> Self:
+        """Returns the model with its assets, if no training split is needed for them."""
+        raise UserError("This model is fitted to its data, so only a trained run can be exported.")
 
     @abc.abstractmethod
     def fit(self, train: Split, read: Callable[[Any], Question], *, inherit: bool) -> Self:
@@ -185,7 +213,16 @@ class Model(Engine):
         """Returns the weighted terms of each video's loss, [B] each."""
         outputs = self.apply(params, batch.inputs, key, matcher)
         with jax.named_scope("loss"):
-            return self.config.loss(outputs, batch, matcher, gather)
+            terms = self.config.loss(outputs, batch, matcher, gather)
+            if own := self.own_code("loss"):
+                terms |= own(outputs, batch, matcher)
+        for name, term in terms.items():
+            if np.shape(term) != batch.place.shape:
+                raise UserError(
+                    f"The loss term {name!r} must have one value for each video, "
+                    f"{batch.place.shape}, not the shape {np.shape(term)}."
+                )
+        return terms
 
     @abc.abstractmethod
     def infer(self, params: Params, inputs: Any) -> Any:

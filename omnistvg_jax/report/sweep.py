@@ -12,6 +12,7 @@ import tabulate
 from matplotlib.figure import Figure
 
 from omnistvg_jax.core import outputs, storage
+from omnistvg_jax.formats.box_table import as_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +35,10 @@ def write(folder: storage.Path, runs: Sequence[Run]) -> None:
     for run in runs:
         rows = [(examples, "own", scores) for examples, scores in run.curve.items()]
         for examples, sentences, scores in [*rows, (max(run.curve), "swapped", run.swapped)]:
-            about = {"case": _as_text(run.case), "seed": run.seed, "examples": examples}
+            about = {"case": as_text(run.case), "seed": run.seed, "examples": examples}
             writer.writerow(about | {"sentences": sentences} | scores)
     outputs.write(folder / "sweep.csv", text.getvalue().encode())
     outputs.write(folder / "sweep.png", _plot(runs))
-
-
-def _as_text(cell: str) -> str:
-    """Keeps a spreadsheet from taking the cell for a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def table(runs: Sequence[Run]) -> str:

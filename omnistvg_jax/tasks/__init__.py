@@ -5,7 +5,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from omnistvg_jax.core import errors
+from omnistvg_jax.core import errors, own_code
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.models.omnitube.model import OmniTubeModel
 from omnistvg_jax.models.open.model import OpenModel
@@ -27,4 +28,8 @@ def for_config(config: ConfigDict, assets: Mapping[str, Any] | None = None) -> T
     if (name := config.get("task", "")) not in _KINDS:
         raise errors.unknown("task", name, _KINDS)
     task, model = _KINDS[name]
+    if own := config.get("code", {}).get("model"):
+        model = own_code.load("model", own)
+        if not (isinstance(model, type) and issubclass(model, Model)):
+            raise UserError(f"config.code.model must name a subclass of Model, not {own}.")
     return task(model.read(config.to_dict(), assets or {}))

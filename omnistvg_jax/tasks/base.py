@@ -56,6 +56,10 @@ class Task(abc.ABC):
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
         """Scores the predictions of a whole split."""
 
+    @abc.abstractmethod
+    def digest(self, evaluation: Evaluation) -> str:
+        """Tells its labels from any others, wherever their file lies and in whatever order."""
+
     def by_record(self, evaluation: Evaluation) -> dict[str, float]:
         """Returns the scores whose mean is `train.best_by`. Only `WORKS_UNTRAINED` needs them."""
         return {}

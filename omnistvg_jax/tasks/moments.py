@@ -58,6 +58,10 @@ class MomentTask(Task):
         each = {"queries": metrics.by_query(truths, predictions)} if scores else {}
         return Evaluation(truths, predictions, {**scores, **each}, headline, table)
 
+    def digest(self, evaluation: Evaluation) -> str:
+        labels = sorted(evaluation.annotations.items())
+        return storage.digest([(key, q.vid, q.sentence, q.windows.tolist()) for key, q in labels])
+
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None:
         path = folder / "predictions.jsonl"
         queries.write_answers(path, evaluation.annotations, evaluation.predictions)

@@ -15,10 +15,10 @@ from omnistvg_jax.tasks.tubes import TubeTask
 
 class PublishedTask(TubeTask):
     def __init__(self, model: Model) -> None:
-        if not isinstance(model, OmniTubeModel):
+        if type(model) is not OmniTubeModel:
             raise UserError(
                 "--as-published is for the paper's OmniTube. RGTR's usual scores are the official "
-                "ones, and :open has no published procedure."
+                "ones, and no other model has this procedure."
             )
         super().__init__(AsPublished(model.config, model.assets))
         data = model.config.data

@@ -65,6 +65,12 @@ class TubeTask(Task):
         table = metrics.format_table(scores)
         return Evaluation(truths, predictions, scores, scores["strict"]["all"], table)
 
+    def digest(self, evaluation: Evaluation) -> str:
+        labels = sorted(evaluation.annotations.items())
+        return storage.digest(
+            [(key, storage.digest(annotations.to_record(x))) for key, x in labels]
+        )
+
     def by_record(self, evaluation: Evaluation) -> dict[str, float]:
         name, _, bar = self.config.train.best_by.removeprefix("m_").partition("@")
         each = {key: own[name] for key, own in evaluation.scores["strict"]["videos"].items()}

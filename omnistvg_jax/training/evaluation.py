@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from omnistvg_jax.core import hosts, outputs, storage
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
@@ -11,10 +13,18 @@ from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.splits import Split
+from omnistvg_jax.report.scored import METRICS_VERSION
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.published import PublishedTask
 from omnistvg_jax.training import reports
 from omnistvg_jax.training.evaluator import Evaluator
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    metrics: dict[str, Any]  # As metrics.json holds them.
+    headline: dict[str, Any]
+    said: str  # What to tell the user.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +48,11 @@ class Job:
         evaluator = Evaluator(task, devices, self.long_videos)
         return split, step, evaluator(params, split, swap=self.swap, resume=True)
 
-    def run(self) -> str:
-        """Writes the results, and returns what to tell the user. Other hosts only help."""
+    def run(self) -> Outcome:
+        """The first host writes the results. The others only help."""
         (split, step, evaluation), task = self.measure(), self.task
-        if not hosts.is_first():
-            return ""
         about = {
-            "format_version": reports.METRICS_VERSION,
+            "format_version": METRICS_VERSION,
             "annotations": str(split.source),
             "split": split.name,
             "step": step,
@@ -54,18 +62,28 @@ class Job:
             "long_videos": self.long_videos,
             "skipped": split.skipped,
         }
+        # By these, `compare` tells whether two evaluations can stand side by side.
+        terms = {"labels": task.digest(evaluation), "inference": vars(task.config.inference)}
+        metrics = about | terms | evaluation.scores
+        if not hosts.is_first():
+            return Outcome(metrics, evaluation.headline, "")
         folder = reports.folder(self.workdir, self.swap)
         if any(folder.glob("[!.]*")) and not _holds(folder, about):
             outputs.keep(folder)
-        outputs.write(folder / "metrics.json", storage.to_json(about | evaluation.scores))
+        outputs.write(folder / "metrics.json", storage.to_json(metrics))
         task.write_predictions(folder, evaluation)
         page = reports.write(self.workdir, task, split, evaluation, about)
-        return "\n".join(
-            [*reports.notes(evaluation, about), "", evaluation.table, "", f"Report: {page}"]
-        )
+        lines = *reports.notes(evaluation, about), "", evaluation.table, "", f"Report: {page}"
+        return Outcome(metrics, evaluation.headline, "\n".join(lines))
 
 
-def gains(workdir: Workdir, task: Task, tested: bool) -> list[str]:
+def after_training(workdir: Workdir, task: Task, config: ConfigDict) -> Outcome | None:
+    if config.train.then_evaluate and "test" in sources.split_names(task.data()):
+        return Job(workdir, task, "test").run()
+    return None
+
+
+def gains(workdir: Workdir, task: Task, tested: Outcome | None) -> list[str]:
     """Returns the scores before and after training, if the run kept step 0."""
     checkpoints, name = Checkpoints(workdir.checkpoints), task.config.train.best_by
     about = checkpoints.about(last := checkpoints.steps()[-1])
@@ -74,8 +92,8 @@ def gains(workdir: Workdir, task: Task, tested: bool) -> list[str]:
     best, count = about["best"], len(start["records"])
     rows = [(f"{count} validation records", start["score"], best["score"])]
     if tested:
-        old, new = (Job(workdir, task, "test", step).measure()[2] for step in ("0", "best"))
-        rows.append(("the test split", old.headline[name], new.headline[name]))
+        *_, old = Job(workdir, task, "test", "0").measure()
+        rows.append(("the test split", old.headline[name], tested.headline[name]))
     said = [f"{name} on {where}: {a:.2f} before training, {b:.2f} after." for where, a, b in rows]
     if best["step"]:
         return [f"Chose step {best['step']} of {last}.", *said]

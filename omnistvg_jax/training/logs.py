@@ -1,4 +1,4 @@
-"""A run's scalars, in `metrics.jsonl` and for TensorBoard."""
+"""A run's scalars, in `metrics.jsonl` for TensorBoard and, if asked, at Weights & Biases."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import tensorboardX
 
 from omnistvg_jax.core import hosts, outputs, storage
+from omnistvg_jax.training import tracking
 
 _log = logging.getLogger(__name__)
 _NAME = "metrics.jsonl"
@@ -30,12 +31,15 @@ def read_history(workdir: storage.Path) -> list[dict[str, float]]:
 class Logs:
     """Only the first host writes. A bucket cannot be appended to, so it gets copies at `flush`."""
 
-    def __init__(self, workdir: storage.Path, step: int | None) -> None:
+    def __init__(self, workdir: storage.Path, step: int | None, wandb: str | None = None) -> None:
         """Drops what an earlier attempt logged after `step`, if this one continues from it."""
         self._workdir, self._staging = workdir, tempfile.TemporaryDirectory()
         self._folder = pathlib.Path(self._staging.name if storage.is_remote(workdir) else workdir)
-        self._board = None
+        self._board = self._tracked = None
         if hosts.is_first():
+            if wandb:  # An offline log must outlast the staging folder.
+                local = pathlib.Path() if storage.is_remote(workdir) else self._folder
+                self._tracked = tracking.start(wandb, workdir, local, continues=step is not None)
             if step is None and (old := workdir / _NAME).exists() and old.read_bytes():
                 outputs.keep(old)  # No checkpoint goes with it.
             step = step or 0
@@ -51,6 +55,8 @@ class Logs:
             for name, value in scalars.items():
                 if value is not None:
                     self._board.add_scalar(name, value, step)
+        if self._tracked:
+            self._tracked.log(dict(scalars), step=step, commit=True)
 
     def flush(self) -> None:
         if self._board:
@@ -63,3 +69,5 @@ class Logs:
             if self._board:
                 self._board.close()
                 self.flush()
+            if self._tracked:
+                self._tracked.finish()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, cast
 
@@ -15,13 +16,13 @@ from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.report import document, moments, tubes
+from omnistvg_jax.report.scored import METRICS_VERSION
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.moments import MomentTask
 from omnistvg_jax.tasks.published import PublishedTask
 from omnistvg_jax.tasks.tubes import TubeTask
 from omnistvg_jax.training import logs
 
-METRICS_VERSION = 1
 About = Mapping[str, Any]  # What metrics.json says beside the scores.
 _ABOUT = "annotations", "split", "step", "weights", "used_labels", "swapped_sentences", "skipped"
 
@@ -55,12 +56,10 @@ def write(
     context = document.Context(about["skipped"], given, shown)
     if isinstance(task, TubeTask):
         videos = split.source.parent / split.about["videos"]
-        model, found = "OmniTube", tubes.findings(evaluation, context, videos, task.position_base)
+        found = tubes.findings(evaluation, context, videos, task.position_base)
     else:
-        model, found = (
-            "RGTR",
-            moments.findings(evaluation, context, cast(MomentTask, task).clip_seconds),
-        )
+        found = moments.findings(evaluation, context, cast(MomentTask, task).clip_seconds)
+    model = re.split(r"[,.]|: ", task.model.NAME)[0]
     when = datetime.datetime.fromtimestamp(epath.Path(place / "metrics.json").stat().mtime)
     said = [f"Evaluated on {when.astimezone():%Y-%m-%d at %H:%M %Z}.", *notes(evaluation, about)]
     title, history = (
@@ -72,10 +71,14 @@ def write(
 
 
 def rebuild(
-    workdir: Workdir, overrides: Mapping[str, str], swap: bool, shown: Collection[str]
+    workdir: Workdir,
+    overrides: Mapping[str, str],
+    swap: bool,
+    shown: Collection[str],
+    trust_code: bool,
 ) -> storage.Path:
     """Reads the stored predictions and the prepared labels. No weights are loaded."""
-    config, place = workdir.read_config(overrides), folder(workdir, swap)
+    config, place = workdir.read_config(overrides, trust_code=trust_code), folder(workdir, swap)
     if not (path := place / "metrics.json").is_file():
         raise UserError(f"{place} holds no evaluation; `omnistvg eval` makes one.")
     about = {"long_videos": "thin"} | storage.read_object(path, METRICS_VERSION)

@@ -1,7 +1,7 @@
-"""Starts, continues or exports the run in a workdir."""
+"""Starts or continues the run in a workdir."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -16,19 +16,25 @@ from omnistvg_jax.formats.workdir import Workdir, origin
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Task
-from omnistvg_jax.training import lease
+from omnistvg_jax.training import lease, tracking
 from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.trainer import Trainer
 
 
-def train(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> Task:
+def train(
+    config: ConfigDict, workdir: Workdir, typed: Collection[str], wandb: str | None = None
+) -> Task:
     """`typed` names the fields that the command sets; the others may follow an earlier run."""
     first = hosts.is_first()
     with contextlib.ExitStack() as stack:
         with hosts.together():
             _check(config, workdir)
+            if wandb and first:
+                tracking.check(wandb)
             check_owner = stack.enter_context(lease.hold(workdir.path)) if first else None
-        return _train(config, workdir, typed, check_owner or (lambda: None))
+        trainer, task = _prepare(config, workdir, typed)
+        trainer.run(check_owner or (lambda: None), wandb)
+        return task
 
 
 def _check(config: ConfigDict, workdir: Workdir) -> None:
@@ -40,9 +46,7 @@ def _check(config: ConfigDict, workdir: Workdir) -> None:
         raise UserError(f"{workdir.path} is an exported model; pass it as --config.init_from.")
 
 
-def _train(
-    config: ConfigDict, workdir: Workdir, typed: Collection[str], check_owner: Callable[[], None]
-) -> Task:
+def _prepare(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> tuple[Trainer, Task]:
     with hosts.together():
         for name in FOLDERS:
             if config.data.get(name):  # So that eval.py finds them from any directory.
@@ -51,7 +55,7 @@ def _train(
         if config.init_from and not continuing:
             earlier, _ = origin(config.init_from)
         if earlier:
-            config_history.follow(config, earlier.read_config(), typed)
+            config_history.follow(config, earlier.stored_config(), typed)
         if continuing:
             workdir.check_continues(config)
         task = tasks.for_config(config, earlier.read_assets() if earlier else None)
@@ -65,8 +69,7 @@ def _train(
         if val:
             task.model.accept(val)
     _write_for_all(workdir, config, task.model.stored_assets(), data)
-    Trainer(task, workdir, loader, val).run(check_owner)
-    return task
+    return Trainer(task, workdir, loader, val), task
 
 
 def _write_for_all(
@@ -86,19 +89,3 @@ def _write_for_all(
         ((workdir.path / "config.json").exists(), Checkpoints(workdir.checkpoints).steps()),
         f"Not every host sees the same {workdir.path}. Use a shared disk or gs://.",
     )
-
-
-def export(source: str, target: str, checkpoint: str, overrides: Mapping[str, str]) -> int:
-    """Writes the weights, the config and the assets as a small folder. Returns the step."""
-    if any((folder := storage.to_path(target)).glob("[!.]*")):
-        raise UserError(f"{folder} is not empty; choose another folder.")
-    workdir = Workdir.open(source)
-    config, assets = workdir.read_config(overrides), workdir.read_assets()
-    model = tasks.for_config(config, assets).model
-    step, params = workdir.read_weights(checkpoint, Devices().abstract(model.shapes), model.config)
-    config.init_from = ""  # These paths mean nothing on another machine.
-    config.data.update({name: "" for name in FOLDERS if name in config.data})
-    exported = Workdir(folder)
-    exported.write_weights(step, params)
-    exported.write(config, assets)
-    return step

@@ -22,12 +22,12 @@ Choice = tuple[str, dict[str, str]]  # A name, and the fields that it sets.
 Configs = dict[tuple[str, int], tuple[ConfigDict, list[str]]]  # With the fields that were typed.
 
 
-def run(configs: Configs, folder: storage.Path, points: int) -> list[sweep.Run]:
+def run(configs: Configs, folder: storage.Path, points: int, wandb: str | None) -> list[sweep.Run]:
     runs = []
     for number, ((case, seed), (config, typed)) in enumerate(configs.items(), 1):
         _log.info("Run %d of %d: %s, seed %d", number, len(configs), case, seed)
         workdir = Workdir(folder / urllib.parse.quote(case, safe="=,") / f"seed={seed}")
-        runs.append(_run_one(case, config, typed, workdir, points))
+        runs.append(_run_one(case, config, typed, workdir, points, wandb))
         if hosts.is_first():
             sweep.write(folder, runs)
     return runs
@@ -59,13 +59,19 @@ def plan(
 
 
 def _run_one(
-    case: str, config: ConfigDict, typed: list[str], workdir: Workdir, points: int
+    case: str,
+    config: ConfigDict,
+    typed: list[str],
+    workdir: Workdir,
+    points: int,
+    wandb: str | None,
 ) -> sweep.Run:
     recipe = tasks.for_config(config).config
     with hosts.together():
         videos = len(sources.open_training(recipe.data)["train"].summaries)
     config.train.eval_every = -(-recipe.train.count_steps(videos) // points)
-    *_, control = Job(workdir, train(config, workdir, typed), "val", "latest", swap=True).measure()
+    task = train(config, workdir, typed, wandb)
+    *_, control = Job(workdir, task, "val", "latest", swap=True).measure()
     rows = [row for row in logs.read_history(workdir.path) if f"val/{config.train.best_by}" in row]
     scores = ({name: row.get(f"val/{name}") for name in control.headline} for row in rows)
     seen = (int(row["step"]) * config.train.batch_size for row in rows)

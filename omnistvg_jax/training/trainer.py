@@ -43,7 +43,7 @@ class Trainer:
         self._data, self._tally = loader.split.digest(), Tally()
         self._task, self._choice = task, Choice()
 
-    def run(self, check_owner: Callable[[], None]) -> None:
+    def run(self, check_owner: Callable[[], None], wandb: str | None = None) -> None:
         """Trains to the last step, from the latest whole checkpoint if there is one."""
         first, restored = self._restore() if self._workdir.has_checkpoint() else (0, None)
         with contextlib.closing(CheckpointWriter(self._workdir.checkpoints)) as checkpoints:
@@ -54,7 +54,9 @@ class Trainer:
             trained, kept = (sum(x.size for x in p.values()) / 1e6 for p in (state.params, frozen))
             counts = f"{trained:.1f}M parameters ({kept:.1f}M more are frozen)"
             _log.info("Training %s on %s, from step %d.", counts, self._devices, first)
-            with contextlib.closing(Logs(self._workdir.path, first if restored else None)) as logs:
+            with hosts.together():
+                logs = Logs(self._workdir.path, first if restored else None, wandb)
+            with contextlib.closing(logs):
 
                 def save(step: int, state: TrainState) -> None:
                     with hosts.together():

@@ -8,7 +8,7 @@ from omnistvg_jax.core import recipe
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.typed import Record, Rule, Share, Weight, between
 from omnistvg_jax.networks.losses.tubes import TubeLoss
-from omnistvg_jax.networks.omnitube.config import Network
+from omnistvg_jax.networks.omnitube.config import Network, TubeSizes
 from omnistvg_jax.networks.regions import Anchors
 
 
@@ -32,12 +32,10 @@ class Inference(recipe.Inference):
     inside_weight: Weight
 
 
-class Config(recipe.Recipe):
-    defaults_version: Literal[1, 2]
+class TubeConfig(recipe.Recipe):
     data: recipe.VideoData
     augment: Augment
-    model: Network
-    weights: Weights
+    model: TubeSizes
     loss: TubeLoss
     inference: Inference
 
@@ -50,6 +48,12 @@ class Config(recipe.Recipe):
                 f"A canvas of {self.data.canvas} has {cells} cells, too few for the text anchors "
                 f"of {model.num_queries} queries. Raise data.canvas or lower model.num_queries."
             )
+
+
+class Config(TubeConfig):
+    defaults_version: Literal[1, 2]
+    model: Network
+    weights: Weights
 
 
 class Assets(Record):

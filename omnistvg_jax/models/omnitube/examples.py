@@ -6,7 +6,7 @@ import numpy as np
 
 from omnistvg_jax.core.arrays import Batch, pad
 from omnistvg_jax.models.base import Rng
-from omnistvg_jax.models.omnitube.config import Config
+from omnistvg_jax.models.omnitube.config import TubeConfig
 from omnistvg_jax.networks.structs import TubeInputs, TubeTargets
 from omnistvg_jax.ops import augment
 from omnistvg_jax.pipelines.records import TubeLabels
@@ -15,7 +15,7 @@ _BENCHMARK_TOKENS = 30  # The paper's sentence length.
 
 
 def targets(
-    labels: TubeLabels, classes: Sequence[int], config: Config, rng: Rng, frames: int
+    labels: TubeLabels, classes: Sequence[int], config: TubeConfig, rng: Rng, frames: int
 ) -> tuple[np.ndarray, TubeTargets]:
     """Draws a view, and returns it with the targets that are seen in it."""
     queries, settings = config.model.num_queries, config.augment
@@ -31,7 +31,7 @@ def targets(
     )
 
 
-def noise(config: Config, rng: Rng, frames: int) -> Batch:
+def noise(config: TubeConfig, rng: Rng, frames: int) -> Batch:
     """Returns a random example with three objects in the middle half of its frames."""
     model, canvas = config.model, config.data.canvas
     queries, span = model.num_queries, np.array([frames // 4, (3 * frames - 1) // 4], np.int32)

@@ -2,184 +2,54 @@
 
 import dataclasses
 import functools
-import logging
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
+import flax.linen as nn
 import numpy as np
-from scipy.special import softmax
 
-from omnistvg_jax.core.arrays import Batch, Params, pad
-from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding, Occurrence
-from omnistvg_jax.language import phrases, text
-from omnistvg_jax.language.words import mirror_sentence
-from omnistvg_jax.media import jpeg, sampling
-from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Model, Passes, Rng, Wanted
-from omnistvg_jax.models.omnitube import classes, decoding, examples, weights
-from omnistvg_jax.models.omnitube.config import Assets, Config
+from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.models.omnitube import weights
+from omnistvg_jax.models.omnitube.config import Config
+from omnistvg_jax.models.omnitube.tubes import TubeModel
 from omnistvg_jax.networks import precision
-from omnistvg_jax.networks.backbones.roberta import MAX_TOKENS
-from omnistvg_jax.networks.losses.tubes import class_probabilities
-from omnistvg_jax.networks.omnitube.model import OmniTube
-from omnistvg_jax.networks.regions import FIXED_ANCHORS, rank
-from omnistvg_jax.networks.structs import TubeInputs
-from omnistvg_jax.ops import boxes, buckets
-from omnistvg_jax.pipelines.checks.findings import Problem
-from omnistvg_jax.pipelines.records import Clip, TubeLabels, TubeSummary
+from omnistvg_jax.networks.omnitube.model import PARTS, OmniTube
+from omnistvg_jax.networks.regions import FIXED_ANCHORS
+from omnistvg_jax.pipelines.records import Clip, TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 
-_log = logging.getLogger(__name__)
 
-
-class OmniTubeModel(Model):
+class OmniTubeModel(TubeModel):
     NAME = "OmniTube."
-    CONSTANTS = ("appearance/*/norm/*", FIXED_ANCHORS)
+    SLOTS = (*TubeModel.SLOTS, "network", *PARTS)
+    CONSTANTS = (*TubeModel.CONSTANTS, FIXED_ANCHORS)
     config: Config
-    assets: Assets
 
     @functools.cached_property
-    def network(self) -> OmniTube:
+    def network(self) -> nn.Module:
         model = self.config.model
-        return OmniTube(model, precision.block_spec(model), self.decoder.classes.count)
-
-    @functools.cached_property
-    def tokenize(self) -> text.Tokenizer:
-        return text.Tokenizer(self.assets.tokenizer)
-
-    @functools.cached_property
-    def decoder(self) -> decoding.Decoder:
-        kind = classes.Classes(self.config.model.max_words, self.assets.categories)
-        return decoding.Decoder(kind, self.config.inference)
+        given = model, precision.block_spec(model), self.num_classes
+        if whole := self.own_code("network"):
+            return whole(*given)
+        own = {part: code for part in PARTS if (code := self.own_code(part))}
+        return OmniTube(*given, own=own)
 
     def locate_weights(self) -> dict[str, pathlib.Path]:
         return weights.locate(self.config)
 
     def pretrained(self) -> Params:
+        """A user's part starts at random."""
         fitted = {FIXED_ANCHORS: np.array(self.assets.anchors, "f")} if self.assets.anchors else {}
-        return weights.load(self.config, self.shapes) | fitted
+        shipped = {p: x for p, x in self.shapes.items() if p.split("/")[0] not in self.config.code}
+        return weights.load(self.config, shipped) | fitted
 
     def fit(self, train: Split[TubeSummary], read: Callable[[Any], Clip], *, inherit: bool) -> Self:
-        model, summaries = self.config.model, train.summaries
-        captions, categories = [summary.caption for summary in summaries], None
-        if model.classes == "category":
-            categories = classes.fit_categories(summaries, self.config.data.position_base)
-        if inherit:
-            text.warn_of_unknown_words(self.assets.tokenizer, captions)
-            classes.check_inherited(categories, self.assets.categories)
-            fitted = self
-        else:
-            if model.tokenizer == "words":
-                tokenizer = text.fit_tokenizer([*captions, *map(mirror_sentence, captions)])
-            else:
-                tokenizer = text.download_tokenizer(model.tokenizer)
-            spans = np.array([(np.arange(2) + s.span) / s.length for s in summaries])
-            by_regions = model.temporal_decoder == "regions"
-            anchors = model.regions.fit(spans, self.config.seed) if by_regions else ()
-            assets = Assets(tokenizer=tokenizer, categories=categories, anchors=anchors)
-            fitted = dataclasses.replace(self, assets=assets)
-        if (needed := fitted.tokenize.vocabulary) > model.text.vocabulary:
-            raise UserError(
-                f"The tokenizer has {needed} tokens, but the text encoder has room for "
-                f"{model.text.vocabulary}. Pass --config.model.text.vocabulary={needed}."
-            )
-        if crowded := [s.key for s in summaries if len(s.positions) > model.num_queries]:
-            _log.warning(
-                f"{len(crowded)} videos, the first {crowded[0]!r}, have more objects than "
-                f"model.num_queries={model.num_queries}. Training uses those that are seen for "
-                "longest."
-            )
-        return fitted
-
-    def problems(self, truth: Grounding) -> Iterator[Problem]:
-        model = self.config.model
-        if len(truth.tubes) > model.num_queries:
-            yield Problem(
-                f"There are too many objects, {len(truth.tubes)}, for model.num_queries="
-                f"{model.num_queries}. Raise it, or training uses those seen for longest.",
-                "too many objects",
-            )
-        if (words := len(truth.caption.split())) > model.max_words:
-            yield Problem(f"The caption has {words} words. Shorten it, or raise model.max_words.")
-
-    def check(self, sentence: str, wanted: Wanted) -> None:
-        self._tokens(phrases.unmarked(sentence))
-
-    def accept(self, split: Split) -> int:
-        return max(self._tokens(s.caption, f"The caption of {s.key!r}") for s in split.summaries)
-
-    def _tokens(self, caption: str, name: str = "The sentence") -> int:
-        if (words := len(caption.split())) > (most := self.config.model.max_words):
-            raise UserError(
-                f"{name} has {words} words, but model.max_words is {most}. Shorten it, or train "
-                "with a larger model.max_words."
-            )
-        tokens = max(len(self.tokenize(said)) for said in {caption, mirror_sentence(caption)})
-        if tokens > MAX_TOKENS:
-            raise UserError(f"{name} has {tokens} tokens; the limit is {MAX_TOKENS}.")
-        return tokens
-
-    def watch(self, video: Video, most: int) -> sampling.Sampled:
-        data = self.config.data
-        return sampling.as_jpegs(video, rate=data.fps, most=most, size=data.canvas)
-
-    def ask(self, watched: sampling.Sampled, sentence: str, wanted: Wanted) -> Clip:
-        video = watched.video
-        about = video.num_frames, video.fps, video.width, video.height
-        return Clip(phrases.unmarked(sentence), watched.samples, watched.frame_ids, *about)
-
-    def inputs(self, question: Clip, part: slice, frames: int, tokens: int) -> TubeInputs:
-        ids, jpegs = np.array(self.tokenize(question.caption), np.int32), question.jpegs[part]
-        tokens = max(tokens, buckets.rounded(len(ids)))
-        return TubeInputs(
-            frames=jpeg.decode(jpegs, frames),
-            frame_mask=np.arange(frames) < len(jpegs),
-            tokens=pad(ids, tokens),
-            token_mask=np.arange(tokens) < len(ids),
-            token_words=pad(np.array(self.tokenize.words(question.caption), np.int32), tokens),
+        fitted, model = super().fit(train, read, inherit=inherit), self.config.model
+        if inherit or model.temporal_decoder != "regions":
+            return fitted
+        spans = np.array([(np.arange(2) + s.span) / s.length for s in train.summaries])
+        anchors = model.regions.fit(spans, self.config.seed)
+        return dataclasses.replace(
+            fitted, assets=dataclasses.replace(fitted.assets, anchors=anchors)
         )
-
-    def example(
-        self, question: Clip, labels: TubeLabels, rng: Rng, frames: int, tokens: int
-    ) -> Batch:
-        named = self.decoder.classes.of_objects(labels)
-        view, targets = examples.targets(labels, named, self.config, rng, frames)
-        if view[0] > view[2]:
-            question = dataclasses.replace(question, caption=mirror_sentence(question.caption))
-        return Batch(self.inputs(question, slice(None), frames, tokens).replace(view=view), targets)
-
-    def noise(self, rng: Rng, frames: int) -> Batch:
-        return examples.noise(self.config, rng, frames)
-
-    def random_inputs(self, rng: Rng, videos: int, frames: int) -> TubeInputs:
-        return super().random_inputs(rng, videos, frames).replace(view=None)
-
-    def infer(self, params: Params, inputs: TubeInputs) -> decoding.FrameOutputs:
-        outputs, inference = self.apply(params, inputs), self.config.inference
-        logits, inside = outputs.class_logits[:, -1], outputs.inside_logits[:, -1]
-        if outputs.regions is None:
-            ends = outputs.boundary_logits[:, -1]
-        else:
-            spans = rank(outputs.regions, inference.scoring)
-            ends = decoding.boundaries_of_best(
-                *spans, inference.inside_weight * inside, inputs.frame_mask
-            )
-        chances = class_probabilities(logits, self.config.loss.class_loss)
-        return decoding.FrameOutputs(outputs.boxes_cxcywh[:, -1], logits, chances, ends, inside)
-
-    def decode(self, question: Clip, passes: Passes, wanted: Wanted) -> Grounding:
-        """Each window offers an occurrence, which is left out if it overlaps a surer one."""
-        offered = []
-        for part, padded in passes:
-            outputs = padded.first(part.stop - part.start)
-            found = self.decoder(outputs, question, part.start, wanted)
-            surety = softmax(outputs.boundary_logits, axis=0).max(0).prod()
-            score = float(surety * max((tube.score or 0 for tube in found.tubes), default=0))
-            offered.append(Occurrence(found.start, found.end, score, found.tubes))
-        offered.sort(key=lambda one: -one.score)
-        spans = np.array([(one.start, one.end) for one in offered])
-        best, *others = (offered[index] for index in boxes.suppress(spans, 0, len(spans)))
-        found = decoding.grounding(question, best.start, best.end, list(best.tubes))
-        return found.with_occurrences([best, *(one for one in others if one.tubes)])

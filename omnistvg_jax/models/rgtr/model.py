@@ -36,18 +36,21 @@ _BENCHMARK_TOKENS = 32
 
 class RgtrModel(Model):
     NAME = "RGTR: it finds moments, and no boxes."
+    SLOTS = (*Model.SLOTS, "network")
     CONSTANTS = (FIXED_ANCHORS, WORD_STATISTICS)
     config: Config
     assets: Assets
 
     @functools.cached_property
-    def network(self) -> Rgtr:
+    def network(self) -> nn.Module:
         model, xavier = self.config.model, nn.initializers.xavier_uniform()
-        return Rgtr(model, precision.block_spec(model, activation=prelu, kernel_init=xavier))
+        network = self.own_code("network") or Rgtr
+        return network(model, precision.block_spec(model, activation=prelu, kernel_init=xavier))
 
     def pretrained(self) -> Params:
         fitted = {FIXED_ANCHORS: self.assets.anchors, WORD_STATISTICS: self.assets.word_statistics}
-        return {path: np.array(rows, np.float32) for path, rows in fitted.items() if rows}
+        used = {path: rows for path, rows in fitted.items() if rows and path in self.shapes}
+        return {path: np.array(rows, np.float32) for path, rows in used.items()}
 
     def fit(
         self, train: Split[MomentSummary], read: Callable[[Any], Features], *, inherit: bool

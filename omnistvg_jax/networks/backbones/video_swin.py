@@ -20,6 +20,11 @@ from omnistvg_jax.networks.layers import LayerNorm
 _AXES = (1, 2, 3)
 
 
+def _norm_in_copy(dtype: jax.typing.DTypeLike, name: str) -> nn.LayerNorm:
+    """Flax's reads its input once for the statistics, and the rest fuses with the rearranging."""
+    return nn.LayerNorm(1e-5, dtype=dtype, name=name)
+
+
 def _pad_to_multiple(x: jax.Array, multiples: Sequence[int]) -> jax.Array:
     ends = [(0, -size % multiple) for size, multiple in zip(x.shape[1:4], multiples, strict=True)]
     return jnp.pad(x, [(0, 0), *ends, (0, 0)])
@@ -66,7 +71,7 @@ class SwinBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, frame_mask: jax.Array) -> jax.Array:
         width = x.shape[-1]
-        x += self._attend(LayerNorm(self.dtype, name="norm1")(x), frame_mask)
+        x += self._attend(_norm_in_copy(self.dtype, "norm1")(x), frame_mask)
         y = nn.Dense(4 * width, dtype=self.dtype, name="hidden")(
             LayerNorm(self.dtype, name="norm2")(x)
         )
@@ -107,7 +112,7 @@ class PatchMerging(nn.Module):
         x = x.reshape(batch, frames, rows // 2, 2, columns // 2, 2, width)
         x = x.transpose(0, 1, 2, 4, 5, 3, 6).reshape(batch, frames, rows // 2, columns // 2, -1)
         reduction = nn.Dense(2 * width, use_bias=False, dtype=self.dtype, name="reduction")
-        return reduction(LayerNorm(self.dtype, name="norm")(x))
+        return reduction(_norm_in_copy(self.dtype, "norm")(x))
 
 
 class VideoSwin(nn.Module):

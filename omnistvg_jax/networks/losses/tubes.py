@@ -34,7 +34,7 @@ class TubeLoss(Record):
     giou_cost: Weight
     l1_cost: Weight
     class_cost: Weight
-    regions: RegionLoss
+    regions: RegionLoss | None = None  # For a network with the region-guided decoder.
 
     def __call__(
         self, outputs: TubeOutputs, batch: Batch, matcher: Matcher, gather: Gather
@@ -69,7 +69,9 @@ class TubeLoss(Record):
         else:
             length = jnp.maximum(frame_mask.sum(1, keepdims=True), 1)
             span = boxes.to_cxcywh((targets.span + jnp.arange(2)) / length)[:, None]
-            terms |= self.regions(outputs.regions, span, frame_mask[:, :1], matcher)
+            terms |= cast(RegionLoss, self.regions)(
+                outputs.regions, span, frame_mask[:, :1], matcher
+            )
         if self.inside_weight:
             terms["inside"] = self.inside_weight * spans.inside_loss(
                 outputs.inside_logits, targets.span, frame_mask, outside_weight=self.outside_weight

@@ -27,10 +27,10 @@ class Text(Record):
     heads: Count
 
 
-class Network(Compute):
+class TubeSizes(Compute):
+    """What OmniTube has in common with other models of tubes."""
+
     appearance: Stages
-    use_motion: bool
-    motion: Motion
     tokenizer: str
     text: Text
     max_words: Annotated[int, between(1, 512)]
@@ -41,6 +41,15 @@ class Network(Compute):
     anchors: Literal["learned", "text"]
     pointing: bool
     classes: Literal["position", "category"]
+
+    def __post_init__(self) -> None:
+        _check_split("width", self.width, math.lcm(self.heads, 4))  # Sine codes split it in four.
+        _check_split("text.width", self.text.width, self.text.heads)
+
+
+class Network(TubeSizes):
+    use_motion: bool
+    motion: Motion
     word_head: Literal["match", "query"]
     top_m: Count
     spatial_query_generation: bool
@@ -54,17 +63,14 @@ class Network(Compute):
     def __post_init__(self) -> None:
         if len(self.motion.heads) != len(self.motion.depths):
             raise UserError("config.model.motion.heads needs one number for each of motion.depths.")
-        multiples = [
-            ("width", self.width, math.lcm(self.heads, 4)),  # Sine codes split the width in four.
-            ("text.width", self.text.width, self.text.heads),
-            *(
-                ("motion.width", self.motion.width, n // math.gcd(n, 1 << i))
-                for i, n in enumerate(self.motion.heads)
-            ),
-        ]
-        for name, width, divisor in multiples:
-            if width % divisor:
-                raise UserError(
-                    f"config.model.{name} must be a multiple of {divisor} to be split among its "
-                    f"heads, not {width}."
-                )
+        super().__post_init__()
+        for stage, heads in enumerate(self.motion.heads):
+            _check_split("motion.width", self.motion.width, heads // math.gcd(heads, 1 << stage))
+
+
+def _check_split(name: str, width: int, divisor: int) -> None:
+    if width % divisor:
+        raise UserError(
+            f"config.model.{name} must be a multiple of {divisor} to be split among its heads, "
+            f"not {width}."
+        )

@@ -8,6 +8,21 @@ from flax import struct
 
 from omnistvg_jax.networks import positions
 from omnistvg_jax.networks.attention import BlockSpec, EncoderLayer
+from omnistvg_jax.networks.structs import TubeInputs
+from omnistvg_jax.ops import augment
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+
+
+def pixels(inputs: TubeInputs, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """Returns the frames [B, T, H, W, 3] as backbones take them: in their view, and normalised."""
+    frames = inputs.frames
+    if inputs.view is not None:
+        frames = jax.vmap(augment.frames_in_view)(frames, inputs.view)
+    return ((frames / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_DEVIATION)).astype(
+        dtype
+    )
 
 
 class Tokens(struct.PyTreeNode):

@@ -1,11 +1,13 @@
 """OmniTube's forward pass."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.core import FrozenDict
 
 from omnistvg_jax.networks.attention import BlockSpec
 from omnistvg_jax.networks.backbones.resnet import ResNet
@@ -17,11 +19,9 @@ from omnistvg_jax.networks.omnitube.encoder import Tokens
 from omnistvg_jax.networks.omnitube.words import WordHead
 from omnistvg_jax.networks.regions import RegionDecoder
 from omnistvg_jax.networks.structs import TubeInputs, TubeOutputs
-from omnistvg_jax.ops import augment
 from omnistvg_jax.ops.matching import Matcher, match_on_device
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+PARTS = "appearance", "motion", "text", "spatial_decoder", "temporal_decoder"
 
 
 class OmniTube(nn.Module):
@@ -31,6 +31,7 @@ class OmniTube(nn.Module):
     spec: BlockSpec
     num_classes: int
     matcher: Matcher = match_on_device
+    own: Mapping[str, Callable[..., nn.Module]] = FrozenDict()  # A user's, in place of `PARTS`.
 
     @nn.compact
     def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
@@ -65,7 +66,7 @@ class OmniTube(nn.Module):
             None if by_match else self.num_classes,
             jnp.broadcast_to(anchors, (*shape, 4)),
         )
-        spatial = decoders.SpatialDecoder(config, spec, classes, name="spatial_decoder")
+        spatial = self._part("spatial_decoder", decoders.SpatialDecoder, config, spec, classes)
         states, boxes, class_logits = spatial(x + looks, anchors, places, frame_mask, train=train)
         if class_logits is None:
             class_logits = WordHead(self.num_classes, grid, spec.dtype, name="word_head")(
@@ -75,7 +76,7 @@ class OmniTube(nn.Module):
                 modalities["text"].features[:, 0],
                 jnp.where(inputs.token_mask, inputs.token_words, -1),
             )
-        temporal = decoders.TemporalDecoder(config, spec, name="temporal_decoder")
+        temporal = self._part("temporal_decoder", decoders.TemporalDecoder, config, spec)
         x = content(config.temporal_query_generation, motion, "temporal_query")
         features, boundary_logits, inside_logits = temporal(x, times, frame_mask, train=train)
         regions = None
@@ -85,35 +86,34 @@ class OmniTube(nn.Module):
         return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals, regions)
 
     @nn.nowrap
+    def _part(self, name: str, shipped: type[nn.Module], *sizes: Any, **options: Any) -> nn.Module:
+        if name not in self.own:
+            return shipped(*sizes, **options, name=name)
+        spec = self.spec if name in ("appearance", "motion") else self.spec.for_few_tokens()
+        return self.own[name](spec, name=name)
+
+    @nn.nowrap
     def _extract(
         self, inputs: TubeInputs, train: bool
     ) -> tuple[dict[str, Tokens], tuple[int, int]]:
         """Runs the backbones. Returns their tokens at one width, and the appearance map's size."""
         config, dtype, (batch, frames) = self.config, self.spec.dtype, inputs.frame_mask.shape
-        resnet = ResNet(
-            **vars(config.appearance), dtype=dtype, remat=config.remat, name="appearance"
-        )
-        roberta = Roberta(
-            **vars(config.text), dropout=config.dropout, fused=self.spec.fused, name="text"
+        sizes: dict[str, Any] = {"dtype": dtype, "remat": config.remat}
+        resnet = self._part("appearance", ResNet, **vars(config.appearance), **sizes)
+        roberta = self._part(
+            "text", Roberta, **vars(config.text), dropout=config.dropout, fused=self.spec.fused
         )
 
         def project(x: jax.Array, name: str) -> jax.Array:
             return nn.Dense(self.spec.width, dtype=dtype, name=f"{name}_projection")(x)
 
-        pixels = inputs.frames
-        if inputs.view is not None:
-            pixels = jax.vmap(augment.frames_in_view)(pixels, inputs.view)
-        pixels = (pixels / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_DEVIATION)
-        pixels = pixels.astype(dtype)
+        pixels = encoder.pixels(inputs, dtype)
         maps = project(resnet(pixels.reshape(-1, *pixels.shape[2:])), "appearance")
         tokens = {"appearance": encoder.map_tokens(maps.reshape(batch, frames, *maps.shape[1:]))}
         if config.use_motion:
-            options: dict[str, Any] = {
-                "dtype": dtype,
-                "fused": self.spec.fused,
-                "remat": config.remat,
-            }
-            swin = VideoSwin(**vars(config.motion) | options, name="motion")
+            swin = self._part(
+                "motion", VideoSwin, **vars(config.motion), **sizes, fused=self.spec.fused
+            )
             motion = project(swin(pixels, inputs.frame_mask), "motion")
             tokens["motion"] = encoder.map_tokens(motion)
         text = project(roberta(inputs.tokens, inputs.token_mask, train=train), "text")

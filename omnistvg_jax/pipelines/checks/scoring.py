@@ -1,14 +1,18 @@
 """Scores two files, and says what can make the score mislead although both can be read."""
 
 import collections
+import json
 import logging
+import os
 import pathlib
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.typed import one_of
 from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.formats.queries import Query
@@ -20,7 +24,35 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
-def score(truth: pathlib.Path, guess: pathlib.Path, protocol: str) -> tuple[dict[str, Any], str]:
+def score(annotations: Any, predictions: Any, protocol: str = "strict") -> dict[str, Any]:
+    """Returns what `omnistvg score --json` prints. Bad input is a `ValueError`.
+
+    Each is a path or its loaded JSON: a dict for tubes, or a list of the lines for moments.
+    """
+    one_of(*tube_metrics.PROTOCOLS).apply("protocol", protocol)
+    with tempfile.TemporaryDirectory() as folder:
+        truth = _as_file(annotations, pathlib.Path(folder, "annotations"))
+        guess = _as_file(predictions, pathlib.Path(folder, "predictions"))
+        try:
+            return of_files(truth, guess, protocol)[0]
+        except UserError as error:
+            raise UserError(str(error).replace(folder + os.sep, "the loaded ")) from None
+
+
+def _as_file(given: Any, stem: pathlib.Path) -> pathlib.Path:
+    """So loaded JSON meets the same readers, with all their checks."""
+    if isinstance(given, str | os.PathLike):
+        return pathlib.Path(given).expanduser()
+    lines, ending = (given, ".jsonl") if isinstance(given, list | tuple) else ([given], ".json")
+    try:
+        text = "\n".join(json.dumps(line, default=lambda array: array.tolist()) for line in lines)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"The {stem.name} must be a path, or JSON with arrays: {error}.") from error
+    (path := stem.with_suffix(ending)).write_text(text)
+    return path
+
+
+def of_files(truth: pathlib.Path, guess: pathlib.Path, protocol: str) -> tuple[dict[str, Any], str]:
     """Returns the scores, and their table."""
     if queries.is_json_lines(guess):
         asked, answers = queries.read_queries(truth), queries.read_answers(guess)

@@ -1,0 +1,86 @@
+"""Code that a config names, as `FILE.py:Name` or `package.module:Name`."""
+
+import importlib
+import importlib.util
+import pathlib
+import re
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from omnistvg_jax import configs
+from omnistvg_jax.core.errors import UserError
+
+_SHIPPED = re.compile(rf"{re.escape(configs.__name__)}\.[a-z]+:[A-Z]\w*")
+
+
+def run_file(path: pathlib.Path) -> ModuleType:
+    """Runs it anew. The module is named after the file, and so tells where its classes are."""
+    path = path.resolve()
+    if path.parent == pathlib.Path(configs.__path__[0]):
+        return importlib.import_module(f"{configs.__name__}.{path.stem}")
+    spec: Any = importlib.util.spec_from_file_location(str(path), path)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[spec.name]
+        raise
+    return module
+
+
+def name(slot: str, code: Any) -> str:
+    """Takes a class, a function or a name, and returns a name that holds in any directory."""
+    if not isinstance(code, str):
+        if not getattr(code, "__qualname__", "").isidentifier():
+            raise UserError(
+                f"config.code.{slot} must be a class or function at the top level of a file, or "
+                f"its name, not {code!r:.80}. Its arguments go in config.options.{slot}."
+            )
+        return f"{code.__module__}:{code.__qualname__}"
+    return within(pathlib.Path(), code)
+
+
+def file_of(name: str) -> pathlib.Path | None:
+    place = name.rpartition(":")[0]
+    return pathlib.Path(place).expanduser() if place.endswith(".py") else None
+
+
+def within(folder: pathlib.Path, name: str) -> str:
+    """Reads a relative file's name as one in that folder."""
+    file = file_of(name)
+    return f"{(folder / file).resolve()}:{name.rpartition(':')[2]}" if file else name
+
+
+def portable(name: str) -> str:
+    """Leaves out the file's folder."""
+    return f"{file.name}:{name.rpartition(':')[2]}" if (file := file_of(name)) else name
+
+
+def foreign(code: Mapping[str, Any]) -> list[str]:
+    """Returns the names of all but this package's own models."""
+    return [
+        str(name)
+        for slot, name in code.items()
+        if not (slot == "model" and _SHIPPED.fullmatch(str(name)))
+    ]
+
+
+def load(slot: str, name: str) -> Any:
+    place, _, attribute = name.rpartition(":")
+    advice = f"Say where it is with --config.code.{slot}=FILE.py:Name."
+    if not (place and attribute) or (place.startswith(".") and not file_of(name)):
+        raise UserError(f"config.code.{slot} is {name!r}, which names no code. {advice}")
+    if file := file_of(name):
+        if not file.is_file():
+            raise UserError(f"There is no file {file}, which has {attribute}. {advice}")
+        module = sys.modules.get(str(file.resolve())) or run_file(file)
+    else:
+        try:
+            module = importlib.import_module(place)
+        except ModuleNotFoundError as error:
+            raise UserError(f"Cannot import {place}: {error}. Install it. {advice}") from error
+    if not hasattr(module, attribute):
+        raise UserError(f"{place} has no {attribute}. {advice}")
+    return getattr(module, attribute)

@@ -1,0 +1,93 @@
+"""A run's stored evaluation, or a file of predictions, as `compare` needs it. No code is run."""
+
+import dataclasses
+import pathlib
+from typing import Any
+
+from etils import epy
+
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.fields import field, number, within
+from omnistvg_jax.formats import annotations, queries
+from omnistvg_jax.metrics import moments, tubes
+from omnistvg_jax.pipelines.checks import scoring
+
+with epy.lazy_imports():  # It needs JAX, and files of predictions do without.
+    from omnistvg_jax.formats import workdir as workdirs
+
+METRICS_VERSION = 1
+_HOW_SCORED = "weights", "used_labels", "swapped_sentences", "long_videos"
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    name: str
+    scores: dict[str, float]
+    records: dict[str, dict[str, float]]  # By key, each record's part in each of the scores.
+    videos: dict[str, str]  # By key, the record's video.
+    source: str  # The annotation file.
+    labels: str | None  # Their digest, which early evaluations lack.
+    fields: dict[str, Any]  # Its config, and how it was scored. A file of predictions has none.
+
+
+def read(name: str, truth: pathlib.Path | None, protocol: str) -> Scored:
+    """With a `truth`, a run's predictions are scored anew."""
+    path = storage.to_path(name)
+    if path.is_file():
+        if not truth:
+            raise UserError(f"{name} is a file: pass --annotations FILE to score it against.")
+        return _of_file(name, path, truth, protocol, {})
+    folder = path if (path / "metrics.json").is_file() else path / "eval"
+    if not (stored := folder / "metrics.json").is_file():
+        raise UserError(f"{name} is no file and holds no evaluation; `omnistvg eval` makes one.")
+    about: dict[str, Any] = {"long_videos": "thin"} | storage.read_object(stored, METRICS_VERSION)
+    found = folder / ("predictions.json" if protocol in about else "predictions.jsonl")
+    fields = workdirs.comparable(workdirs.Workdir(storage.absolute(folder).parent).stored_config())
+    fields |= {f"inference.{name}": x for name, x in about.get("inference", {}).items()}
+    fields |= {f"eval.{name}": about.get(name) for name in _HOW_SCORED}
+    if truth:
+        return _of_file(name, found, truth, protocol, fields)
+    with within(f"{stored} cannot be compared; run `omnistvg eval` again"):
+        scores = _by_record(about.get(protocol, about), protocol in about)
+        source = field(about, "annotations", str)
+    return Scored(name, *scores, _videos(found), source, about.get("labels"), fields)
+
+
+def _of_file(
+    name: str, guess: storage.Path, truth: pathlib.Path, protocol: str, fields: dict[str, Any]
+) -> Scored:
+    with storage.local_copy(guess) as local:
+        scores, _ = scoring.of_files(truth, local, protocol)
+    if of_tubes := not queries.is_json_lines(guess):
+        videos = _videos(truth)
+    else:
+        asked = queries.read_queries(truth)
+        videos = {key: query.vid for key, query in asked.items()}
+        scores |= {"queries": moments.by_query(asked, queries.read_answers(guess))}
+    return Scored(name, *_by_record(scores, of_tubes), videos, str(truth), None, fields)
+
+
+def _videos(path: storage.Path) -> dict[str, str]:
+    if queries.is_json_lines(path):
+        return queries.read_videos(path)
+    return {key: own.video or key for key, own in annotations.read_groundings(path).items()}
+
+
+def _by_record(
+    stored: dict[str, Any], of_tubes: bool
+) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+    def parts(own: Any) -> list[float]:
+        names = ("tIoU", "vIoU") if of_tubes else ("IoU", "AP")
+        first, second = (number(field(own, name), name) for name in names)
+        if of_tubes:
+            return [first, second, 100.0 * (second > 30), 100.0 * (second > 50)]
+        return [*(100.0 * (first >= least) for least in (30, 50, 70)), first, second]
+
+    names = {name: name for name in tubes.METRICS} if of_tubes else moments.HEADLINE
+    means = field(stored, "all") if of_tubes else stored
+    records = field(stored, "videos" if of_tubes else "queries", dict)
+    return (
+        {short: number(field(means, name), name) for short, name in names.items()},
+        {key: dict(zip(names, parts(own), strict=True)) for key, own in records.items()},
+    )

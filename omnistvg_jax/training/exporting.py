@@ -1,0 +1,59 @@
+"""Writes a model's weights, config, assets and own code as a small folder."""
+
+from collections.abc import Mapping
+
+from ml_collections import ConfigDict
+
+from omnistvg_jax import tasks
+from omnistvg_jax.core import outputs, own_code, storage
+from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.recipe import FOLDERS
+from omnistvg_jax.formats.workdir import Workdir
+from omnistvg_jax.models.base import Model
+
+
+def of_run(
+    source: str, target: str, checkpoint: str, overrides: Mapping[str, str], trust_code: bool
+) -> int:
+    """Returns the step."""
+    exported, workdir = _empty(target), Workdir.open(source)
+    config = workdir.read_config(overrides, trust_code=trust_code)
+    model = tasks.for_config(config, workdir.read_assets()).model
+    step, params = workdir.read_weights(checkpoint, Devices().abstract(model.shapes), model.config)
+    _write(exported, config, model, step, params)
+    return step
+
+
+def of_pretrained(config: ConfigDict, target: str) -> None:
+    """For weights that were trained elsewhere."""
+    exported, model = _empty(target), tasks.for_config(config).model
+    model.locate_weights()
+    params = (model := model.without_data()).pretrained()
+    if missing := sorted(model.shapes.keys() - params.keys()):
+        raise UserError(
+            f"The config's pretrained files lack {len(missing)} parameters, the first "
+            f"{missing[0]}. Train it, and export the run with --workdir."
+        )
+    _write(exported, config, model, 0, params)
+
+
+def _empty(target: str) -> Workdir:
+    if any((folder := storage.to_path(target)).glob("[!.]*")):
+        raise UserError(f"{folder} is not empty; choose another folder.")
+    return Workdir(folder)
+
+
+def _write(exported: Workdir, config: ConfigDict, model: Model, step: int, params: Params) -> None:
+    code = config.get("code", {})
+    files = {file for name in code.values() if (file := own_code.file_of(name))}
+    if len({file.name for file in files}) < len(files):
+        raise UserError("config.code has two files of one name; an export needs them to differ.")
+    for file in files:
+        outputs.write(exported.path / file.name, file.read_bytes())
+    code.update({slot: own_code.portable(name) for slot, name in code.items()})
+    config.init_from = ""  # These paths mean nothing on another machine.
+    config.data.update({name: "" for name in FOLDERS if name in config.data})
+    exported.write_weights(step, params)
+    exported.write(config, model.stored_assets())

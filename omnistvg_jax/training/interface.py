@@ -1,0 +1,72 @@
+"""Training, evaluating and a data set's batches, from Python."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from omnistvg_jax import settings, tasks
+from omnistvg_jax.core import storage
+from omnistvg_jax.core.arrays import Batch
+from omnistvg_jax.core.typed import one_of
+from omnistvg_jax.formats.workdir import Workdir
+from omnistvg_jax.inference.grounder import logging_unchanged
+from omnistvg_jax.pipelines import sources
+from omnistvg_jax.training import evaluation, logs, run
+from omnistvg_jax.training.loader import Loader
+
+
+def train(
+    config: ConfigDict, workdir: str | os.PathLike[str], *, wandb: str | None = None
+) -> dict[str, Any]:
+    """Trains or continues a run, as `omnistvg train` does. Bad input is a `ValueError`.
+
+    Returns:
+        The last line of `metrics.jsonl` and, with `train.then_evaluate`, the "test/" scores.
+    """
+    config, folder = settings.settled(config), Workdir(storage.to_path(os.fspath(workdir)))
+    with logging_unchanged():
+        tested = evaluation.after_training(folder, run.train(config, folder, (), wandb), config)
+    scores = {f"test/{name}": x for name, x in tested.headline.items()} if tested else {}
+    return [{}, *logs.read_history(folder.path)][-1] | scores
+
+
+def evaluate(
+    workdir: str | os.PathLike[str],
+    config: ConfigDict | None = None,
+    *,
+    split: str = "test",
+    checkpoint: str | int = "best",
+    swap_sentences: bool = False,
+    long_videos: str = "thin",
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Does what `omnistvg eval` does, and returns what it writes to `metrics.json`.
+
+    Args:
+        config: takes the place of the stored one. It is the caller's own, and needs no trust.
+    """
+    one_of("thin", "windows").apply("long_videos", long_videos)
+    with logging_unchanged():
+        folder = Workdir.open(os.fspath(workdir))
+        folder.stored_config()  # It says so if this is no run.
+        config = settings.settled(config) if config else folder.read_config(trust_code=trust_code)
+        task = tasks.for_config(config, folder.read_assets())
+        job = evaluation.Job(folder, task, split, str(checkpoint), swap_sentences, long_videos)
+        return job.run().metrics
+
+
+def batches(config: ConfigDict, split: str = "train") -> Iterator[Batch]:
+    """Yields one epoch of a split as training would see it: shuffled, augmented and in NumPy."""
+    with logging_unchanged():
+        task = tasks.for_config(settings.settled(config))
+        data = sources.open_split(task.data(), "train")
+        task = task.fitted(data)
+        data = data if split == "train" else sources.open_split(task.data(), split)
+    size = task.config.train.batch_size
+    steps, places = -(-len(data.summaries) // size), np.arange(size, dtype=np.int32)[None]
+    with contextlib.closing(Loader(task, data).batches(0, steps, places)) as stream:
+        yield from (batch for [batch] in stream)
