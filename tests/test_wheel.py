@@ -1,6 +1,7 @@
 """The built wheel, installed outside the checkout beside this environment's libraries."""
 
 import os
+import pathlib
 import subprocess
 
 import pytest
@@ -35,6 +36,28 @@ def test_it_trains_and_grounds(installed, shapes, tmp_path):
         "--video=a.mp4",
     ]
     assert "Span: " in run([installed / "omnistvg", *ground], tmp_path)
+
+
+@pytest.mark.slow
+def test_the_docs_decoder_trains_stops_continues_and_is_compared(installed, shapes, tmp_path):
+    page = (pathlib.Path(__file__).parents[1] / "docs/extending.md").read_text()
+    code = page.split("```python\n")[1].split("```")[0]
+    assert len(code.splitlines()) < 60
+    (tmp_path / "mine.py").write_text(code)
+    omnistvg, fields = installed / "omnistvg", {"train__steps": 300, "train__then_evaluate": False}
+    train = [omnistvg, *helpers.train_command(shapes, "mine", **fields), "--config=mine.py"]
+    process = subprocess.Popen(train, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+    helpers.wait_for(lambda: helpers.losses(tmp_path / "mine"), process)
+    process.terminate()
+    helpers.finish(process, status=143)
+    assert len(helpers.losses(tmp_path / "mine")) < 60
+    run(train, tmp_path)
+    losses = helpers.losses(tmp_path / "mine")
+    assert len(losses) == 60 and losses[-1] < losses[0]
+    run([omnistvg, "eval", f"--workdir={tmp_path / 'mine'}", "--trust-code"], shapes)
+    run([omnistvg, *helpers.train_command(shapes, "shipped", train__steps=2)], tmp_path)
+    table = run([omnistvg, "compare", "shipped", "mine"], tmp_path)
+    assert "code.temporal_decoder=mine.py:ConvolutionalDecoder" in table
 
 
 def test_help_needs_no_slow_library(installed, tmp_path):

@@ -10,6 +10,7 @@ import flax.linen as nn
 import numpy as np
 
 from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.omnitube import weights
 from omnistvg_jax.models.omnitube.config import Config
 from omnistvg_jax.models.omnitube.tubes import TubeModel
@@ -30,10 +31,12 @@ class OmniTubeModel(TubeModel):
     def network(self) -> nn.Module:
         model = self.config.model
         given = model, precision.block_spec(model), self.num_classes
-        if whole := self.own_code("network"):
-            return whole(*given)
         own = {part: code for part in PARTS if (code := self.own_code(part))}
-        return OmniTube(*given, own=own)
+        if not (whole := self.own_code("network")):
+            return OmniTube(*given, own=own)
+        if own:
+            raise UserError(f"config.code.{min(own)} would not be used beside config.code.network.")
+        return whole(*given)
 
     def locate_weights(self) -> dict[str, pathlib.Path]:
         return weights.locate(self.config)

@@ -1,0 +1,122 @@
+"""TubeDETR against figures from its authors' code (commit d70c0ee) for the same checkpoint."""
+
+import ast
+import json
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+import transformers
+
+import omnistvg_jax
+from omnistvg_jax import UserError, cli, load_config, parts, tasks
+from omnistvg_jax.configs import tubedetr
+from omnistvg_jax.language import text
+from tests import helpers, published_weights, tubedetr_weights
+from tests.tubedetr_weights import FRAMES, SIZES, TOKENS
+
+BOXES = [
+    [0.51812, 0.549169, 0.478156, 0.578843],
+    [0.533873, 0.540432, 0.46688, 0.562608],
+    [0.51583, 0.541255, 0.475403, 0.567704],
+    [0.512634, 0.532111, 0.472631, 0.557017],
+    [0.514755, 0.540264, 0.475622, 0.569447],
+]
+STARTS = [-0.042933, -0.037357, 0.014501, 0.053007, 0.037515]
+ENDS = [-0.579492, -0.529912, -0.539229, -0.568427, -0.576236]
+LOSSES = {"l1": 6.85778, "giou": 3.30844, "boundary": 4.36179, "attention": 2.24497, "class": 0}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tubedetr") / "checkpoint.pth"
+    return published_weights.save_mdetr(tubedetr_weights.tensors(), path)
+
+
+def model_of(variant, **fields):
+    fields = {name.replace("__", "."): value for name, value in fields.items()}
+    return tasks.for_config(load_config(f"tubedetr:{variant}", SIZES | fields)).model
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_outputs_and_losses_are_the_authors(checkpoint, padding):
+    model, frames = model_of("published", weights__tubedetr=checkpoint), np.arange(5 + padding)
+    words = np.arange(len(TOKENS) + padding)
+    inputs = parts.TubeInputs(
+        FRAMES[frames % 5], frames < 5, np.resize(TOKENS, len(words)), words < len(TOKENS), words
+    )
+    boxes, mask = np.tile([0.4, 0.5, 0.3, 0.2], (len(frames), 1, 1)), frames[:, None] >= 0
+    targets = parts.TubeTargets(boxes, mask, np.array([0]), np.array([1, 2]))
+
+    @jax.jit
+    def run(params, batch):
+        outputs = model.apply(params, batch.inputs)
+        return outputs, model.config.loss(outputs, batch, parts.match_on_device, None)
+
+    batch = jax.tree.map(lambda x: x[None], parts.Batch(inputs, targets))
+    outputs, terms = run(model.pretrained(), batch)
+    np.testing.assert_allclose(outputs.boxes_cxcywh[0, -1, :5, 0], BOXES, atol=1e-4)
+    np.testing.assert_allclose(outputs.boundary_logits[0, -1, :5].T, [STARTS, ENDS], atol=1e-4)
+    assert {name: x.item() for name, x in terms.items()} == pytest.approx(LOSSES, abs=1e-3)
+
+
+def test_frames_get_the_authors_sizes():
+    sizes = [tubedetr.resized(size, 352) for size in ((1280, 720), (640, 480), (360, 640))]
+    assert sizes == [(586, 330), (469, 352), (330, 586)]
+
+
+def test_a_checkpoint_is_exported_evaluated_and_grounds(checkpoint, shapes, tmp_path):
+    (tmp_path / "words.json").write_text(text.fit_tokenizer(["a red square glows"]))
+    words = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "words.json"))
+    words.save_pretrained(tmp_path / "words")
+    fields = SIZES | {"weights.tubedetr": checkpoint, "model.tokenizer": tmp_path / "words"}
+    config = f"--config={tubedetr.__file__}:published"
+    assert cli.main(["export", config, *helpers.flags(**fields), str(tmp_path / "model")]) == 0
+    data = helpers.flags(data__source=shapes, data__builder="bostvg", data__buckets=1)
+    assert cli.main(["eval", f"--workdir={tmp_path / 'model'}", *data]) == 0
+    found = json.loads((tmp_path / "model/eval/predictions.json").read_text())
+    assert [len(record["bbox"]) for record in found.values()] == [1] * 8
+    grounder = omnistvg_jax.Grounder.load(tmp_path / "model")
+    [tube] = grounder.ground(shapes / "videos/test-00000.mp4", "a red square glows").objects
+    assert tube.phrase == "a red square"
+
+
+def test_mdetr_fills_all_but_the_parts_for_time_and_for_anchors(tmp_path):
+    path = published_weights.save_mdetr(tubedetr_weights.tensors(trained=False), tmp_path / "a.pth")
+    model = model_of("bostvg", weights__mdetr=path)
+    left = {"/".join(name.split("/")[:2]) for name in model.shapes.keys() - model.pretrained()}
+    new = ("anchor_", "word_head", "inside_head", "boundary_head")
+    assert {name for name in left if not name.startswith(new)} == {
+        "box_head/output",
+        "encoder/fast_encoder",
+        "encoder/fast_residual",
+    }
+    with pytest.raises(UserError, match="missing"):
+        model_of("published", weights__tubedetr=path).pretrained()
+
+
+def test_a_checkpoint_with_parts_that_the_config_lacks_is_refused(checkpoint):
+    with pytest.raises(UserError, match=r"another variant.*fast_encoder"):
+        model_of("published", weights__tubedetr=checkpoint, model__fast=False).pretrained()
+
+
+def test_the_demo_trains_several_queries(shapes, tmp_path):
+    lean = {name: helpers.LEAN[name] for name in ("data.canvas", "model.appearance.depths")}
+    fields = {"data.source": shapes, "optimizer.frozen": ("appearance/*", "text/*", "encoder/*")}
+    last = omnistvg_jax.train(load_config("tubedetr:demo", helpers.TINY | lean | fields), tmp_path)
+    assert last["loss"] < 0.9 * helpers.losses(tmp_path)[0]
+    assert last["loss/attention"] > 0 and last["test/m_tIoU"] > 0
+
+
+@pytest.mark.parametrize("variant", ["vidstg", "hcstvg1", "hcstvg2"])
+def test_the_benchmarks_have_one_query(variant):
+    config = model_of(variant).config
+    assert (config.data.builder, config.model.num_queries) == (variant, 1)
+
+
+def test_it_imports_only_public_names():
+    tree = ast.parse(pathlib.Path(tubedetr.__file__).read_text())
+    ours = [n for n in ast.walk(tree) if "omnistvg" in str(getattr(n, "module", ""))]
+    assert [node.module for node in ours] == ["omnistvg_jax"]
+    assert {alias.name for alias in ours[0].names} <= {*omnistvg_jax.__all__, "parts"}

@@ -1,0 +1,33 @@
+"""Weights & Biases, offline."""
+
+import json
+import sys
+
+import pytest
+
+from omnistvg_jax import cli
+from tests import helpers
+
+wandb = pytest.importorskip("wandb")
+
+
+def test_a_continued_run_continues_its_log(run, shapes, tmp_path):
+    assert not list(run.glob("wandb*"))
+    command = helpers.train_command(shapes, tmp_path, train__then_evaluate=False)
+    assert cli.main([*command, "--wandb=shapes"]) == 0
+    for step in (tmp_path / "checkpoints").glob("40"):  # As if it had been killed before that.
+        step.rename(tmp_path / "lost")
+    assert cli.main([*command, "--wandb=shapes"]) == 0
+    wandb.teardown()
+    name = json.loads((tmp_path / "wandb.json").read_text())["id"]
+    first, second = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert first.name == second.name == f"run-{name}.wandb"
+    losses = [str(loss).encode() for loss in helpers.losses(tmp_path)]
+    assert [loss in first.read_bytes() for loss in losses] == [True] * 8
+    assert [loss in second.read_bytes() for loss in losses] == [False] * 4 + [True] * 4
+
+
+def test_without_the_library_it_says_what_to_install(shapes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert cli.main([*helpers.train_command(shapes, tmp_path), "--wandb=shapes"]) == 1
+    assert "pip install wandb" in capsys.readouterr().err
