@@ -46,6 +46,12 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         return {name: (f"annos/{name}.json",) for name in ("train", *sorted(found))}
 
     @classmethod
+    def locate(cls, data: VideoData, split: str) -> pathlib.Path:
+        if not (data.source or data.generated_videos or cls.split_names(data)):
+            raise UserError("Name the data set's folder with --config.data.source=FOLDER.")
+        return super().locate(data, split)
+
+    @classmethod
     def read(cls, path: pathlib.Path) -> annotations.Records:
         return annotations.read_records(path)
 

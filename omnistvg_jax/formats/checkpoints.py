@@ -61,10 +61,11 @@ class Checkpoints:
 
     def restore(self, step: int, **expected: Params) -> dict[str, Params]:
         """Reads the named items, with the shapes and the shardings of those given."""
-        self.about(step)
-        items = {}
+        items: dict[str, Params] = {name: {} for name in expected}
         for name, item in expected.items():
             check_shapes(where := self._path(step) / name, self._stored(step, name), item)
+            if not item:
+                continue
             # A handler, unlike a checkpointer, does not wait for a host that has met damage.
             with self._reading(step), contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
                 found = reader.restore(where, args=ocp.args.StandardRestore(_nested(item)))
@@ -104,6 +105,8 @@ class Checkpoints:
         return items[name] | items["frozen"]
 
     def _stored(self, step: int, name: str) -> Params:
+        if name in self.about(step).get("empty", ()):
+            return {}
         with self._reading(step):
             metadata = ocp.StandardCheckpointHandler().metadata(self._path(step) / name)
             stored = traverse_util.flatten_dict(metadata.tree, sep="/")
@@ -143,7 +146,9 @@ class CheckpointWriter(Checkpoints):
     def save(self, step: int, items: dict[str, Params], about: dict[str, Any]) -> None:
         """Returns once the arrays are copied."""
         self._finish()
-        arrays = {name: ocp.args.StandardSave(_nested(params)) for name, params in items.items()}
+        arrays = {name: ocp.args.StandardSave(_nested(own)) for name, own in items.items() if own}
+        if empty := sorted(items.keys() - arrays.keys()):  # Orbax refuses to save those.
+            about = about | {"empty": empty}
         described = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **about})
         with self._reporting():
             self._writer.save(self._path(step), args=ocp.args.Composite(about=described, **arrays))

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from omnistvg_jax.networks.attention import Attention, BlockSpec
+from omnistvg_jax.networks.attention import Attention, BlockSpec, EncoderLayer
 
 _log = logging.getLogger(__name__)
 _TOLERANCE = 0.05  # Of the norm. Rounding to bfloat16 alone gives about 0.01.
-_FUSED = BlockSpec(64, 2, 0, dropout=0.5, dtype=jnp.bfloat16, fused=True)
+_FUSED = BlockSpec(64, 2, 64, dropout=0.5, dtype=jnp.bfloat16, fused=True)
 
 
 @functools.cache
@@ -34,19 +34,25 @@ def agrees() -> bool:
 
 
 def _largest_error() -> jax.Array:
-    """Forward and backward, with padding and dropout, and with Video Swin's windows."""
+    """Forward and backward: Video Swin's windows, then layers with padding and dropout."""
     rng, key = np.random.default_rng(0), jax.random.key(0)
     x, slope = rng.standard_normal((2, 1, 2, 128, _FUSED.width), np.float32)
     windows = {"groups": rng.integers(9, size=x.shape[:-1]), "bias": x[0] @ slope[0].mT / 8}
-    padded = {"mask": rng.random((1, 2, 1, 1, 128)) < 0.8, "train": True}
-    plain = dataclasses.replace(_FUSED, fused=False)
-    variables = Attention(plain).init(key, x, x, x)
+    mask = rng.random((1, 2, 128)) < 0.8
+    padded, layer = {"mask": mask[..., None, None, :], "train": True}, {"train": True}
 
-    def results(spec: BlockSpec, options: dict) -> jax.Array:
-        attend: Any = functools.partial(Attention(spec).apply, rngs={"dropout": key}, **options)
-        y, back = jax.vjp(lambda x: attend(variables, x, x, x), jnp.asarray(x, spec.dtype))
-        return jnp.stack([y, *back(slope.astype(y.dtype))]).reshape(2, -1).astype(jnp.float32)
+    def error(spec: BlockSpec, kind: Any, arguments: Any, options: dict) -> jax.Array:
+        plain = dataclasses.replace(spec, fused=False, spelled_out=False)
+        variables = kind(plain).init({"params": key, "dropout": key}, *arguments(x), **options)
 
-    pairs = ([results(spec, own) for spec in (_FUSED, plain)] for own in (windows, padded))
-    norm = functools.partial(jnp.linalg.norm, axis=1)
-    return jnp.stack([norm(fused - right) / norm(right) for fused, right in pairs]).max()
+        def results(spec: BlockSpec) -> jax.Array:
+            run = functools.partial(kind(spec).apply, rngs={"dropout": key}, **options)
+            y, back = jax.vjp(lambda x: run(variables, *arguments(x)), jnp.asarray(x, spec.dtype))
+            return jnp.stack([y, *back(slope.astype(y.dtype))]).reshape(2, -1).astype(jnp.float32)
+
+        right, norm = results(plain), functools.partial(jnp.linalg.norm, axis=1)
+        return norm(results(spec) - right) / norm(right)
+
+    errors = [error(_FUSED, Attention, lambda x: (x, x, x), own) for own in (windows, padded)]
+    errors.append(error(_FUSED.for_few_tokens(), EncoderLayer, lambda x: (x, 0.0, mask), layer))
+    return jnp.stack(errors).max()

@@ -30,6 +30,8 @@ def separate(params: Params, model: Model) -> tuple[Params, Params]:
                 f"like {min(params)!r}."
             )
     frozen = {p: v for p, v in params.items() if matches(p, (*patterns, *model.CONSTANTS))}
+    if len(frozen) == len(params):
+        raise UserError("optimizer.frozen leaves no parameter to train.")
     return {p: v for p, v in params.items() if p not in frozen}, frozen
 
 

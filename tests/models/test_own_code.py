@@ -129,6 +129,7 @@ def test_a_network_and_a_loss_train_from_python(own_run):
     assert last["step"] == 10 and last["loss/giou"] == 0 and 0 < last["loss/small"] < 3
     scores = omnistvg_jax.evaluate(folder, config)["strict"]["all"]
     assert scores["m_tIoU"] == last["test/m_tIoU"] > 0
+    assert omnistvg_jax.train(config, folder) == last  # With nothing frozen, it still reopens.
 
 
 def test_no_way_of_opening_it_runs_its_code_untrusted(own_run, shapes, tmp_path, capsys):

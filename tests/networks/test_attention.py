@@ -109,6 +109,13 @@ def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_not_used(
         assert said in caplog.text
 
 
+def test_the_way_for_few_tokens_is_compared_too(cudnn_calls, monkeypatch):
+    kernel = "omnistvg_jax.networks.attention_kernels.spelled_out"
+    monkeypatch.setattr(kernel, lambda query, *_: query)
+    monkeypatch.setattr(fusing, "_largest_error", functools.partial(fusing._largest_error))
+    assert not fusing.agrees.__wrapped__()
+
+
 @pytest.mark.slow
 def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
     monkeypatch.setattr(precision, "is_recent_nvidia", lambda: True)
