@@ -38,7 +38,9 @@ def _flops(jaxpr: Any, parts: Collection[str], scope: str) -> collections.Counte
         if terms := _terms_in_each_output(equation):
             counts[part(inner_scope, parts)] += round(2 * terms * equation.outvars[0].aval.size)
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
-        for inner in core.jaxprs_in_params(equation.params):
+        inners = list(core.jaxprs_in_params(equation.params))
+        # Each platform has its own way to the same result, and the last is the default.
+        for inner in inners[-1:] if equation.params.get("branches_platforms") else inners:
             counts.update({k: repeats * n for k, n in _flops(inner, parts, inner_scope).items()})
     return counts
 

@@ -38,7 +38,7 @@ class BlockSpec:
 
     @property
     def product(self) -> Callable[..., jax.Array]:
-        return _halved_product if self.halved else jax.lax.dot_general
+        return _halved_product if self.halved else _flat_product
 
     def dense(self, features: int, name: str) -> nn.Dense:
         return nn.Dense(
@@ -48,6 +48,11 @@ class BlockSpec:
             dot_general=self.product,
             name=name,
         )
+
+
+def _flat_product(x: jax.Array, kernel: jax.Array, _axes: Any, **_: Any) -> jax.Array:
+    """With more leading axes than one, a CPU would copy the slope for the kernel's gradient."""
+    return (jax.lax.collapse(x, 0, -1) @ kernel).reshape(*x.shape[:-1], -1)
 
 
 def _halved_product(x: jax.Array, kernel: jax.Array, axes: Any, **_: Any) -> jax.Array:

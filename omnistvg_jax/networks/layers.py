@@ -1,4 +1,4 @@
-"""A ReLU, biases and a layer norm whose gradients take fewer kernels than JAX's own."""
+"""A ReLU, a convolution, biases and a layer norm whose gradients are cheaper than JAX's own."""
 
 import functools
 import itertools
@@ -17,6 +17,38 @@ def relu(x: jax.Array) -> jax.Array:
 
 # XLA would rewrite `y > 0` to read the input.
 relu.defjvps(lambda slope, y, _: jax.lax.select(y == 0, jnp.zeros_like(slope), slope))
+
+
+def _convolved(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Maps [B, H, W, C] by a square kernel of odd size, padded by half of it."""
+    padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _of_convolution(stride: int, saved: tuple, slope: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A CPU finds the kernel's gradient twice as fast from patches, as a matrix product."""
+    x, kernel = saved
+    size, (height, width) = len(kernel), x.shape[1:3]
+
+    def as_convolution() -> jax.Array:
+        return jax.linear_transpose(lambda kernel: _convolved(x, kernel, stride), kernel)(slope)[0]
+
+    def as_product() -> jax.Array:
+        padded = jnp.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
+        taps = [
+            padded[:, top : top + height : stride, left : left + width : stride]
+            for top, left in np.ndindex(size, size)
+        ]
+        patches, slopes = (jax.lax.collapse(y, 0, 3) for y in (jnp.concatenate(taps, -1), slope))
+        return (patches.T @ slopes).reshape(kernel.shape)
+
+    (of_x,) = jax.linear_transpose(lambda x: _convolved(x, kernel, stride), x)(slope)
+    return of_x, jax.lax.platform_dependent(cpu=as_product, default=as_convolution)
+
+
+convolve = jax.custom_vjp(_convolved, nondiff_argnums=(2,))
+convolve.defvjp(lambda *given: (_convolved(*given), given[:2]), _of_convolution)
 
 
 def _column_sums(*arrays: jax.Array) -> tuple[jax.Array, ...]:

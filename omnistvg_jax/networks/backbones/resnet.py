@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.networks.layers import relu
+from omnistvg_jax.networks.layers import convolve, relu
 
 
 class FrozenNorm(nn.Module):
@@ -44,13 +44,7 @@ class ConvNorm(nn.Module):
             x = x[:, :: self.stride, :: self.stride]
             x = (jax.lax.collapse(x, 0, 3) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
         else:
-            x = jax.lax.conv_general_dilated(
-                x,
-                kernel,
-                window_strides=(self.stride, self.stride),
-                padding=[(self.size // 2, self.size // 2)] * 2,
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            )
+            x = convolve(x, kernel, self.stride)
         return x + shift.astype(self.dtype)
 
 

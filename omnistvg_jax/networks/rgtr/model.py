@@ -12,6 +12,7 @@ from omnistvg_jax.core.typed import BelowOne, Layers
 from omnistvg_jax.networks.attention import BlockSpec
 from omnistvg_jax.networks.regions import RegionDecoder, Regions
 from omnistvg_jax.networks.rgtr import encoder
+from omnistvg_jax.networks.rgtr.gru import Gru
 from omnistvg_jax.networks.structs import MomentInputs, MomentOutputs, SpanOutputs
 from omnistvg_jax.ops import boxes
 from omnistvg_jax.ops.vectors import likeness, masked_mean
@@ -103,6 +104,5 @@ class Rgtr(nn.Module):
         length = jnp.maximum(mask.sum(1, keepdims=True), 1)
         first, last = jnp.floor(span * length).astype(jnp.int32).clip(0, length - 1).T
         order = jnp.minimum(first[:, None] + jnp.arange(mask.shape[1]), last[:, None])
-        read = nn.RNN(nn.GRUCell(clips.shape[-1], name="gru"), return_carry=True)
         moment = jnp.take_along_axis(clips, order[..., None], axis=1)
-        return read(moment, seq_lengths=last - first + 1)[0]
+        return Gru(name="gru")(moment, last - first + 1)
