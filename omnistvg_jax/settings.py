@@ -79,6 +79,8 @@ def override(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
     fields = flatten(config)
     for name, text in overrides.items():
         if name not in fields:
+            if (group := name.partition(".")[0]) in ("code", "options") and not config.get(group):
+                raise UserError(f"Set config.{name} in a config file; a flag can then change it.")
             raise errors.unknown("config field", name, fields)
         if name.startswith("code."):
             text = own_code.name(name, text)

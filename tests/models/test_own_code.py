@@ -1,5 +1,6 @@
 """Parts, losses and networks that a user's config names."""
 
+import json
 import pathlib
 import re
 import shutil
@@ -17,7 +18,7 @@ from __future__ import annotations
 
 import flax.linen as nn
 import jax.numpy as jnp
-from omnistvg_jax import parts
+from omnistvg_jax import load_config, parts
 
 class Patches(nn.Module):
     spec: parts.BlockSpec
@@ -53,6 +54,22 @@ class Whole(nn.Module):
         time = nn.Dense(3, name="mine")(x)
         boxes = nn.sigmoid(each[..., :4])
         return parts.TubeOutputs(boxes, each[..., 4:], time[..., :2], time[..., 2], None)
+
+class Moments(nn.Module):
+    config: object
+    spec: parts.BlockSpec
+
+    @nn.compact
+    def __call__(self, inputs, *, train=False):
+        clips, words = (nn.Dense(8)(x) for x in (inputs.clips, inputs.words))
+        found = nn.Dense(4, name="mine")(clips[:, None])
+        spans = parts.SpanOutputs(nn.sigmoid(found[..., :2]), found[..., 2], found[..., 3])
+        return parts.MomentOutputs(spans, clips.sum(-1), clips, words)
+
+def get_config():
+    config = load_config("rgtr:demo")
+    config.code = {"network": Moments}
+    return config
 
 def small(outputs, batch, matcher, weight=1.0):
     sizes = weight * outputs.boxes_cxcywh[..., 2:].mean((1, 2, 3, 4))
@@ -91,6 +108,15 @@ def test_each_part_can_be_replaced(file):
     replaced = {path.rpartition("/")[0] for path in model.shapes if path.split("/")[0] in code}
     assert replaced == {f"{slot}/mine" for slot in code} and terms["giou"].shape == (2,)
     assert model.shapes["motion/mine/kernel"].shape == (24, 24, 3, 5)
+
+
+def test_a_network_for_moments_is_benchmarked(file, capsys):
+    assert cli.main(["bench", "--config=rgtr:demo", f"--config.code.network={file}:Moments"]) == 1
+    assert "Set config.code.network in a config file" in capsys.readouterr().err
+    flags = f"--config={file}", "--frames=6", "--repeats=1", "--parts", "--json"
+    assert cli.main(["bench", *flags]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert np.isfinite(results["loss"]) and results["parts"]["mine"]["gflop"] > 0
 
 
 @pytest.mark.parametrize(
