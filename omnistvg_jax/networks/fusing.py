@@ -15,6 +15,7 @@ from omnistvg_jax.networks.attention import Attention, BlockSpec, EncoderLayer
 _log = logging.getLogger(__name__)
 _TOLERANCE = 0.05  # Of the norm. Rounding to bfloat16 alone gives about 0.01.
 _FUSED = BlockSpec(64, 2, 64, dropout=0.5, dtype=jnp.bfloat16, fused=True)
+_FEW = 10  # Tokens, as a frame's queries.
 
 
 @functools.cache
@@ -41,18 +42,22 @@ def _largest_error() -> jax.Array:
     mask = rng.random((1, 2, 128)) < 0.8
     padded, layer = {"mask": mask[..., None, None, :], "train": True}, {"train": True}
 
-    def error(spec: BlockSpec, kind: Any, arguments: Any, options: dict) -> jax.Array:
+    def error(
+        spec: BlockSpec, kind: Any, x: np.ndarray, arguments: Any, options: dict
+    ) -> jax.Array:
         plain = dataclasses.replace(spec, fused=False, spelled_out=False)
         variables = kind(plain).init({"params": key, "dropout": key}, *arguments(x), **options)
 
         def results(spec: BlockSpec) -> jax.Array:
             run = functools.partial(kind(spec).apply, rngs={"dropout": key}, **options)
             y, back = jax.vjp(lambda x: run(variables, *arguments(x)), jnp.asarray(x, spec.dtype))
-            return jnp.stack([y, *back(slope.astype(y.dtype))]).reshape(2, -1).astype(jnp.float32)
+            of_x = back(slope[:, :, : x.shape[2]].astype(y.dtype))
+            return jnp.stack([y, *of_x]).reshape(2, -1).astype(jnp.float32)
 
         right, norm = results(plain), functools.partial(jnp.linalg.norm, axis=1)
         return norm(results(spec) - right) / norm(right)
 
-    errors = [error(_FUSED, Attention, lambda x: (x, x, x), own) for own in (windows, padded)]
-    errors.append(error(_FUSED.for_few_tokens(), EncoderLayer, lambda x: (x, 0.0, mask), layer))
+    errors = [error(_FUSED, Attention, x, lambda x: (x, x, x), own) for own in (windows, padded)]
+    few, real = _FUSED.for_few_tokens(), mask[..., :_FEW]
+    errors.append(error(few, EncoderLayer, x[:, :, :_FEW], lambda x: (x, 0.0, real), layer))
     return jnp.stack(errors).max()
