@@ -51,7 +51,7 @@ def test_a_gpu_plan_counts_the_program_that_it_dumps(card, dtype, tmp_path):
     command = ["plan", "--config=omnitube:demo", f"--gpu={card}", "--frames=3", "--json"]
     flags = f"--dump={tmp_path / 'step.txt'}", *helpers.flags(**helpers.TINY, model__dtype="auto")
     plan = json.loads(helpers.finish(helpers.spawn([*command, *flags]))[0])
-    assert (plan["dtype"], plan["videos_per_device"], plan["fits"]) == (dtype, 1, True)
+    assert (plan["dtype"], plan["videos_per_device"], plan["fits"]) == (dtype, 3, True)
     listed = kernels.of((tmp_path / "step.txt").read_text())
     assert plan["kernels"] == sum(kernel.launches for kernel in listed) > 100
     assert all(plan["parts"]["encoder"].values()) and "does not fit" not in planning.text(plan)

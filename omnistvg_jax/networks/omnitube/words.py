@@ -59,4 +59,6 @@ class WordHead(nn.Module):
         in_sentence = positions <= token_words.max(-1)[:, None, None, None, None]
         which = nn.log_softmax(jnp.where(in_sentence, match, MASKED_LOGIT))
         absent = MLP(1, 3, dtype=self.dtype, name="absent")(states)
-        return jnp.concatenate([which - absent, absent], axis=-1)
+        # As a concatenation of two uses of `absent`, XLA cannot compile small ones for a GPU.
+        sign = jnp.where(jnp.arange(self.max_words + 1) < self.max_words, -1, 1)
+        return jnp.pad(which, [(0, 0)] * 4 + [(0, 1)]) + sign * absent
