@@ -35,7 +35,9 @@ def _of_convolution(stride: int, saved: tuple, slope: jax.Array) -> tuple[jax.Ar
         return jax.linear_transpose(lambda kernel: _convolved(x, kernel, stride), kernel)(slope)[0]
 
     def as_product() -> jax.Array:
-        padded = jnp.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
+        # It waits for the slope, or XLA would make every layer's patches early and hold them all.
+        zero, margin = 0 * slope[0, 0, 0, 0], (size // 2, size // 2, 0)
+        padded = jax.lax.pad(x, zero, [(0, 0, 0), margin, margin, (0, 0, 0)])
         taps = [
             padded[:, top : top + height : stride, left : left + width : stride]
             for top, left in np.ndindex(size, size)
