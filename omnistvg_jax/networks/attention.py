@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.networks import attention_kernels as kernels
-from omnistvg_jax.networks.layers import LayerNorm, add_biases, relu
+from omnistvg_jax.networks.layers import LayerNorm, add_biases, flat_product, relu
 
 MASKED_LOGIT = kernels.MASKED_LOGIT
 _GROUP_CHANNELS = 8  # Four hold a label's bits and the others 1; cuDNN takes eights.
@@ -38,7 +38,7 @@ class BlockSpec:
 
     @property
     def product(self) -> Callable[..., jax.Array]:
-        return _halved_product if self.halved else _flat_product
+        return _halved_product if self.halved else _full_product
 
     def dense(self, features: int, name: str) -> nn.Dense:
         return nn.Dense(
@@ -50,9 +50,8 @@ class BlockSpec:
         )
 
 
-def _flat_product(x: jax.Array, kernel: jax.Array, _axes: Any, **_: Any) -> jax.Array:
-    """With more leading axes than one, a CPU would copy the slope for the kernel's gradient."""
-    return (jax.lax.collapse(x, 0, -1) @ kernel).reshape(*x.shape[:-1], -1)
+def _full_product(x: jax.Array, kernel: jax.Array, _axes: Any, **_: Any) -> jax.Array:
+    return flat_product(x, kernel)
 
 
 def _halved_product(x: jax.Array, kernel: jax.Array, axes: Any, **_: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A ReLU, a convolution, biases and a layer norm whose gradients are cheaper than JAX's own."""
+"""A ReLU, products, biases and a layer norm whose gradients are cheaper than JAX's own."""
 
 import functools
 import itertools
@@ -17,6 +17,11 @@ def relu(x: jax.Array) -> jax.Array:
 
 # XLA would rewrite `y > 0` to read the input.
 relu.defjvps(lambda slope, y, _: jax.lax.select(y == 0, jnp.zeros_like(slope), slope))
+
+
+def flat_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """With more leading axes than one, a CPU would copy the slope for the kernel's gradient."""
+    return (jax.lax.collapse(x, 0, -1) @ kernel).reshape(*x.shape[:-1], -1)
 
 
 def _convolved(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.networks.layers import convolve, relu
+from omnistvg_jax.networks.layers import convolve, flat_product, relu
 
 
 class FrozenNorm(nn.Module):
@@ -41,8 +41,7 @@ class ConvNorm(nn.Module):
         scale, shift = FrozenNorm(self.initial_scale, name="norm")(self.channels)
         kernel = (kernel * scale).astype(self.dtype)
         if self.size == 1:  # As a matrix product, whose gradient is much faster on a CPU.
-            x = x[:, :: self.stride, :: self.stride]
-            x = (jax.lax.collapse(x, 0, 3) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
+            x = flat_product(x[:, :: self.stride, :: self.stride], kernel[0, 0])
         else:
             x = convolve(x, kernel, self.stride)
         return x + shift.astype(self.dtype)
