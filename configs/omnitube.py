@@ -17,7 +17,7 @@ vidstg, hcstvg1, hcstvg2   the paper's model on those benchmarks, which have one
 from ml_collections import ConfigDict
 from omnistvg_jax.configs.rgtr import DECODER, DECODER_LOSS
 
-from omnistvg_jax.settings import choose_variant
+from omnistvg_jax.settings import auto, choose_variant
 
 
 def get_config(variant: str = "paper") -> ConfigDict:
@@ -48,7 +48,7 @@ def paper() -> ConfigDict:
             "seed": 0,
             "init_from": "",
             "matcher": "host",
-            "parallel": {"mode": "jit", "fsdp": 1},
+            "parallel": {"mode": "jit", "fsdp": auto(), "memory_gib": 0.0},
             "data": {
                 "builder": "bostvg",
                 "source": "BOSTVG",
@@ -67,7 +67,7 @@ def paper() -> ConfigDict:
             "model": {
                 "dtype": "auto",
                 "fused_attention": True,
-                "remat": False,
+                "remat": auto(),
                 "appearance": {"depths": (3, 4, 23, 3), "width": 64},
                 "use_motion": True,
                 "motion": {
@@ -144,15 +144,17 @@ def paper() -> ConfigDict:
             },
             "train": {
                 "batch_size": 32,
-                "accumulate": 1,
+                "accumulate": auto(),
                 "epochs": 90,
                 "steps": 0,
                 "log_every": 10,
                 "checkpoint_every": 500,
+                "checkpoint_minutes": 15.0,
                 "eval_every": 500,
                 "best_by": "m_vIoU",
                 "max_skipped": 10,
-                "then_evaluate": False,
+                "then_evaluate": True,
+                "paper_row": "OmniTube",
             },
             "inference": {
                 "videos_per_device": 1,
@@ -195,6 +197,7 @@ def baseline() -> ConfigDict:
         temporal_query_generation=False,
         temporal_attention=False,
     )
+    config.train.paper_row = "Baseline"
     return config
 
 
@@ -208,7 +211,7 @@ def region() -> ConfigDict:
 def vidstg() -> ConfigDict:
     config = paper()
     config.data.update(builder="vidstg", source="VidSTG", fps=5.0)
-    config.train.update(epochs=10, eval_every=2500)
+    config.train.update(epochs=10, eval_every=2500, paper_row="")
     config.inference.update(keep_threshold=1.0, max_tubes=1)
     return config
 
@@ -287,7 +290,7 @@ def from_detector() -> ConfigDict:
     config.model = {
         "dtype": "float32",
         "fused_attention": False,
-        "remat": False,
+        "remat": auto(),
         "width": 64,
         "heads": 4,
         "feedforward": 128,
@@ -306,7 +309,7 @@ def from_detector() -> ConfigDict:
     config.optimizer.part_rates.update(rivals=7e-3, rivals_head=7e-3)
     config.optimizer.update(learning_rate=3e-4, base_batch_size=16, frozen=(), clip_norm=1.0)
     config.optimizer.update(linear_parts=("*",), warmup=0.05, weight_decay=1.0, ema_decay=0.96)
-    config.train.update(batch_size=16, epochs=8, min_steps=400, eval_every=50, then_evaluate=True)
+    config.train.update(batch_size=16, epochs=8, min_steps=400, eval_every=50, paper_row="")
     config.inference = {"videos_per_device": 8, "use_ema": True}
     return config
 
@@ -328,6 +331,6 @@ def _short_run() -> ConfigDict:
         outside_weight=1.0,
     )
     config.optimizer.update(linear_parts=("*",), warmup=0.05, clip_norm=1.0, ema_decay=0.9)
-    config.train.then_evaluate = True
+    config.train.paper_row = ""
     config.inference.update(keep_threshold=0.5, inside_weight=1.0)
     return config

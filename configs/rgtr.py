@@ -9,7 +9,7 @@ custom   a small, regularised model for a few thousand sentences of your own
 
 from ml_collections import ConfigDict
 
-from omnistvg_jax.settings import choose_variant
+from omnistvg_jax.settings import auto, choose_variant
 
 DECODER = {
     "layers": 3,
@@ -41,7 +41,7 @@ def qvhighlights() -> ConfigDict:
             "seed": 0,
             "init_from": "",
             "matcher": "host",
-            "parallel": {"mode": "jit", "fsdp": 1},
+            "parallel": {"mode": "jit", "fsdp": auto(), "memory_gib": 0.0},
             "data": {
                 "builder": "qvhighlights",
                 "source": "qvhighlights",
@@ -66,7 +66,7 @@ def qvhighlights() -> ConfigDict:
             "model": {
                 "dtype": "auto",
                 "fused_attention": True,
-                "remat": False,
+                "remat": auto(),
                 "standardize": False,
                 "span_evidence": False,
                 "width": 256,
@@ -102,11 +102,12 @@ def qvhighlights() -> ConfigDict:
             },
             "train": {
                 "batch_size": 32,
-                "accumulate": 1,
+                "accumulate": auto(),
                 "epochs": 200,
                 "steps": 0,
                 "log_every": 50,
                 "checkpoint_every": 1000,
+                "checkpoint_minutes": 15.0,
                 "eval_every": 1000,
                 "best_by": "mAP",
                 "max_skipped": 10,

@@ -11,13 +11,36 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from flax import traverse_util
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from omnistvg_jax import configs
 from omnistvg_jax.core import config_history, errors, outputs, own_code, storage
 from omnistvg_jax.core.errors import UserError
 
-FORMAT_VERSION = 2  # Version 1 lacks the fields that `config_history` adds.
+# Version 1 lacks the fields that `config_history` adds, and version 2 has no "auto".
+FORMAT_VERSION = 3
+# The fields that may be left to the trainer, and what they stand for until it has chosen.
+AUTOMATIC = {"train.accumulate": 1, "model.remat": False, "parallel.fsdp": 1}
+
+
+def auto() -> FieldReference:
+    """Returns "auto" as a field to which a config file may also assign a number or a bool."""
+    return FieldReference("auto", field_type=object)
+
+
+def automatic(config: ConfigDict) -> set[str]:
+    """Returns the names of the fields that are left to the trainer."""
+    fields = flatten(config)
+    return {name for name in AUTOMATIC if fields.get(name) == "auto"}
+
+
+def concrete(config: ConfigDict) -> dict[str, Any]:
+    """Returns the fields as a model reads them, so that no network ever meets "auto"."""
+    fields = config.to_dict()
+    for name in automatic(config):
+        group, field = name.split(".")
+        fields[group][field] = AUTOMATIC[name]
+    return fields
 
 
 def load(reference: str) -> ConfigDict:
@@ -84,7 +107,12 @@ def override(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
             raise errors.unknown("config field", name, fields)
         if name.startswith("code."):
             text = own_code.name(name, text)
-        config.update_from_flattened_dict({name: _parse(name, text, fields[name])})
+        if name in AUTOMATIC and text.strip().lower() == "auto":
+            value = "auto"
+        else:
+            value = _parse(name, text, AUTOMATIC.get(name, fields[name]))
+        with config.ignore_type():
+            config.update_from_flattened_dict({name: value})
     return config
 
 
@@ -105,6 +133,7 @@ def _parse(name: str, text: str, present: Any) -> Any:
         return type(present)(value)
     kinds = {bool: "true or false", int: "a whole number", float: "a number"}
     expected = kinds.get(type(present), f'a tuple such as "{present or ("text/*",)}"')
+    expected += ", or auto" * (name in AUTOMATIC)
     raise UserError(f"--config.{name} takes {expected}, not {text!r}.")
 
 
@@ -114,7 +143,7 @@ def save(config: ConfigDict, path: storage.Path) -> None:
 
 def read(path: storage.Path) -> ConfigDict:
     fields = traverse_util.flatten_dict(storage.read_object(path))
-    if (version := fields.pop(("format_version",), None)) != 1:
+    if (version := fields.pop(("format_version",), None)) not in (1, 2):
         storage.check_version(version, FORMAT_VERSION, path)
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
     return config_history.complete(ConfigDict(traverse_util.unflatten_dict(fields))).lock()

@@ -13,7 +13,8 @@ from flax import struct
 Array = Any
 # Parameters by their path, such as "encoder/layer_0/attention/norm/scale".
 Params = dict[str, Array]
-# Maps [B, ...] to the same for the videos of all devices, of which pmap shows a loss only its own.
+# Maps [B, ...] to the same for all the videos of a step, of which a loss may see only some. What
+# it is given must not depend on what it has returned.
 Gather = Callable[[Array], Array]
 
 

@@ -70,7 +70,7 @@ class Augment(Record):
 class Compute(Record):
     dtype: Literal["auto", "float32", "bfloat16"]
     fused_attention: bool
-    remat: bool
+    remat: Literal[False, True]
     width: typed.Width
     heads: Count
     feedforward: Count
@@ -80,6 +80,7 @@ class Compute(Record):
 class Parallel(Record):
     mode: Literal["jit", "pmap"]
     fsdp: Count
+    memory_gib: Weight = 0.0  # What training may use on each device; 0 asks the devices.
 
     def __post_init__(self) -> None:
         if self.mode == "pmap" and self.fsdp > 1:
@@ -111,9 +112,11 @@ class Train(Record):
     min_steps: Annotated[int, between(0, 10**9)] = 0  # However few videos the epochs have.
     log_every: Count
     checkpoint_every: Count
+    checkpoint_minutes: typed.Positive = 15.0
     eval_every: Count
     best_by: str
     max_skipped: Count
+    paper_row: Literal["", "OmniTube", "Baseline"] = ""
 
     def __post_init__(self) -> None:
         between(1, self.batch_size).apply("config.train.accumulate", self.accumulate)

@@ -27,6 +27,7 @@ _EXPORTED = "model.safetensors"
 _FREE_FIELDS = (
     *("defaults_version", "parallel.*", "matcher", "inference.*"),
     *("train.*steps", "train.epochs", "train.*_every", "train.then_evaluate", "train.accumulate"),
+    *("train.checkpoint_minutes", "train.paper_row"),
     *("*.max_skipped", "model.remat", "model.fused_attention", "data.prepared_dir"),
 )
 
@@ -44,7 +45,7 @@ class Workdir:
         try:
             names = "config.json", "assets.json", _EXPORTED
             found = [huggingface_hub.hf_hub_download(source, name) for name in names]
-        except (OSError, ValueError) as error:
+        except Exception as error:  # The HTTP client's kinds differ between the hub's versions.
             raise UserError(
                 f"{source} is neither a folder nor an exported model on the Hugging Face hub."
             ) from error

@@ -3,8 +3,14 @@
 Dropout draws more numbers than all else together. Threefry is slow on them, and XLA's own generator
 makes the whole batch's numbers on every device. A hash fuses with the masking and is sharded with
 it. It is not meant for anything but masks.
+
+The index is the one that the element would have if the step's whole batch were run at once, so a
+video's masks do not depend on the videos that are run with it. For that, a key holds two random
+words, then the place in the batch of the first video at hand, and the number of videos at hand.
+A mask's first axis must run over those videos.
 """
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -22,30 +28,45 @@ def _mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def _fold_in(words: jax.Array, data: jax.Array | int) -> jax.Array:
-    return _mix(words + _mix(words[::-1] ^ data) + np.array([1, 2], np.uint32) * _GOLDEN_RATIO)
+def _fold_in(key: jax.Array, data: jax.Array | int) -> jax.Array:
+    words = key[:2]
+    words = _mix(words + _mix(words[::-1] ^ data) + np.array([1, 2], np.uint32) * _GOLDEN_RATIO)
+    return jnp.concatenate([words, key[2:]])
 
 
 def _seed(seed: jax.Array) -> jax.Array:
-    return _fold_in(jnp.zeros(2, jnp.uint32), seed.astype(jnp.uint32))
+    return _fold_in(jnp.array([0, 0, 0, 1], jnp.uint32), seed.astype(jnp.uint32))
 
 
-def _bits(words: jax.Array, width: int, shape: Sequence[int]) -> jax.Array:
-    assert width <= 32
+def _hash(key: jax.Array, shape: Sequence[int], start: jax.Array | int = 0) -> jax.Array:
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         index = index * np.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
-    return _mix(_mix(index ^ words[0]) + words[1]).astype(f"uint{width}")
+    return _mix(_mix((index + start) ^ key[0]) + key[1])
 
 
-def _split(words: jax.Array, shape: Sequence[int]) -> jax.Array:
-    return _bits(words, 32, (*shape, 2))
+def _bits(key: jax.Array, width: int, shape: Sequence[int]) -> jax.Array:
+    assert width <= 32
+    rows, *others = shape or (0,)
+    per_video = np.uint32(rows) // key[3] * np.uint32(math.prod(others) % 2**32)
+    return _hash(key, shape, key[2] * per_video).astype(f"uint{width}")
+
+
+def _split(key: jax.Array, shape: Sequence[int]) -> jax.Array:
+    return jnp.concatenate([_hash(key, (*shape, 2)), jnp.broadcast_to(key[2:], (*shape, 2))], -1)
 
 
 _HASHED = define_prng_impl(
-    key_shape=(2,), seed=_seed, split=_split, random_bits=_bits, fold_in=_fold_in, name="hashed"
+    key_shape=(4,), seed=_seed, split=_split, random_bits=_bits, fold_in=_fold_in, name="hashed"
 )
 
 
 def for_step(seed: jax.Array | int, step: jax.Array | int) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed, impl=_HASHED), step)
+
+
+def for_videos(key: jax.Array, places: jax.Array) -> jax.Array:
+    """Returns a step's key for the videos at these consecutive places in its batch."""
+    videos = jnp.array([places[0], len(places)]).astype(jnp.uint32)
+    words = jax.random.key_data(key)[:2]
+    return jax.random.wrap_key_data(jnp.concatenate([words, videos]), impl=_HASHED)

@@ -14,6 +14,7 @@ import numpy as np
 import tabulate
 from scipy import stats
 
+from omnistvg_jax import settings
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.box_table import as_text
 from omnistvg_jax.report.scored import Scored
@@ -26,7 +27,11 @@ _IDLE = {
     "data.prepared_dir",
     "train.log_every",
     "train.checkpoint_every",
+    "train.checkpoint_minutes",
     "train.then_evaluate",
+    "train.paper_row",
+    "parallel.memory_gib",
+    *settings.AUTOMATIC,
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from omnistvg_jax import settings
 from omnistvg_jax.core import errors, own_code
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.base import Model
@@ -32,4 +33,4 @@ def for_config(config: ConfigDict, assets: Mapping[str, Any] | None = None) -> T
         model = own_code.load("model", own)
         if not (isinstance(model, type) and issubclass(model, Model)):
             raise UserError(f"config.code.model must name a subclass of Model, not {own}.")
-    return task(model.read(config.to_dict(), assets or {}))
+    return task(model.read(settings.concrete(config), assets or {}))

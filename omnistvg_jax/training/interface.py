@@ -69,4 +69,4 @@ def batches(config: ConfigDict, split: str = "train") -> Iterator[Batch]:
     size = task.config.train.batch_size
     steps, places = -(-len(data.summaries) // size), np.arange(size, dtype=np.int32)[None]
     with contextlib.closing(Loader(task, data).batches(0, steps, places)) as stream:
-        yield from (batch for [batch] in stream)
+        yield from stream

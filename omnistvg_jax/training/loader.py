@@ -17,7 +17,7 @@ from omnistvg_jax.training.schedule import Schedule
 class Loader:
     def __init__(self, task: Task, split: Split) -> None:
         self._task, self.split, config = task, split, task.config
-        self._tokens = buckets.rounded(task.model.accept(split))
+        self.tokens = buckets.rounded(task.model.accept(split))
         self.schedule = Schedule(
             split.summaries,
             task.draw_window,
@@ -30,34 +30,31 @@ class Loader:
     def videos_of(self, step: int) -> list[str]:
         return [slot.summary.key for slot in self.schedule.step(step)[0]]
 
-    def batches(
-        self, first: int, end: int, places: np.ndarray
-    ) -> Generator[list[Batch], None, None]:
-        """Yields the parts of each step of `[first, end)`, reading only the videos in `places`.
+    def batches(self, first: int, end: int, places: np.ndarray) -> Generator[Batch, None, None]:
+        """Yields the microbatches of the steps `[first, end)`, reading only the videos in `places`.
+
+        It holds a few microbatches and a video for each thread, however large the batch is.
 
         Args:
-            places: [parts, rows] places in the step's batch; -1, which comes last, is padding.
+            places: [microbatches, rows] places in the step's batch; -1, which comes last, pads.
         """
-        wanted = places[places >= 0].tolist() or [0]  # Even padding needs the step's shapes.
-        threads = min(os.cpu_count() or 1, 32)
+        threads, rows = min(os.cpu_count() or 1, 32), places.shape[1]
 
-        def read(number: int) -> Batch:
-            step, index = divmod(number, len(wanted))
-            return self._example(step, wanted[index])
+        def read(number: int) -> tuple[Batch | None, np.int32]:
+            step, index = divmod(number, places.size)
+            if (place := places.flat[index]) >= 0:
+                return self._example(step, int(place)), place
+            if index % rows:
+                return None, place
+            return jax.tree.map(np.zeros_like, self._example(step, 0)), place  # For its shapes.
 
-        def collate(examples: list[Batch]) -> list[Batch]:
-            by_place = dict(zip(wanted, examples, strict=True))
-            parts = [[by_place[place] for place in part[part >= 0]] for part in places]
-            return [
-                stack(part or [jax.tree.map(np.zeros_like, examples[0])], len(own)).replace(
-                    place=own
-                )
-                for part, own in zip(parts, places, strict=True)
-            ]
+        def collate(items: list[tuple[Batch | None, np.int32]]) -> Batch:
+            batch = stack([example for example, _ in items if example is not None], rows)
+            return batch.replace(place=np.array([place for _, place in items]))
 
-        examples = grain.MapDataset.range(first * len(wanted), end * len(wanted)).map(read)
-        options = grain.ReadOptions(threads, prefetch_buffer_size=max(len(wanted), threads))
-        batches = examples.to_iter_dataset(options).batch(len(wanted), batch_fn=collate)
+        examples = grain.MapDataset.range(first * places.size, end * places.size).map(read)
+        options = grain.ReadOptions(threads, prefetch_buffer_size=max(rows, threads))
+        batches = examples.to_iter_dataset(options).batch(rows, batch_fn=collate)
         iterator = iter(
             grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=2)
         )
@@ -71,4 +68,4 @@ class Loader:
         summary, window = slots[place].summary, slots[place].window
         rng = np.random.default_rng([self.schedule.seed, 2, step * len(slots) + place])
         question, labels = self._task.labelled(self.split, summary, window)
-        return self._task.model.example(question, labels, rng, frames, self._tokens)
+        return self._task.model.example(question, labels, rng, frames, self.tokens)

@@ -1,6 +1,7 @@
 """The one loss and the one update, whatever the model and however the devices share them."""
 
 import collections
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from omnistvg_jax.training.optimizer import Optimizer, part_of
 from omnistvg_jax.training.state import TrainState
 
 Scalars = dict[str, jax.Array]
+Gathered = list[jax.Array]  # [global batch, ...] for each call of a loss's `gather`.
 
 
 class Share(struct.PyTreeNode):
@@ -23,6 +25,7 @@ class Share(struct.PyTreeNode):
     gradients: Params
     terms: Scalars  # With their sum, "loss".
     faulty: jax.Array  # [global batch] 1 for a video whose loss is not finite.
+    of_gathered: Gathered  # The gradients of the arrays that were collected beforehand.
 
 
 class Report(struct.PyTreeNode):
@@ -31,31 +34,75 @@ class Report(struct.PyTreeNode):
     faulty: jax.Array
 
 
-def differentiate(
-    params: Params,
-    frozen: Params,
-    step: jax.Array,
-    seed: jax.Array,
-    batch: Batch,
-    *,
-    model: Model,
-    matcher: Matcher,
-    batch_size: int,
-    gather: Gather = lambda videos: videos,
-) -> Share:
-    """Returns these videos' share of the mean over all `batch_size` videos of the step."""
-    key = jax.random.fold_in(dropout_keys.for_step(seed, step), batch.place.max())
-    real = batch.place >= 0
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """The mean loss over all `batch_size` videos of a step, as far as `batch` contributes to it.
 
-    def objective(params: Params) -> tuple[jax.Array, tuple[Scalars, jax.Array]]:
-        by_video = model.loss(params | frozen, batch, key, matcher, gather)
-        terms = {f"loss/{name}": x.sum(where=real) / batch_size for name, x in by_video.items()}
-        terms["loss"] = jnp.stack(list(terms.values())).sum()
-        return terms["loss"], (terms, jnp.isfinite(sum(by_video.values())))
+    Each method's results add up, over the devices and the microbatches, to those of the step.
 
-    gradients, (terms, finite) = jax.grad(objective, has_aux=True)(params)
-    faulty = jax.nn.one_hot(jnp.where(finite, -1, batch.place), batch_size).sum(0)
-    return Share(gradients, terms, faulty)
+    A loss that compares videos with each other needs them all. If they come in several
+    microbatches, `collect` first finds what the loss gathers, `differentiate` treats that as an
+    input, and `pull_back` carries its gradient on to the parameters (GradCache, Gao et al. 2021).
+    """
+
+    model: Model
+    matcher: Matcher
+    gather: Gather  # Over the devices.
+    batch_size: int
+    frozen: Params
+    step: jax.Array
+    seed: jax.Array
+    batch: Batch
+
+    def differentiate(self, params: Params, collected: Gathered) -> Share:
+        place, size = self.batch.place, self.batch_size
+
+        def loss(params: Params, offsets: Gathered) -> tuple[jax.Array, tuple[Scalars, jax.Array]]:
+            waiting = zip(collected, offsets, strict=True)
+
+            def recall(own: jax.Array) -> jax.Array:
+                whole, offset = next(waiting)
+                return (whole + offset if _is_real(own) else whole).astype(own.dtype)
+
+            by_video = self._terms(params, recall if collected else self.gather)
+            terms = {f"loss/{name}": x.sum(where=place >= 0) / size for name, x in by_video.items()}
+            terms["loss"] = jnp.stack(list(terms.values())).sum()
+            return terms["loss"], (terms, jnp.isfinite(sum(by_video.values())))
+
+        offsets = [jnp.zeros(x.shape) for x in collected]
+        (gradients, others), (terms, finite) = jax.grad(loss, (0, 1), has_aux=True)(params, offsets)
+        faulty = jax.nn.one_hot(jnp.where(finite, -1, place), size).sum(0)
+        return Share(gradients, terms, faulty, others)
+
+    def collect(self, params: Params, _: Gathered) -> Gathered:
+        """The other videos' rows are zeros. XLA drops all work that these do not need."""
+        collected: Gathered = []
+        rows = jnp.where(self.batch.place < 0, self.batch_size, self.batch.place)
+
+        def keep(own: jax.Array) -> jax.Array:
+            dtype = jnp.float32 if _is_real(own) else jnp.int32
+            whole = jnp.zeros((self.batch_size, *own.shape[1:]), dtype)
+            collected.append(whole.at[rows].set(own.astype(dtype), mode="drop"))
+            return collected[-1].astype(own.dtype)
+
+        self._terms(params, keep)
+        return collected
+
+    def pull_back(self, params: Params, of_gathered: Gathered) -> Params:
+        def product(params: Params) -> jax.Array:
+            pairs = zip(self.collect(params, []), of_gathered, strict=True)
+            return jnp.stack([(x * gradient).sum() for x, gradient in pairs]).sum()
+
+        return jax.grad(product)(params)
+
+    def _terms(self, params: Params, gather: Gather) -> Scalars:
+        key = jax.random.fold_in(dropout_keys.for_step(self.seed, self.step), self.batch_size - 1)
+        key = dropout_keys.for_videos(key, self.batch.place)
+        return self.model.loss(params | self.frozen, self.batch, key, self.matcher, gather)
+
+
+def _is_real(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def update(

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import itertools
 import logging
 import math
 from collections.abc import Callable
@@ -123,8 +124,9 @@ class Trainer:
             ) as bar,
             hosts.termination() as must_stop,
         ):
-            for step, parts in enumerate(stream, first + 1):
-                state, report = self._step(state, frozen, map(self._step.put, parts))
+            for step in range(first + 1, self._steps + 1):
+                microbatches = map(self._step.put, itertools.islice(stream, train.accumulate))
+                state, report = self._step(state, frozen, microbatches)
                 meter.add(step, report)
                 bar.update()
                 last, is_best = step == self._steps, False

@@ -10,13 +10,25 @@ from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.formats.workdir import Workdir
 
 
+def deciding(config):
+    """The fields without those that say how the work is shared out, saved and reported."""
+    idle = (
+        "parallel.memory_gib",
+        "train.checkpoint_minutes",
+        "train.paper_row",
+        "train.then_evaluate",
+    )
+    fields = settings.flatten(config).items()
+    return {name: x for name, x in fields if name not in (*idle, *settings.AUTOMATIC)}
+
+
 def test_every_variant_continues_under_todays_defaults(release):
     stored = sorted(release.glob("configs/*/*.json"))
     assert len(stored) > 10
     for path in stored:
         earlier, today = settings.read(path), settings.load(f"{path.parent.name}:{path.stem}")
         config_history.follow(today, earlier, typed=())
-        assert settings.flatten(today) == settings.flatten(earlier), path
+        assert deciding(today) == deciding(earlier), path
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_batches_depend_on_the_step_alone_and_spare_rows_are_masked(config):
     task = tasks.for_config(config).fitted(split)
 
     def batches(first, places):
-        return [part for [part] in Loader(task, split).batches(first, 6, np.array([places]))]
+        return list(Loader(task, split).batches(first, 6, np.array([places])))
 
     whole = batches(0, [0, 1, 2, -1])
     chex.assert_trees_all_equal(batches(4, [0, 1, 2, -1]), whole[4:])

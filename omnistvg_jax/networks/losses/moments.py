@@ -60,7 +60,7 @@ class MomentLoss(Record):
     def _align(
         self, video: jax.Array, sentence: jax.Array, real: jax.Array, gather: Gather
     ) -> jax.Array:
-        """Contrasts each pair with the other videos and sentences that are run with it."""
+        """Contrasts each pair with all the other videos and sentences of the step."""
         if self.align_form != "paper":
             video, sentence = unit(video) / _TEMPERATURE, unit(sentence)
         videos, sentences, real = gather(video), gather(sentence), gather(real)
