@@ -27,6 +27,8 @@ os.environ.update(
     JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
     TOKENIZERS_PARALLELISM="false",
     GLOO_SOCKET_IFNAME="lo",
+    OMNISTVG_DISTRIBUTED="0",
+    OMNISTVG_WEIGHTS_MIRROR="file:///nowhere",  # No request is made for such an address.
 )
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would be fatal.
     os.environ["XLA_FLAGS"] = (
@@ -43,7 +45,7 @@ from playwright import sync_api
 from omnistvg_jax import cli, settings
 from omnistvg_jax.benchmark.report import chromium
 from tests import bucket as mock_bucket
-from tests import helpers, programs, tiny_models
+from tests import helpers, programs, sources, tiny_models
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50
@@ -175,6 +177,22 @@ def wheel(tmp_path_factory):
 def bucket(tmp_path_factory, monkeypatch):
     with mock_bucket.serve(tmp_path_factory.mktemp("bucket"), monkeypatch) as objects:
         yield objects
+
+
+@pytest.fixture
+def served(tmp_path_factory, monkeypatch):
+    """Everything is downloaded from this server's `folder`, into empty caches."""
+    caches = tmp_path_factory.mktemp("caches")
+    with sources.serve(tmp_path_factory.mktemp("served")) as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(caches / "hub"))
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(caches))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(caches))
+        monkeypatch.setenv("OMNISTVG_WEIGHTS_MIRROR", server.url)
+        yield server
 
 
 @pytest.fixture

@@ -46,8 +46,8 @@ def _warn_of_an_unusable_gpu() -> None:
     elif _installed("nvidia-cudnn-cu12") and _installed("nvidia-cudnn-cu13"):
         _log.warning(
             "cuDNN is installed for both CUDA 12 and CUDA 13, which overwrite each other's files, "
-            "so JAX may fail on the GPU. PyPI's torch brings CUDA 13's. In a new environment, "
-            "install `jax[cuda13]` with it, or PyTorch's CPU build with `jax[cuda12]`."
+            "so JAX may fail on the GPU. PyPI's torch brings CUDA 13's. This package needs no "
+            "PyTorch: install it in a new environment without."
         )
 
 

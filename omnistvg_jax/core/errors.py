@@ -12,6 +12,11 @@ class TerminatedError(Exception):
     """A job kept its work and stopped early, because SIGTERM asked it to."""
 
 
+def first_line(error: BaseException) -> str:
+    """Returns a library's reason, to be quoted in a message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
 def nearest(name: str, known: Iterable[str], likeness: float = 0.8) -> str | None:
     """Returns the known name that `name` is probably a slip for."""
     by_lower = {other.lower(): other for other in known}

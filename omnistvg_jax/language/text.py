@@ -3,23 +3,29 @@
 import logging
 from collections.abc import Iterable
 
-from omnistvg_jax.core import optional
-from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core import hub_files, optional
+from omnistvg_jax.core.errors import UserError, first_line
 
 _log = logging.getLogger(__name__)
+_BESIDE = "config.json", "tokenizer_config.json", "special_tokens_map.json", "merges.txt"
 
 
 def download_tokenizer(name: str, config: object = None) -> str:
     """Returns the JSON of the tokenizer of a hub model or a folder, whose config may be at hand."""
     transformers = optional.require("transformers", "A pretrained tokenizer")
     try:
+        place = name
+        if hub_files.is_pinned(name):
+            place = str(
+                hub_files.fetch(name, "tokenizer.json", "vocab.json", beside=_BESIDE).parent
+            )
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, config=config, trust_remote_code=False
+            place, config=config, trust_remote_code=False
         )
         return tokenizer.backend_tokenizer.to_str()
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Cannot load the tokenizer {name!r}: {str(error).splitlines()[0]} "
+            f"Cannot load the tokenizer {name!r}: {first_line(error)}. "
             "Set --config.model.tokenizer to a hub name, a folder or 'words'."
         ) from error
 

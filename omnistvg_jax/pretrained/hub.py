@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from omnistvg_jax.core import optional, storage
+from omnistvg_jax.core import hub_files, optional, storage
 from omnistvg_jax.core.arrays import matches
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
@@ -35,8 +35,11 @@ def identity(source: str, *, dated: bool = True) -> str:
 def read_config(source: str, *kinds: str) -> Any:
     transformers = optional.require("transformers", "A pretrained encoder")
     try:
+        place = canonical(source)
+        if hub_files.is_pinned(source):
+            place = str(hub_files.fetch(source, "config.json").parent)
         # `AutoConfig.from_pretrained` would warn of defaults that the model does not use.
-        fields, _ = transformers.PretrainedConfig.get_config_dict(canonical(source))
+        fields, _ = transformers.PretrainedConfig.get_config_dict(place)
         if not (kind := fields.get("model_type")):
             raise ValueError("it has no config.json that names a model_type.")
         config = transformers.AutoConfig.for_model(**fields) if kind in kinds else None

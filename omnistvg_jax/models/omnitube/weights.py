@@ -11,9 +11,8 @@ from omnistvg_jax.pretrained import convert, layouts
 
 _log = logging.getLogger(__name__)
 _WHERE = {
-    "mdetr": "https://zenodo.org/record/4721981/files/pretrained_resnet101_checkpoint.pth",
-    "motion": "https://github.com/SwinTransformer/storage/releases/download/v1.0.4/"
-    "swin_tiny_patch244_window877_kinetics400_1k.pth",
+    "mdetr": files.MDETR,
+    "motion": files.VIDEO_SWIN,
     "appearance": "https://huggingface.co/facebook/detr-resnet-50",
     "text": "https://huggingface.co/FacebookAI/roberta-base",
 }
