@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pathlib
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -53,6 +54,9 @@ class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
 
     def _pictures(self) -> dict[str, Any]:
         return {"candidates": tfds.features.Tensor(shape=(), dtype=np.str_)}
+
+    def decode_share(self, index: int, count: int) -> dict[str, pathlib.Path]:
+        return {}  # One host finds all the candidates.
 
     def _usable(self) -> Iterator[builder.Record | builder.Skipped]:
         store, subject, truths = self._store, self._subject, self._records.groundings

@@ -1,6 +1,7 @@
 """The TFDS builder for BOSTVG, and for any folder in its layout (docs/data.md)."""
 
 import collections
+import contextlib
 import functools
 import os
 import pathlib
@@ -9,13 +10,15 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from omnistvg_jax.datasets._bostvg_layout import arrange
 
-from omnistvg_jax.core import storage
+from omnistvg_jax.core import disks, hosts, storage
+from omnistvg_jax.core.downloads import DownloadError
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import VideoData
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.media.video import Facts, is_plain, stamp
-from omnistvg_jax.pipelines import builder, decoding
+from omnistvg_jax.pipelines import builder, decoding, hub_data
 from omnistvg_jax.pipelines.checks import findings
 from omnistvg_jax.pipelines.checks import tubes as checks
 from omnistvg_jax.pipelines.labels import sample_labels
@@ -37,6 +40,43 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         "Or try --config=omnitube:demo, which needs no data."
     )
     VIDEOS = "../videos"  # From the annotation file's folder.
+    HUB_NAME = "Jelly3000/OmniSTVG"
+
+    @classmethod
+    def can_download(cls, data: VideoData) -> bool:
+        """Only a folder named BOSTVG is filled, so that a mistyped path starts no download."""
+        folder = pathlib.Path(data.source).expanduser()
+        if not cls.HUB_NAME or folder.name.upper() != "BOSTVG" or folder.is_file():
+            return False
+        return (folder / hub_data.STAGING).exists() or not any(folder.glob("[!.]*"))
+
+    @classmethod
+    def check_download(cls, data: VideoData) -> None:
+        with cls._saying_how_to_get_it():
+            if not hub_data.is_complete(folder := cls.source(data)):
+                hub_data.list_files(cls.HUB_NAME, folder)
+
+    @classmethod
+    def download(cls, data: VideoData) -> None:
+        writes = disks.is_keeper(folder := cls.source(data))
+        with contextlib.ExitStack() as stack, hosts.together(), cls._saying_how_to_get_it():
+            if writes:
+                stack.enter_context(builder.locked(folder / hub_data.STAGING))
+            writes = writes and not cls.split_names(data)  # Another run may have held the lock.
+            hub_data.download(cls.HUB_NAME, folder, writes)
+            if writes:
+                arrange(folder)
+
+    @classmethod
+    @contextlib.contextmanager
+    def _saying_how_to_get_it(cls) -> Iterator[None]:
+        try:
+            yield
+        except DownloadError as error:
+            raise UserError(
+                f"{error}\nIf the data set is gated, accept its terms on its page and run `hf auth "
+                f"login`. Otherwise do it by hand. {cls.HOW_TO_GET_IT}"
+            ) from error
 
     @classmethod
     def file_names(cls, data: VideoData) -> dict[str, tuple[str, ...]]:
@@ -147,6 +187,13 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         for key, faults in self._records.faults.items():
             yield builder.Skipped(key, " ".join(faults))
         yield from self._usable()
+
+    def decode_share(self, index: int, count: int) -> dict[str, pathlib.Path]:
+        decoder, keys = decoding.Decoder(self._folder, *self._sampling()), list(self._keys)
+        for _, pending in decoder.decode_all(keys[index::count], self.scratch):
+            with contextlib.suppress(UserError):  # The host that builds the split meets it again.
+                pending.result()
+        return {str(key): decoder.kept(key, self.scratch) for key in keys}
 
     def _usable(self) -> Iterator[builder.Record | builder.Skipped]:
         """Yields an item for each annotation that could be read."""

@@ -32,7 +32,8 @@ os.environ.update(
 )
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would be fatal.
     os.environ["XLA_FLAGS"] = (
-        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_cpu_experimental_ynn_fusion_type=-reduce"  # As a command sets it.
     )
 
 import filelock
@@ -106,6 +107,17 @@ def shared_programs():
     with pytest.MonkeyPatch.context() as patch:
         programs.share(patch)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_real_data_set(monkeypatch):
+    real = huggingface_hub.HfApi.dataset_info
+
+    def listed(api, *arguments, **options):
+        assert api.endpoint.startswith("http://127.0.0.1:"), "use the fixture `served`"
+        return real(api, *arguments, **options)
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", listed)
 
 
 @pytest.fixture(scope="session")

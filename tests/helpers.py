@@ -1,6 +1,7 @@
 import json
 import os
 import pathlib
+import shutil
 import socket
 import subprocess
 import sys
@@ -69,6 +70,10 @@ def moments_command(workdir, **fields):
     sizes = {"data.generated_videos": 200, "train.steps": 150, "train.log_every": 1}
     sizes |= {"train.batch_size": 16, "model.width": 32, "model.feedforward": 32, "model.heads": 2}
     return ["train", "--config=rgtr:demo", f"--workdir={workdir}", *flags(**sizes | fields)]
+
+
+def copy_at_step_20(run, folder):
+    return shutil.copytree(run, folder / "run", ignore=shutil.ignore_patterns("40", "eval"))
 
 
 def downloaded(name):
@@ -146,6 +151,22 @@ def spawn(command, devices=2, *, fresh=False):
     return subprocess.Popen(
         [sys.executable, "-m", "omnistvg_jax", *map(str, command)],
         env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def spawn_at(home, command, **environment):
+    """Starts `omnistvg` on a machine of one device whose whole disk is the folder `home`."""
+    home.mkdir(exist_ok=True)
+    own = {"XDG_CACHE_HOME": "cache", "TFDS_DATA_DIR": "tfds", "HF_HOME": "hub"}
+    environment |= {name: str(home / folder) for name, folder in own.items()}
+    inherited = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    return subprocess.Popen(
+        [sys.executable, "-m", "omnistvg_jax", *map(str, command)],
+        cwd=home,
+        env=inherited | {"JAX_NUM_CPU_DEVICES": "1"} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

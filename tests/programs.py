@@ -5,7 +5,7 @@ JAX's own cache spares no tracing, and keeps no program that calls the host's ma
 
 from omnistvg_jax.inference import batching, grounder
 from omnistvg_jax.models import base
-from omnistvg_jax.training import evaluator, parallel, trainer
+from omnistvg_jax.training import evaluator, memory, parallel
 
 _made = {}
 
@@ -22,13 +22,13 @@ def _once(make, model, *fields):
 
 
 class _TrainStep(parallel.TrainStep):
-    def __init__(self, model, optimizer, devices):
-        super().__init__(model, optimizer, devices)
+    def __init__(self, model, optimizer, devices, matcher, accumulate):
+        super().__init__(model, optimizer, devices, matcher, accumulate)
         config, common = (
             model.config,
             (devices.mesh, model.config.parallel, model.config.optimizer.frozen),
         )
-        fields = config.loss, config.matcher, optimizer.batch_size
+        fields = config.loss, config.matcher, matcher, optimizer.batch_size
         self._gradients = _once(lambda: self._gradients, model, common, fields)
         self._update_key = model, common, optimizer
 
@@ -44,6 +44,6 @@ def _batcher(model, rows, devices):
 def share(patch):
     trace = base._trace.__wrapped__
     patch.setattr(base, "_trace", lambda model: _once(lambda: trace(model), model))
-    patch.setattr(trainer, "TrainStep", _TrainStep)
+    patch.setattr(memory, "TrainStep", _TrainStep)
     patch.setattr(evaluator, "Batcher", _batcher)
     patch.setattr(grounder, "Batcher", _batcher)

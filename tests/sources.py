@@ -7,6 +7,7 @@ import json
 import re
 import threading
 import urllib.parse
+import zipfile
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -64,6 +65,22 @@ class Handler(http.server.BaseHTTPRequestHandler):
             files.append({"rfilename": str(path.relative_to(root)), "size": size, **large})
         card = {"license": "cc-by-nc-4.0"}
         return {"id": "a/b", "sha": COMMIT, "siblings": files, "cardData": card}
+
+
+def publish(data, folder):
+    """Packs a data set under names that say nothing of what the files hold."""
+    (folder := folder / "dataset").mkdir(exist_ok=True)
+    videos = sorted((data / "videos").iterdir())
+    for part in range(4):
+        with zipfile.ZipFile(folder / f"part{part}.zip", "w") as archive:
+            for video in videos[part::4]:
+                archive.write(video, f"release/clips/{video.name}")
+    for split in ("train", "test"):
+        (folder / f"Omni_{split.title()}.JSON").write_bytes(
+            (data / f"annos/{split}.json").read_bytes()
+        )
+    (folder / "README.md").write_text("A data set.")
+    return folder
 
 
 @contextlib.contextmanager

@@ -4,12 +4,14 @@ import dataclasses
 import importlib.metadata
 from typing import Any
 
+import jax
 from jax.experimental import topologies
 
 from omnistvg_jax.core import errors
+from omnistvg_jax.core.devices import GPU_POOL
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.training import memory
 
-_POOL = 0.75  # The share of a card's memory that JAX takes by default.
 # XLA's GpuTargetConfigProto.
 _TARGET = """
 platform_name: "CUDA"
@@ -47,7 +49,7 @@ class Card:
 
     @property
     def capacity(self) -> int:
-        return round(_POOL * self.gib * 2**30)
+        return round(GPU_POOL * memory.GPU_USABLE * self.gib * 2**30)
 
     def devices(self) -> list[Any]:
         plugins = [plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")]
@@ -69,7 +71,17 @@ _CARDS = {
     "t4": Card("T4", (7, 5), 14.6, 320e9, 8.1e12, 40, 64, 1024, 1.59, 64, 4),
 }
 # Tuning needs the card, and Triton's products do not compile untuned.
-OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_DEVICELESS = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO"}
+
+
+def options() -> dict[str, Any]:
+    """Newer compilers ask cuDNN about its attention, and older ones refuse that option."""
+    try:
+        jax.jit(lambda: 0).lower().compile(_DEVICELESS)
+    except jax.errors.JaxRuntimeError:
+        return _UNTUNED
+    return _UNTUNED | _DEVICELESS
 
 
 def card(name: str) -> Card:

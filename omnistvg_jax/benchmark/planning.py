@@ -1,9 +1,11 @@
 """Compiles the training step for a TPU slice or a GPU that is not there, with its compiler."""
 
 import collections
+import dataclasses
 import importlib.util
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -12,19 +14,16 @@ import tabulate
 from jax.experimental import topologies
 
 from omnistvg_jax.benchmark import gpus, kernels, parts
-from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.networks import precision
-from omnistvg_jax.training import state as states
+from omnistvg_jax.training.fitting import Search
+from omnistvg_jax.training.memory import Program, Setting, Target
 from omnistvg_jax.training.optimizer import Optimizer, part_of
-from omnistvg_jax.training.parallel import TrainStep
 
 # For each kind of chip: its slices' dimensions, and the GiB that the compiler lets a program use.
 _CHIPS = {"v4": (3, 30.75), "v5e": (2, 15.75), "v5p": (3, 95.74), "v6e": (2, 31.25)}
 _MOST_CHIPS = 8960
-_OVERFLOW = re.compile(r"(?:Used|required for HLO temporaries \()\s*([\d.]+)([MGT])")
-_UNITS = {"M": 2**20, "G": 2**30, "T": 2**40}
 _COLUMNS = "kernels", "traffic_bytes", "flops"
 
 
@@ -33,88 +32,74 @@ def _for_the_host(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
     return cost.argmin(-2) * target_mask
 
 
-class _Step:
-    """The two programs of a training step, traced for devices that are not there."""
-
-    def __init__(self, model: Model, devices: Devices, frames: int, *, gpu: bool = False) -> None:
-        config, train = model.config, model.config.train
-        self.hides_work = config.model.remat or precision.block_spec(config.model).fused
-        self._options, self._accumulate = gpus.OPTIONS if gpu else {}, train.accumulate
-        matcher = _for_the_host if gpu and config.matcher == "host" else None
-        step = TrainStep(model, Optimizer(config.optimizer, 1, train.batch_size), devices, matcher)
-        rows = devices.places(train.batch_size, train.accumulate).shape[1]
-        self.videos = rows // devices.count
-        example = model.random_batch(np.random.default_rng(0), 1, frames)
-        part = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example)
-        self.gradients, self._update = step.trace(part)
-        self._trained, self._frozen = map(_bytes, devices.abstract(states.shapes(model)))
-
-    def compile(self) -> Any:
-        return self.gradients.lower().compile(self._options)
-
-    def needs(self, gradients: int) -> int:
-        """Beside the gradients' bytes lie the EMA, two moments and, when accumulating, the sum."""
-        updating = _peak(self._update.lower().compile(self._options)) + self._frozen
-        return max(gradients + (3 + (self._accumulate > 1)) * self._trained, updating)
+def _search(model: Model, target: Target, automatic: Collection[str], frames: int) -> Search:
+    optimizer = Optimizer(model.config.optimizer, 1, model.config.train.batch_size)
+    return Search(model, optimizer, target, automatic, frames)
 
 
-def plan(model: Model, tpu: str, frames: int | None = None) -> dict[str, Any]:
-    config, tpu, frames = model.config, tpu.lower(), frames or model.config.data.max_frames
-    devices = Devices(_describe(tpu), fsdp=config.parallel.fsdp)
-    dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
-    step = _Step(model.changed(dtype=dtype, fused_attention=False), devices, frames)
-    try:
-        program = step.compile()
-        used, gathers = _peak(program), _gathered(program.as_text())
-    except jax.errors.JaxRuntimeError as error:
-        if not (said := _OVERFLOW.search(str(error))):
-            raise UserError(f"The TPU compiler refused: {str(error).splitlines()[0]}") from error
-        used, gathers = round(float(said[1]) * _UNITS[said[2]]), None
-    needed, capacity = step.needs(used), round(_CHIPS[tpu.partition(":")[0]][1] * 2**30)
-    work = parts.flops(step.gradients.jaxpr.jaxpr, ()).total()
-    return {
-        "tpu": tpu,
-        "chips": devices.count,
-        "frames": frames,
-        "videos_per_device": step.videos,
-        "bytes_per_device": needed,
-        "capacity_bytes": capacity,
-        "fits": gathers is not None and needed <= capacity,
-        "flops_per_step": config.train.accumulate * work,
-        "gathered_shapes": gathers,
+def _verdict(search: Search, automatic: Collection[str]) -> tuple[Program, dict[str, Any]]:
+    """Chooses as `train` does."""
+    program = search.program(setting := search.best())
+    fits = search.fits(setting) and not isinstance(program.compiled, int)
+    return program, {
+        **dataclasses.asdict(setting),
+        "videos_per_device": program.videos,
+        "bytes_per_device": search.needs(setting),
+        "capacity_bytes": search.capacity,
+        "fits": fits,
+        "advice": search.advice(setting) if automatic and not fits else "",
     }
 
 
-def plan_gpu(model: Model, gpu: str, frames: int | None = None) -> tuple[dict[str, Any], str]:
+def plan(
+    model: Model, tpu: str, frames: int | None = None, automatic: Collection[str] = ()
+) -> dict[str, Any]:
+    config, tpu, frames = model.config, tpu.lower(), frames or model.config.data.max_frames
+    target = Target(_describe(tpu), round(_CHIPS[tpu.partition(":")[0]][1] * 2**30))
+    dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
+    search = _search(model.changed(dtype=dtype, fused_attention=False), target, automatic, frames)
+    program, verdict = _verdict(search, automatic)
+    compiled, work = program.compiled, parts.flops(program.traced.jaxpr.jaxpr, ()).total()
+    return {
+        "tpu": tpu,
+        "chips": len(target.devices),
+        "frames": frames,
+        **verdict,
+        "flops_per_step": program.setting.accumulate * work,
+        "gathered_shapes": None if isinstance(compiled, int) else _gathered(compiled.as_text()),
+    }
+
+
+def plan_gpu(
+    model: Model, gpu: str, frames: int | None = None, automatic: Collection[str] = ()
+) -> tuple[dict[str, Any], str]:
     """Also returns the gradients' program."""
     card, frames = gpus.card(gpu), frames or model.config.data.max_frames
-    devices = Devices(card.devices(), fsdp=model.config.parallel.fsdp)
+    matcher = _for_the_host if model.config.matcher == "host" else None
+    target = Target(card.devices(), card.capacity, gpus.options(), matcher)
     with precision.planning_for(card.capability[0]):
-        step = _Step(model, devices, frames, gpu=True)
-        dtype = precision.choose(model.config.model.dtype)
-    try:
-        program = step.compile()
-    except jax.errors.JaxRuntimeError as error:
-        raise UserError(f"The GPU compiler refused: {str(error).splitlines()[0]}") from error
+        program, verdict = _verdict(_search(model, target, automatic, frames), automatic)
+        dtype, fused = (spec := precision.block_spec(model.config.model)).dtype, spec.fused
+    if isinstance(program.compiled, int):
+        raise UserError("The GPU compiler refused the step, as far too large.")
+    counted = program
+    if fused or program.setting.remat:
+        setting = dataclasses.replace(program.setting, remat=False)
+        counted = _search(parts.plain(model), target, (), frames).program(setting)
     names = {*map(part_of, model.shapes), "loss"}
-    counted = _Step(parts.plain(model), devices, frames) if step.hides_work else step
     shares: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for kernel in (launched := kernels.of(listing := program.as_text())):
+    for kernel in (launched := kernels.of(listing := program.compiled.as_text())):
         moved = kernel.launches * kernel.bytes
         shares[parts.part(kernel.scope, names)].update(kernels=kernel.launches, traffic_bytes=moved)
-    for name, work in parts.flops(counted.gradients.jaxpr.jaxpr, names).items():
+    for name, work in parts.flops(counted.traced.jaxpr.jaxpr, names).items():
         shares[name]["flops"] = work
-    total, needed = {k: sum(own[k] for own in shares.values()) for k in _COLUMNS}, _peak(program)
+    total = {k: sum(own[k] for own in shares.values()) for k in _COLUMNS}
     seconds = max(total["traffic_bytes"] / card.bandwidth, total["flops"] / card.flops)
     return {
         "gpu": card.name,
-        "dtype": dtype.name,
+        "dtype": np.dtype(dtype).name,
         "frames": frames,
-        "videos_per_device": step.videos,
-        "accumulate": model.config.train.accumulate,
-        "bytes_per_device": (needed := step.needs(needed)),
-        "capacity_bytes": card.capacity,
-        "fits": needed <= card.capacity,
+        **verdict,
         **total,
         "kernels_in_open_loops": sum(one.launches for one in launched if one.unbounded),
         "least_ms": 1e3 * seconds,
@@ -128,9 +113,7 @@ def plan_gpu(model: Model, gpu: str, frames: int | None = None) -> tuple[dict[st
 def text(plan: dict[str, Any]) -> str:
     at_once = f"{plan['videos_per_device']} x {plan['frames']} frames at a time"
     needed, capacity = (plan[name] / 2**30 for name in ("bytes_per_device", "capacity_bytes"))
-    remedies = "--config.train.accumulate=N, --config.model.remat=true"
     if "tpu" in plan:
-        remedies += ", --config.parallel.fsdp=N"
         lines = [
             f"{plan['tpu']}: {plan['chips']} chips, each with {at_once}.",
             f"Memory on each chip: {needed:.2f} of {capacity:.2f} GiB.",
@@ -142,17 +125,18 @@ def text(plan: dict[str, Any]) -> str:
             for name, own in [*plan["parts"].items(), ("all", plan)]
         ]
         lines = [
-            f"{plan['gpu']}, in {plan['dtype']}: {at_once}, accumulate={plan['accumulate']}.",
+            f"{plan['gpu']}, in {plan['dtype']}: {at_once}.",
             "",
             tabulate.tabulate(rows, ["part", "kernels", "traffic, GB", "GFLOP"], floatfmt=",.1f"),
             "",
             f"{plan['kernels_in_open_loops']} kernels are in loops that may take further trips.",
             f"At the card's peak rates these gradients take {plan['least_ms']:,.1f} ms or more. "
             "That is a bound, not a measurement.",
-            f"Memory: {needed:.2f} of the {capacity:.2f} GiB that JAX takes by default.",
+            f"Memory: {needed:.2f} of the {capacity:.2f} GiB that training may use.",
         ]
-    advice = f"It does not fit. Try {remedies} or a lower --config.data.max_frames."
-    return "\n".join([*lines, "It fits." if plan["fits"] else advice])
+    setting = Setting(plan["accumulate"], plan["remat"], plan["fsdp"])
+    advice = plan["advice"] or f"It does not fit with {setting}. Leave those fields at auto."
+    return "\n".join([*lines, f"It fits with {setting}." if plan["fits"] else advice])
 
 
 def _describe(tpu: str) -> list[Any]:
@@ -175,18 +159,6 @@ def _describe(tpu: str) -> list[Any]:
         return topologies.get_topology_desc(tpu, "tpu", **options).devices
     except jax.errors.JaxRuntimeError as error:
         raise UserError(f"There is no slice {tpu}: {str(error).splitlines()[0]}") from error
-
-
-def _bytes(tree: Any) -> int:
-    """Returns what one device holds of these sharded arrays."""
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def _peak(program: Any) -> int:
-    memory = program.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
 
 
 def _gathered(program: str) -> list[str]:

@@ -1,7 +1,9 @@
 """Times the trainer's own training and inference steps, on random data and weights."""
 
+import dataclasses
 import pathlib
 import tempfile
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -10,12 +12,14 @@ import tabulate
 from flax import traverse_util
 
 from omnistvg_jax.benchmark import parts, timing
-from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.core import hosts
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.networks import precision
 from omnistvg_jax.training import state as states
+from omnistvg_jax.training.fitting import Search
+from omnistvg_jax.training.memory import Setting, Target
 from omnistvg_jax.training.optimizer import Optimizer, part_of
 from omnistvg_jax.training.parallel import TrainStep
 
@@ -23,16 +27,25 @@ _SCHEDULE_STEPS = 1000
 
 
 class StepBenchmark:
-    def __init__(self, model: Model, *, frames: int, videos_per_device: int) -> None:
-        self._model, self._config, self._frames = model, (config := model.config), frames
-        self._devices = devices = Devices(fsdp=config.parallel.fsdp)
-        self._videos = videos_per_device * devices.count
+    def __init__(
+        self, model: Model, *, frames: int, videos_per_device: int, automatic: Collection[str] = ()
+    ) -> None:
+        """`automatic` names the fields that are chosen as in training."""
+        config, self._videos = model.config, videos_per_device * jax.device_count()
         self._optimizer = Optimizer(config.optimizer, _SCHEDULE_STEPS, self._videos)
-        self._step = TrainStep(model, self._optimizer, devices)
+        search = Search(model, self._optimizer, Target.here(), automatic, frames)
+        setting = dataclasses.replace(Setting.of(config), accumulate=1)
+        if automatic and not search.fits(setting := search.best()):
+            raise UserError(search.advice(setting))
+        program = search.program(setting)
+        self._model, self._config, self._frames = program.model, program.model.config, frames
+        self._step, self._devices = program.step, (devices := program.devices)
         self._batcher = Batcher(model, videos_per_device, devices)
         sizes = np.random.default_rng(config.seed), self._videos, frames
         self._batch, self._inputs = model.random_batch(*sizes), model.random_inputs(*sizes)
-        params = devices.put(model.init(config.seed))
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):  # It compiles faster.
+            params = model.init(config.seed)
+        params = devices.put(params)
         trained, self._frozen = states.separate(params, model)
         self._state = states.start(trained, devices)
         self._parts = {*map(part_of, params), "loss", "optimizer"}
@@ -40,10 +53,10 @@ class StepBenchmark:
     def measure(self, repeats: int, *, by_part: bool, trace: pathlib.Path | None) -> dict[str, Any]:
         if (by_part or trace) and self._config.parallel.mode != "jit":
             raise UserError("--parts and --trace need --config.parallel.mode=jit.")
-        batch = self._step.put(self._batch)
+        batch = self._step.put(hosts.own_rows(self._batch))
         first_train, train_seconds = timing.first_and_median(lambda: self._advance(batch), repeats)
         params = self._batcher.localize(self._state.ema | self._frozen)
-        inputs = self._batcher.put(self._inputs)
+        inputs = self._batcher.put(hosts.own_rows(self._inputs))
         first_infer, infer_seconds = timing.first_and_median(
             lambda: self._batcher.infer(params, inputs), repeats
         )
@@ -55,6 +68,7 @@ class StepBenchmark:
             "devices": str(self._devices),
             "jax": jax.__version__,
             "dtype": dtype.name,
+            "remat": self._config.model.remat,
             "videos": self._videos,
             "frames": self._frames,
             "train_step_ms": 1e3 * train_seconds,
@@ -83,12 +97,12 @@ class StepBenchmark:
 
     def _count_flops(self) -> list[Any]:
         plain = parts.plain(self._model)
-        gradients, _ = TrainStep(plain, self._optimizer, self._devices).trace(self._batch)
+        gradients = TrainStep(plain, self._optimizer, self._devices).trace(self._batch)
         infer = jax.make_jaxpr(plain.infer)(self._state.ema | self._frozen, self._inputs)
         return [parts.flops(traced.jaxpr, self._parts) for traced in (gradients.jaxpr, infer)]
 
     def _profile(self, batch: Any, trace: pathlib.Path | None) -> dict[str, float]:
-        program = self._step.trace(self._batch)[0].lower().compile().as_text()
+        program = self._step.trace(self._batch).lower().compile().as_text()
         with tempfile.TemporaryDirectory() as scratch:
             folder = trace or pathlib.Path(scratch)
             folder.mkdir(parents=True, exist_ok=True)
@@ -99,5 +113,9 @@ class StepBenchmark:
 
 def table(results: dict[str, Any]) -> str:
     rows = traverse_util.flatten_dict(results, sep=".").items()
-    cells = [(name, f"{x:,.3f}" if isinstance(x, float) else x) for name, x in rows]
+    cells = [(name, _number(x) if isinstance(x, float) else x) for name, x in rows]
     return tabulate.tabulate(cells, tablefmt="plain", disable_numparse=True)
+
+
+def _number(value: float) -> str:
+    return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:,.3f}"

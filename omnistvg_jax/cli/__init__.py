@@ -5,10 +5,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 import fsspec
 
 from omnistvg_jax.cli import arguments, commands, platforms, quiet
+from omnistvg_jax.core import compiler_faults
 from omnistvg_jax.core.errors import TerminatedError, UserError
 
 
@@ -25,22 +27,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be valid text.
         sys.stdout.reconfigure(errors="backslashreplace")
     quiet.hush_libraries()
-    platforms.choose()
+    compiler_faults.avoid_everywhere()
+    args.gpu_fault = platforms.choose()
     try:
         getattr(commands, f"run_{args.command}")(args)
         sys.stdout.flush()
     except BrokenPipeError:  # As after `| head`. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
         return 141
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except TerminatedError as notice:
-        print(notice, file=sys.stderr)
-        return 143
+        try:
+            print(notice, file=sys.stderr, flush=True)
+        except OSError:  # The terminal is gone.
+            _discard(sys.stderr)
+        return 128 + notice.number
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     finally:
         log.removeHandler(handler)
     return 0
+
+
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -36,6 +36,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args.overrides = overrides
     if "coordinator" in args:
         _check_hosts(parser, args)
+    if args.command == "doctor" and overrides and not args.config:
+        parser.error("--config fields need a --config")
     if args.command == "ground":
         _check_ground(parser, args)
     if args.command == "app" and args.index and not args.folder:
@@ -102,7 +104,8 @@ def _add_exports(flag: Flag) -> None:
 
 
 def _add_hosts(flag: Flag) -> None:
-    flag("--distributed", "let JAX find a TPU pod's or Slurm job's hosts", action="store_true")
+    found = "insist on a TPU pod, Slurm or Open MPI, or ignore it; by default it is used if found"
+    flag("--distributed", found, action=argparse.BooleanOptionalAction)
     flag("--coordinator", "the first of several hosts", type=_address, metavar="HOST:PORT")
     flag("--num_processes", "run the same command on each", type=_whole(1, 65536), metavar="N")
     flag("--process_id", "counted from 0", type=_whole(0, 65535), metavar="I")
@@ -221,6 +224,7 @@ def _parser() -> argparse.ArgumentParser:
     several = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY"}
     flag("--show", "videos that play beside the best and the worst four", **several)
     flag("--swap-sentences", "the control's report, in eval_swapped/", action="store_true")
+    flag("--as-published", "the one that `train` wrote to eval_published/", action="store_true")
     _add_trust(flag)
 
     flag = command("compare", "Tabulate runs, with an interval for each one's gain on the first.")
@@ -253,6 +257,12 @@ def _parser() -> argparse.ArgumentParser:
     flag("--frames", "default: data.max_frames", type=_whole(1, 4096))
     flag("--dump", "write the GPU's gradient program as text", type=_path, metavar="FILE")
     flag("--json", "print JSON", action="store_true")
+
+    flag = command("doctor", "Check this machine's software, gradients and speed.", overrides=True)
+    flag("--quick", "only the versions, the devices and the gradients", action="store_true")
+    flag("--json", "write each result there as it comes", type=_path, metavar="FILE")
+    flag("--config", "check this config's gradients, in place of two small models'")
+    _add_hosts(flag)
 
     flag = command("check", "List every problem of a data set, with its fix.", overrides=True)
     flag("folder", type=_path)

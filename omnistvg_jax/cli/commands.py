@@ -15,7 +15,7 @@ with epy.lazy_imports():  # Each command waits only for the libraries that it us
     from omnistvg_jax.benchmark import planning, steps
     from omnistvg_jax.benchmark import report as report_benchmark
     from omnistvg_jax.benchmark import search as search_benchmark
-    from omnistvg_jax.cli import app, ground, process, search
+    from omnistvg_jax.cli import app, doctor, ground, process, search
     from omnistvg_jax.core import hosts, outputs, storage
     from omnistvg_jax.formats import annotations
     from omnistvg_jax.formats import workdir as workdirs
@@ -52,24 +52,32 @@ def run_app(args: argparse.Namespace) -> None:
     app.run(args)
 
 
+def run_doctor(args: argparse.Namespace) -> None:
+    doctor.run(args)
+
+
 def run_train(args: argparse.Namespace) -> None:
     process.start(args)
     config, (location, _, variant) = _config(args), args.config.partition(":")
     name = "_".join(filter(None, [pathlib.Path(location).stem, variant]))
     with hosts.together():
         workdir = workdirs.Workdir(storage.to_path(args.workdir or f"runs/{name}"))
+    process.keep_compilations_in(workdir.path)
     task = run.train(config, workdir, args.overrides, args.wandb)
     tested = evaluation.after_training(workdir, task, config)
     said = tested.said if tested else f"Done. To score it: omnistvg eval --workdir={workdir.path}"
     gains = evaluation.gains(workdir, task, tested)
     if hosts.is_first():
-        print(said, *gains, sep="\n")
+        print(said, *gains, sep="\n", flush=True)
+    if tested and (beside := evaluation.beside_the_paper(workdir, task)):
+        print("", beside, sep="\n")
 
 
 def run_eval(args: argparse.Namespace) -> None:
     process.start(args)
     with hosts.together():
         workdir = workdirs.Workdir.open(args.workdir)
+        workdir.copy_between_hosts()
         config = workdir.read_config(args.overrides, trust_code=args.trust_code)
         task = tasks.for_config(config, workdir.read_assets())
         task = published.PublishedTask(task.model) if args.as_published else task
@@ -83,7 +91,8 @@ def run_eval(args: argparse.Namespace) -> None:
 def run_report(args: argparse.Namespace) -> None:
     process.without_accelerators()
     workdir = workdirs.Workdir(storage.to_path(args.workdir))
-    page = reports.rebuild(workdir, args.overrides, args.swap_sentences, args.show, args.trust_code)
+    place = reports.folder(workdir, args.swap_sentences, args.as_published)
+    page = reports.rebuild(workdir, args.overrides, place, args.show, args.trust_code)
     print(f"Report: {page}")
 
 
@@ -121,6 +130,7 @@ def run_sweep(args: argparse.Namespace) -> None:
     with hosts.together():
         folder = storage.to_path(args.workdir)
         configs = sweep.plan(args.config, args.overrides, axes, args.seeds)
+    process.keep_compilations_in(folder)
     runs = sweep.run(configs, folder, args.points, args.wandb)
     if hosts.is_first():
         print(sweeps.table(runs), f"\nTable: {folder / 'sweep.csv'}\nPlot: {folder / 'sweep.png'}")
@@ -128,13 +138,11 @@ def run_sweep(args: argparse.Namespace) -> None:
 
 def run_plan(args: argparse.Namespace) -> None:
     process.without_accelerators()
-    config = _config(args)
+    model, automatic = tasks.for_config(config := _config(args)).model, settings.automatic(config)
     if args.tpu:
-        plan = planning.plan(tasks.for_config(config).model, args.tpu, args.frames)
+        plan = planning.plan(model, args.tpu, args.frames, automatic)
     else:
-        if not {"train.batch_size", "train.accumulate"} & set(args.overrides):
-            config.train.accumulate = config.train.batch_size
-        plan, program = planning.plan_gpu(tasks.for_config(config).model, args.gpu, args.frames)
+        plan, program = planning.plan_gpu(model, args.gpu, args.frames, automatic)
         if args.dump:
             outputs.write(args.dump, program.encode())
     _show(args, plan, planning.text(plan))
@@ -179,11 +187,14 @@ def run_convert(args: argparse.Namespace) -> None:
 
 
 def run_prepare(args: argparse.Namespace) -> None:
-    builder = sources.builder_type(data := tasks.for_config(_config(args)).data(args.long_videos))
-    if not (present := builder.split_names(data)):
+    data = (task := tasks.for_config(_config(args))).data(args.long_videos)
+    sources.download(data)
+    if not (present := (builder := sources.builder_type(data)).split_names(data)):
         builder.locate(data, "train")  # It says how to get the data.
-    for name in [args.split] if args.split else present:
+    for name in (names := [args.split] if args.split else present):
         sources.open_split(data, name)
+    if "test" in names and args.long_videos == "thin" and published.has_a_row(task):
+        sources.open_split(published.PublishedTask(task.model).data(), "test")
 
 
 def run_features(args: argparse.Namespace) -> None:

@@ -9,6 +9,8 @@ import sys
 
 _log = logging.getLogger(__name__)
 _DEVICES = pathlib.Path("/dev")
+_PCI = pathlib.Path("/sys/bus/pci/devices")
+_GOOGLE, _TPUS = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
 def is_cpu_only() -> bool:
@@ -16,39 +18,60 @@ def is_cpu_only() -> bool:
     return not plugins and not _has("accel[0-9]*", "vfio/[0-9]*")
 
 
-def choose() -> None:
-    """Settles JAX's platforms. It must precede any use of a device."""
+def has_tpu() -> bool:
+    """Tells whether this machine has a TPU that JAX is allowed to use."""
+    return "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu") and any(
+        vendor.read_text().strip() == _GOOGLE
+        and vendor.with_name("device").read_text().strip() in _TPUS
+        for vendor in _PCI.glob("*/vendor")
+    )
+
+
+def count_gpus() -> int:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return len(list(filter(None, visible.split(","))))
+    return len(list(_DEVICES.glob("nvidia[0-9]*")))
+
+
+def choose() -> str:
+    """Settles JAX's platforms before any device is used. It returns why a GPU is of no use."""
     jax = sys.modules.get("jax")
+    if not _has("accel[0-9]*", "vfio/[0-9]*"):  # libtpu would ask a metadata server about them.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     asked = jax.config.jax_platforms if jax else os.environ.get("JAX_PLATFORMS")
-    if asked != "cpu":
-        _warn_of_an_unusable_gpu()
+    fault = _warn_of_an_unusable_gpu() if asked != "cpu" else ""
     if asked and "cpu" not in asked.split(","):
         chosen = f"{asked},cpu"  # Parameters are drawn there, and the matcher runs there.
     elif not asked and is_cpu_only():
         chosen = "cpu"  # libtpu, which `omnistvg plan` needs, would ask a metadata server.
     else:
-        return
+        return fault
     os.environ["JAX_PLATFORMS"] = chosen
     if jax:
         jax.config.update("jax_platforms", chosen)
+    return fault
 
 
 @functools.cache
-def _warn_of_an_unusable_gpu() -> None:
+def _warn_of_an_unusable_gpu() -> str:
     """JAX warns of a missing plugin only if it is left to choose the platforms."""
     if not _has("nvidia[0-9]*", "nvidiactl", "dxg"):  # The last is WSL's.
-        return
+        return ""
+    fault = ""
     if is_cpu_only():
-        _log.warning(
+        fault = (
             "This machine seems to have an NVIDIA GPU, but JAX has no plugin and will use the CPU. "
             'Run `pip install "jax[cuda12]"`, or set JAX_PLATFORMS=cpu if you want the CPU.'
         )
     elif _installed("nvidia-cudnn-cu12") and _installed("nvidia-cudnn-cu13"):
-        _log.warning(
+        fault = (
             "cuDNN is installed for both CUDA 12 and CUDA 13, which overwrite each other's files, "
             "so JAX may fail on the GPU. PyPI's torch brings CUDA 13's. This package needs no "
             "PyTorch: install it in a new environment without."
         )
+    if fault:
+        _log.warning(fault)
+    return fault
 
 
 def _has(*patterns: str) -> bool:

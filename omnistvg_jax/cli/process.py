@@ -6,17 +6,20 @@ import ctypes
 import logging
 import mmap
 import os
+import pathlib
 import platform
 import signal
 from collections.abc import Iterator
 
 import jax
 import psutil
+from jax.experimental.compilation_cache import compilation_cache
 
-from omnistvg_jax.cli import platforms
-from omnistvg_jax.core import storage
-from omnistvg_jax.core.errors import TerminatedError, UserError
+from omnistvg_jax.cli import clusters, platforms
+from omnistvg_jax.core import devices, disks, storage
+from omnistvg_jax.core.errors import TerminatedError
 
+_TRAINING = "train", "sweep", "doctor"
 _CACHE_BYTES = 4 * 2**30
 # M_TRIM_THRESHOLD: never. M_MMAP_MAX: none. M_ARENA_MAX: one, as only the main arena obeys those.
 _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
@@ -25,26 +28,18 @@ _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
 def start(args: argparse.Namespace) -> None:
     """Readies the process for a command that runs a model. It must precede any use of a device."""
     reuse_memory()
-    if getattr(args, "coordinator", None):
-        local = args.coordinator.startswith(("localhost:", "127.0.0.1:"))
-        jax.distributed.initialize(
-            args.coordinator,
-            args.num_processes,
-            args.process_id,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=args.coordinator if local else None,
-        )
-    elif getattr(args, "distributed", False):
-        try:
-            jax.distributed.initialize()
-        except ValueError as error:
-            raise UserError(
-                f"--distributed found no TPU pod or Slurm job ({error}) Name the hosts with "
-                "--coordinator=HOST:PORT --num_processes=N --process_id=I."
-            ) from error
-    if jax.distributed.is_initialized() and jax.process_index():
+    if args.command in _TRAINING and "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(devices.GPU_POOL))
+    if "coordinator" in args:
+        clusters.join(args)
+    if not is_first():
         logging.getLogger("omnistvg_jax").setLevel(logging.WARNING)
     _keep_compilations()
+
+
+def is_first() -> bool:
+    """On a single host it starts no device."""
+    return not (jax.distributed.is_initialized() and jax.process_index())
 
 
 @contextlib.contextmanager
@@ -75,12 +70,30 @@ def _keep_compilations() -> None:
     # cuDNN's attention puts an address in the program, which would give every run another key.
     if "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY" not in os.environ:
         jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
-    # Only the first host writes the cache. Without a shared home it alone would skip compiling
-    # after a restart, and the others would wait for its share of the GPU's autotuning.
-    alone = not jax.distributed.is_initialized()
-    if alone and jax.config.values["jax_compilation_cache_dir"] is None:
+    if jax.distributed.is_initialized():  # See `keep_compilations_in`.
+        return
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache()))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+
+
+def keep_compilations_in(workdir: storage.Path) -> None:
+    """Keeps compiled programs with a run that is on several hosts, or that outlives its machine.
+
+    Only the first host writes them. The others must find the same ones, or they would wait for its
+    share of a GPU's autotuning.
+    """
+    remote, folder = storage.is_remote(workdir), workdir / "compiled"
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ or not (
+        remote or jax.distributed.is_initialized()
+    ):
+        return
+    if not remote:
+        disks.fill_folder(pathlib.Path(folder), disks.is_keeper(workdir))
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", -1)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # Their path is in the key.
+    compilation_cache.reset_cache()
 
 
 def reuse_memory() -> None:

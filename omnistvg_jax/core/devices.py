@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from omnistvg_jax.core.errors import UserError
 
+GPU_POOL = 0.9  # The share of a card that commands that train let JAX take. Its own is 0.75.
 # Smaller arrays, such as biases, cost more to gather than they take to keep whole.
 _SMALLEST_SHARDED = 1024
 

@@ -1,6 +1,7 @@
 """The errors that the command line shows without a traceback."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -9,7 +10,11 @@ class UserError(ValueError):
 
 
 class TerminatedError(Exception):
-    """A job kept its work and stopped early, because SIGTERM asked it to."""
+    """A job kept its work and stopped early, because the signal `number` asked it to."""
+
+    def __init__(self, notice: str, number: int = signal.SIGTERM) -> None:
+        super().__init__(notice)
+        self.number = number
 
 
 def first_line(error: BaseException) -> str:

@@ -54,14 +54,14 @@ def _cached(name: str, file: str) -> pathlib.Path | None:
 
 def _download(name: str, file: str) -> pathlib.Path | None:
     """Returns None only if the hub says that there is no such file."""
-    asked = {"repo_id": name, "filename": file, "revision": REVISIONS.get(name)}
+    revision = REVISIONS.get(name)
     try:
         if not _cached(name, file):
-            size = huggingface_hub.hf_hub_download(**asked, dry_run=True).file_size or 0
-            if size >= _WORTH_SAYING:
+            about = huggingface_hub.hf_hub_download(name, file, revision=revision, dry_run=True)
+            if (size := about.file_size or 0) >= _WORTH_SAYING:
                 place = huggingface_hub.constants.HF_HUB_CACHE
                 _log.warning("Downloading %s (%s) into %s.", name, downloads.amount(size), place)
-        return pathlib.Path(huggingface_hub.hf_hub_download(**asked))
+        return pathlib.Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
     except (OSError, EntryNotFoundError) as error:
         # A mirror may answer 404 without the hub's own error code.
         answers = (getattr(e, "response", None) for e in (error, error.__cause__))

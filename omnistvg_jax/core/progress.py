@@ -1,5 +1,6 @@
 """Progress bars, which also suit a job's log file, or are told to a page instead."""
 
+import contextlib
 import contextvars
 import sys
 from collections.abc import Callable, Iterable
@@ -19,6 +20,7 @@ def bar(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm.tqdm:
         return _Told(tell, items, label, options.get("total"))
     if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
         options |= dict.fromkeys(("mininterval", "maxinterval"), _SECONDS_BETWEEN_LOGGED)
+        options["file"] = _Log()
         if not options.get("leave", True):
             options["disable"] = True
     return tqdm.tqdm(items, label, **options)
@@ -27,6 +29,14 @@ def bar(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm.tqdm:
 def unseen(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
     """Marks steps that an observer follows, but that get no bar."""
     return bar(items, label, total=total) if observer.get() else items
+
+
+class _Log:
+    """Lets a job go on when the pipe to its log breaks, as a lost `ssh` connection's does."""
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            print(text, end="", file=sys.stderr, flush=True)
 
 
 class _Told(tqdm.tqdm):

@@ -2,15 +2,18 @@
 
 import contextlib
 import logging
+import pathlib
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from flax import traverse_util
+from jax.experimental import multihost_utils
 
-from omnistvg_jax.core import hosts, outputs, storage
+from omnistvg_jax.core import disks, hosts, outputs, storage
 from omnistvg_jax.core.arrays import Params
 from omnistvg_jax.core.errors import UserError
 
@@ -88,11 +91,30 @@ class Checkpoints:
         else:
             faults = "".join(f"\n  {fault}" for fault in damaged.values())
             raise UserError(f"No checkpoint is whole. Move them away to start again.{faults}")
+        writes = disks.is_keeper(self._folder)
         with hosts.together():
-            for later, fault in damaged.items() if hosts.is_first() else ():
+            for later, fault in damaged.items() if writes else ():
                 _log.warning("%s Continuing from step %d.", fault, step)
                 outputs.keep(self._path(later))
         return step, items
+
+    def copy_between_hosts(self, writes: bool) -> None:
+        """Gives each disk the steps that only others have, as after a host is replaced."""
+        known = hosts.gather(own := self.steps())
+        for step in sorted(set().union(*known) - set(own).intersection(*known)):
+            receives, whole = writes and step not in own, pathlib.Path(self._path(step))
+            partial = whole.with_name(f"{step}{ocp.utils.TMP_DIR_SUFFIX}")
+            holder = next(host for host, steps in enumerate(known) if step in steps)
+            with hosts.together():
+                if receives and partial.exists():
+                    epath.Path(partial).rmtree()
+            files = [str(path.relative_to(whole)) for path in whole.rglob("*") if path.is_file()]
+            names, sends = hosts.gather(files)[holder], jax.process_index() == holder
+            folder = whole if sends else partial
+            disks.fill({name: folder / name for name in names if sends or receives}, receives)
+            with hosts.together():
+                if receives:
+                    partial.rename(whole)
 
     def weights(self, step: int, expected: Params, *, ema: bool) -> Params:
         """Reads every parameter, whether or not that run froze the same ones."""
@@ -133,19 +155,39 @@ class CheckpointWriter(Checkpoints):
     """Saves in the background, and deletes an old checkpoint only once newer ones are whole.
 
     Orbax's CheckpointManager is not used, as it also deletes them after a save that failed.
+    Hosts that share the folder each write their shards. Otherwise each disk gets a whole copy.
     """
 
     def __init__(self, folder: storage.Path) -> None:
         super().__init__(folder)
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        keepers = disks.keepers(self._folder)
+        self._is_shared, self._is_keeper = not any(keepers), jax.process_index() in keepers
+        options = ocp.options.MultiprocessingOptions()
+        if not self._is_shared:
+            own = ocp.multihost.process_index()
+            options = ocp.options.MultiprocessingOptions(own, {own}, f"host{own}")
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        arrays = ocp.StandardCheckpointHandler(multiprocessing_options=options)
+        handlers.add(None, ocp.args.StandardSave, arrays)
+        handlers.add(
+            None, ocp.args.JsonSave, ocp.JsonCheckpointHandler(multiprocessing_options=options)
+        )
+        composite = ocp.CompositeCheckpointHandler(
+            handler_registry=handlers, composite_options=ocp.CompositeOptions(options)
+        )
+        self._writer = ocp.AsyncCheckpointer(composite, multiprocessing_options=options)
         with hosts.together():
-            if hosts.is_first():
+            if self._is_keeper:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._prune()
 
     def save(self, step: int, items: dict[str, Params], about: dict[str, Any]) -> None:
         """Returns once the arrays are copied."""
         self._finish()
+        if not self._is_shared:
+            items = jax.tree.map(self._whole, items)
+            if not self._is_keeper:
+                return
         arrays = {name: ocp.args.StandardSave(_nested(own)) for name, own in items.items() if own}
         if empty := sorted(items.keys() - arrays.keys()):  # Orbax refuses to save those.
             about = about | {"empty": empty}
@@ -164,11 +206,16 @@ class CheckpointWriter(Checkpoints):
         finally:
             self._writer.close()
 
+    def _whole(self, array: jax.Array) -> np.ndarray | None:
+        if not array.is_fully_replicated:
+            array = multihost_utils.process_allgather(array, tiled=True)
+        return np.array(array) if self._is_keeper else None
+
     def _finish(self) -> None:
-        with self._reporting():
+        with hosts.together(), self._reporting():
             self._writer.wait_until_finished()
         with hosts.together():
-            if hosts.is_first():
+            if self._is_keeper:
                 self._prune()
 
     def _prune(self) -> None:

@@ -13,7 +13,7 @@ import safetensors.numpy
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings
-from omnistvg_jax.core import outputs, own_code, storage
+from omnistvg_jax.core import disks, hosts, outputs, own_code, storage
 from omnistvg_jax.core.arrays import Params, matches
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import Recipe
@@ -23,6 +23,7 @@ from omnistvg_jax.formats.checkpoints import Checkpoints, check_shapes
 ASSETS_VERSION = 1
 EXPORT_VERSION = 1
 _EXPORTED = "model.safetensors"
+_BESIDE_CHECKPOINTS = "config.json", "assets.json", "metrics.jsonl"
 # Fields that may differ when a run continues.
 _FREE_FIELDS = (
     *("defaults_version", "parallel.*", "matcher", "inference.*"),
@@ -57,6 +58,21 @@ class Workdir:
 
     def has_checkpoint(self) -> bool:
         return bool(Checkpoints(self.checkpoints).steps())
+
+    def copy_between_hosts(self) -> None:
+        """Gives each host's disk the run, as the one that has got furthest holds it."""
+        reached = hosts.gather(Checkpoints(self.checkpoints).steps())
+        if all(steps == reached[0] for steps in reached):
+            return
+        last = [max(steps, default=-1) for steps in reached]
+        writes, own = disks.is_keeper(self.path), last[jax.process_index()]
+        with hosts.together():
+            if writes and own < max(last):
+                for name in _BESIDE_CHECKPOINTS:
+                    if (path := self.path / name).exists():
+                        outputs.keep(path)
+        disks.fill({name: pathlib.Path(self.path / name) for name in _BESIDE_CHECKPOINTS}, writes)
+        Checkpoints(self.checkpoints).copy_between_hosts(writes)
 
     def stored_config(self) -> ConfigDict:
         """Returns it to be looked at. A model is built only from `read_config`'s."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from omnistvg_jax.core import compiler_faults
 from omnistvg_jax.core.arrays import Params, stack
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.models.base import Model
@@ -22,7 +23,12 @@ class Batcher:
         self._whole = devices.mesh.shape["fsdp"] == 1
         self._replicate = jax.jit(lambda params: params, out_shardings=devices.replicated)
         shardings = self._local.replicated, self._local.by_video
-        self.infer = jax.jit(model.infer, in_shardings=shardings, out_shardings=shardings[1])
+        self.infer = jax.jit(
+            model.infer,
+            in_shardings=shardings,
+            out_shardings=shardings[1],
+            compiler_options=compiler_faults.options(devices.all[0].platform),
+        )
 
     def localize(self, params: Params) -> Params:
         """Returns whole copies on this host's devices."""

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from omnistvg_jax.networks.own_gradients import CustomVjp
+
 # Finite, so that a row with no real key (a padded video) gives no NaN.
 MASKED_LOGIT = -1e9
 _MOST_LOGITS = 2**27
@@ -80,7 +82,7 @@ def _backward(product: Product, scale: float, saved: tuple, slope: jax.Array) ->
     )
 
 
-_attend = jax.custom_vjp(lambda *arrays: _forward(*arrays)[0], nondiff_argnums=(0, 1))
+_attend = CustomVjp(lambda *arrays: _forward(*arrays)[0], nondiff_argnums=(0, 1))
 _attend.defvjp(_forward, _backward)
 
 

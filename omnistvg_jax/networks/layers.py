@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from omnistvg_jax.networks.own_gradients import CustomVjp
+
 
 @jax.custom_jvp
 def relu(x: jax.Array) -> jax.Array:
@@ -54,7 +56,7 @@ def _of_convolution(stride: int, saved: tuple, slope: jax.Array) -> tuple[jax.Ar
     return of_x, jax.lax.platform_dependent(cpu=as_product, default=as_convolution)
 
 
-convolve = jax.custom_vjp(_convolved, nondiff_argnums=(2,))
+convolve = CustomVjp(_convolved, nondiff_argnums=(2,))
 convolve.defvjp(lambda *given: (_convolved(*given), given[:2]), _of_convolution)
 
 
@@ -74,7 +76,7 @@ def _column_sums(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     return jax.lax.platform_dependent(*wide, cuda=together, default=apart)
 
 
-@jax.custom_vjp
+@CustomVjp
 def add_biases(arrays: list[jax.Array], biases: list[jax.Array]) -> list[jax.Array]:
     return [x + bias.astype(x.dtype) for x, bias in zip(arrays, biases, strict=True)]
 
@@ -94,7 +96,7 @@ def _standardized(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return centred * factor, factor
 
 
-@jax.custom_vjp
+@CustomVjp
 def _normalize(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     return _standardized(x)[0] * scale + bias
 

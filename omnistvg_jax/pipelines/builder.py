@@ -106,6 +106,19 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
             raise UserError(f"{cls.source(data)} has no {names}. {advice}")
         return files[split]
 
+    @classmethod
+    def can_download(cls, data: D) -> bool:
+        """Tells whether the source, which has no split, is one that `download` gets."""
+        return False
+
+    @classmethod
+    def check_download(cls, data: D) -> None:
+        """Refuses at once a download that cannot succeed."""
+
+    @classmethod
+    def download(cls, data: D) -> None:
+        """Fills the source's folder. Every host calls it."""
+
     @staticmethod
     @abc.abstractmethod
     def source(data: D) -> pathlib.Path:
@@ -137,6 +150,10 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
     def records(self) -> Iterator[Record | Skipped]:
         """Yields an item for each annotation. A summary's `mended` lists its mended faults."""
 
+    def decode_share(self, index: int, count: int) -> dict[str, pathlib.Path]:
+        """Does one of `count` shares of the work of `records`. It names all the shares' files."""
+        return {}
+
     def write_companions(self, folder: pathlib.Path) -> None:
         """Writes what scoring needs beside the copy of the annotation file."""
 
@@ -156,22 +173,26 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
             disable_shuffling=True,
         )
 
-    def prepare(self) -> None:
-        """Makes the index point to this split as the source is now, building it if need be."""
+    def prepared(self) -> str | None:
+        """Returns the folder, within the index's root, of this split as the source is now."""
         index = self.index(self.settings)
 
         def is_whole(data_dir: str) -> bool:
             return (index.root / data_dir / "source" / self.annotation_path.name).exists()
 
-        relative = f"{self.builder_config.name}/{self.version}"
-        if not is_whole(relative):
-            first = f"{self._first_name}/{FIRST_VERSION}"
-            if is_whole(first) and self._adopt(index, first):
-                relative = first  # Decoding it again would take hours.
-            else:
-                self._build()
-                if storage.is_remote(index.root):
-                    storage.copy_tree(pathlib.Path(self.data_dir), index.root / relative)
+        if is_whole(own := f"{self.builder_config.name}/{self.version}"):
+            return own
+        first = f"{self._first_name}/{FIRST_VERSION}"  # Decoding it again would take hours.
+        return first if is_whole(first) and self._adopt(index, first) else None
+
+    def prepare(self) -> None:
+        """Makes the index point to this split as the source is now, building it if need be."""
+        index = self.index(self.settings)
+        if not (relative := self.prepared()):
+            relative = f"{self.builder_config.name}/{self.version}"
+            self._build()
+            if storage.is_remote(index.root):
+                storage.copy_tree(pathlib.Path(self.data_dir), index.root / relative)
         index.add(self.split, relative, self.annotation_path.absolute())
 
     def _adopt(self, index: Index, data_dir: str) -> bool:

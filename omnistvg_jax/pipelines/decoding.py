@@ -73,10 +73,13 @@ class Decoder:
         work = functools.partial(self._decode, scratch=scratch)
         return in_order(work, keys, os.cpu_count() or 1, "Decoding")
 
-    def _decode(self, key: Source, scratch: pathlib.Path) -> dict[str, Any]:
-        path = self.folder / key[0]
+    def kept(self, key: Source, scratch: pathlib.Path) -> pathlib.Path:
+        """Returns the file that holds a video once it is decoded."""
         name = identity(self.folder, key, (self.rate, self.max_frames, self.canvas))
-        kept = scratch / f"{storage.digest([name, key[2], video.stamp(path)])}.npz"
+        return scratch / f"{storage.digest([name, key[2], video.stamp(self.folder / key[0])])}.npz"
+
+    def _decode(self, key: Source, scratch: pathlib.Path) -> dict[str, Any]:
+        path, kept = self.folder / key[0], self.kept(key, scratch)
         with contextlib.suppress(FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
             return _load(kept)
         opened = video.Video.open(path, segment=key[1], count=key[2])

@@ -37,7 +37,7 @@ class Index:
         entry = {"format_version": FORMAT_VERSION, "data_dir": data_dir, "source": str(source)}
         if not (copy := self._annotations(entry)).exists():
             storage.write_atomically(copy, source.read_bytes())
-        if split not in self.split_names() or self._entry(split) != entry:
+        if split not in self.split_names() or self.entry(split) != entry:
             storage.write_json(self._folder / f"{split}.json", entry)
 
     def has_faults(self, data_dir: str) -> bool:
@@ -46,7 +46,7 @@ class Index:
         return bool(metadata["skipped"]) or any(s.get("mended") for s in metadata["summaries"])
 
     def open(self, split: str, summary: type[Summary]) -> Split:
-        entry = self._entry(split)
+        entry = self.entry(split)
         folder = self.root / entry["data_dir"]
         metadata = storage.read_json(folder / "metadata.json")
         stored = tfds.builder_from_directory(str(folder))
@@ -66,7 +66,7 @@ class Index:
     def _folder(self) -> storage.Path:
         return self.root / "_sources" / self.name
 
-    def _entry(self, split: str) -> dict[str, Any]:
+    def entry(self, split: str) -> dict[str, Any]:
         entry = storage.read_object(path := self._folder / f"{split}.json")
         storage.check_version(entry.get("format_version"), FORMAT_VERSION, path)
         return entry

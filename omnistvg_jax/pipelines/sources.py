@@ -6,13 +6,12 @@ import importlib
 import logging
 import pkgutil
 
-import jax
-
 from omnistvg_jax import datasets
-from omnistvg_jax.core import errors
+from omnistvg_jax.core import errors, hosts
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import CandidateData, Data
 from omnistvg_jax.core.storage import digest
+from omnistvg_jax.pipelines import sharing
 from omnistvg_jax.pipelines.builder import SplitBuilder, prepared_dir
 from omnistvg_jax.pipelines.checks.tubes import NOTHING_FOUND
 from omnistvg_jax.pipelines.splits import Split
@@ -20,8 +19,8 @@ from omnistvg_jax.pipelines.splits import Split
 _log = logging.getLogger(__name__)
 _MOST_LISTED = 20
 _HOW_TO_PREPARE = (
-    "Run `omnistvg prepare` once, on a machine that has the source, with the same --config and "
-    "data fields and a data.prepared_dir that every host can read."
+    "Put the source there, or run `omnistvg prepare` on a machine that has it, with the same "
+    "--config and data fields and a data.prepared_dir that this one can read."
 )
 
 
@@ -38,27 +37,43 @@ def builder_type(data: Data) -> type[SplitBuilder]:
 
 
 def split_names(data: Data) -> list[str]:
-    """Returns the source's splits or, where it is not read, those prepared from it."""
-    builder = builder_type(data)
-    return builder.split_names(data) if _reads_source(data) else builder.index(data).split_names()
+    """Returns the splits of the source or, if no host has that, those prepared from it."""
+    return _in_the_source(data) or _prepared(data)
+
+
+def _in_the_source(data: Data) -> list[str]:
+    return sorted(set().union(*hosts.gather(builder_type(data).split_names(data))))
+
+
+def _prepared(data: Data) -> list[str]:
+    return sorted(set().union(*hosts.gather(builder_type(data).index(data).split_names())))
+
+
+def _is_to_be_downloaded(data: Data) -> bool:
+    return not split_names(data) and all(hosts.gather(builder_type(data).can_download(data)))
+
+
+def download(data: Data) -> None:
+    """Gets a source that is neither there nor prepared, if its builder can."""
+    if _is_to_be_downloaded(data):
+        builder_type(data).download(data)
 
 
 def check_present(data: Data, name: str) -> None:
-    """Refuses, without decoding anything, a split that cannot be opened."""
-    if _reads_source(data):
-        builder_type(data).locate(data, name)
-    elif name not in split_names(data):
-        raise UserError(
-            f"{prepared_dir(data)} has no prepared {name!r} split of {data.source or 'the data'}. "
-            + _HOW_TO_PREPARE
-        )
-
-
-def _reads_source(data: Data) -> bool:
-    """Several hosts never prepare. One host does, unless it has only the prepared data."""
+    """Refuses, without downloading or decoding anything, a split that cannot be opened."""
     builder = builder_type(data)
-    alone = jax.process_count() == 1
-    return alone and bool(builder.split_names(data) or not builder.index(data).split_names())
+    with hosts.together():
+        if _is_to_be_downloaded(data):
+            builder.check_download(data)
+        elif name in split_names(data):
+            return
+        elif _in_the_source(data) or not _prepared(data):
+            builder.locate(data, name)
+        else:
+            raise UserError(
+                f"{prepared_dir(data)} has no prepared {name!r} split of "
+                f"{data.source or 'the data'}. {_HOW_TO_PREPARE}"
+            )
 
 
 def held_share(data: Data) -> float:
@@ -69,14 +84,16 @@ def held_share(data: Data) -> float:
 def open_split(data: Data, name: str) -> Split:
     if name in ("train", "val") and held_share(data):
         return open_training(data)[name]
+    download(data)
     check_present(data, name)
-    if _reads_source(data):
-        builder_type(data)(data, name).prepare()
+    sharing.prepare(builder_type(data), data, name)
     split = builder_type(data).index(data).open(name, builder_type(data).SUMMARY)
     if not split.source.is_file():
         _log.info("There is no %s here; using the data that was prepared from it.", split.source)
     elif split.source.read_bytes() != split.annotation_path.read_bytes():
-        raise UserError(f"{split.source} has changed since it was prepared. {_HOW_TO_PREPARE}")
+        raise UserError(
+            f"{split.source} differs from the file that was prepared. Give each host the same one."
+        )
     folder = split.annotation_path.parent.parent
     _log.info("%s: %d records, prepared in %s", name, len(split.summaries), folder)
     mended = collections.Counter(fault for s in split.summaries for fault in s.mended)

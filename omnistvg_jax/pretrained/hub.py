@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from omnistvg_jax.core import hub_files, optional, storage
+from omnistvg_jax.core import compiler_faults, hub_files, optional, storage
 from omnistvg_jax.core.arrays import matches
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
@@ -89,4 +89,5 @@ def load(
         found = found | {name: found[name].astype(jnp.bfloat16) for name in halved}
     params = traverse_util.unflatten_dict(found, sep="/")
     variables = jax.device_put({"params": params[part] if part else params})
-    return functools.partial(jax.jit(module.apply), variables)
+    options = compiler_faults.options(jax.default_backend())
+    return functools.partial(jax.jit(module.apply, compiler_options=options), variables)

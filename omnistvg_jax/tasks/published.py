@@ -2,15 +2,28 @@
 
 import dataclasses
 
+import tabulate
+
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import Data
 from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.models.omnitube.model import OmniTubeModel
 from omnistvg_jax.models.omnitube.published import AsPublished, LabelledClip
 from omnistvg_jax.pipelines.records import TubeSummary
 from omnistvg_jax.pipelines.splits import Split
+from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.tubes import TubeTask
+
+# Table 3 of Yao et al., on all of BOSTVG's test videos, in the order of `metrics.METRICS`.
+_PAPERS_ROWS = {"OmniTube": (35.83, 9.47, 6.17, 0.89), "Baseline": (25.73, 5.38, 1.10, 0.21)}
+_PAPERS_TEST_VIDEOS = 1912
+
+
+def has_a_row(task: Task) -> bool:
+    """Tells whether the config is one whose scores the paper gives."""
+    return bool(task.config.train.paper_row) and type(task.model) is OmniTubeModel
 
 
 class PublishedTask(TubeTask):
@@ -32,6 +45,19 @@ class PublishedTask(TubeTask):
     def question(self, split: Split, summary: TubeSummary) -> LabelledClip:
         clip, labels = self.labelled(split, summary, slice(0, summary.length))
         return LabelledClip(**vars(clip), labels=labels)
+
+    def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
+        evaluation = super().score(split, predictions)
+        if not (row := self.config.train.paper_row) or split.name != "test":
+            return evaluation
+        ours, count = evaluation.scores["official"]["all"], len(evaluation.annotations)
+        rows = [
+            (f"this run, on {count:,} test videos", *(ours[name] for name in metrics.METRICS)),
+            (f"the paper's {row}, on BOSTVG's {_PAPERS_TEST_VIDEOS:,}", *_PAPERS_ROWS[row]),
+        ]
+        beside = tabulate.tabulate(rows, ["official", *metrics.METRICS], floatfmt=".2f")
+        note = "The paper's row is from its Table 3, and was not measured here."
+        return dataclasses.replace(evaluation, table=f"{evaluation.table}\n\n{beside}\n{note}")
 
     def truths(self, split: Split) -> dict[str, Grounding]:
         """Unusable records are left out, and do not score zero."""

@@ -15,7 +15,7 @@ from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.report.scored import METRICS_VERSION
 from omnistvg_jax.tasks.base import Evaluation, Task
-from omnistvg_jax.tasks.published import PublishedTask
+from omnistvg_jax.tasks.published import PublishedTask, has_a_row
 from omnistvg_jax.training import reports
 from omnistvg_jax.training.evaluator import Evaluator
 
@@ -35,6 +35,7 @@ class Job:
     checkpoint: str = "best"
     swap: bool = False
     long_videos: str = "thin"
+    beside: bool = False  # It goes beside the strict evaluation, and not in its place.
 
     def measure(self) -> tuple[Split, int, Evaluation]:
         """Scores the checkpoint and writes nothing. The number is its step."""
@@ -65,22 +66,38 @@ class Job:
         # By these, `compare` tells whether two evaluations can stand side by side.
         terms = {"labels": task.digest(evaluation), "inference": vars(task.config.inference)}
         metrics = about | terms | evaluation.scores
-        if not hosts.is_first():
-            return Outcome(metrics, evaluation.headline, "")
-        folder = reports.folder(self.workdir, self.swap)
+        with hosts.together():
+            said = self._write(split, evaluation, about, metrics) if hosts.is_first() else ""
+        return Outcome(metrics, evaluation.headline, said)
+
+    def _write(
+        self, split: Split, evaluation: Evaluation, about: dict[str, Any], metrics: dict[str, Any]
+    ) -> str:
+        task, folder = self.task, reports.folder(self.workdir, self.swap, self.beside)
         if any(folder.glob("[!.]*")) and not _holds(folder, about):
             outputs.keep(folder)
         outputs.write(folder / "metrics.json", storage.to_json(metrics))
         task.write_predictions(folder, evaluation)
-        page = reports.write(self.workdir, task, split, evaluation, about)
+        page = reports.write(self.workdir, folder, task, split, evaluation, about)
         lines = *reports.notes(evaluation, about), "", evaluation.table, "", f"Report: {page}"
-        return Outcome(metrics, evaluation.headline, "\n".join(lines))
+        return "\n".join(lines)
 
 
 def after_training(workdir: Workdir, task: Task, config: ConfigDict) -> Outcome | None:
     if config.train.then_evaluate and "test" in sources.split_names(task.data()):
         return Job(workdir, task, "test").run()
     return None
+
+
+def beside_the_paper(workdir: Workdir, task: Task) -> str:
+    """Scores the test split as the authors do. Returns what to tell the user, if anything."""
+    if not has_a_row(task):
+        return ""
+    published = PublishedTask(task.model)
+    if "test" not in sources.split_names(published.data()):  # Only prepared data is here.
+        advice = "The as-published scores need the videos, or `omnistvg prepare` to be run again."
+        return advice if hosts.is_first() else ""
+    return Job(workdir, published, "test", beside=True).run().said
 
 
 def gains(workdir: Workdir, task: Task, tested: Outcome | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from ml_collections import ConfigDict
 from omnistvg_jax import settings, tasks
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.arrays import Batch
+from omnistvg_jax.core.errors import TerminatedError
 from omnistvg_jax.core.typed import one_of
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.inference.grounder import logging_unchanged
@@ -29,7 +31,13 @@ def train(
     """
     config, folder = settings.settled(config), Workdir(storage.to_path(os.fspath(workdir)))
     with logging_unchanged():
-        tested = evaluation.after_training(folder, run.train(config, folder, (), wandb), config)
+        try:
+            task = run.train(config, folder, (), wandb)
+        except TerminatedError as notice:
+            if notice.number == signal.SIGINT:
+                raise KeyboardInterrupt(str(notice)) from None
+            raise
+        tested = evaluation.after_training(folder, task, config)
     scores = {f"test/{name}": x for name, x in tested.headline.items()} if tested else {}
     return [{}, *logs.read_history(folder.path)][-1] | scores
 

@@ -63,9 +63,14 @@ class Loader:
         finally:
             iterator.close()
 
-    def _example(self, step: int, place: int) -> Batch:
+    def longest(self) -> Batch:
+        """Returns one video, padded as in the longest steps."""
+        example = self._example(0, 0, self.schedule.buckets[-1])
+        return stack([example], 1).replace(place=np.zeros(1, np.int32))
+
+    def _example(self, step: int, place: int, padded: int = 0) -> Batch:
         slots, frames = self.schedule.step(step)
         summary, window = slots[place].summary, slots[place].window
         rng = np.random.default_rng([self.schedule.seed, 2, step * len(slots) + place])
         question, labels = self._task.labelled(self.split, summary, window)
-        return self._task.model.example(question, labels, rng, frames, self.tokens)
+        return self._task.model.example(question, labels, rng, padded or frames, self.tokens)

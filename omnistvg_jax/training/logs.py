@@ -29,15 +29,17 @@ def read_history(workdir: storage.Path) -> list[dict[str, float]]:
 
 
 class Logs:
-    """Only the first host writes. A bucket cannot be appended to, so it gets copies at `flush`."""
+    """One host `writes` on each disk. A bucket cannot be appended to, so `flush` sends copies."""
 
-    def __init__(self, workdir: storage.Path, step: int | None, wandb: str | None = None) -> None:
+    def __init__(
+        self, workdir: storage.Path, step: int | None, wandb: str | None = None, writes: bool = True
+    ) -> None:
         """Drops what an earlier attempt logged after `step`, if this one continues from it."""
         self._workdir, self._staging = workdir, tempfile.TemporaryDirectory()
         self._folder = pathlib.Path(self._staging.name if storage.is_remote(workdir) else workdir)
         self._board = self._tracked = None
-        if hosts.is_first():
-            if wandb:  # An offline log must outlast the staging folder.
+        if writes:
+            if wandb and hosts.is_first():  # An offline log must outlast the staging folder.
                 local = pathlib.Path() if storage.is_remote(workdir) else self._folder
                 self._tracked = tracking.start(wandb, workdir, local, continues=step is not None)
             if step is None and (old := workdir / _NAME).exists() and old.read_bytes():

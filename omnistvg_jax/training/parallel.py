@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from omnistvg_jax.core import compiler_faults
 from omnistvg_jax.core.arrays import Batch, Gather, Params
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.models.base import Model
@@ -33,9 +34,10 @@ class TrainStep:
         optimizer: Optimizer,
         devices: Devices,
         matcher: matching.Matcher | None = None,
+        accumulate: int = 1,
     ) -> None:
         config = model.config
-        self._model, self._batch_size = model, optimizer.batch_size
+        self._model, self._batch_size, self._accumulate = model, optimizer.batch_size, accumulate
         self._devices, self._seed = devices, np.uint32(config.seed)
         self._pmap = config.parallel.mode == "pmap"
         self._matcher = matcher or matching.MATCHERS[config.matcher]
@@ -61,25 +63,30 @@ class TrainStep:
     ) -> tuple[TrainState, Report]:
         """Uses up `state`. The microbatches come from `put`."""
         self._compiled_update = self._compiled_update or self._compile_update()
+        total = self.gradients(state.params, frozen, state.step, microbatches)
+        update = self._compiled_update.result()
+        state, scalars, applied = update(state, total.gradients, total.terms["loss"])
+        return state, Report(total.terms | scalars, applied, total.faulty)
+
+    def gradients(
+        self, params: Params, frozen: Params, step: jax.Array, microbatches: Iterable[Batch]
+    ) -> Share:
+        """Returns the sum of the microbatches' shares."""
 
         def summed(program: Any, gathered: Gathered, total: Any = None) -> Any:
             for batch in microbatches:
-                share = program(state.params, gathered, frozen, state.step, self._seed, batch)
+                share = program(params, gathered, frozen, step, self._seed, batch)
                 if self._pmap:  # It returns arrays that know only this host's devices.
                     share = self._devices.adopt(share)
                 # Waiting keeps the host from filling the devices with microbatches to come.
                 total = share if total is None else self._add(jax.block_until_ready(total), share)
             return total
 
-        if self._gathered:
-            microbatches = list(microbatches)
-            total = summed(self._gradients, summed(self._collect, []))
-            gradients = summed(self._pull_back, total.of_gathered, total.gradients)
-        else:
-            gradients = (total := summed(self._gradients, [])).gradients
-        update = self._compiled_update.result()
-        state, scalars, applied = update(state, gradients, total.terms["loss"])
-        return state, Report(total.terms | scalars, applied, total.faulty)
+        if not self._gathered:
+            return summed(self._gradients, [])
+        microbatches = list(microbatches)
+        total = summed(self._gradients, summed(self._collect, []))
+        return total.replace(gradients=summed(self._pull_back, total.of_gathered, total.gradients))
 
     def put(self, rows: Batch) -> Batch:
         """Sends this host's rows of a batch to its devices."""
@@ -91,21 +98,21 @@ class TrainStep:
             return jax.device_put(split, by_video)
         return jax.make_array_from_process_local_data(by_video, rows)
 
-    def trace(self, batch: Batch) -> tuple[Any, Any]:
-        """Traces the gradients and the update as `jit` runs them. `batch` may be abstract."""
+    def trace(self, batch: Batch) -> Any:
+        """Traces the gradients as `jit` runs them. `batch` may be abstract."""
         program = self._gradients
         if self._pmap:
             program = self._under_jit(Objective.differentiate, self._of_share)
-        return program.trace(*self._arguments(self._gathered, batch)), self._trace_update()
+        return program.trace(*self._arguments(self._gathered, batch))
 
     @functools.cached_property
     def _gathered(self) -> Gathered:
         """The shapes of what has to be collected before any microbatch's loss can be found."""
-        if self._model.config.train.accumulate == 1:
+        if self._accumulate == 1:
             return []
         batch = self._model.random_batch(np.random.default_rng(0), self._devices.count, 2)
         program = self._under_jit(Objective.collect, self._devices.replicated)
-        shapes = jax.eval_shape(program, *self._arguments([], batch))
+        shapes = program.trace(*self._arguments([], batch)).out_info
         return self._devices.abstract(shapes, self._devices.replicated)
 
     def _arguments(self, gathered: Gathered, batch: Batch) -> tuple[Any, ...]:
@@ -114,14 +121,14 @@ class TrainStep:
 
     def _compile_update(self) -> concurrent.futures.Future[Any]:
         """On another core, while Python traces the gradients."""
-        apart = concurrent.futures.ThreadPoolExecutor(1)
-        compiled = apart.submit(self._trace_update().lower().compile)
+        apart, loss = (
+            concurrent.futures.ThreadPoolExecutor(1),
+            self._devices.abstract(np.float32(0)),
+        )
+        traced = self._update.trace(self._state, self._state.params, loss)
+        compiled = apart.submit(traced.lower().compile)
         apart.shutdown(wait=False)
         return compiled
-
-    def _trace_update(self) -> Any:
-        loss = self._devices.abstract(np.float32(0))
-        return self._update.trace(self._state, self._state.params, loss)
 
     def _program(self, method: Callable[..., Any], shardings: Any) -> Any:
         """Returns a method of `Objective`, summed over the devices."""
@@ -142,8 +149,9 @@ class TrainStep:
             params, frozen = jax.lax.with_sharding_constraint((params, frozen), devices.replicated)
             return method(self._objective(matcher, lambda x: x, frozen, *others), params, gathered)
 
-        # Products that share a factor would be merged, and joining and parting them costs more.
-        options = {"xla_gpu_dot_merger_threshold_mb": 0} if devices.all[0].platform == "gpu" else {}
+        options = compiler_faults.options(platform := devices.all[0].platform)
+        if platform == "gpu":  # Products that share a factor would be merged, at a loss.
+            options = {"xla_gpu_dot_merger_threshold_mb": 0}
         return jax.jit(gradients, out_shardings=shardings, compiler_options=options)
 
     def _under_pmap(self, method: Callable[..., Any]) -> Any:
@@ -153,6 +161,18 @@ class TrainStep:
             return jax.lax.psum(method(objective, params, gathered), "videos")
 
         in_axes = None, None, None, None, None, 0
-        return jax.pmap(
+        mapped = jax.pmap(
             gradients, "videos", in_axes=in_axes, out_axes=None, devices=self._devices.all
         )
+        if not (options := compiler_faults.options(self._devices.all[0].platform)):
+            return mapped
+        compiled: dict[str, Any] = {}  # `pmap` itself takes no options.
+
+        def run(*arguments: Any) -> Any:
+            if (
+                shapes := repr(jax.tree.map(np.shape, (arguments[1], arguments[-1])))
+            ) not in compiled:
+                compiled[shapes] = mapped.lower(*arguments).compile(options)
+            return compiled[shapes](*arguments)
+
+        return run

@@ -27,8 +27,8 @@ About = Mapping[str, Any]  # What metrics.json says beside the scores.
 _ABOUT = "annotations", "split", "step", "weights", "used_labels", "swapped_sentences", "skipped"
 
 
-def folder(workdir: Workdir, swap: bool) -> storage.Path:
-    return workdir.path / ("eval_swapped" if swap else "eval")
+def folder(workdir: Workdir, swap: bool, published: bool = False) -> storage.Path:
+    return workdir.path / ("eval_swapped" if swap else "eval_published" if published else "eval")
 
 
 def notes(evaluation: Evaluation, about: About) -> list[str]:
@@ -45,13 +45,14 @@ def notes(evaluation: Evaluation, about: About) -> list[str]:
 
 def write(
     workdir: Workdir,
+    place: storage.Path,
     task: Task,
     split: Split,
     evaluation: Evaluation,
     about: About,
     shown: Collection[str] = (),
 ) -> storage.Path:
-    place = folder(workdir, swap := about["swapped_sentences"])
+    swap = about["swapped_sentences"]
     given = {s.key: s.caption for s in split.with_swapped_sentences().summaries} if swap else {}
     context = document.Context(about["skipped"], given, shown)
     if isinstance(task, TubeTask):
@@ -73,12 +74,12 @@ def write(
 def rebuild(
     workdir: Workdir,
     overrides: Mapping[str, str],
-    swap: bool,
+    place: storage.Path,
     shown: Collection[str],
     trust_code: bool,
 ) -> storage.Path:
     """Reads the stored predictions and the prepared labels. No weights are loaded."""
-    config, place = workdir.read_config(overrides, trust_code=trust_code), folder(workdir, swap)
+    config = workdir.read_config(overrides, trust_code=trust_code)
     if not (path := place / "metrics.json").is_file():
         raise UserError(f"{place} holds no evaluation; `omnistvg eval` makes one.")
     about = {"long_videos": "thin"} | storage.read_object(path, METRICS_VERSION)
@@ -104,7 +105,7 @@ def rebuild(
             "run it again."
         )
     evaluation = dataclasses.replace(evaluation, scores=stored)
-    return write(workdir, task, split, evaluation, about, shown)
+    return write(workdir, place, task, split, evaluation, about, shown)
 
 
 def _main(scores: Mapping[str, Any]) -> float:

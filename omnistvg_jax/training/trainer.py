@@ -4,28 +4,30 @@ import contextlib
 import itertools
 import logging
 import math
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 
 import jax
 import numpy as np
 
-from omnistvg_jax.core import hosts, progress
+from omnistvg_jax.core import disks, hosts, progress
 from omnistvg_jax.core.arrays import Params
-from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import TerminatedError
 from omnistvg_jax.formats.checkpoints import Checkpoints, CheckpointWriter
 from omnistvg_jax.formats.workdir import Workdir, origin
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Task
+from omnistvg_jax.training import fitting, signals
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.choosing import Choice
 from omnistvg_jax.training.evaluator import Evaluator
+from omnistvg_jax.training.forecast import Forecast
 from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.logs import Logs
+from omnistvg_jax.training.memory import Setting, Target
 from omnistvg_jax.training.meter import Meter, Tally
 from omnistvg_jax.training.optimizer import Optimizer
-from omnistvg_jax.training.parallel import TrainStep
 from omnistvg_jax.training.state import TrainState
 
 _log = logging.getLogger(__name__)
@@ -33,21 +35,36 @@ _ITEMS = "params", "ema", "moment1", "moment2"
 
 
 class Trainer:
-    def __init__(self, task: Task, workdir: Workdir, loader: Loader, val: Split | None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        workdir: Workdir,
+        loader: Loader,
+        val: Split | None,
+        automatic: Collection[str],
+    ) -> None:
+        """`automatic` names the fields that it has to choose."""
         self._model, self._config, self._workdir = task.model, (config := task.config), workdir
-        self._loader, self._val = loader, val
+        self._loader, self._val, self._automatic = loader, val, automatic
         self._steps = config.train.count_steps(len(loader.split.summaries))
-        self._devices = Devices(fsdp=config.parallel.fsdp)
-        optimizer = Optimizer(config.optimizer, self._steps, config.train.batch_size)
-        self._step = TrainStep(task.model, optimizer, self._devices)
-        self._evaluator = Evaluator(task, self._devices)
         self._data, self._tally = loader.split.digest(), Tally()
-        self._task, self._choice = task, Choice()
+        self._task, self._choice, self._writes = task, Choice(), disks.is_keeper(workdir.path)
 
     def run(self, check_owner: Callable[[], None], wandb: str | None = None) -> None:
         """Trains to the last step, from the latest whole checkpoint if there is one."""
-        first, restored = self._restore() if self._workdir.has_checkpoint() else (0, None)
-        with contextlib.closing(CheckpointWriter(self._workdir.checkpoints)) as checkpoints:
+        saved = Checkpoints(self._workdir.checkpoints).steps()
+        self._fit(search=max(saved, default=0) < self._steps)
+        first, restored = self._restore() if saved else (0, None)
+        if first < self._steps <= max(saved, default=0):  # The last checkpoint was damaged.
+            self._fit(search=True)
+            first, restored = self._restore()
+        watch = signals.Watch(self._devices, self._config.train.checkpoint_minutes)
+        with contextlib.ExitStack() as stack:
+            signals_caught = stack.enter_context(
+                contextlib.ExitStack()
+            )  # Until the last save ends.
+            checkpoints = CheckpointWriter(self._workdir.checkpoints)
+            stack.callback(checkpoints.close)
             if first >= self._steps:
                 _log.info("%s has already reached step %d.", self._workdir.path, first)
                 return
@@ -56,24 +73,42 @@ class Trainer:
             counts = f"{trained:.1f}M parameters ({kept:.1f}M more are frozen)"
             _log.info("Training %s on %s, from step %d.", counts, self._devices, first)
             with hosts.together():
-                logs = Logs(self._workdir.path, first if restored else None, wandb)
-            with contextlib.closing(logs):
+                logs = Logs(self._workdir.path, first if restored else None, wandb, self._writes)
+            stack.callback(logs.close)
 
-                def save(step: int, state: TrainState) -> None:
-                    with hosts.together():
-                        check_owner()
-                    logs.flush()
-                    about = {"data": self._data, "tally": asdict(self._tally)}
-                    arrays = state.params, state.ema, *state.moments
-                    items = dict(zip(_ITEMS, arrays, strict=True)) | {"frozen": frozen}
-                    checkpoints.save(step, items, about | asdict(self._choice))
+            def save(step: int, state: TrainState) -> None:
+                with hosts.together():
+                    check_owner()
+                logs.flush()
+                about = {"data": self._data, "tally": asdict(self._tally)}
+                arrays = state.params, state.ema, *state.moments
+                items = dict(zip(_ITEMS, arrays, strict=True)) | {"frozen": frozen}
+                checkpoints.save(step, items, about | asdict(self._choice))
+                watch.restart_clock()
 
-                if not restored and self._val and self._model.WORKS_UNTRAINED:
-                    logs.write(0, self._validate(0, state, frozen, self._val)[0])
-                    save(0, state)
-                last = self._loop(state, frozen, first, logs, checkpoints.check, save)
-        if last < self._steps:
-            raise TerminatedError(f"Saved step {last} on SIGTERM. The same command continues.")
+            if not restored and self._val and self._model.WORKS_UNTRAINED:
+                logs.write(0, self._validate(0, state, frozen, self._val)[0])
+                save(0, state)
+            signals_caught.enter_context(watch.catching())
+            last, number = self._loop(state, frozen, first, logs, watch, checkpoints.check, save)
+        if number:
+            cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+            notice = f"Saved step {last} on {cause}. The same command continues."
+            raise TerminatedError(notice, number)
+
+    def _fit(self, *, search: bool) -> None:
+        """Settles how the step is shared among the devices. A finished run needs no search."""
+        config, loader = self._config, self._loader
+        optimizer = Optimizer(config.optimizer, self._steps, config.train.batch_size)
+        longest = loader.schedule.buckets[-1], loader.longest()
+        found = fitting.Search(self._model, optimizer, Target.here(), self._automatic, *longest)
+        if search and self._automatic:
+            program = fitting.choose(found, self._workdir.path / "memory.json", self._writes)
+        else:
+            program = found.program(Setting.of(config))
+        self._devices, self._step = program.devices, program.step
+        self._accumulate = program.setting.accumulate
+        self._evaluator = Evaluator(self._task, self._devices)
 
     def _start(self) -> tuple[TrainState, Params]:
         config, devices = self._config, self._devices
@@ -109,25 +144,27 @@ class Trainer:
         frozen: Params,
         first: int,
         logs: Logs,
+        watch: signals.Watch,
         check_saved: Callable[[], None],
         save: Callable[[int, TrainState], None],
-    ) -> int:
-        """Returns the step that was reached."""
+    ) -> tuple[int, int]:
+        """Returns the step that was reached, and the signal that stopped it there or 0."""
         train, quiet = self._config.train, not hosts.is_first()
         meter = Meter(self._tally, self._loader.videos_of, train.max_skipped)
-        places = self._devices.places(train.batch_size, train.accumulate)
+        forecast = Forecast(self._loader.schedule, self._steps)
+        places = self._devices.places(train.batch_size, self._accumulate)
         own = np.split(places, jax.process_count(), axis=1)[jax.process_index()]
         with (
             contextlib.closing(self._loader.batches(first, self._steps, own)) as stream,
             progress.bar(
                 None, "Training", total=self._steps, unit="step", initial=first, disable=quiet
             ) as bar,
-            hosts.termination() as must_stop,
         ):
             for step in range(first + 1, self._steps + 1):
-                microbatches = map(self._step.put, itertools.islice(stream, train.accumulate))
+                microbatches = map(self._step.put, itertools.islice(stream, self._accumulate))
                 state, report = self._step(state, frozen, microbatches)
                 meter.add(step, report)
+                forecast.note(step)
                 bar.update()
                 last, is_best = step == self._steps, False
                 val = self._val if last or step % train.eval_every == 0 else None
@@ -140,13 +177,13 @@ class Trainer:
                     logs.write(step, row)
                     meter.restart_clock()
                 check_saved()
-                stop = must_stop(step)
-                if last or is_best or stop or step % train.checkpoint_every == 0:
+                stop, due = watch.poll()
+                if last or is_best or stop or due or step % train.checkpoint_every == 0:
                     meter.wait()
                     save(step, state)
                 if stop:
-                    return step
-        return self._steps
+                    return step, stop
+        return self._steps, 0
 
     def _validate(
         self, step: int, state: TrainState, frozen: Params, val: Split

@@ -61,7 +61,9 @@ def test_the_gpus_arithmetic_needs_no_compiler_of_its_own(monkeypatch, capsys):
     """A CPU's program stands in."""
     monkeypatch.setattr(gpus.Card, "devices", lambda _: jax.devices()[:1])
     monkeypatch.setattr(gpus.Card, "capacity", 1000)
-    flags = helpers.flags(**helpers.TINY | helpers.LEAN | {"train.batch_size": 3})
+    flags = helpers.flags(
+        **helpers.TINY | helpers.LEAN | {"train.accumulate": 1, "model.remat": False}
+    )
     assert cli.main(["plan", "--config=omnitube:demo", "--gpu=t4", "--frames=2", *flags]) == 0
     said = capsys.readouterr().out
     assert "3 x 2 frames" in said and "not a measurement" in said and "does not fit" in said

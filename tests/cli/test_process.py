@@ -50,10 +50,3 @@ def test_a_custom_partitioned_program_is_kept_once(start, tmp_path):
     for _ in range(2):
         helpers.finish(start())
     assert len(list(tmp_path.glob("omnistvg_jax/jit_program-*-cache"))) == 1
-
-
-@pytest.mark.slow
-def test_no_host_keeps_programs_that_the_others_would_lack(start, tmp_path):
-    common = f"--coordinator=127.0.0.1:{helpers.free_port()}", "--num_processes=2"
-    helpers.finish(*(start(*common, f"--process_id={host}") for host in range(2)))
-    assert not any(tmp_path.iterdir())

@@ -10,7 +10,7 @@ import pytest
 from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.training import logs
-from tests import helpers
+from tests import helpers, sources
 
 pytestmark = pytest.mark.slow
 
@@ -82,15 +82,15 @@ def test_two_hosts_that_share_only_a_bucket_do_so_too(alone, shapes, bucket, tmp
     chex.assert_trees_all_equal(there, here)
 
 
-def test_sigterm_to_one_host_saves_on_both(alone, shapes, tmp_path):
+def test_a_signal_to_one_host_saves_on_both(alone, shapes, tmp_path):
     hosts = helpers.spawn_hosts(
         command(shapes, tmp_path, train__steps=5000, train__eval_every=5000)
     )
     helpers.wait_for(lambda: len(logs.read_history(tmp_path)) > 2, hosts[0])
-    hosts[1].send_signal(signal.SIGTERM)
-    outputs = helpers.finish(*hosts, status=143)
+    hosts[1].send_signal(signal.SIGHUP)
+    outputs = helpers.finish(*hosts, status=129)
     step = Checkpoints(tmp_path / "checkpoints").choose("latest")
-    assert all(f"Saved step {step} on SIGTERM" in output for output in outputs)
+    assert all(f"Saved step {step} on SIGHUP" in output for output in outputs)
 
 
 def test_two_hosts_set_a_damaged_checkpoint_aside_together(alone, shapes, tmp_path):
@@ -104,10 +104,44 @@ def test_two_hosts_set_a_damaged_checkpoint_aside_together(alone, shapes, tmp_pa
     assert Checkpoints(workdir / "checkpoints").choose("latest") == 11
 
 
-def test_hosts_without_prepared_data_say_how_to_prepare_it(shapes, tmp_path):
-    hosts = helpers.spawn_hosts(command(shapes, tmp_path / "run", data__prepared_dir=tmp_path))
-    for output in helpers.finish(*hosts, status=1):
-        assert "omnistvg prepare" in output and "Traceback" not in output
+def test_hosts_with_empty_disks_share_the_work_and_outlive_the_first(
+    alone, shapes, served, tmp_path
+):
+    total = sum(path.stat().st_size for path in sources.publish(shapes, served.folder).iterdir())
+
+    def start(homes, **fields):
+        job = {"SLURM_STEP_NODELIST": "a", "SLURM_NTASKS": "3", "SLURM_STEP_TASKS_PER_NODE": "3"}
+        job |= {"JAX_COORDINATOR_PORT": str(helpers.free_port()), "OMNISTVG_DISTRIBUTED": ""}
+        asked = command("BOSTVG", "run", train__then_evaluate=True, **fields)
+        return [
+            helpers.spawn_at(tmp_path / home, asked, **job, SLURM_PROCID=str(index))
+            for index, home in enumerate(homes)
+        ]
+
+    outputs = helpers.finish(*start("abb", parallel__fsdp=3))
+    assert "on 3 x cpu" in outputs[0] and total <= served.sent < total + 10
+    assert all("Decoding: 100%" in output for output in outputs)
+    assert_same_run(tmp_path / "a/run", alone)
+    assert helpers.losses(tmp_path / "b/run") == helpers.losses(tmp_path / "a/run")
+    assert any(tmp_path.glob("a/run/compiled/*"))
+
+    served.asked.clear()
+    first, *_ = helpers.finish(*start("cbb", train__steps=11))
+    assert "from step 10" in first and "Decoding" not in first and not served.asked
+    assert helpers.losses(tmp_path / "c/run")[:-1] == helpers.losses(tmp_path / "a/run")
+
+
+def test_a_fault_on_one_host_stops_both_with_its_message(shapes, tmp_path):
+    common = f"--coordinator=127.0.0.1:{helpers.free_port()}", "--num_processes=2"
+    (tmp_path / "file").touch()
+    hosts = [
+        helpers.spawn(
+            [*command(shapes, tmp_path / name / "run"), *common, f"--process_id={host}"], 1
+        )
+        for host, name in enumerate(["folder", "file"])
+    ]
+    first, second = helpers.finish(*hosts, status=1)
+    assert "error: Host 1: " in first and "Traceback" not in first + second
 
 
 @pytest.mark.parametrize("fields", [{"parallel__mode": "pmap"}, {"parallel__fsdp": 2}], ids=str)

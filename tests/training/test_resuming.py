@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import time
+import types
 
 import chex
 import jax
@@ -12,11 +13,12 @@ import pytest
 
 from omnistvg_jax import cli, tasks
 from omnistvg_jax.core.devices import Devices
-from omnistvg_jax.formats.checkpoints import Checkpoints
+from omnistvg_jax.formats.checkpoints import Checkpoints, CheckpointWriter
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.tasks.tubes import TubeTask
-from omnistvg_jax.training import logs
+from omnistvg_jax.training import forecast, logs, signals
 from omnistvg_jax.training import state as states
+from omnistvg_jax.training.meter import Meter
 from tests import helpers
 
 # JAX keeps a program with no callback in its cache, so each restart is quick.
@@ -72,9 +74,45 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(unbroken, shapes
     assert steps(tmp_path) == steps(unbroken) and not saving()
 
 
+@pytest.mark.parametrize(
+    ("number", "cause"), [(signal.SIGHUP, "SIGHUP"), (signal.SIGINT, "Ctrl-C")]
+)
+def test_a_lost_terminal_or_ctrl_c_saves(shapes, tmp_path, monkeypatch, capsys, number, cause):
+    before, add = signal.signal(number, signal.default_int_handler), Meter.add
+
+    def signalled(meter, step, report):
+        add(meter, step, report)
+        if step == 2:
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(Meter, "add", signalled)
+    try:
+        assert cli.main(helpers.train_command(shapes, tmp_path, **FIELDS)) == 128 + number
+    finally:
+        assert signal.signal(number, before) == signal.default_int_handler
+    assert steps(tmp_path) == [2] and f"Saved step 2 on {cause}" in capsys.readouterr().err
+
+
+def test_checkpoints_come_by_the_minute_and_the_end_is_foretold(
+    shapes, tmp_path, monkeypatch, capsys
+):
+    clock, saves = types.SimpleNamespace(now=0.0), []
+    clock.monotonic, add = lambda: clock.now, Meter.add
+    monkeypatch.setattr(
+        Meter, "add", lambda *given: (add(*given), setattr(clock, "now", clock.now + 90))
+    )
+    for module in (signals, forecast):
+        monkeypatch.setattr(module, "time", clock)
+    helpers.spy(monkeypatch, CheckpointWriter, "save", saves)
+    fields = FIELDS | {"train__checkpoint_every": 1000, "data__val_fraction": 0, "train__steps": 35}
+    assert cli.main(helpers.train_command(shapes, tmp_path, **fields)) == 0
+    assert [step for _, step, *_ in saves] == [10, 20, 30, 35]
+    assert "At 90 s a step, training ends in 0:21:00" in capsys.readouterr().err  # After step 21.
+
+
 @pytest.mark.slow
 def test_a_run_continues_on_other_devices_with_sharded_parameters(run, shapes, tmp_path):
-    workdir = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("40", "eval"))
+    workdir = helpers.copy_at_step_20(run, tmp_path)
     command = helpers.train_command(shapes, workdir, parallel__fsdp=4, train__then_evaluate=False)
     [output] = helpers.finish(helpers.spawn(command, devices=4))
     assert "on 4 x cpu, from step 20" in output

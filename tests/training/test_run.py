@@ -21,11 +21,13 @@ def test_a_run_learns_and_logs(run):
     assert "val/word_accuracy" in history[-1]
     assert "<th>word_accuracy</th>" in (run / "eval/report.html").read_text()
     assert json.loads((run / "config.json").read_text())["train"]["batch_size"] == 3
+    chosen = json.loads((run / "memory.json").read_text())["chosen"]
+    assert chosen == {"accumulate": 1, "remat": False, "fsdp": 1}
     assert any((run / "tensorboard").glob("events.*"))
 
 
 def test_a_killed_run_continues_to_the_same_result_without_tensorflow(run, shapes, tmp_path):
-    workdir = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("40", "eval"))
+    workdir = helpers.copy_at_step_20(run, tmp_path)
     with (workdir / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4')
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
@@ -58,7 +60,7 @@ def test_another_config_cannot_continue_a_run(run, shapes, capsys):
     ],
 )
 def test_bad_input_is_refused_before_any_work(
-    flags, message, shapes, tmp_path, monkeypatch, capsys
+    flags, message, shapes, served, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
     assert cli.main(["train", *(flag.format(shapes=shapes) for flag in flags)]) == 1

@@ -1,0 +1,121 @@
+"""Proves a machine before hours are spent on it. It needs no network and no data."""
+
+import functools
+import pathlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from omnistvg_jax import settings, tasks
+from omnistvg_jax.benchmark import gradients, machine
+from omnistvg_jax.benchmark.steps import StepBenchmark
+from omnistvg_jax.core import hosts
+from omnistvg_jax.core.arrays import checksum
+from omnistvg_jax.core.devices import Devices
+from omnistvg_jax.core.errors import first_line
+from omnistvg_jax.formats.checkpoints import Checkpoints, CheckpointWriter
+from omnistvg_jax.models.base import Model
+from omnistvg_jax.training import state as states
+from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.parallel import TrainStep
+
+FORMAT_VERSION = 1
+_FRAMES, _FEW_FRAMES, _REPEATS, _TRIAL_STEPS = 64, 4, 5, 60
+# Every kind of layer, once, with dropout.
+_SMALL = {
+    "omnitube:demo_paper": {"encoder_layers": 1, "decoder_layers": 1, "dropout": 0.1},
+    "rgtr:demo": {"encoder_layers": 1, "cross_layers": 1, "dropout": 0.1},
+}
+Result = dict[str, Any]  # With "passed".
+
+
+def examine(
+    quick: bool, config: ConfigDict | None, gpu_fault: str, keep: Callable[[str, Result], None]
+) -> None:
+    """Hands each result to `keep` as it comes. One that fails does not stop the others."""
+
+    def run(name: str, check: Callable[[], Result]) -> bool:
+        start = time.perf_counter()
+        try:
+            result = check()
+        except Exception as error:  # Whatever it is, it is the finding.
+            result = {"passed": False, "error": f"{type(error).__name__}: {first_line(error)}"}
+        keep(name, result | {"seconds": time.perf_counter() - start})
+        return result["passed"]
+
+    run("software", lambda: machine.software(gpu_fault))
+    if run("devices", machine.devices):
+        for name, check in _checks(quick, config):
+            run(name, check)
+
+
+def _checks(quick: bool, config: ConfigDict | None) -> Iterator[tuple[str, Callable[[], Result]]]:
+    yield "the compiler's sums", gradients.of_sums
+    yield from gradients.of_attention()
+    models = (
+        {"the config's": tasks.for_config(config).model}
+        if config
+        else {
+            "a small OmniTube's": _small("omnitube:demo_paper"),
+            "a small RGTR's": _small("rgtr:demo"),
+        }
+    )
+    for name, model in models.items():
+        yield (
+            f"{name} loss and gradients",
+            functools.partial(gradients.of_model, model, _FEW_FRAMES),
+        )
+    if not quick:
+        yield "the paper's OmniTube", lambda: _timed("omnitube", _FRAMES, 1)
+        yield "the paper's RGTR", lambda: _timed("rgtr", 75, 32)
+        yield "training in bfloat16, saving and restoring", _trial
+
+
+def _small(name: str) -> Model:
+    return tasks.for_config(settings.load(name)).model.changed(**_SMALL[name])
+
+
+def _timed(name: str, frames: int, videos: int) -> Result:
+    model = tasks.for_config(settings.load(name)).model
+    benchmark = StepBenchmark(
+        model, frames=frames, videos_per_device=videos, automatic=["model.remat"]
+    )
+    results = benchmark.measure(_REPEATS, by_part=True, trace=None)
+    return {"passed": bool(np.isfinite(results["loss"])), **results}
+
+
+def _trial() -> Result:
+    """The trainer's step learns a few random videos by heart."""
+    model, devices = _small("omnitube:demo_paper").changed(dtype="bfloat16"), Devices()
+    optimizer = Optimizer(model.config.optimizer, _TRIAL_STEPS, videos := 2 * devices.count)
+    step = TrainStep(model, optimizer, devices)
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        params = model.init(0)
+    trained, frozen = states.separate(devices.put(params), model)
+    two = model.random_batch(np.random.default_rng(0), 2, _FEW_FRAMES)
+    rows = jax.tree.map(lambda x: np.concatenate([x] * devices.count), two)
+    batch = step.put(hosts.own_rows(rows.replace(place=np.arange(videos, dtype=np.int32))))
+    state, losses = states.start(trained, devices), []
+    for _ in range(_TRIAL_STEPS):
+        state, report = step(state, frozen, [batch])
+        losses.append(float(report.scalars["loss"]))
+    with tempfile.TemporaryDirectory() as folder:
+        with closing(CheckpointWriter(pathlib.Path(folder))) as writer:
+            writer.save(1, {"params": state.params}, {})
+        restored = Checkpoints(pathlib.Path(folder)).restore(
+            1, params=devices.abstract(state.params)
+        )
+    first, last = float(np.mean(losses[:5])), float(np.mean(losses[-5:]))
+    same = checksum(restored["params"]) == checksum(state.params)
+    return {
+        "passed": same and last < 0.8 * first,
+        "first_loss": first,
+        "last_loss": last,
+        "restored_bit_for_bit": same,
+    }

@@ -1,0 +1,64 @@
+"""Describes the machine, and finds packages that do not match its JAX."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from typing import Any
+
+import jax
+import psutil
+from packaging.requirements import Requirement
+
+import omnistvg_jax
+from omnistvg_jax.training.memory import Target
+
+_SHOWN = re.compile(
+    r"jax.*|libtpu.*|nvidia-(cudnn|nccl|cublas).*|flax|optax|orbax-checkpoint|numpy|scipy|av|grain"
+    r"|tensorflow-datasets|transformers|huggingface-hub|torch"
+)
+_SETTINGS = "JAX_PLATFORMS", "XLA_FLAGS", "XLA_PYTHON_CLIENT_MEM_FRACTION", "CUDA_VISIBLE_DEVICES"
+
+
+def software(gpu_fault: str) -> dict[str, Any]:
+    """It starts no device, so that it can say why none starts."""
+    found = {
+        (d.name or "").lower().replace("_", "-"): d.version
+        for d in importlib.metadata.distributions()
+    }
+    faults = [*mismatches(found), *filter(None, [gpu_fault])]
+    return {
+        "passed": not faults,
+        **({"error": " ".join(faults)} if faults else {}),
+        "omnistvg_jax": omnistvg_jax.__version__,
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        **{name: found[name] for name in sorted(found) if _SHOWN.fullmatch(name)},
+        **{name: os.environ[name] for name in _SETTINGS if name in os.environ},
+    }
+
+
+def mismatches(versions: dict[str, str]) -> list[str]:
+    """A GPU's plugin has jaxlib's version, and JAX names the libtpu that it goes with."""
+    plugins = (name for name in versions if re.fullmatch(r"jax-\w+-(plugin|pjrt)", name))
+    wanted = [Requirement(f"{name}=={versions['jaxlib']}") for name in plugins]
+    named = map(Requirement, importlib.metadata.requires("jax") or ())
+    wanted += [next((own for own in named if own.name == "libtpu"), Requirement("libtpu"))]
+    return [
+        f"{own.name} is {versions[own.name]}, but this JAX needs {own.specifier}."
+        for own in wanted
+        if own.name in versions and not own.specifier.contains(versions[own.name], prereleases=True)
+    ]
+
+
+def devices() -> dict[str, Any]:
+    first = jax.local_devices()[0]
+    return {
+        "passed": True,
+        "devices": f"{jax.device_count()} x {first.device_kind}",
+        "platform": " ".join(first.client.platform_version.split()),
+        "hosts": jax.process_count(),
+        "usable_gib_per_device": Target.here().capacity / 2**30,
+        "host_cores": os.cpu_count(),
+        "host_gib": psutil.virtual_memory().total / 2**30,
+    }

@@ -1,0 +1,178 @@
+"""Chooses the fields that are "auto": the fastest setting whose step fits each device's memory.
+
+Sharding the parameters costs some traffic, and recomputing costs a third more arithmetic, so they
+are tried in that order, and only if a device cannot hold one video without. The microbatches are
+then made as large as they can be. The search compiles at most seven programs, and most often
+one or two.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Collection
+
+import jax
+import numpy as np
+
+from omnistvg_jax.core import hosts, storage
+from omnistvg_jax.core.arrays import Batch
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.models.base import Model
+from omnistvg_jax.training.memory import Program, Setting, Target
+from omnistvg_jax.training.optimizer import Optimizer
+
+FORMAT_VERSION = 1
+_log = logging.getLogger(__name__)
+_MOST_SHARDS = 8  # More would save little, and reach beyond a host.
+_MOST_KEPT = 4  # A compiled step holds less than one in so many of its intermediates.
+_CORRECTIONS = 2
+
+
+class Search:
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Optimizer,
+        target: Target,
+        automatic: Collection[str],
+        frames: int,
+        example: Batch | None = None,
+    ) -> None:
+        """`example` is a batch of that many `frames`. A random one stands in for it."""
+        config = model.config
+        self._model, self._optimizer, self._target = model, optimizer, target
+        self._automatic, self._given = set(automatic), Setting.of(config)
+        self._frames, self._examples = frames, {frames: example} if example else {}
+        self._per_device = -(-optimizer.batch_size // len(target.devices))
+        self._programs: dict[tuple[Setting, int], Program] = {}
+        self.capacity = min(
+            hosts.gather(round(config.parallel.memory_gib * 2**30) or target.capacity)
+        )
+        self.measured: dict[str, int] = {}  # Bytes, by the setting and the frames.
+        self.on_measuring: Callable[[], None] = lambda: None
+
+    def program(self, setting: Setting, frames: int | None = None) -> Program:
+        frames = frames or self._frames
+        if (setting, frames) not in self._programs:
+            arguments = self._model, self._optimizer, self._target, setting, self._example(frames)
+            self._programs[setting, frames] = Program(*arguments)
+        return self._programs[setting, frames]
+
+    def needs(self, setting: Setting, frames: int | None = None) -> int:
+        frames = frames or self._frames
+        if (name := f"{setting}, {frames} frames") not in self.measured:
+            _log.info("Compiling the step for %s, to see whether it fits.", name)
+            with hosts.together():
+                needed = self.program(setting, frames).needs()
+            self.measured[name] = max(hosts.gather(needed))
+            self.on_measuring()
+        return self.measured[name]
+
+    def fits(self, setting: Setting) -> bool:
+        return self.needs(setting) <= self.capacity
+
+    def best(self) -> Setting:
+        """Returns the fastest setting that fits or, if none does, the one that needs least."""
+        whole, leanest = self._given, self._with_videos(self._given, 1)
+        if leanest != whole and self._is_worth_trying(whole) and self.fits(whole):
+            return whole
+        for remat in (False, True) if "model.remat" in self._automatic else (whole.remat,):
+            plain = dataclasses.replace(leanest, remat=remat)
+            if self.fits(plain):
+                return self._enlarged(plain)
+            sharded = self._sharded(plain)
+            saved = self.program(plain).held - self.program(sharded).held
+            if self.needs(plain) - saved <= self.capacity and self.fits(sharded):
+                return self._enlarged(sharded)
+        return sharded
+
+    def advice(self, leanest: Setting) -> str:
+        """Says what would fit, when that setting does not. It compiles at most three more."""
+        frames, needed = self._frames, self.needs(leanest)
+        said = (
+            f"The training step does not fit: with {leanest} and {frames} frames, each device "
+            f"needs {needed / 2**30:.3g} GiB and has {self.capacity / 2**30:.3g}."
+        )
+        known = [(0, self.program(leanest).held), (frames, needed)]
+        for attempt in range(3 if known[0][1] < self.capacity and frames > 2 else 0):
+            reached = _reach(known[-2:], self.capacity) * (1 - 0.1 * attempt)
+            frames = max(min(int(reached), frames - 1), 2)
+            known.append((frames, self.needs(leanest, frames)))
+            if known[-1][1] <= self.capacity:
+                return f"{said} It fits with --config.data.max_frames={frames}."
+        return f"{said} Even {frames} frames are too many: use larger devices or a smaller model."
+
+    def identity(self) -> dict[str, object]:
+        """Returns all that the measurements depend on."""
+        config, devices = self._model.config, self._target.devices
+        shapes = [x.shape[1:] for x in jax.tree.leaves(self._example(self._frames))]
+        fields = config.model, config.loss, config.matcher, config.parallel.mode, config.options
+        others = config.optimizer.frozen, self._optimizer.batch_size, shapes
+        return {
+            "devices": f"{len(devices)} x {devices[0].device_kind}",
+            "capacity_bytes": self.capacity,
+            "jax": jax.__version__,
+            "step": storage.digest(repr((fields, others))),
+        }
+
+    def _example(self, frames: int) -> Batch:
+        if frames not in self._examples:
+            self._examples[frames] = self._model.random_batch(np.random.default_rng(0), 1, frames)
+        return self._examples[frames]
+
+    def _is_worth_trying(self, setting: Setting) -> bool:
+        """Tells, by tracing alone, that it probably fits."""
+        if self.measured:  # An earlier search has answered that.
+            return f"{setting}, {self._frames} frames" in self.measured
+        return self.program(setting).intermediates() <= _MOST_KEPT * self.capacity
+
+    def _with_videos(self, setting: Setting, most: int) -> Setting:
+        """Returns the setting with at most so many videos on a device, if that is left to us."""
+        if "train.accumulate" not in self._automatic:
+            return setting
+        return dataclasses.replace(setting, accumulate=-(-self._per_device // max(most, 1)))
+
+    def _sharded(self, setting: Setting) -> Setting:
+        if "parallel.fsdp" not in self._automatic or self._model.config.parallel.mode == "pmap":
+            return setting
+        ways = (n for n in range(_MOST_SHARDS, 0, -1) if len(self._target.devices) % n == 0)
+        return dataclasses.replace(setting, fsdp=next(ways))
+
+    def _enlarged(self, best: Setting) -> Setting:
+        """Memory grows about evenly with the videos, so each measurement corrects a line."""
+        one = self.program(best).videos, self.needs(best)
+        other = 0, self.program(best).held
+        for _ in range(_CORRECTIONS):
+            larger = self._with_videos(best, int(_reach([one, other], self.capacity)))
+            if larger.accumulate >= best.accumulate:
+                break
+            other = self.program(larger).videos, self.needs(larger)
+            best = larger if self.fits(larger) else best
+        return best
+
+
+def choose(search: Search, record: storage.Path, writes: bool) -> Program:
+    """Searches, or repeats the search from the measurements in `record`, and says the result."""
+    identity = search.identity()
+    stored = storage.read_object(record, FORMAT_VERSION) if record.exists() else {}
+    known = stored.get("measured", {}) if stored.get("for") == identity else {}
+    search.measured = dict(max(hosts.gather(known), key=len))
+
+    def write(**chosen: object) -> None:
+        content = {"format_version": FORMAT_VERSION, "for": identity, "measured": search.measured}
+        with hosts.together():
+            if writes:
+                storage.write_json(record, content | chosen)
+
+    search.on_measuring = write
+    if not search.fits(best := search.best()):
+        raise UserError(search.advice(best))
+    write(chosen=dataclasses.asdict(best))
+    sizes = search.needs(best) / 2**30, search.capacity / 2**30
+    _log.info("Chose %s, which needs %.3g of each device's %.3g GiB.", best, *sizes)
+    return search.program(best)
+
+
+def _reach(known: list[tuple[int, int]], capacity: int) -> float:
+    """Returns where the line through two (amount, bytes) meets the capacity."""
+    (first, low), (second, high) = sorted(known)
+    return first + (capacity - low) * (second - first) / max(high - low, 1)

@@ -1,0 +1,97 @@
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from omnistvg_jax import cli, tasks
+from omnistvg_jax.benchmark import doctor, gradients, machine
+from omnistvg_jax.networks import attention_kernels, layers
+from tests import helpers
+
+WITHOUT_DATA_LIBRARIES = (
+    "import sys; sys.modules.update(dict.fromkeys(['tensorflow_datasets', 'grain', 'av', 'torch']));"
+    "from omnistvg_jax.cli import main; sys.exit(main())"
+)
+
+
+@pytest.mark.slow
+def test_this_machine_passes_without_the_data_libraries(tmp_path):
+    command = [
+        sys.executable,
+        "-c",
+        WITHOUT_DATA_LIBRARIES,
+        "doctor",
+        "--quick",
+        "--json",
+        tmp_path / "a",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads((tmp_path / "a").read_text())
+    assert found["passed"] and found["checks"]["software"]["jax"] == jax.__version__
+    assert found["checks"]["a small OmniTube's loss and gradients"]["arrays"] > 100
+
+
+def plant(monkeypatch, function, index):
+    """Makes one result of a custom gradient 5% too large."""
+    right = function.bwd
+
+    def wrong(*given):
+        slopes = list(right(*given))
+        slopes[index] = 1.05 * slopes[index]
+        return tuple(slopes)
+
+    monkeypatch.setattr(function, "bwd", wrong)
+
+
+def test_a_wrong_gradient_fails_it_and_the_other_checks_go_on(tmp_path, monkeypatch, capsys):
+    plant(monkeypatch, attention_kernels._attend, 1)
+    report, seen = tmp_path / "a.json", []
+    monkeypatch.setattr(
+        gradients, "of_model", lambda *_: seen.append(json.loads(report.read_text())) or 1 / 0
+    )
+    assert cli.main(["doctor", "--quick", f"--json={report}"]) == 1
+    found = json.loads(report.read_text())
+    check = found["checks"]["plain attention with padding"]
+    assert (check["passed"], check["in"], found["passed"]) == (False, "key/kernel", False)
+    assert check["largest_error"] == pytest.approx(0.05, rel=0.01)
+    assert "FAILED: plain attention with padding" in capsys.readouterr().out
+    assert not seen[0]["finished"] and "plain attention with padding" in seen[0]["checks"]
+    assert "ZeroDivisionError" in found["checks"]["a small RGTR's loss and gradients"]["error"]
+
+
+@pytest.mark.slow
+def test_a_wrong_gradient_of_one_small_array_in_a_model_is_found(monkeypatch):
+    plant(monkeypatch, layers._normalize, 2)
+    check = gradients.of_model(tasks.for_config(helpers.tiny_config(**helpers.LEAN)).model, 3)
+    assert not check["passed"] and check["in"].endswith("/bias") and check["loss_error"] < 1e-5
+
+
+@pytest.mark.slow
+def test_the_trial_learns_in_bfloat16_and_restores(monkeypatch):
+    model = tasks.for_config(helpers.tiny_config(**helpers.LEAN)).model
+    monkeypatch.setattr(doctor, "_small", lambda _: model)
+    assert doctor._trial()["passed"]
+
+
+def test_a_plugin_of_another_version_is_named():
+    versions = {"jaxlib": "0.10.2", "jax-cuda12-plugin": "0.10.2", "jax-cuda12-pjrt": "0.9.0"}
+    faults = machine.mismatches(versions | {"libtpu": "0.0.1"})
+    assert [fault.split()[0] for fault in faults] == ["jax-cuda12-pjrt", "libtpu"]
+
+
+@pytest.mark.parametrize("cure", ["option", "flag", "none"])
+def test_the_faulty_fusion_is_off_for_a_model_and_for_a_command(cure):
+    program = "from omnistvg_jax.core import compiler_faults as faults;"
+    program += "faults.avoid_everywhere();" * (cure == "flag")
+    program += "faults.options = lambda _: {};" * (cure != "option")
+    program += "from omnistvg_jax.benchmark import gradients; print(gradients.of_sums()['passed'])"
+    if cure == "none" and importlib.metadata.version("jaxlib") != "0.10.2":
+        pytest.skip("the control needs the faulty jaxlib")
+    environment = os.environ | {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed == f"{cure != 'none'}\n"
