@@ -108,6 +108,7 @@ def _trial() -> Result:
     with tempfile.TemporaryDirectory() as folder:
         with closing(CheckpointWriter(pathlib.Path(folder))) as writer:
             writer.save(1, {"params": state.params}, {})
+            writer.finish()
         restored = Checkpoints(pathlib.Path(folder)).restore(
             1, params=devices.abstract(state.params)
         )

@@ -155,7 +155,8 @@ class CheckpointWriter(Checkpoints):
     """Saves in the background, and deletes an old checkpoint only once newer ones are whole.
 
     Orbax's CheckpointManager is not used, as it also deletes them after a save that failed.
-    Hosts that share the folder each write their shards. Otherwise each disk gets a whole copy.
+    Hosts that share the folder each write their shards. Otherwise the first writes it all,
+    and the other disks get their copies at the next save or at the end.
     """
 
     def __init__(self, folder: storage.Path) -> None:
@@ -163,9 +164,11 @@ class CheckpointWriter(Checkpoints):
         keepers = disks.keepers(self._folder)
         self._is_shared, self._is_keeper = not any(keepers), jax.process_index() in keepers
         options = ocp.options.MultiprocessingOptions()
+        own = ocp.multihost.process_index()  # On a TPU pod, it need not be JAX's.
         if not self._is_shared:
-            own = ocp.multihost.process_index()
             options = ocp.options.MultiprocessingOptions(own, {own}, f"host{own}")
+        # Orbax writes NumPy arrays only on its own first process.
+        self._saves = self._is_shared or own == 0
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         arrays = ocp.StandardCheckpointHandler(multiprocessing_options=options)
         handlers.add(None, ocp.args.StandardSave, arrays)
@@ -183,10 +186,10 @@ class CheckpointWriter(Checkpoints):
 
     def save(self, step: int, items: dict[str, Params], about: dict[str, Any]) -> None:
         """Returns once the arrays are copied."""
-        self._finish()
+        self.finish()
         if not self._is_shared:
             items = jax.tree.map(self._whole, items)
-            if not self._is_keeper:
+            if not self._saves:
                 return
         arrays = {name: ocp.args.StandardSave(_nested(own)) for name, own in items.items() if own}
         if empty := sorted(items.keys() - arrays.keys()):  # Orbax refuses to save those.
@@ -201,19 +204,21 @@ class CheckpointWriter(Checkpoints):
             self._writer.check_for_errors()
 
     def close(self) -> None:
-        try:
-            self._finish()
-        finally:
+        """Waits for this host's part alone, since the others may not have met its fault."""
+        with self._reporting():
             self._writer.close()
 
     def _whole(self, array: jax.Array) -> np.ndarray | None:
         if not array.is_fully_replicated:
             array = multihost_utils.process_allgather(array, tiled=True)
-        return np.array(array) if self._is_keeper else None
+        return np.array(array) if self._saves else None
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Waits for the last save to be whole on every disk."""
         with hosts.together(), self._reporting():
             self._writer.wait_until_finished()
+        if not self._is_shared:
+            self.copy_between_hosts(self._is_keeper)
         with hosts.together():
             if self._is_keeper:
                 self._prune()

@@ -44,8 +44,8 @@ class Job:
             if not workdir.is_export():  # Before any video is decoded.
                 Checkpoints(workdir.checkpoints).choose(self.checkpoint)
             split = sources.open_split(task.data(self.long_videos), self.split)
-        shapes = devices.abstract(task.model.shapes)
-        step, params = workdir.read_weights(self.checkpoint, shapes, task.config)
+            shapes = devices.abstract(task.model.shapes)
+            step, params = workdir.read_weights(self.checkpoint, shapes, task.config)
         evaluator = Evaluator(task, devices, self.long_videos)
         return split, step, evaluator(params, split, swap=self.swap, resume=True)
 

@@ -91,6 +91,7 @@ class Trainer:
                 save(0, state)
             signals_caught.enter_context(watch.catching())
             last, number = self._loop(state, frozen, first, logs, watch, checkpoints.check, save)
+            checkpoints.finish()
         if number:
             cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
             notice = f"Saved step {last} on {cause}. The same command continues."

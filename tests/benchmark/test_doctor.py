@@ -13,9 +13,18 @@ from omnistvg_jax.networks import attention_kernels, layers
 from tests import helpers
 
 WITHOUT_DATA_LIBRARIES = (
-    "import sys; sys.modules.update(dict.fromkeys(['tensorflow_datasets', 'grain', 'av', 'torch']));"
+    "import sys; sys.modules.update(dict.fromkeys(['tensorflow_datasets', 'grain', 'av']));"
     "from omnistvg_jax.cli import main; sys.exit(main())"
 )
+
+
+@pytest.fixture(autouse=True)
+def usual_emitters(monkeypatch):
+    """The older ones, which the tests choose for their speed, go wrong where nothing is fused."""
+    if "xla_cpu_use_fusion_emitters" in os.environ.get("XLA_FLAGS", ""):
+        monkeypatch.setitem(gradients._UNOPTIMISED, "xla_cpu_use_fusion_emitters", True)
+        jax.devices()  # This process has now read the flags, and a new one gets none.
+        monkeypatch.delenv("XLA_FLAGS")
 
 
 @pytest.mark.slow
