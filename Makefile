@@ -1,16 +1,22 @@
 PYTHON ?= python3
-PYTEST = .venv/bin/python -m pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
+NEWEST ?= python3.14
+PYTEST = -m pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-newest lint
 
 demo: .venv/.base
 	.venv/bin/python train.py --config=configs/omnitube.py:demo
 
 test: .venv/.test
-	$(PYTEST) -m "not slow"
+	.venv/bin/python $(PYTEST) -m "not slow"
 
 test-slow: .venv/.test
-	$(PYTEST) -m slow
+	.venv/bin/python $(PYTEST) -m slow
+
+test-newest:
+	$(NEWEST) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade jax --editable '.[test-without-torch]'
+	.venv-newest/bin/python $(PYTEST) -m "not slow"
 
 lint: .venv/.test
 	.venv/bin/ruff check .

@@ -46,7 +46,7 @@ class Bostvg(builder.SplitBuilder[VideoData]):
     def can_download(cls, data: VideoData) -> bool:
         """Only a folder named BOSTVG is filled, so that a mistyped path starts no download."""
         folder = pathlib.Path(data.source).expanduser()
-        if not cls.HUB_NAME or folder.name.upper() != "BOSTVG" or folder.is_file():
+        if not cls.name.startswith("bostvg") or folder.name.upper() != "BOSTVG" or folder.is_file():
             return False
         return (folder / hub_data.STAGING).exists() or not any(folder.glob("[!.]*"))
 

@@ -14,7 +14,6 @@ from omnistvg_jax.pipelines.checks.tubes import cut_to_frame
 
 
 class Hcstvg1(Bostvg):
-    HUB_NAME = ""
     HOW_TO_GET_IT = (
         "Get the annotations and videos from https://github.com/tzhhhh123/HC-STVG, unpack the "
         "videos into video/ beside the annotations, and pass --config.data.source=FOLDER."

@@ -26,7 +26,6 @@ _Trajectories = tuple[str, dict[int, np.ndarray]]
 class Vidstg(Bostvg):
     """A record is one sentence about one segment, and its frames count from the segment's first."""
 
-    HUB_NAME = ""
     HOW_TO_GET_IT = (
         "Put annotations/ of https://github.com/Guaranteer/VidSTG-Dataset in one folder with "
         "VidOR's video/, training/ and validation/, and pass --config.data.source=FOLDER."

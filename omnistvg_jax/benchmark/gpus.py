@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from omnistvg_jax.core import errors
-from omnistvg_jax.core.devices import GPU_POOL
+from omnistvg_jax.core.devices import GPU_POOL, Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.training import memory
 
@@ -71,17 +71,18 @@ _CARDS = {
     "t4": Card("T4", (7, 5), 14.6, 320e9, 8.1e12, 40, 64, 1024, 1.59, 64, 4),
 }
 # Tuning needs the card, and Triton's products do not compile untuned.
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-_DEVICELESS = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO"}
+OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
-def options() -> dict[str, Any]:
-    """Newer compilers ask cuDNN about its attention, and older ones refuse that option."""
+def compiles_cudnn_attention(devices: list[Any]) -> bool:
+    """JAX 0.12.2 does so only for a card that is there."""
+    heads = jax.ShapeDtypeStruct((1, 128, 1, 32), "bfloat16", sharding=Devices(devices).replicated)
+    attend = jax.jit(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn"))
     try:
-        jax.jit(lambda: 0).lower().compile(_DEVICELESS)
+        attend.lower(heads).compile(OPTIONS)
     except jax.errors.JaxRuntimeError:
-        return _UNTUNED
-    return _UNTUNED | _DEVICELESS
+        return False
+    return True
 
 
 def card(name: str) -> Card:

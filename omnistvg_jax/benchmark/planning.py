@@ -9,7 +9,6 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
-import numpy as np
 import tabulate
 from jax.experimental import topologies
 
@@ -76,10 +75,13 @@ def plan_gpu(
     """Also returns the gradients' program."""
     card, frames = gpus.card(gpu), frames or model.config.data.max_frames
     matcher = _for_the_host if model.config.matcher == "host" else None
-    target = Target(card.devices(), card.capacity, gpus.options(), matcher)
+    target = Target(card.devices(), card.capacity, gpus.OPTIONS, matcher)
     with precision.planning_for(card.capability[0]):
+        fused = precision.block_spec(model.config.model).fused
+        if without_cudnn := fused and not gpus.compiles_cudnn_attention(list(target.devices)):
+            model, fused = model.changed(fused_attention=False), False
         program, verdict = _verdict(_search(model, target, automatic, frames), automatic)
-        dtype, fused = (spec := precision.block_spec(model.config.model)).dtype, spec.fused
+        dtype = precision.choose(model.config.model.dtype)
     if isinstance(program.compiled, int):
         raise UserError("The GPU compiler refused the step, as far too large.")
     counted = program
@@ -97,9 +99,10 @@ def plan_gpu(
     seconds = max(total["traffic_bytes"] / card.bandwidth, total["flops"] / card.flops)
     return {
         "gpu": card.name,
-        "dtype": np.dtype(dtype).name,
+        "dtype": dtype.name,
         "frames": frames,
         **verdict,
+        "without_cudnn": without_cudnn,
         **total,
         "kernels_in_open_loops": sum(one.launches for one in launched if one.unbounded),
         "least_ms": 1e3 * seconds,
@@ -134,6 +137,11 @@ def text(plan: dict[str, Any]) -> str:
             "That is a bound, not a measurement.",
             f"Memory: {needed:.2f} of the {capacity:.2f} GiB that training may use.",
         ]
+    if plan.get("without_cudnn"):
+        lines.append(
+            "This JAX cannot compile cuDNN's attention without the card, so these figures are for "
+            "the plain attention, which needs more. JAX 0.11.2 can."
+        )
     setting = Setting(plan["accumulate"], plan["remat"], plan["fsdp"])
     advice = plan["advice"] or f"It does not fit with {setting}. Leave those fields at auto."
     return "\n".join([*lines, f"It fits with {setting}." if plan["fits"] else advice])

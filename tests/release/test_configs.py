@@ -1,6 +1,8 @@
-"""Configs that release 892275e stored, or that users copied from it, beside today's."""
+"""Configs that earlier releases stored, or that users copied from them, beside today's."""
 
 import json
+import pathlib
+import tarfile
 
 import pytest
 
@@ -22,8 +24,11 @@ def deciding(config):
     return {name: x for name, x in fields if name not in (*idle, *settings.AUTOMATIC)}
 
 
-def test_every_variant_continues_under_todays_defaults(release):
-    stored = sorted(release.glob("configs/*/*.json"))
+@pytest.mark.parametrize("commit", ["892275e", "858d059"])
+def test_every_variant_continues_under_todays_defaults(tmp_path, commit):
+    with tarfile.open(pathlib.Path(__file__).with_name(f"{commit}.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    stored = sorted(tmp_path.glob("configs/*/*.json"))
     assert len(stored) > 10
     for path in stored:
         earlier, today = settings.read(path), settings.load(f"{path.parent.name}:{path.stem}")
