@@ -36,7 +36,11 @@ Result = dict[str, Any]  # With "passed".
 
 
 def examine(
-    quick: bool, config: ConfigDict | None, gpu_fault: str, keep: Callable[[str, Result], None]
+    quick: bool,
+    config: ConfigDict | None,
+    frames: int,
+    gpu_fault: str,
+    keep: Callable[[str, Result], None],
 ) -> None:
     """Hands each result to `keep` as it comes. One that fails does not stop the others."""
 
@@ -51,11 +55,13 @@ def examine(
 
     run("software", lambda: machine.software(gpu_fault))
     if run("devices", machine.devices):
-        for name, check in _checks(quick, config):
+        for name, check in _checks(quick, config, frames):
             run(name, check)
 
 
-def _checks(quick: bool, config: ConfigDict | None) -> Iterator[tuple[str, Callable[[], Result]]]:
+def _checks(
+    quick: bool, config: ConfigDict | None, frames: int
+) -> Iterator[tuple[str, Callable[[], Result]]]:
     yield "the compiler's sums", gradients.of_sums
     yield from gradients.of_attention()
     models = (
@@ -69,7 +75,7 @@ def _checks(quick: bool, config: ConfigDict | None) -> Iterator[tuple[str, Calla
     for name, model in models.items():
         yield (
             f"{name} loss and gradients",
-            functools.partial(gradients.of_model, model, _FEW_FRAMES),
+            functools.partial(gradients.of_model, model, frames),
         )
     if not quick:
         yield "the paper's OmniTube", lambda: _timed("omnitube", _FRAMES, 1)

@@ -262,6 +262,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--quick", "only the versions, the devices and the gradients", action="store_true")
     flag("--json", "write each result there as it comes", type=_path, metavar="FILE")
     flag("--config", "check this config's gradients, in place of two small models'")
+    flag("--frames", "of the videos in that check", type=_whole(2, 4096), default=4)
     _add_hosts(flag)
 
     flag = command("check", "List every problem of a data set, with its fix.", overrides=True)

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
             print(f"{verdict}: {name}", textwrap.indent(details, "    "), sep="\n", flush=True)
 
     write(finished=False)
-    doctor.examine(args.quick, config, args.gpu_fault, keep)
+    doctor.examine(args.quick, config, args.frames, args.gpu_fault, keep)
     write(finished=True)
     if failed := [name for name, result in results.items() if not result["passed"]]:
         raise UserError(f"{len(failed)} of {len(results)} checks failed: {'; '.join(failed)}.")

@@ -36,7 +36,9 @@ def count_gpus() -> int:
 def choose() -> str:
     """Settles JAX's platforms before any device is used. It returns why a GPU is of no use."""
     jax = sys.modules.get("jax")
-    if not _has("accel[0-9]*", "vfio/[0-9]*"):  # libtpu would ask a metadata server about them.
+    vendors = {path.read_text().strip() for path in _PCI.glob("*/vendor")} or {_GOOGLE}
+    if not (_GOOGLE in vendors and _has("accel[0-9]*", "vfio/[0-9]*")):
+        # Without this, libtpu asks a cloud metadata server for TPUs that cannot be there.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     asked = jax.config.jax_platforms if jax else os.environ.get("JAX_PLATFORMS")
     fault = _warn_of_an_unusable_gpu() if asked != "cpu" else ""

@@ -64,10 +64,10 @@ class Workdir:
         reached = hosts.gather(Checkpoints(self.checkpoints).steps())
         if all(steps == reached[0] for steps in reached):
             return
-        last = [max(steps, default=-1) for steps in reached]
-        writes, own = disks.is_keeper(self.path), last[jax.process_index()]
+        newest, own = max(reached, key=lambda steps: steps[-1:]), reached[jax.process_index()]
+        writes = disks.is_keeper(self.path)
         with hosts.together():
-            if writes and own < max(last):
+            if writes and not set(own[-1:]) & set(newest):  # It had no part in the latest steps.
                 for name in _BESIDE_CHECKPOINTS:
                     if (path := self.path / name).exists():
                         outputs.keep(path)

@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 _MOST_SHARDS = 8  # More would save little, and reach beyond a host.
 _MOST_KEPT = 4  # A compiled step holds less than one in so many of its intermediates.
 _CORRECTIONS = 2
+_MARGIN = 0.97  # Real sentences may be longer than the random ones on which advice is tried.
 
 
 class Search:
@@ -94,7 +95,7 @@ class Search:
         )
         known = [(0, self.program(leanest).held), (frames, needed)]
         for attempt in range(3 if known[0][1] < self.capacity and frames > 2 else 0):
-            reached = _reach(known[-2:], self.capacity) * (1 - 0.1 * attempt)
+            reached = _reach(known[-2:], self.capacity) * (_MARGIN - 0.1 * attempt)
             frames = max(min(int(reached), frames - 1), 2)
             known.append((frames, self.needs(leanest, frames)))
             if known[-1][1] <= self.capacity:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from omnistvg_jax.core import hosts
 from omnistvg_jax.core.devices import Devices
 
 
@@ -31,7 +32,7 @@ class Watch:
             yield
         finally:
             for number, handler in before.items():
-                signal.signal(number, handler)
+                signal.signal(number, handler or signal.SIG_DFL)
 
     def poll(self) -> tuple[int, bool]:
         """Returns the number of the signal that asks to stop, or 0, and whether a save is due.
@@ -46,6 +47,10 @@ class Watch:
         shared = jax.make_array_from_process_local_data(self._devices.by_video, rows)
         self._agreed = self._highest(shared)
         return number, bool(due)
+
+    def pending(self) -> int:
+        """Returns a signal that came too late for `poll`, or 0."""
+        return max(hosts.gather(self._signal))
 
     def restart_clock(self) -> None:
         """Follows every save."""

@@ -92,7 +92,7 @@ class Trainer:
             signals_caught.enter_context(watch.catching())
             last, number = self._loop(state, frozen, first, logs, watch, checkpoints.check, save)
             checkpoints.finish()
-        if number:
+        if number := number or watch.pending():
             cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
             notice = f"Saved step {last} on {cause}. The same command continues."
             raise TerminatedError(notice, number)

@@ -62,7 +62,8 @@ def test_two_hosts_train_and_evaluate_as_one_does(alone, shapes, tmp_path, field
     assert_same_run(tmp_path, alone)
 
 
-def test_two_hosts_that_share_only_a_bucket_do_so_too(alone, shapes, bucket, tmp_path):
+def test_two_hosts_that_share_only_a_bucket_do_so_too(alone, shapes, bucket, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     source, data = shutil.copytree(shapes, tmp_path / "source"), "gs://bucket/data"
     flags = helpers.flags(**helpers.LEAN, data__source=source, data__prepared_dir=data)
     helpers.finish(helpers.spawn(["prepare", "--config=omnitube:demo", *flags]))
@@ -75,6 +76,7 @@ def test_two_hosts_that_share_only_a_bucket_do_so_too(alone, shapes, bucket, tmp
     )
     assert "on 2 x cpu" in first and "Report: gs://" in first and "Report" not in second
     assert_same_run(bucket / "run", alone)
+    assert any(bucket.glob("run/compiled/*"))
 
     helpers.finish(helpers.spawn(["export", "--workdir=gs://bucket/run", "gs://bucket/a"]))
     helpers.finish(helpers.spawn(["export", "--workdir=gs://bucket/a", tmp_path / "b"]))
