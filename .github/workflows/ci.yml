@@ -5,7 +5,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -14,7 +14,10 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          # The last is the default, and the first is for `make test-newest`.
+          python-version: |
+            3.14
+            ${{ matrix.python }}
       # With the TPU compiler, the test that compiles for a TPU runs too.
       - run: make .venv/.test && .venv/bin/python -m pip install --quiet --editable '.[tpu]'
       - run: .ci/run

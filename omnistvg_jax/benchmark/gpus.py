@@ -71,7 +71,7 @@ _CARDS = {
     "t4": Card("T4", (7, 5), 14.6, 320e9, 8.1e12, 40, 64, 1024, 1.59, 64, 4),
 }
 # Tuning needs the card, and Triton's products do not compile untuned.
-OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def compiles_cudnn_attention(devices: list[Any]) -> bool:

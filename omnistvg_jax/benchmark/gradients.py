@@ -62,7 +62,7 @@ def of_attention() -> Iterator[tuple[str, Callable[[], Check]]]:
         "groups": rng.integers(9, size=(2, 2, _TOKENS)),
         "bias": rng.standard_normal((_HEADS, _TOKENS, _TOKENS), np.float32),
     }
-    cases = {
+    cases: dict[str, dict[str, Any]] = {
         "with padding": {"mask": padding},
         "with padding and dropout": {"mask": padding, "train": True},
         "in Video Swin's windows": windows,
@@ -114,8 +114,8 @@ def of_model(model: Model, frames: int) -> Check:
     batch = _padded_batch(model, frames, np.where(places < videos, places, -1))
     step = TrainStep(model, Optimizer(config.optimizer, 1, videos), devices)
     with jax.default_matmul_precision("highest"):
-        arguments = devices.put((trained, frozen, np.int32(0)))
-        found = step.gradients(*arguments, [step.put(hosts.own_rows(batch))])
+        params, fixed, first = devices.put((trained, frozen, np.int32(0)))
+        found = step.gradients(params, fixed, first, [step.put(hosts.own_rows(batch))])
     plain = model.changed(remat=False, fused_attention=False)
 
     def reference(trained: Params, frozen: Params, batch: Batch) -> tuple[jax.Array, Params]:

@@ -139,5 +139,7 @@ def test_a_replacement_of_the_same_size_and_date_is_noticed(tmp_path):
     ],
 )
 def test_the_reported_files(shared, name, count, seconds, fps):
-    video, frames = videos.scanned(shared / "faults" / name)
+    if not (path := shared / "faults" / name).exists():
+        pytest.skip(f"needs {name} in ../shared/faults")
+    video, frames = videos.scanned(path)
     assert (len(frames), video.duration, video.fps) == pytest.approx((count, seconds, fps))
