@@ -1,12 +1,10 @@
 """Says when training will end, once its steps are steady."""
 
 import datetime
-import logging
 import time
 
 from omnistvg_jax.training.schedule import Schedule
 
-_log = logging.getLogger(__name__)
 _STEPS = 20
 _SAMPLED = 1000  # Of the steps to come, for their mean length.
 
@@ -20,24 +18,21 @@ class Forecast:
         self._timed: list[tuple[int, float]] = []
         self._last = (0, 0.0)
 
-    def note(self, step: int) -> None:
-        """Follows the start of each step, counted from 1, which is the end of the one before."""
+    def note(self, step: int) -> str:
+        """Follows the start of each step, counted from 1. It returns the forecast once."""
         if len(self._timed) == _STEPS:
-            return
+            return ""
         (before, since), frames = self._last, self._schedule.step(step - 1)[1]
         self._last = frames, time.monotonic()
         if before and frames in self._compiled:
             self._timed.append((before, self._last[1] - since))
         self._compiled.add(frames)
-        if len(self._timed) == _STEPS and step < self._steps:
-            self._say(step)
+        return self._text(step) if len(self._timed) == _STEPS and step < self._steps else ""
 
-    def _say(self, step: int) -> None:
+    def _text(self, step: int) -> str:
         coming = [self._schedule.step(n)[1] for n in range(step, self._steps)[:_SAMPLED]]
         frames, seconds = map(sum, zip(*self._timed, strict=True))
         each = seconds / frames * sum(coming) / len(coming)
         left = datetime.timedelta(seconds=round(each * (self._steps - step)))
         end = (datetime.datetime.now() + left).astimezone()
-        _log.info(
-            f"At {each:.3g} s a step, training ends in {left}, at about {end:%Y-%m-%d %H:%M %Z}."
-        )
+        return f"At {each:.3g} s a step, training ends in {left}, at about {end:%Y-%m-%d %H:%M %Z}."

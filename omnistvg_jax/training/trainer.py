@@ -165,7 +165,9 @@ class Trainer:
                 microbatches = map(self._step.put, itertools.islice(stream, self._accumulate))
                 state, report = self._step(state, frozen, microbatches)
                 meter.add(step, report)
-                forecast.note(step)
+                if finishing := forecast.note(step):
+                    bar.clear()
+                    _log.info(finishing)
                 bar.update()
                 last, is_best = step == self._steps, False
                 val = self._val if last or step % train.eval_every == 0 else None
