@@ -48,6 +48,7 @@ class Search:
         self.capacity = min(
             hosts.gather(round(config.parallel.memory_gib * 2**30) or target.capacity)
         )
+        self._ample = round(self.capacity * (1 if config.parallel.memory_gib else target.ample))
         self.measured: dict[str, int] = {}  # Bytes, by the setting and the frames.
         self.on_measuring: Callable[[], None] = lambda: None
 
@@ -74,7 +75,7 @@ class Search:
     def best(self) -> Setting:
         """Returns the fastest setting that fits or, if none does, the one that needs least."""
         whole, leanest = self._given, self._with_videos(self._given, 1)
-        if leanest != whole and self._is_worth_trying(whole) and self.fits(whole):
+        if leanest != whole and self._is_worth_trying(whole) and self.needs(whole) <= self._ample:
             return whole
         for remat in (False, True) if "model.remat" in self._automatic else (whole.remat,):
             plain = dataclasses.replace(leanest, remat=remat)
@@ -124,7 +125,7 @@ class Search:
         """Tells, by tracing alone, that it probably fits."""
         if self.measured:  # An earlier search has answered that.
             return f"{setting}, {self._frames} frames" in self.measured
-        return self.program(setting).intermediates() <= _MOST_KEPT * self.capacity
+        return self.program(setting).intermediates() <= _MOST_KEPT * self._ample
 
     def _with_videos(self, setting: Setting, most: int) -> Setting:
         """Returns the setting with at most so many videos on a device, if that is left to us."""
@@ -143,11 +144,11 @@ class Search:
         one = self.program(best).videos, self.needs(best)
         other = 0, self.program(best).held
         for _ in range(_CORRECTIONS):
-            larger = self._with_videos(best, int(_reach([one, other], self.capacity)))
+            larger = self._with_videos(best, int(_reach([one, other], self._ample)))
             if larger.accumulate >= best.accumulate:
                 break
             other = self.program(larger).videos, self.needs(larger)
-            best = larger if self.fits(larger) else best
+            best = larger if self.needs(larger) <= self._ample else best
         return best
 
 

@@ -22,7 +22,8 @@ from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.parallel import TrainStep
 
 GPU_USABLE = 0.95  # Of JAX's pool, which has gaps and also holds the next microbatch.
-_CPU_USABLE = 0.7  # The data's loader and the libraries need the rest.
+_CPU_USABLE = 0.8  # The data's loader and the libraries need the rest.
+_CPU_AMPLE = 0.5  # Of that. Once glibc has split a freed block, the next step takes a second one.
 _OVERFLOW = re.compile(r"(?:Used|required for HLO temporaries \()\s*([\d.]+)([MGT])")
 _UNITS = {"M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -54,6 +55,7 @@ class Target:
     capacity: int  # The bytes that training may use on each.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the compiler.
     matcher: Matcher | None = None  # In place of the config's.
+    ample: float = 1.0  # The share of the capacity up to which more than one video is run at once.
 
     @classmethod
     def here(cls) -> "Target":
@@ -63,7 +65,7 @@ class Target:
                 jax.devices(), round(limit * (GPU_USABLE if device.platform == "gpu" else 1))
             )
         share = _CPU_USABLE / jax.local_device_count()
-        return cls(jax.devices(), round(share * psutil.virtual_memory().total))
+        return cls(jax.devices(), round(share * psutil.virtual_memory().total), ample=_CPU_AMPLE)
 
 
 class Program:

@@ -80,6 +80,7 @@ class TrainStep:
                     share = self._devices.adopt(share)
                 # Waiting keeps the host from filling the devices with microbatches to come.
                 total = share if total is None else self._add(jax.block_until_ready(total), share)
+                del share  # Or it would lie beside the next one.
             return total
 
         if not self._gathered:

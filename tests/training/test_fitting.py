@@ -41,11 +41,15 @@ def search(monkeypatch):
     monkeypatch.setattr(fitting, "Program", Program)
     monkeypatch.setattr(fitting.Search, "_example", lambda _, frames: np.int64(frames))
 
-    def make(capacity, automatic=settings.AUTOMATIC, kind="card", **fields):
+    def make(capacity, automatic=settings.AUTOMATIC, kind="card", ample=1, **fields):
         devices = [type("Device", (), {"device_kind": kind})] * 8
         optimizer = Optimizer(model.config.optimizer, 1, 32)
         return fitting.Search(
-            model.changed(**fields), optimizer, Target(devices, capacity), automatic, 200
+            model.changed(**fields),
+            optimizer,
+            Target(devices, capacity, ample=ample),
+            automatic,
+            200,
         )
 
     make.compiled = compiled
@@ -68,6 +72,11 @@ def test_the_fastest_setting_that_fits_is_found_in_few_compilations(
     search, capacity, expected, compilations
 ):
     assert search(capacity).best() == expected and len(search.compiled) == compilations
+
+
+def test_a_cpu_keeps_room_for_its_heap_unless_one_video_needs_it(search):
+    assert search(100_000, ample=0.5).best() == Setting(2, False, 1)
+    assert search(30_000, ample=0.5).best() == Setting(4, False, 1)
 
 
 def test_an_explicit_value_wins(search):
