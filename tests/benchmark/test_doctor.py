@@ -76,7 +76,8 @@ def test_a_wrong_gradient_fails_it_and_the_other_checks_go_on(tmp_path, monkeypa
 @pytest.mark.slow
 def test_a_wrong_gradient_of_one_small_array_in_a_model_is_found(monkeypatch):
     plant(monkeypatch, layers._normalize, 2)
-    check = gradients.of_model(tasks.for_config(helpers.tiny_config(**helpers.LEAN)).model, 3)
+    config = helpers.tiny_config(**helpers.LEAN | {"optimizer.frozen": "('appearance*', 'text*')"})
+    check = gradients.of_model(tasks.for_config(config).model, 3)
     assert not check["passed"] and check["in"].endswith("/bias") and check["loss_error"] < 1e-5
 
 
@@ -85,6 +86,12 @@ def test_the_trial_learns_in_bfloat16_and_restores(monkeypatch):
     model = tasks.for_config(helpers.tiny_config(**helpers.LEAN)).model
     monkeypatch.setattr(doctor, "_small", lambda _: model)
     assert doctor._trial()["passed"]
+
+
+@pytest.mark.slow
+def test_a_step_is_timed_by_part():
+    check = doctor._timed("rgtr:demo", 8, 2)
+    assert check["passed"] and not check["remat"] and check["parts"]["encoder"]["gflop"] > 0
 
 
 def test_a_plugin_of_another_version_is_named():

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -130,7 +131,7 @@ def test_with_dropout_no_setting_changes_the_loss_or_the_gradients(name):
             jax.device_get(program.step.gradients(*arguments, map(program.step.put, parts)))
         )
     whole, split = results
-    assert split.terms == pytest.approx(whole.terms, rel=1e-5, abs=1e-6)
+    chex.assert_trees_all_close(split.terms, whole.terms, rtol=1e-5, atol=1e-6)
     largest = max(np.abs(x).max() for x in whole.gradients.values())
     for path, x in whole.gradients.items():
         np.testing.assert_allclose(split.gradients[path], x, atol=1e-4 * largest, err_msg=path)
