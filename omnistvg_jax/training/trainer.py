@@ -60,9 +60,6 @@ class Trainer:
             first, restored = self._restore()
         watch = signals.Watch(self._devices, self._config.train.checkpoint_minutes)
         with contextlib.ExitStack() as stack:
-            signals_caught = stack.enter_context(
-                contextlib.ExitStack()
-            )  # Until the last save ends.
             checkpoints = CheckpointWriter(self._workdir.checkpoints)
             stack.callback(checkpoints.close)
             if first >= self._steps:
@@ -89,7 +86,7 @@ class Trainer:
             if not restored and self._val and self._model.WORKS_UNTRAINED:
                 logs.write(0, self._validate(0, state, frozen, self._val)[0])
                 save(0, state)
-            signals_caught.enter_context(watch.catching())
+            stack.enter_context(watch.catching())
             last, number = self._loop(state, frozen, first, logs, watch, checkpoints.check, save)
             checkpoints.finish()
         if number := number or watch.pending():
