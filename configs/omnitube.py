@@ -59,7 +59,7 @@ def paper() -> ConfigDict:
                 "fps": 2.0,
                 "max_frames": 200,
                 "canvas": (320, 448),
-                "position_base": 0,
+                "position_base": auto(),
                 "buckets": 6,
                 "fill_buckets": True,
             },
@@ -159,7 +159,7 @@ def paper() -> ConfigDict:
             "inference": {
                 "videos_per_device": 1,
                 "use_ema": True,
-                "keep_threshold": 0.1,
+                "keep_threshold": auto(),
                 "max_tubes": 0,
                 "inside_weight": 0.0,
                 "scoring": "product",
@@ -332,5 +332,5 @@ def _short_run() -> ConfigDict:
     )
     config.optimizer.update(linear_parts=("*",), warmup=0.05, clip_norm=1.0, ema_decay=0.9)
     config.train.paper_row = ""
-    config.inference.update(keep_threshold=0.5, inside_weight=1.0)
+    config.inference.inside_weight = 1.0
     return config

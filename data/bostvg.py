@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
+import hashlib
 import os
 import pathlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow_datasets as tfds
@@ -15,8 +17,11 @@ from omnistvg_jax.datasets._bostvg_layout import arrange
 from omnistvg_jax.core import disks, hosts, storage
 from omnistvg_jax.core.downloads import DownloadError
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.core.recipe import VideoData
 from omnistvg_jax.formats import annotations
+from omnistvg_jax.language.positions import Votes
+from omnistvg_jax.media.images import files_of
 from omnistvg_jax.media.video import Facts, is_plain, stamp
 from omnistvg_jax.pipelines import builder, decoding, hub_data
 from omnistvg_jax.pipelines.checks import findings
@@ -103,9 +108,30 @@ class Bostvg(builder.SplitBuilder[VideoData]):
     def inspect(
         cls, data: VideoData, path: pathlib.Path, decode: bool, for_model: findings.Judge
     ) -> findings.Inspection:
-        return checks.inspect(
-            cls.read(path), cls._videos(path), data.position_base, decode, for_model
-        )
+        base = cast(int, data.position_base)
+        return checks.inspect(cls.read(path), cls._videos(path), base, decode, for_model)
+
+    @classmethod
+    def position_base(cls, data: VideoData, split: str) -> int:
+        """Where its own labels leave it unclear, those of all the splits are asked."""
+        own = cls._votes(path := cls.locate(data, split))
+        every = (cls._votes(cls.locate(data, name)) for name in cls.split_names(data))
+        if (base := own.base) is None and (base := Votes.pooled(every).base) is None:
+            raise UserError(
+                f"It is unclear how 'position_id' counts the words in {path}: {own}. Look at the "
+                "words that `omnistvg check` lists, and pass --config.data.position_base=0 or 1."
+            )
+        return base
+
+    @classmethod
+    def _votes(cls, path: pathlib.Path) -> Votes:
+        """They are kept, since a large data set's annotations take a minute to read."""
+        journal = Journal.cached(["positions", str(path.resolve())])
+        work = cls.name, hashlib.sha256(path.read_bytes()).hexdigest()
+        if (kept := journal.get(work)) is None:
+            kept = dataclasses.astuple(Votes.count(checks.labelled(cls.read(path).groundings)))
+            journal.add(work, kept)
+        return Votes(*kept)
 
     @staticmethod
     def source(data: VideoData) -> pathlib.Path:
@@ -148,6 +174,11 @@ class Bostvg(builder.SplitBuilder[VideoData]):
 
     def stamp(self) -> str:
         return storage.digest(list(map(stamp, self.video_paths())))
+
+    def files_by_video(self) -> dict[str, list[pathlib.Path]]:
+        names = dict.fromkeys(key[0] for key in self._keys)
+        present = (name for name in names if storage.exists(self._folder / name))
+        return {name: files_of(self._folder / name) for name in present}
 
     def is_plain(self) -> bool:
         return all(map(is_plain, self.video_paths()))
@@ -216,7 +247,7 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         truth, video = self._records.groundings[key], dict(video)
         sizes = tuple(video.pop("size")), tuple(video.pop("stored_size"))
         facts = Facts(*sizes, video["num_frames"], video.pop("bad_packets"))
-        problems = checks.problems(truth, facts, self.settings.position_base)
+        problems = checks.problems(truth, facts, cast(int, self.settings.position_base))
         if fault := findings.errors(problems):
             raise UserError(fault)
         if truth.end <= truth.start:

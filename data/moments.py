@@ -109,6 +109,9 @@ class Moments(builder.SplitBuilder[FeatureData]):
             paths += map(self._folders.sentence_path, self._records[0].values())
         return paths
 
+    def files_by_video(self) -> dict[str, list[pathlib.Path]]:
+        return {q.vid: list(self._folders.video_paths(q.vid)) for q in self._records[0].values()}
+
     def stamp(self) -> str:
         return storage.stamp(self._feature_paths())
 

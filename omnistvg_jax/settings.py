@@ -21,6 +21,8 @@ from omnistvg_jax.core.errors import UserError
 FORMAT_VERSION = 3
 # The fields that may be left to the trainer, and what they stand for until it has chosen.
 AUTOMATIC = {"train.accumulate": 1, "model.remat": False, "parallel.fsdp": 1}
+# With those that may be left to the data, and a value of each one's type.
+_MAY_BE_AUTO = {**AUTOMATIC, "data.position_base": 0, "inference.keep_threshold": 0.5}
 
 
 def auto() -> FieldReference:
@@ -107,10 +109,10 @@ def override(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
             raise errors.unknown("config field", name, fields)
         if name.startswith("code."):
             text = own_code.name(name, text)
-        if name in AUTOMATIC and text.strip().lower() == "auto":
+        if name in _MAY_BE_AUTO and text.strip().lower() == "auto":
             value = "auto"
         else:
-            value = _parse(name, text, AUTOMATIC.get(name, fields[name]))
+            value = _parse(name, text, _MAY_BE_AUTO.get(name, fields[name]))
         with config.ignore_type():
             config.update_from_flattened_dict({name: value})
     return config
@@ -133,7 +135,7 @@ def _parse(name: str, text: str, present: Any) -> Any:
         return type(present)(value)
     kinds = {bool: "true or false", int: "a whole number", float: "a number"}
     expected = kinds.get(type(present), f'a tuple such as "{present or ("text/*",)}"')
-    expected += ", or auto" * (name in AUTOMATIC)
+    expected += ", or auto" * (name in _MAY_BE_AUTO)
     raise UserError(f"--config.{name} takes {expected}, not {text!r}.")
 
 

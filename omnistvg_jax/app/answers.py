@@ -28,11 +28,14 @@ def of_result(result: Result, video: pathlib.Path, shelf: Shelf) -> dict[str, An
     """The video with its boxes is drawn here, where that has progress and can be stopped."""
     files: list[tuple[str, Maker, str, object]] = [
         ("_boxes.mp4", result.save_video, "the video above, with its boxes", True),
-        (
-            "_clip.mp4",
-            result.save_clip,
-            "the best span, cut from the original with its sound",
-            result.span,
+        *(
+            (
+                "_clip.mp4" if rank == 1 else f"_clip.{rank}.mp4",
+                functools.partial(result._cut, one),
+                f"{one.span}, cut from the original with its sound",
+                True,
+            )
+            for rank, one in enumerate(result.occurrences, 1)
         ),
         (
             ".csv",
@@ -40,7 +43,7 @@ def of_result(result: Result, video: pathlib.Path, shelf: Shelf) -> dict[str, An
             "a table of the boxes or moments, for a spreadsheet",
             result.span,
         ),
-        (".json", result.save_json, "the span and its tubes, to score or to train on", True),
+        (".json", result.save_json, "the spans and their tubes, to score or to train on", True),
         (
             "_coco.zip",
             functools.partial(_save_coco, result),

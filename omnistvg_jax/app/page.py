@@ -3,11 +3,12 @@
 import contextlib
 import html
 import logging
+import os
 import pathlib
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
-from omnistvg_jax.app import example, shelves
+from omnistvg_jax.app import example, login, shelves
 from omnistvg_jax.app.desk import Desk
 from omnistvg_jax.core import limits, optional
 from omnistvg_jax.core.errors import UserError
@@ -31,7 +32,7 @@ _AT_ONCE: dict[str, Any] = {
 
 @contextlib.contextmanager
 def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator[None]:
-    here = pathlib.Path(__file__).parent
+    here, auth = pathlib.Path(__file__).parent, login.for_host(host)
     with gradio.Blocks(
         title="omnistvg", analytics_enabled=False, delete_cache=(3600, _KEPT_SECONDS)
     ) as page:
@@ -50,6 +51,7 @@ def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator
         page.launch(
             server_name=host,
             server_port=port,
+            auth=auth,
             share=False,
             ssr_mode=False,
             quiet=True,
@@ -62,6 +64,10 @@ def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator
             app_kwargs={"routes": [_files(desk)]},
         )
         _log.info("Open %s", page.local_url)
+        if auth:
+            is_own = os.environ.get(login.PASSWORD_VARIABLE)
+            password = f"in {login.PASSWORD_VARIABLE}" if is_own else auth[1]
+            _log.info("Log in as %s with the password %s", auth[0], password)
         yield
     finally:
         desk.close()
@@ -128,6 +134,8 @@ def _files(desk: Desk) -> Any:
     from starlette import responses, routing  # It comes with Gradio.
 
     def send(request: Any) -> responses.Response:
+        if not login.admits(request):
+            return responses.PlainTextResponse("Log in first.", 401)
         try:
             path = desk.shelves.get(**request.path_params)
         except UserError as error:

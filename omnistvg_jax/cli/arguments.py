@@ -33,7 +33,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args = parser.parse_args(others)
     if overrides and not args.takes_overrides:
         parser.error(f"{args.command} takes no --config fields")
-    args.overrides = overrides
+    args.overrides, args.words = overrides, ["omnistvg", *argv]
     if "coordinator" in args:
         _check_hosts(parser, args)
     if args.command == "doctor" and overrides and not args.config:
@@ -73,9 +73,7 @@ def _check_ground(parser: argparse.ArgumentParser, args: argparse.Namespace) -> 
 
 
 def _add_engine(flag: Flag) -> None:
-    flag(
-        "--workdir", "a run, an export or a Hugging Face name; without it, the engine is zero-shot"
-    )
+    flag("--workdir", "a run, an export or hf://USER/NAME; without it, the engine is zero-shot")
     flag("--long-videos", _LONG_VIDEOS, choices=("thin", "windows"), default="windows")
     flag("--nouns-only", "do without SigLIP 2, and read only the objects", action="store_true")
     _add_models(flag)
@@ -172,7 +170,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--json", "write predictions: tubes, or .jsonl for queries", type=_path, metavar="FILE")
     flag("--video", "write an mp4 with the boxes", type=_path, metavar="FILE")
     flag("--mot", "write MOTChallenge text, or a .zip of it for CVAT", type=_path, metavar="FILE")
-    flag("--clip", "cut the span from the original, with sound", type=_path, metavar="FILE.mp4")
+    flag("--clip", "cut each span from the original, with sound", type=_path, metavar="FILE.mp4")
     _add_exports(flag)
     flag("--start", "look from there: seconds, M:SS or H:MM:SS", type=_seconds, metavar="TIME")
     flag("--end", "and up to there", type=_seconds, metavar="TIME")
@@ -196,7 +194,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_models(flag, fps=1.0)
 
     flag = command("app", "Serve a page that grounds sentences in uploaded videos.", overrides=True)
-    flag("--host", default="127.0.0.1")
+    flag("--host", "any but a loopback address asks for a password", default="127.0.0.1")
     flag("--port", type=_whole(1, 65535), default=7860)
     flag("--folder", "add a tab that searches its videos", type=_path, metavar="DIR")
     flag("--index", "keep that folder's index there, not in the cache", type=_path, metavar="DIR")
@@ -204,6 +202,8 @@ def _parser() -> argparse.ArgumentParser:
 
     flag = configured("train", "Train a model, or continue the run in the workdir.")
     flag("--workdir", "a folder or gs://...; default: runs/CONFIG_VARIANT")
+    changes = "go on with an unfinished run although its data or its code has changed"
+    flag("--accept-changes", changes, action="store_true")
     flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
     _add_hosts(flag)
 
@@ -211,7 +211,10 @@ def _parser() -> argparse.ArgumentParser:
     flag("--workdir", required=True)
     flag("--checkpoint", _CHECKPOINT, default="best")
     flag("--split", default="test")
-    flag("--long-videos", _LONG_VIDEOS, choices=("thin", "windows"), default="thin")
+    flag("--long-videos", f"{_LONG_VIDEOS}; default: windows", choices=("thin", "windows"))
+    flag(
+        "--with-trained-videos", "also score the videos that it was trained on", action="store_true"
+    )
     published = "follow the authors' test procedure, in which the labels choose the tubes"
     flag("--as-published", published, action="store_true")
     control = "a control: give each video another's sentence, and write to eval_swapped/"
@@ -280,7 +283,7 @@ def _parser() -> argparse.ArgumentParser:
 
     flag = configured("prepare", "Decode the videos ahead of training.")
     flag("--split", "default: every split of the source")
-    flag("--long-videos", "as `eval` will be given it", choices=("thin", "windows"), default="thin")
+    flag("--long-videos", "as `eval` will be given it", choices=("thin", "windows"))
 
     flag = configured(
         "bench", "Measure speed and memory, on random data and weights.", required=False

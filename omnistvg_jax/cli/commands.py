@@ -29,7 +29,11 @@ with epy.lazy_imports():  # Each command waits only for the libraries that it us
 
 
 def _config(args: argparse.Namespace) -> Any:
-    return settings.override(settings.load(args.config), args.overrides)
+    """`train` checks the fields itself, since a run goes on with whatever it began with."""
+    config = settings.override(settings.load(args.config), args.overrides)
+    if args.command != "train":
+        tasks.check_fields(config)
+    return config
 
 
 def _show(args: argparse.Namespace, content: Any, text: str) -> None:
@@ -63,7 +67,8 @@ def run_train(args: argparse.Namespace) -> None:
     with hosts.together():
         workdir = workdirs.Workdir(storage.to_path(args.workdir or f"runs/{name}"))
     process.keep_compilations_in(workdir.path)
-    task = run.train(config, workdir, args.overrides, args.wandb)
+    command = run.Command(args.overrides, args.wandb, args.accept_changes, args.words)
+    task = run.train(config, workdir, command)
     tested = evaluation.after_training(workdir, task, config)
     said = tested.said if tested else f"Done. To score it: omnistvg eval --workdir={workdir.path}"
     gains = evaluation.gains(workdir, task, tested)
@@ -81,9 +86,8 @@ def run_eval(args: argparse.Namespace) -> None:
         config = workdir.read_config(args.overrides, trust_code=args.trust_code)
         task = tasks.for_config(config, workdir.read_assets())
         task = published.PublishedTask(task.model) if args.as_published else task
-    job = evaluation.Job(
-        workdir, task, args.split, args.checkpoint, args.swap_sentences, args.long_videos
-    )
+    asked = args.split, args.checkpoint, args.swap_sentences, args.long_videos
+    job = evaluation.Job(workdir, task, *asked, with_trained=args.with_trained_videos)
     if said := job.run().said:
         print(said)
 
@@ -168,13 +172,13 @@ def run_bench(args: argparse.Namespace) -> None:
 def run_check(args: argparse.Namespace) -> None:
     args.config = args.config or check.config_for(args.folder)
     args.overrides = {"data.source": str(args.folder)} | args.overrides
-    task = tasks.for_config(config := _config(args))
+    task = tasks.for_config(_config(args))
     if args.sheet and args.sheet.exists():
         outputs.check([args.sheet], check.inputs(task))
     report, usable = check.check(task, decode=not args.no_decode)
     _show(args, report, check.text(report))
     if args.sheet:
-        sheet.write(args.sheet, usable, config.data.get("position_base", 0))
+        sheet.write(args.sheet, usable)
     if report["errors"]:
         raise UserError(f"{args.folder} has {len(report['errors'])} errors.")
 
@@ -187,13 +191,16 @@ def run_convert(args: argparse.Namespace) -> None:
 
 
 def run_prepare(args: argparse.Namespace) -> None:
-    data = (task := tasks.for_config(_config(args))).data(args.long_videos)
+    data = (task := tasks.for_config(_config(args))).data()
     sources.download(data)
     if not (present := (builder := sources.builder_type(data)).split_names(data)):
         builder.locate(data, "train")  # It says how to get the data.
     for name in (names := [args.split] if args.split else present):
-        sources.open_split(data, name)
-    if "test" in names and args.long_videos == "thin" and published.has_a_row(task):
+        if name in ("train", "val"):  # Training sees them thinned.
+            sources.open_split(data, name)
+        if name not in ("train", "val") or args.long_videos:
+            task.open(name, args.long_videos or task.LONG_VIDEOS)
+    if "test" in names and published.has_a_row(task):
         sources.open_split(published.PublishedTask(task.model).data(), "test")
 
 

@@ -48,8 +48,8 @@ def one_video(args: argparse.Namespace) -> None:
         if kind == "clip" and args.clip and not result.span:
             print(f"Did not write {args.clip}: there is no span to cut.")
         elif path := getattr(args, kind):
-            getattr(result, f"save_{kind}")(path)
-            print(f"Wrote {path}")
+            for written in getattr(result, f"save_{kind}")(path) or [path]:
+                print(f"Wrote {written}")
 
 
 def _check_outputs(args: argparse.Namespace, sources: Iterable[pathlib.Path]) -> None:

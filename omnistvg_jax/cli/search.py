@@ -51,10 +51,6 @@ def _check_outputs(args: argparse.Namespace) -> None:
         coco.check(args.coco)
     if args.clip and args.clip.exists() and not args.clip.is_dir():
         raise UserError(f"{args.clip} is not a folder; `search` writes a clip for each hit.")
-    if args.clip and args.clip.resolve().is_relative_to(args.folder.resolve()):
-        _log.warning(
-            "%s is inside %s, so later searches will find the clips.", args.clip, args.folder
-        )
 
 
 def _record(hit: Hit) -> dict[str, Any]:

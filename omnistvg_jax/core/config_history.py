@@ -1,6 +1,6 @@
-"""How OmniTube's config differs from release 892275e's, so that its runs and files still work.
+"""How OmniTube's config differs from earlier releases', so that their runs and files still work.
 
-`config.defaults_version` is 1 in a config that comes from that release, and 2 in today's.
+`config.defaults_version` is 1 in a config that comes from release 892275e, and 2 in later ones.
 """
 
 import logging
@@ -16,8 +16,8 @@ _ADDED: dict[str, tuple[Any, Any]] = {"pointing": (False, True), "word_head": ("
 _MOVED: dict[str, tuple[Any, Any]] = {
     **{f"model.{name}": values for name, values in _ADDED.items()},
     "loss.inside_weight": (0.0, 2.0),
-    "inference.keep_threshold": (0.5, 0.1),
 }
+_ONCE_NUMBERS = "data.position_base", "inference.keep_threshold"  # Their default is now "auto".
 
 
 def complete(config: ConfigDict) -> ConfigDict:
@@ -47,3 +47,13 @@ def follow(config: ConfigDict, earlier: ConfigDict, typed: Collection[str]) -> N
     if kept:
         fields = ", ".join(f"{name}={value}" for name, value in kept.items())
         _log.info("Keeping the earlier run's defaults, which have since moved: %s", fields)
+
+
+def resume(config: ConfigDict, stored: ConfigDict, typed: Collection[str]) -> None:
+    """Does what `follow` does, for the same run. It also keeps its numbers in place of "auto"."""
+    follow(config, stored, typed)
+    for name in _ONCE_NUMBERS:
+        group, field = name.split(".")
+        if name not in typed and config[group].get(field) == "auto" and field in stored[group]:
+            with config.ignore_type():
+                config[group][field] = stored[group][field]

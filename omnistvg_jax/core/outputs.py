@@ -45,17 +45,16 @@ def writing(path: storage.Path, *, remember: bool = True) -> Iterator[pathlib.Pa
             partial = stack.enter_context(storage.replacing(pathlib.Path(path)))
         yield partial
         written = _content(partial)
-        note = storage.cache("outputs") / storage.digest(str(storage.absolute(path)))
         if path.exists():
             if not path.is_file():
                 raise UserError(f"{path} is not a file; choose another name.")
-            if _content(path) not in (written, note.read_bytes() if storage.exists(note) else b""):
+            if _content(path) not in (written, _last_written(path)):
                 keep(path)
         if remote:
             path.write_bytes(partial.read_bytes())
     if remember:
         with contextlib.suppress(OSError):  # The next write then keeps this file, which is safe.
-            storage.write_atomically(note, written)
+            storage.write_atomically(_note(path), written)
 
 
 def write(path: storage.Path, content: bytes, *, remember: bool = True) -> None:
@@ -63,11 +62,25 @@ def write(path: storage.Path, content: bytes, *, remember: bool = True) -> None:
         partial.write_bytes(content)
 
 
+def withdraw(path: pathlib.Path, inputs: Iterable[pathlib.Path]) -> None:
+    """Removes an unchanged earlier output, which would pass for a part of the present one."""
+    if _content(path) == _last_written(path) and not any(map(path.samefile, inputs)):
+        path.unlink()
+
+
 def keep(path: storage.Path) -> None:
     """Moves a file or a folder to a name that no command reads, and says where."""
     names = (path.parent / f"{path.name}.{number}.bak" for number in itertools.count(1))
     storage.move(path, kept := next(name for name in names if not name.exists()))
     _log.warning("The earlier %s is kept as %s.", path, kept)
+
+
+def _note(path: storage.Path) -> pathlib.Path:
+    return storage.cache("outputs") / storage.digest(str(storage.absolute(path)))
+
+
+def _last_written(path: storage.Path) -> bytes:
+    return note.read_bytes() if storage.exists(note := _note(path)) else b""
 
 
 def _content(path: storage.Path) -> bytes:

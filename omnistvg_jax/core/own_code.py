@@ -23,11 +23,24 @@ def run_file(path: pathlib.Path) -> ModuleType:
     spec: Any = importlib.util.spec_from_file_location(str(path), path)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        vars(module)["__source__"] = content = path.read_bytes()
+        exec(compile(content, path, "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[spec.name]
         raise
     return module
+
+
+def source(file: pathlib.Path) -> bytes:
+    """Returns what `load` runs, which a later edit of the file does not change."""
+    return getattr(sys.modules.get(str(file.resolve())), "__source__", None) or file.read_bytes()
+
+
+def forget_edited(code: Mapping[str, str]) -> None:
+    """Makes `load` run anew the files that have changed since it ran them."""
+    for file in filter(None, map(file_of, code.values())):
+        if file.is_file() and source(file) != file.read_bytes():
+            del sys.modules[str(file.resolve())]
 
 
 def name(slot: str, code: Any) -> str:

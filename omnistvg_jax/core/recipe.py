@@ -33,7 +33,7 @@ class Data(Record):
 class TubeData(Data):
     fps: typed.Positive
     max_frames: Annotated[int, between(2, 4096)]
-    position_base: Literal[0, 1]
+    position_base: Literal["auto", 0, 1]
 
 
 class VideoData(TubeData):
@@ -116,6 +116,7 @@ class Train(Record):
     eval_every: Count
     best_by: str
     max_skipped: Count
+    then_evaluate: bool = False
     paper_row: Literal["", "OmniTube", "Baseline"] = ""
 
     def __post_init__(self) -> None:

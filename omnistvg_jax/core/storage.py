@@ -72,13 +72,14 @@ def exists(path: pathlib.Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
-def stamp(paths: Iterable[pathlib.Path], *, dated: bool = True) -> str:
+def stamp(paths: Iterable[pathlib.Path], *, dated: bool = True, named: bool = True) -> str:
     """Tells files from others of their names, even of one size and date, by sampling them."""
     found = hashlib.sha256()
     for path in paths:
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
             status = path.stat()
-            found.update(ascii((path.name, status.st_size, status.st_mtime_ns * dated)).encode())
+            about = path.name * named, status.st_size, status.st_mtime_ns * dated
+            found.update(ascii(about).encode())
             for offset in (0, status.st_size // 2, max(status.st_size - _SAMPLE, 0)):
                 file.seek(offset)
                 found.update(file.read(_SAMPLE))

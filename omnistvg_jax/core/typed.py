@@ -1,5 +1,6 @@
 """Typed records, read from a config or from stored JSON. A field's type states its rule."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -17,8 +18,10 @@ class Rule:
     expectation: str
 
     def apply(self, name: str, value: Any) -> None:
-        if not self.holds(value):
-            raise UserError(f"{name} must be {self.expectation}, not {value!r}.")
+        with contextlib.suppress(TypeError):  # As when text is compared with a number.
+            if self.holds(value):
+                return
+        raise UserError(f"{name} must be {self.expectation}, not {value!r}.")
 
 
 def between(low: float, high: float = math.inf) -> Rule:
@@ -59,6 +62,8 @@ class Record:
     @classmethod
     def read(cls, fields: Mapping[str, Any], where: str = "config") -> Self:
         """Checks the values and converts none, since they name prepared data as they are."""
+        if not hasattr(fields, "keys"):
+            raise UserError(f"{where} must hold named fields, not {fields!r:.60}.")
         values, kinds = {}, _kinds(typing.cast(Any, cls))
         for field in dataclasses.fields(cls):
             kind, name = kinds[field.name], f"{where}.{field.name}"
@@ -76,6 +81,17 @@ class Record:
             elif typing.get_origin(kind) is Annotated:
                 typing.get_args(kind)[1].apply(name, value)
         return cls(**values)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """Returns the dotted names of the fields that it reads."""
+        found = []
+        for field in dataclasses.fields(cls):
+            kind = _kinds(typing.cast(Any, cls))[field.name]
+            kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+            inner = kind.names() if isinstance(kind, type) and issubclass(kind, Record) else []
+            found += [f"{field.name}.{name}" for name in inner] or [field.name]
+        return found
 
 
 @functools.cache

@@ -13,13 +13,13 @@ import numpy as np
 from omnistvg_jax.core import fields, limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import field, number, table, whole, within
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 
 FORMAT_VERSION = 1
 PREPARED = "_groundings.json"  # Any data set's readable records, kept with its prepared data.
 _OPTIONAL = ("used_labels", "video", "segment", "sentence_type")
 _SPAN = ("st_frame", "end_frame", "st_time", "ed_time")
-_FIELDS = (*_OPTIONAL, "moments", "caption", "img_num", "fps", *_SPAN)
+_FIELDS = (*_OPTIONAL, "moments", "other_occurrences", "caption", "img_num", "fps", *_SPAN)
 _TUBE_FIELDS = ("position_id", "category", "phrase", "score")
 
 
@@ -95,6 +95,7 @@ def to_record(grounding: Grounding) -> dict[str, Any]:
     fps, seconds = grounding.fps, grounding.seconds
     if fps and not seconds:
         seconds = grounding.start / fps, grounding.end / fps
+    others = [_occurrence_record(one, fps) for one in grounding.occurrences[1:]]
     return {
         "format_version": FORMAT_VERSION,
         "width": grounding.width,
@@ -109,6 +110,19 @@ def to_record(grounding: Grounding) -> dict[str, Any]:
         **{name: getattr(grounding, name) for name in _OPTIONAL if getattr(grounding, name)},
         **({"moments": grounding.moments.tolist()} if len(grounding.moments) else {}),
         "bbox": [_tube_record(tube) for tube in grounding.tubes],
+        **({"other_occurrences": others} if others and not len(grounding.moments) else {}),
+    }
+
+
+def _occurrence_record(one: Occurrence, fps: float | None) -> dict[str, Any]:
+    seconds = one.seconds or (fps and (one.start / fps, one.end / fps))
+    return {
+        "st_frame": one.start + 1,
+        "end_frame": one.end,
+        "st_time": seconds and round(seconds[0], 3),
+        "ed_time": seconds and round(seconds[1], 3),
+        "score": round(one.score, 4),
+        "bbox": [_tube_record(tube) for tube in one.tubes],
     }
 
 

@@ -12,7 +12,7 @@ _FORMULA = tuple("=+-@")
 
 
 class Row(NamedTuple):
-    """A box or, without the last five fields, a moment. The fields are the columns."""
+    """A box or, without an object and its corners, a moment. The fields are the columns."""
 
     video: str
     seconds: float
@@ -26,6 +26,7 @@ class Row(NamedTuple):
     y1: float | None = None
     x2: float | None = None
     y2: float | None = None
+    occurrence: int = 1  # Its rank.
 
 
 def write(path: pathlib.Path, rows: Iterable[Row]) -> None:

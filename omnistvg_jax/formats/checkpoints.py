@@ -159,8 +159,9 @@ class CheckpointWriter(Checkpoints):
     and the other disks get their copies at the next save or at the end.
     """
 
-    def __init__(self, folder: storage.Path) -> None:
+    def __init__(self, folder: storage.Path, kept_up_to: int = -1) -> None:
         super().__init__(folder)
+        self._kept_up_to = kept_up_to
         keepers = disks.keepers(self._folder)
         self._is_shared, self._is_keeper = not any(keepers), jax.process_index() in keepers
         options = ocp.options.MultiprocessingOptions()
@@ -230,6 +231,7 @@ class CheckpointWriter(Checkpoints):
         steps = self.steps()
         # Step 0 is saved only of a model that works untrained, to be compared with.
         kept = {*steps[-_KEPT:], self.choose("best"), *{0} & {*steps}} if steps else set()
+        kept |= {step for step in steps if step <= self._kept_up_to}
         for entry in self._folder.iterdir():
             name = entry.name.partition(ocp.utils.TMP_DIR_SUFFIX)[0]
             if name.isdigit() and entry.name not in map(str, kept):

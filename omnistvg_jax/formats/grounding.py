@@ -30,6 +30,7 @@ class Occurrence:
     end: int
     score: float
     tubes: tuple[Tube, ...] = ()
+    seconds: tuple[float, float] | None = None  # The span, where the frame rate may vary.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Grounding:
     # [N, 3] start, end and score, best first, and [clips] how much each is to the point.
     moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
     saliency: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
-    occurrences: tuple[Occurrence, ...] = ()  # Best first. No file holds them.
+    occurrences: tuple[Occurrence, ...] = ()  # Best first.
     sampled: tuple[int, ...] = ()  # The frames that the model saw. No file holds them.
     part: range | None = None  # The frames that it was asked about, if not all.
     notes: tuple[str, ...] = ()  # What the user should be told, such as what was not found.
@@ -65,6 +66,11 @@ class Grounding:
     def file_frames(self) -> int | None:
         """What the record says is the number of frames in its whole file."""
         return None if self.segment else self.num_frames
+
+    @property
+    def every_tube(self) -> tuple[Tube, ...]:
+        """The tubes of the best occurrence, and then those of the others."""
+        return *self.tubes, *(tube for one in self.occurrences[1:] for tube in one.tubes)
 
     def with_occurrences(self, found: Iterable[Occurrence]) -> "Grounding":
         """Ranks them, and takes its span and its tubes from the best."""

@@ -34,10 +34,10 @@ class Track:
 
 def write(path: pathlib.Path, grounding: Grounding, named: Sequence[int]) -> None:
     """Class n is the nth of the words at the positions `named`, and then of any others."""
-    positions = list(dict.fromkeys([*named, *(tube.position_id for tube in grounding.tubes)]))
+    positions = list(dict.fromkeys([*named, *(tube.position_id for tube in grounding.every_tube)]))
     rows = sorted(
         (frame + 1, identity, *box[:2], *box[2:] - box[:2], positions.index(tube.position_id) + 1)
-        for identity, tube in enumerate(grounding.tubes, 1)
+        for identity, tube in enumerate(grounding.every_tube, 1)
         for frame, box in enumerate(tube.boxes_xyxy, tube.start)
     )
     text = "".join("{},{},{:.2f},{:.2f},{:.2f},{:.2f},1,{},1\n".format(*row) for row in rows)

@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     frames: np.ndarray = np.zeros(0)  # [N + 1] where each one's stretch begins, and then the end.
     seconds: np.ndarray = np.zeros(0)  # The same in time.
     fault: str = ""
+    origin: str = ""  # Stands for the video that this one was cut or drawn from.
 
 
 def locate(folder: pathlib.Path, asked: pathlib.Path | None) -> pathlib.Path:
@@ -71,7 +72,8 @@ class Index:
         try:
             with (self._shelf / f"{key}.npz").open("rb") as file, np.load(file) as held:
                 features = held["features"].astype(np.float32)
-                return Entry(features, held["frames"], held["seconds"], str(held["fault"]))
+                about = str(held["fault"]), str(held.get("origin", ""))
+                return Entry(features, held["frames"], held["seconds"], *about)
         except (FileNotFoundError, zipfile.BadZipFile, EOFError, KeyError, ValueError):
             return None
 

@@ -1,6 +1,11 @@
 """The folder of one run, or of the weights exported from one."""
 
+import contextlib
 import dataclasses
+import functools
+import json
+import logging
+import operator
 import pathlib
 import re
 from collections.abc import Mapping
@@ -10,20 +15,25 @@ import huggingface_hub
 import jax
 import numpy as np
 import safetensors.numpy
+from huggingface_hub.errors import EntryNotFoundError
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings
-from omnistvg_jax.core import disks, hosts, outputs, own_code, storage
+from omnistvg_jax.core import code_copies, disks, fields, hosts, outputs, own_code, storage
 from omnistvg_jax.core.arrays import Params, matches
-from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.errors import UserError, first_line
 from omnistvg_jax.core.recipe import Recipe
+from omnistvg_jax.formats import run_record
 from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.formats.checkpoints import Checkpoints, check_shapes
+from omnistvg_jax.formats.run_record import RunRecord
 
+_log = logging.getLogger(__name__)
 ASSETS_VERSION = 1
 EXPORT_VERSION = 1
 _EXPORTED = "model.safetensors"
-_BESIDE_CHECKPOINTS = "config.json", "assets.json", "metrics.jsonl"
+_BESIDE_CHECKPOINTS = "config.json", "assets.json", run_record.NAME, "metrics.jsonl"
+_HUB, _HUB_NAME = "hf://", r"\w[\w.-]*/\w[\w.-]*"
 # Fields that may differ when a run continues.
 _FREE_FIELDS = (
     *("defaults_version", "parallel.*", "matcher", "inference.*"),
@@ -39,22 +49,28 @@ class Workdir:
 
     @classmethod
     def open(cls, source: str) -> "Workdir":
-        """Takes a folder or, if there is none, the Hugging Face name of an exported model."""
+        """Takes a folder, or an export on the Hugging Face hub as `hf://USER/NAME[@REVISION]`."""
+        if source.startswith(_HUB):
+            return cls(_from_the_hub(source))
         path = storage.to_path(source)
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.parent.exists():
-            return cls(path)
-        try:
-            names = "config.json", "assets.json", _EXPORTED
-            found = [huggingface_hub.hf_hub_download(source, name) for name in names]
-        except Exception as error:  # The HTTP client's kinds differ between the hub's versions.
+        if re.fullmatch(_HUB_NAME, source) and not path.exists():
             raise UserError(
-                f"{source} is neither a folder nor an exported model on the Hugging Face hub."
-            ) from error
-        return cls(pathlib.Path(found[0]).parent)
+                f"There is no folder {source}. A model on the Hugging Face hub is named "
+                f"{_HUB}{source}."
+            )
+        return cls(path)
 
     @property
     def checkpoints(self) -> storage.Path:
         return self.path / "checkpoints"
+
+    @property
+    def code(self) -> storage.Path:
+        return self.path / "code"
+
+    def record(self) -> RunRecord | None:
+        """Runs and exports of earlier releases have none."""
+        return RunRecord.load(self.path)
 
     def has_checkpoint(self) -> bool:
         return bool(Checkpoints(self.checkpoints).steps())
@@ -72,6 +88,7 @@ class Workdir:
                     if (path := self.path / name).exists():
                         outputs.keep(path)
         disks.fill({name: pathlib.Path(self.path / name) for name in _BESIDE_CHECKPOINTS}, writes)
+        disks.fill_folder(pathlib.Path(self.code), writes)
         Checkpoints(self.checkpoints).copy_between_hosts(writes)
 
     def stored_config(self) -> ConfigDict:
@@ -94,7 +111,42 @@ class Workdir:
                 f"Opening {self.path} would run the code {', '.join(names)}. If you trust it, pass "
                 "--trust-code, or trust_code=True in Python."
             )
+        return self.with_its_code(config)
+
+    def with_its_code(self, config: ConfigDict) -> ConfigDict:
+        """Loads the code, and names the run's copy of each file that has changed or is gone.
+
+        A config that names other code than the run's is left as it is.
+        """
+        code, stored = dict(config.get("code", {})), dict(self.stored_config().get("code", {}))
+        names = ({slot: own_code.portable(x) for slot, x in own.items()} for own in (code, stored))
+        if not (code and (record := self.record()) and record.code) or operator.ne(*names):
+            return config
+        for slot, name in code.items():
+            if own_code.file_of(name):
+                copy = code_copies.copy_name(stored, slot)
+                with contextlib.suppress(OSError, SyntaxError, ValueError):
+                    if code_copies.named(code, slot).digest == record.code.get(copy):
+                        continue
+                _log.info("Using the run's copy of %s, which has changed or is gone.", copy)
+                config.code[slot] = f"{self._local_code() / copy}:{name.rpartition(':')[2]}"
+        for slot, name in config.code.items():
+            own_code.load(slot, name)
+        if edited := changed_code(record, dict(config.code)):
+            raise UserError(
+                f"{edited[0]} has changed since {self.path} was trained with it. Put back the copy "
+                f"that is in {self.code}."
+            )
         return config
+
+    def _local_code(self) -> pathlib.Path:
+        if not storage.is_remote(self.path):
+            return pathlib.Path(self.code).resolve()
+        folder = storage.cache("code") / storage.digest(str(self.path))
+        for name in (record.code or ()) if (record := self.record()) else ():
+            if not fields.leaves_folder(name):
+                storage.write_atomically(folder / name, (self.code / name).read_bytes())
+        return folder
 
     def read_assets(self) -> dict[str, Any]:
         return storage.read_object(self.path / "assets.json", ASSETS_VERSION)
@@ -111,10 +163,7 @@ class Workdir:
             step = checkpoints.choose(checkpoint)
             return step, checkpoints.weights(step, expected, ema=config.inference.use_ema)
         with storage.local_copy(path := self.path / _EXPORTED) as local:
-            params = files.read(local)
-            with safetensors.safe_open(local, "numpy") as file:
-                about = file.metadata() or {}
-        storage.check_version(about.get("format_version"), str(EXPORT_VERSION), path)
+            params, about = files.read(local), self._metadata()
         if checkpoint not in ("best", "latest", about["step"]):
             raise UserError(f"{self.path} holds only the weights of step {about['step']}.")
         check_shapes(path, params, expected)
@@ -123,13 +172,31 @@ class Workdir:
             for name, x in params.items()
         }
 
+    def about(self, step: int) -> dict[str, Any]:
+        """Returns what is stored with that step's weights, such as their `calibration`."""
+        if self.is_export():
+            return json.loads(self._metadata().get("about", "{}"))
+        return Checkpoints(self.checkpoints).about(step)
+
+    def _metadata(self) -> dict[str, str]:
+        """Reads the export's header alone, which safetensors can do only for a local file."""
+        with (path := self.path / _EXPORTED).open("rb") as file:
+            header = file.read(int.from_bytes(file.read(8), "little"))
+        about = json.loads(header).get("__metadata__", {})
+        storage.check_version(about.get("format_version"), str(EXPORT_VERSION), path)
+        return about
+
     def is_export(self) -> bool:
         return (self.path / _EXPORTED).is_file()
 
-    def write_weights(self, step: int, params: Params) -> None:
+    def write_weights(self, step: int, params: Params, about: Mapping[str, Any]) -> None:
         arrays = {name: np.array(value, order="C") for name, value in params.items()}
-        about = {"format_version": str(EXPORT_VERSION), "step": str(step)}
-        storage.write_atomically(self.path / _EXPORTED, safetensors.numpy.save(arrays, about))
+        said = {
+            "format_version": str(EXPORT_VERSION),
+            "step": str(step),
+            "about": json.dumps(about),
+        }
+        storage.write_atomically(self.path / _EXPORTED, safetensors.numpy.save(arrays, said))
 
     def check_continues(self, config: ConfigDict) -> None:
         """Refuses a config that would turn the run in this folder into another one."""
@@ -146,6 +213,28 @@ class Workdir:
             )
 
 
+def _from_the_hub(source: str) -> pathlib.Path:
+    name, _, revision = source.removeprefix(_HUB).rstrip("/").partition("@")
+    if not re.fullmatch(_HUB_NAME, name):
+        raise UserError(f"A model on the Hugging Face hub is named {_HUB}USER/NAME, not {source}.")
+    download = functools.partial(huggingface_hub.hf_hub_download, name, revision=revision or None)
+    try:
+        found = [download(file) for file in ("config.json", "assets.json", _EXPORTED)]
+        with contextlib.suppress(EntryNotFoundError):
+            download(run_record.NAME)
+    except Exception as error:  # The HTTP client's kinds differ between the hub's versions.
+        raise UserError(
+            f"The Hugging Face hub gave no exported model for {source}: {first_line(error)}."
+        ) from error
+    return pathlib.Path(found[0]).parent
+
+
+def changed_code(record: RunRecord, code: Mapping[str, str]) -> list[str]:
+    """Returns the user's files that are not as the run had them. The code must be loaded."""
+    now = {name: source.digest for name, source in code_copies.collect(code).items()}
+    return [name for name, digest in (record.code or {}).items() if now.get(name) != digest]
+
+
 def comparable(config: ConfigDict) -> dict[str, Any]:
     """Returns every field, with code by its file's name alone, since a checkout may move."""
     return {
@@ -156,6 +245,8 @@ def comparable(config: ConfigDict) -> dict[str, Any]:
 
 def origin(init_from: str) -> tuple[Workdir, str]:
     """Reads `WORKDIR`, which stands for its best checkpoint, or `WORKDIR/checkpoints/STEP`."""
+    if init_from.startswith(_HUB):
+        return Workdir.open(init_from), "best"
     path = storage.to_path(init_from)
     if path.parent.name == "checkpoints":
         return Workdir(path.parent.parent), path.name

@@ -25,7 +25,6 @@ with epy.lazy_imports():  # Orbax is slow to import, and the zero-shot engine do
     from omnistvg_jax import tasks
     from omnistvg_jax.formats import workdir as workdirs
 
-_log = logging.getLogger(__name__)
 DEFAULT_FPS = 2.0
 
 
@@ -52,11 +51,11 @@ class Grounder:
         """Loads a trained model or, with no source, the zero-shot engine.
 
         Args:
-            source: a run's workdir, a folder from `omnistvg export`, or a Hugging Face name.
+            source: a run's workdir, a folder from `omnistvg export`, or `hf://USER/NAME`.
             fps: the frames that the zero-shot engine looks at each second.
             detector: the zero-shot engine's OWL-ViT, as a Hugging Face name or a folder.
             overrides: config fields of a trained model, such as `inference.keep_threshold`.
-            long_videos: a trained model sees them in "windows" or, with "thin", as `eval` does.
+            long_videos: a trained model sees them in "windows", or all at once with "thin".
             scorer: the zero-shot engine's SigLIP 2, as a Hugging Face name or a folder.
             nouns_only: do without that model, and read nothing but the sentence's objects.
             trust_code: let a run or an export import the code of its own that it names.
@@ -124,9 +123,10 @@ def load_runner(
         workdir, device = workdirs.Workdir.open(source), Devices(jax.local_devices()[:1])
         config = workdir.read_config(overrides, trust_code=trust_code)
         model = tasks.for_config(config, workdir.read_assets()).model
-        _, params = workdir.read_weights("best", device.abstract(model.shapes), model.config)
+        step, params = workdir.read_weights("best", device.abstract(model.shapes), model.config)
+        calibration = model.calibration(workdir.about(step).get("calibration"))
     model.check_raw_video()
-    return Runner(model, long_videos, Batcher(model, 1, device), params)
+    return Runner(model, long_videos, Batcher(model, 1, device), params, calibration=calibration)
 
 
 @contextlib.contextmanager
@@ -140,14 +140,12 @@ def logging_unchanged() -> Iterator[None]:
 
 
 def _zero_shot(fps: float, detector: str, scorer: str | None, nouns_only: bool) -> ZeroShot:
-    """Only the default scorer may be done without: one that was asked for has to load."""
     first = detectors.Detector(detector)
-    if nouns_only:
-        return ZeroShot(fps, first, None)
     try:
-        return ZeroShot(fps, first, scorers.Scorer(scorer or scorers.DEFAULT))
+        second = None if nouns_only else scorers.Scorer(scorer or scorers.DEFAULT)
     except UserError as error:
-        if scorer:
-            raise
-        _log.warning("%s Going on with the detector alone.", error)
-        return ZeroShot(fps, first, None, (f"{scorers.DEFAULT} could not be loaded.",))
+        raise UserError(
+            f"{error}\nTo do without it, pass --nouns-only, or nouns_only=True in Python. The "
+            "engine then reads only the sentence's objects, and is wrong much more often."
+        ) from error
+    return ZeroShot(fps, first, second)

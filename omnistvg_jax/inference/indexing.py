@@ -12,7 +12,7 @@ from PIL import Image
 from omnistvg_jax.core import progress, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.search_index import Entry, Index
-from omnistvg_jax.media import ffmpeg, images, sampling
+from omnistvg_jax.media import ffmpeg, images, origins, sampling
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.pretrained.scorer import Scorer
 
@@ -25,7 +25,7 @@ class Indexer:
     ) -> None:
         self._folder, self._fps, self._scorer = folder.absolute(), fps, scorer
         self.index = Index(place, folder, [scorer.identity(), float(fps)])
-        self._states: dict[str, object] = {}
+        self._states: dict[str, tuple[int, int, int]] = {}
         self._keys: dict[str, str] = {}
         self._entries: dict[str, Entry] = {}
 
@@ -33,7 +33,10 @@ class Indexer:
         return storage.digest([name, storage.stamp([self._folder / name])])
 
     def update(self) -> dict[str, Entry]:
-        """Returns the good videos' entries, by their paths within the folder."""
+        """Returns the good videos' entries, by their paths within the folder.
+
+        A clip of one of them is left out, since it holds nothing new.
+        """
         if (states := images.walk_videos(self._folder)) != self._states:
             same = {name for name, state in states.items() if self._states.get(name) == state}
             keys = {name: self._keys[name] if name in same else self.key(name) for name in states}
@@ -48,7 +51,10 @@ class Indexer:
                 _name_fault(self._entries[name])
         if not (good := {name: own for name, own in self._entries.items() if not own.fault}):
             raise UserError(f"No video under {self._folder} could be read.")
-        return good
+        if not any(own.origin for own in good.values()):
+            return good
+        present = {origins.identity(name, states[name][0]) for name in good}
+        return {name: own for name, own in good.items() if own.origin not in present}
 
     def _make(self, keys: dict[str, str]) -> dict[str, Entry]:
         stated = {name: round(ffmpeg.duration(self._folder / name) * self._fps) for name in keys}
@@ -85,7 +91,8 @@ class Indexer:
             sampling.sample, video, choose, embed, (self._scorer.side,) * 2
         )
         edges = np.hstack([0, (frame_ids[:-1] + frame_ids[1:] + 1) // 2, seen.video.num_frames])
-        return Entry(np.array(seen.samples[:], np.float32), edges, seen.video.times[edges])
+        features, origin = np.array(seen.samples[:], np.float32), origins.read(video.path)
+        return Entry(features, edges, seen.video.times[edges], origin=origin)
 
 
 def _name_fault(entry: Entry) -> None:

@@ -136,11 +136,14 @@ class Library:
 
 def hit_rows(hits: list[Hit], sentence: str) -> Iterator[box_table.Row]:
     objects = 1
-    for hit in hits:
+    for rank, hit in enumerate(hits, 1):
         name, start, result = str(hit.video), hit.start_seconds, hit.result
         if result and result.objects:
-            yield from exports.rows(name, result._video, result._grounding, objects)
-            objects += len(result.objects)
+            rows = exports.rows(name, result._video, result._grounding, objects)
+            yield from (row._replace(occurrence=rank) for row in rows)
+            objects += len(result._grounding.every_tube)
         else:
             span = start, hit.end_seconds
-            yield box_table.Row(name, start, hit.start_frame, sentence, hit.score, *span)
+            yield box_table.Row(
+                name, start, hit.start_frame, sentence, hit.score, *span, occurrence=rank
+            )

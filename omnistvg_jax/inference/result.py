@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import html
 import io
+import itertools
 import os
 import pathlib
 
@@ -95,12 +96,24 @@ class Result:
         with outputs.writing(self._target(path)) as partial, partial.open("wb") as file:
             render.write(file, self._video, self._grounding, self._frames)
 
-    def save_clip(self, path: str | os.PathLike[str]) -> None:
-        """Cuts the span from the original, with its sound, as an mp4."""
+    def save_clip(self, path: str | os.PathLike[str]) -> list[pathlib.Path]:
+        """Cuts each occurrence from the original, with its sound, and returns the files.
+
+        The best gets the name given, such as fall.mp4, and the next ones fall.2.mp4 and so on.
+        """
         if not self.span:
             raise UserError("Nothing was found, so there is no span to cut.")
-        frames = range(self.span.start_frame, self.span.end_frame)
-        cutting.write(self._target(path), self._video, frames)
+        best, count = self._target(path), len(self.occurrences)
+        later = (best.with_suffix(f".{rank}{best.suffix}") for rank in itertools.count(2))
+        targets = [best, *map(self._target, itertools.islice(later, count - 1))]
+        for one, target in zip(self.occurrences, targets, strict=True):
+            self._cut(one, target)
+        for stale in itertools.takewhile(pathlib.Path.is_file, later):
+            outputs.withdraw(stale, files_of(self._video.path))
+        return targets
+
+    def _cut(self, one: Occurrence, path: pathlib.Path) -> None:
+        cutting.write(path, self._video, range(one.span.start_frame, one.span.end_frame))
 
     def save_csv(self, path: str | os.PathLike[str]) -> None:
         """Writes a row for each box or, if the model gives none, for each moment."""

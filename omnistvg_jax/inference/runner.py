@@ -18,6 +18,7 @@ from omnistvg_jax.language import phrases
 from omnistvg_jax.media.sampling import Sampled
 from omnistvg_jax.media.video import Video, stamp
 from omnistvg_jax.models.base import Engine, Model, Question, Wanted
+from omnistvg_jax.models.calibration import Calibration
 from omnistvg_jax.ops import buckets
 from omnistvg_jax.pipelines.splits import Split
 
@@ -34,10 +35,12 @@ class Runner:
     forward: Forward | None = None  # For a `Model`, with its `params`.
     params: Params = dataclasses.field(default_factory=dict)
     wanted: Wanted = dataclasses.field(default_factory=Wanted)
+    calibration: Calibration | None = None
     _watched: tuple[object, Video, range, Sampled] | None = None
 
     def identity(self) -> object:
-        return [self.engine.identity(), checksum(self.params), self.long_videos, vars(self.wanted)]
+        asked = self.long_videos, vars(self.wanted), self.calibration and vars(self.calibration)
+        return [self.engine.identity(), checksum(self.params), *asked]
 
     def __call__(
         self, questions: Iterable[tuple[str, Question]], split: Split | None = None
@@ -53,7 +56,9 @@ class Runner:
         for (key, question, part, count), outputs in self.forward(self.params, examples):
             seen[key].append((part, outputs))
             if len(seen[key]) == count:
-                yield key, model.decode(question, seen.pop(key).read(), self.wanted)
+                found = model.decode(question, seen.pop(key).read(), self.wanted)
+                least = 0 if self.wanted.subject else self.wanted.threshold
+                yield key, self.calibration(found, least) if self.calibration else found
 
     def _examples(
         self, model: Model, questions: Iterable[tuple[str, Question]], split: Split | None
@@ -109,11 +114,15 @@ def _placed(found: Grounding, video: Video) -> Grounding:
         start, last = video.frame_at(moment[:2] - [0, 1e-3]).tolist()
         return Occurrence(start, max(start, last) + 1, float(moment[2]))
 
+    def seconds(span: Grounding | Occurrence) -> tuple[float, float]:
+        return float(video.times[span.start]), float(video.times[span.end])
+
     if len(found.moments):
         found = found.with_occurrences(map(framed, found.moments))
     return dataclasses.replace(
         found,
-        seconds=(float(video.times[found.start]), float(video.times[found.end])),
+        seconds=seconds(found),
+        occurrences=tuple(dataclasses.replace(o, seconds=seconds(o)) for o in found.occurrences),
         fps=video.fps,
         width=video.width,
         height=video.height,

@@ -1,12 +1,11 @@
 """Sentences to token ids. A run keeps its tokenizer as JSON, so evaluation downloads nothing."""
 
-import logging
+import json
 from collections.abc import Iterable
 
 from omnistvg_jax.core import hub_files, optional
 from omnistvg_jax.core.errors import UserError, first_line
 
-_log = logging.getLogger(__name__)
 _BESIDE = "config.json", "tokenizer_config.json", "special_tokens_map.json", "merges.txt"
 
 
@@ -42,23 +41,29 @@ def fit_tokenizer(sentences: Iterable[str]) -> str:
     return tokenizer.to_str()
 
 
-def warn_of_unknown_words(stored: str, sentences: Iterable[str]) -> None:
-    tokenizer = optional.require("tokenizers", "Reading sentences").Tokenizer.from_str(stored)
-    unknown, words = tokenizer.token_to_id("<unk>"), set()
-    for sentence in map(_normalize, sentences):
-        encoding = tokenizer.encode(sentence)
-        spans = zip(encoding.ids, encoding.offsets, strict=True)
-        words |= {sentence[start:end] for token, (start, end) in spans if token == unknown}
-    if words:
-        _log.warning(
-            "The tokenizer cannot tell %d words apart, such as %r.", len(words), min(words)
+def with_new_words(stored: str, sentences: Iterable[str], room: int) -> str:
+    """Gives the words that a tokenizer from `fit_tokenizer` lacks the tokens that it has spare."""
+    if (content := json.loads(stored))["model"]["type"] != "WordLevel":
+        return stored
+    known = content["model"]["vocab"]
+    new = sorted(json.loads(fit_tokenizer(sentences))["model"]["vocab"].keys() - known.keys())
+    if len(known) + len(new) > room:
+        raise UserError(
+            f"The run in init_from knows {len(known)} words and has room for {room}, but this data "
+            f"has {len(new)} more, such as {new[0]!r}. Start from a run with a pretrained "
+            "model.tokenizer or a larger model.text.vocabulary, or without init_from."
         )
+    known.update({word: token for token, word in enumerate(new, len(known))})
+    return json.dumps(content) if new else stored
 
 
 class Tokenizer:
     def __init__(self, stored: str) -> None:
         tokenizers = optional.require("tokenizers", "Reading sentences")
-        self._tokenizer = tokenizers.Tokenizer.from_str(stored)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(stored)
+        except Exception as error:  # The library raises no narrower kind.
+            raise UserError(f"The tokenizer cannot be read: {first_line(error)}.") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.vocabulary: int = self._tokenizer.get_vocab_size()

@@ -9,7 +9,7 @@ from typing import Any
 
 from omnistvg_jax.core import optional, outputs
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.media import ffmpeg, mp4
+from omnistvg_jax.media import ffmpeg, mp4, origins
 from omnistvg_jax.media.video import Video
 
 _CRF = 18
@@ -28,7 +28,8 @@ def write(path: pathlib.Path, video: Video, frames: range) -> None:
     times = video.times[frames.start : frames.stop + 1]
     sound = () if video.images else _sound(video.path, times[0], times[-1])
     with outputs.writing(path) as partial, partial.open("wb") as file:
-        mp4.write(file, video.frames(frames, size), video.fps, _CRF, times - times[0], sound)
+        pictures, origin = video.frames(frames, size), origins.comment(video.path)
+        mp4.write(file, pictures, video.fps, _CRF, times - times[0], sound, origin)
 
 
 def _sound(path: pathlib.Path, start: float, end: float) -> Iterator[Any]:

@@ -20,7 +20,8 @@ _LONGEST_JUMP = 10  # Seconds, as FFmpeg's -dts_delta_threshold.
 _MOST_BAD_SHARE, _MOST_BAD = 0.1, 2  # Of the packets; the larger counts.
 # Codes of ITU-T H.273.
 _BT709, _UNSPECIFIED, _BT2020, _SRGB, _HDR_TRANSFERS = 1, 2, 9, 13, (16, 18)
-_CONVERTIBLE_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
+_CONVERTIBLE_MATRICES, _RESERVED, _YCGCO = (0, 1, 2, 4, 5, 6, 7, 9), 3, 8
+_FULL_RANGE = 2
 
 
 class Reader:
@@ -123,12 +124,31 @@ class Reader:
 
     def rgb(self, frame: Any, width: int, height: int) -> np.ndarray:
         """Returns the frame as it is stored, in a standard screen's colours."""
-        if frame.colorspace not in _CONVERTIBLE_MATRICES:
+        if frame.colorspace == _RESERVED:
             frame.colorspace = _UNSPECIFIED
+        elif frame.colorspace == _YCGCO:
+            frame = self._from_ycgco(frame, width, height)
+        elif frame.colorspace not in _CONVERTIBLE_MATRICES:
+            raise UserError(
+                f"{self._path} has a colour matrix, number {frame.colorspace} of ITU-T H.273, that "
+                "cannot be converted here. Export the video with BT.709 colours."
+            )
         screen = {"dst_color_trc": _SRGB, "dst_color_primaries": _BT709} if is_hdr(frame) else {}
         return self._scaler.reformat(
             frame, width, height, "rgb24", interpolation="AREA", **screen
         ).to_ndarray()
+
+    def _from_ycgco(self, frame: Any, width: int, height: int) -> Any:
+        """FFmpeg's scaler lacks this matrix, so it only scales the planes."""
+        frame.colorspace = _UNSPECIFIED
+        planes = frame.reformat(width, height, "yuv444p", interpolation="AREA").to_ndarray()
+        frame.colorspace = _YCGCO  # The same frame may be asked for again.
+        black, luma, chroma = (0, 255, 255) if frame.color_range == _FULL_RANGE else (16, 219, 224)
+        y, (green, orange) = (planes[0] - float(black)) / luma, (planes[1:] - 128.0) / chroma
+        rgb = np.stack([y - green + orange, y + green, y - green - orange], axis=-1)
+        converted = self._av.VideoFrame.from_ndarray((255 * rgb.clip(0, 1)).round().astype("u1"))
+        converted.color_trc, converted.color_primaries = frame.color_trc, frame.color_primaries
+        return converted
 
 
 def is_hdr(frame: Any) -> bool:

@@ -1,5 +1,7 @@
 """Folders of images, and of videos, in the order in which a person would list them."""
 
+import functools
+import io
 import logging
 import mimetypes
 import os
@@ -9,7 +11,7 @@ import stat
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError
@@ -46,9 +48,9 @@ def find_videos(folder: pathlib.Path) -> list[pathlib.Path]:
     return paths
 
 
-def walk_videos(folder: pathlib.Path) -> dict[str, object]:
-    """Maps the videos' paths within a folder to what changes when they do. Links are followed."""
-    found: dict[str, object] = {}
+def walk_videos(folder: pathlib.Path) -> dict[str, tuple[int, int, int]]:
+    """Maps the videos' paths within a folder to their sizes and dates. Links are followed."""
+    found = {}
     others, seen = [], set()
     for root, folders, files in os.walk(folder, onerror=_name_skipped, followlinks=True):
         if (place := pathlib.Path(root).resolve()) in seen:
@@ -114,8 +116,23 @@ def read(path: pathlib.Path) -> Image.Image:
         raise
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} cannot be read: {error}.") from error
+    profile = image.info.get("icc_profile")
     if image.mode.startswith("I;16"):  # Pillow would cut these at 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F") and (top := np.asarray(image).max()) and not 1 < top <= 255:
         raise UserError(f"{path} has 32-bit pixels of unknown range; save it with 8 or 16 bits.")
-    return image.convert("RGB")
+    if not profile:
+        return image.convert("RGB")
+    try:
+        return (to_srgb := _to_srgb(profile)).apply(image.convert(to_srgb.input_mode))
+    except (OSError, ImageCms.PyCMSError) as error:
+        raise UserError(f"{path} has a colour profile that cannot be applied: {error}.") from error
+
+
+@functools.lru_cache(4)
+def _to_srgb(profile: bytes) -> ImageCms.ImageCmsTransform:
+    source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    mode = {"GRAY": "L", "CMYK": "CMYK"}.get(source.profile.xcolor_space.strip(), "RGB")
+    # Without its cache of the last pixel, several threads can share it.
+    flags = ImageCms.Flags.NOCACHE
+    return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)

@@ -20,6 +20,7 @@ def write(
     crf: int = 23,
     times: np.ndarray | None = None,
     sound: Iterable[Any] = (),
+    comment: str = "",
 ) -> None:
     """Encodes RGB frames of even height and width. `times` are their starts, and then the end.
 
@@ -27,6 +28,8 @@ def write(
     """
     av = optional.require("av", "Writing video")
     with av.open(target, "w", format="mp4") as container:
+        if comment:
+            container.metadata["comment"] = comment
         rate = fractions.Fraction(fps).limit_denominator(1001) or fractions.Fraction(1, 1001)
         options = {"crf": str(crf), "preset": "veryfast", "threads": "1"}
         stream = container.add_stream("libx264", rate=rate, options=options)

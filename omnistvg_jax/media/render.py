@@ -14,7 +14,7 @@ from omnistvg_jax.core import progress
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 from omnistvg_jax.language.phrases import singular
 from omnistvg_jax.language.words import bare_words
-from omnistvg_jax.media import mp4
+from omnistvg_jax.media import mp4, origins
 from omnistvg_jax.media.video import Video
 
 _SIDES = 480, 960  # The longer side of the picture is brought within these.
@@ -42,7 +42,7 @@ def tube_names(caption: str, tubes: Sequence[Tube]) -> list[str]:
 def write(target: IO[bytes], video: Video, grounding: Grounding, frames: range) -> None:
     times = video.times[frames.start :] - video.times[frames.start]
     painted = progress.unseen(Painter(video, grounding).frames(frames), "Drawing", len(frames))
-    mp4.write(target, painted, video.fps, times=times)
+    mp4.write(target, painted, video.fps, times=times, comment=origins.comment(video.path))
 
 
 class Painter:

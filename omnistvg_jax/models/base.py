@@ -23,6 +23,8 @@ from omnistvg_jax.core.typed import Record
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.media.sampling import Sampled
 from omnistvg_jax.media.video import Video
+from omnistvg_jax.models import sown
+from omnistvg_jax.models.calibration import Calibration
 from omnistvg_jax.ops.matching import Matcher
 from omnistvg_jax.pipelines.checks.findings import Problem
 from omnistvg_jax.pipelines.splits import Split
@@ -71,6 +73,7 @@ class Model(Engine):
 
     CONSTANTS: ClassVar[tuple[str, ...]] = ()  # Patterns of parameters that no config can train.
     SLOTS: ClassVar[tuple[str, ...]] = ("model", "loss")  # The fields that `config.code` may have.
+    OPTIONAL_PARTS: ClassVar[tuple[str, ...]] = ()  # Configs name them, though a variant has none.
     WORKS_UNTRAINED: ClassVar[bool] = False  # If so, a checkpoint has to beat step 0.
     config: Recipe
     assets: Record  # What it fits to its training split, such as a vocabulary.
@@ -108,6 +111,9 @@ class Model(Engine):
 
     def stored_assets(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self.assets).items() if value}
+
+    def check_assets(self) -> None:
+        """Raises a `ValueError` if stored assets lack what `fit` gives them."""
 
     def identity(self) -> object:
         return [type(self).__name__, dataclasses.asdict(self.config), self.stored_assets()]
@@ -149,8 +155,13 @@ class Model(Engine):
         if matcher and hasattr(network, "matcher"):
             network = network.clone(matcher=matcher)
         variables = {"params": traverse_util.unflatten_dict(params, sep="/")}
-        rngs = None if key is None else {"dropout": key}
-        return network.apply(variables, inputs, train=key is not None, rngs=rngs)
+        if key is None:
+            return network.apply(variables, inputs, train=False)
+        outputs, collections = network.apply(
+            variables, inputs, train=True, rngs={"dropout": key}, mutable=sown.COLLECTIONS
+        )
+        sown.add(collections)
+        return outputs
 
     def locate_weights(self) -> dict[str, pathlib.Path]:
         """Finds or downloads the pretrained files, or says where to get them."""
@@ -159,6 +170,14 @@ class Model(Engine):
     def pretrained(self) -> Params:
         """Returns those of the parameters that do not start at random."""
         return {}
+
+    def frozen_at_random(self) -> list[str]:
+        """Returns the default patterns of `optimizer.frozen` whose pretrained weights it lacks."""
+        return []
+
+    def calibration(self, stored: Mapping[str, Any] | None = None) -> Calibration | None:
+        """Returns what makes chances of the scores from `decode`, and drops spare tubes, if any."""
+        return None
 
     def without_data(self) -> Self:
         """Returns the model with its assets, if no training split is needed for them."""

@@ -25,6 +25,10 @@ class TubeTargets(struct.PyTreeNode):
     span: Array  # [B, 2] first and last sampled frame of the event, both included
 
 
+class CandidateTargets(TubeTargets):
+    judged_words: Array  # [B, L] false where the labels do not tell which tubes a word names
+
+
 class Proposals(struct.PyTreeNode):
     """What each cell of the appearance map offers as an anchor."""
 

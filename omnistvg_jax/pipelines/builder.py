@@ -107,6 +107,11 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
         return files[split]
 
     @classmethod
+    def position_base(cls, data: D, split: str) -> int:
+        """Finds from where that split's labels count the words, if they point at words."""
+        return 0
+
+    @classmethod
     def can_download(cls, data: D) -> bool:
         """Tells whether the source, which has no split, is one that `download` gets."""
         return False
@@ -141,6 +146,10 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
     @abc.abstractmethod
     def stamp(self) -> str:
         """Tells the videos or features from others of the same size and date."""
+
+    @abc.abstractmethod
+    def files_by_video(self) -> dict[str, list[pathlib.Path]]:
+        """Returns the files that hold each video, by the name that summaries give it."""
 
     def is_plain(self) -> bool:
         """Tells whether the first version read the videos as they are read now."""
@@ -193,6 +202,7 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
             self._build()
             if storage.is_remote(index.root):
                 storage.copy_tree(pathlib.Path(self.data_dir), index.root / relative)
+        index.note_contents(relative, self.files_by_video)
         index.add(self.split, relative, self.annotation_path.absolute())
 
     def _adopt(self, index: Index, data_dir: str) -> bool:

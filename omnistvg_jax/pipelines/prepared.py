@@ -1,18 +1,22 @@
 """Prepared data, found and read without its source, which a pod's hosts need not have."""
 
+import contextlib
 import dataclasses
 import pathlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
 
 from omnistvg_jax.core import storage
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.pipelines.records import Summary
 from omnistvg_jax.pipelines.splits import Split
 
 FORMAT_VERSION = 1
 FIRST_VERSION = "1.0.0"  # Of every builder. It stays in an index's name, so that old data is found.
+_CONTENTS = "source/_videos.json"
 
 
 class _Mask(tfds.decode.Decoder):
@@ -45,6 +49,29 @@ class Index:
         metadata = storage.read_json(self.root / data_dir / "metadata.json")
         return bool(metadata["skipped"]) or any(s.get("mended") for s in metadata["summaries"])
 
+    def note_contents(
+        self, data_dir: str, files: Callable[[], Mapping[str, list[pathlib.Path]]]
+    ) -> None:
+        """Keeps what tells each video from others. `files` gives each one's files."""
+        if (path := self.root / data_dir / _CONTENTS).exists():
+            return
+        videos = {
+            name: storage.stamp(own, dated=False, named=False) for name, own in files().items()
+        }
+        with contextlib.suppress(PermissionError):  # The folder may be another user's.
+            storage.write_json(
+                path, {"format_version": FORMAT_VERSION, "videos": videos}, indent=None
+            )
+
+    def every_version(self, summary: type[Summary]) -> Iterator[Split]:
+        """Yields all that the builder has prepared, from any source, for its summaries alone."""
+        for path in self.root.glob("[!_.]*/[0-9]*/metadata.json"):
+            with contextlib.suppress(UserError, OSError, KeyError, TypeError):
+                metadata, source = storage.read_json(path), path.parent / "source" / "_"
+                summaries = [summary(**fields) for fields in metadata["summaries"]]
+                labels: Any = summaries, metadata["skipped"], {}, metadata["summaries"]
+                yield Split("train", pathlib.Path(), source, (), *labels, _contents(path.parent))
+
     def open(self, split: str, summary: type[Summary]) -> Split:
         entry = self.entry(split)
         folder = self.root / entry["data_dir"]
@@ -60,6 +87,7 @@ class Index:
             stored=metadata["summaries"],
             skipped=metadata["skipped"],
             about=metadata.get("about", {}),
+            contents=_contents(folder),
         )
 
     @property
@@ -73,3 +101,8 @@ class Index:
 
     def _annotations(self, entry: dict[str, Any]) -> storage.Path:
         return self.root / entry["data_dir"] / "source" / pathlib.Path(entry["source"]).name
+
+
+def _contents(folder: storage.Path) -> dict[str, str]:
+    path = folder / _CONTENTS
+    return storage.read_object(path, FORMAT_VERSION)["videos"] if path.exists() else {}

@@ -7,13 +7,13 @@ import logging
 import pkgutil
 
 from omnistvg_jax import datasets
-from omnistvg_jax.core import errors, hosts
+from omnistvg_jax.core import errors, hosts, limits
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import CandidateData, Data
-from omnistvg_jax.core.storage import digest
-from omnistvg_jax.pipelines import sharing
+from omnistvg_jax.core.recipe import CandidateData, Data, TubeData
+from omnistvg_jax.pipelines import holding_out, sharing
 from omnistvg_jax.pipelines.builder import SplitBuilder, prepared_dir
 from omnistvg_jax.pipelines.checks.tubes import NOTHING_FOUND
+from omnistvg_jax.pipelines.holding_out import Sides
 from omnistvg_jax.pipelines.splits import Split
 
 _log = logging.getLogger(__name__)
@@ -46,7 +46,35 @@ def _in_the_source(data: Data) -> list[str]:
 
 
 def _prepared(data: Data) -> list[str]:
-    return sorted(set().union(*hosts.gather(builder_type(data).index(data).split_names())))
+    own = [name for d in alternatives(data) for name in builder_type(d).index(d).split_names()]
+    return sorted(set().union(*hosts.gather(own)))
+
+
+def alternatives(data: Data) -> list[Data]:
+    """Returns the settings with each `position_base` that they allow."""
+    if isinstance(data, TubeData) and data.position_base == "auto":
+        return [
+            dataclasses.replace(data, position_base=0),
+            dataclasses.replace(data, position_base=1),
+        ]
+    return [data]
+
+
+def with_position_base(data: Data, name: str) -> Data:
+    """Replaces "auto" by what that split's labels show, or else by what it was prepared with."""
+    if len(each := alternatives(data)) == 1:
+        return data
+    builder = builder_type(data)
+    with hosts.together():
+        own = [builder.position_base(data, name)] if name in builder.split_names(data) else []
+        bases = set().union(*hosts.gather(own))
+    bases = bases or {base for base, one in enumerate(each) if name in _prepared(one)}
+    if len(bases) > 1:
+        raise UserError(
+            f"The split {name!r} is here with words counted from 0 and from 1. Choose with "
+            "--config.data.position_base."
+        )
+    return each[min(bases, default=0)]
 
 
 def _is_to_be_downloaded(data: Data) -> bool:
@@ -81,11 +109,13 @@ def held_share(data: Data) -> float:
     return data.val_fraction or (data.held_out and data.held_out * ("val" not in split_names(data)))
 
 
-def open_split(data: Data, name: str) -> Split:
+def open_split(data: Data, name: str, sides: Sides | None = None) -> Split:
+    """`sides` are those of the run that it is opened for."""
     if name in ("train", "val") and held_share(data):
-        return open_training(data)[name]
+        return open_training(data, sides)[name]
     download(data)
     check_present(data, name)
+    data = with_position_base(data, name)
     sharing.prepare(builder_type(data), data, name)
     split = builder_type(data).index(data).open(name, builder_type(data).SUMMARY)
     if not split.source.is_file():
@@ -110,24 +140,41 @@ def open_split(data: Data, name: str) -> Split:
                 f"than the share data.max_skipped={data.max_skipped}. `omnistvg check` lists what "
                 "to correct."
             )
-    return split
+    return dataclasses.replace(split, position_base=getattr(data, "position_base", 0))
 
 
-def open_training(data: Data) -> dict[str, Split]:
+def open_whole(data: Data, name: str, sides: Sides | None = None) -> Split:
+    """Opens it with all the samples of its long videos, which are to be seen in windows."""
+    whole = dataclasses.replace(data, max_frames=limits.FRAMES)
+    stored = "train" if name == "val" and held_share(data) else name
+    if not isinstance(data, TubeData):  # Features are never thinned, but too many are refused.
+        is_ready = stored in _prepared(data) and (stored == "train" or not _in_the_source(data))
+        return open_split(data if is_ready else whole, name, sides)
+    if stored in split_names(data) or stored not in split_names(whole):
+        split = open_split(data, name, sides)
+        if all(summary.length < data.max_frames for summary in split.summaries):
+            return split
+        if stored not in split_names(whole):
+            raise UserError(
+                f"The long videos of {name!r} were prepared thinned, and the source is not here. "
+                f"{_HOW_TO_PREPARE} Or pass --long-videos=thin to `omnistvg eval`."
+            )
+    return open_split(whole, name, sides)
+
+
+def open_training(data: Data, sides: Sides | None = None) -> dict[str, Split]:
     """Returns "train" and, if the source or `held_share` gives one, "val"."""
-    whole = open_split(dataclasses.replace(data, val_fraction=0.0, held_out=0.0), "train")
+    whole = open_undivided(data)
     if not (share := held_share(data)):
         own = {"val": open_split(data, "val")} if "val" in split_names(data) else {}
         return {"train": whole, **own}
-    # By name, so that the choice depends on neither the seed nor the file's order.
-    names = {summary.video for summary in whole.summaries}
-    count = max(round(share * len(names)), 1)
-    if count == len(names):
+    splits = holding_out.divide(whole, share, sides or Sides())
+    if not splits["train"].summaries:
         field = "val_fraction" if data.val_fraction else "held_out"
         raise UserError(f"data.{field}={share} leaves no video to train on.")
-    held = set(sorted(names, key=digest)[:count])
-    val, train = ([s for s in whole.summaries if (s.video in held) == v] for v in (True, False))
-    return {
-        "train": dataclasses.replace(whole, summaries=train),
-        "val": dataclasses.replace(whole, name="val", summaries=val, skipped={}),
-    }
+    return splits
+
+
+def open_undivided(data: Data) -> Split:
+    """Returns the source's training split, with the videos that a run may hold out."""
+    return open_split(dataclasses.replace(data, val_fraction=0.0, held_out=0.0), "train")

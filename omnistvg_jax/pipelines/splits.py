@@ -1,12 +1,14 @@
 """A prepared split, as tasks and loaders see it."""
 
 import dataclasses
+import hashlib
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import annotations
 from omnistvg_jax.pipelines.records import Summary
 
 S = TypeVar("S", bound=Summary)
@@ -23,6 +25,9 @@ class Split(Generic[S]):
     skipped: dict[str, str]  # The reason for each unusable record, by its key.
     about: dict[str, Any]  # What made the records. Each task reads its own fields.
     stored: list[dict[str, Any]]  # The summaries as they were written.
+    # What tells each video from others, whatever its name. Data of earlier releases may lack it.
+    contents: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    position_base: int = 0
 
     def read(self, summary: Summary) -> dict[str, Any]:
         try:
@@ -44,6 +49,18 @@ class Split(Generic[S]):
     def digest(self) -> str:
         keys = set(self.keys)
         return storage.digest([summary for summary in self.stored if summary["key"] in keys])
+
+    def fingerprint(self) -> dict[str, str]:
+        """Returns digests of what a model would learn from it, wherever and whenever it lies."""
+        found, videos = {"records": self.digest()}, [summary.video for summary in self.summaries]
+        if (labels := self.annotation_path.parent / annotations.PREPARED).exists():
+            found["labels"] = hashlib.sha256(labels.read_bytes()).hexdigest()[:16]
+        if all(video in self.contents for video in videos):
+            found["videos"] = storage.digest([self.contents[video] for video in videos])
+        return found
+
+    def only(self, summaries: Iterable[S], **changes: Any) -> "Split[S]":
+        return dataclasses.replace(self, summaries=list(summaries), **changes)
 
     def with_swapped_sentences(self) -> "Split[S]":
         """Gives each record the next sentence that differs and is about another video."""

@@ -34,7 +34,7 @@ def check(
     for split in builder.split_names(data) or ["train"]:
         path = builder.locate(data, split)
         try:
-            found = builder.inspect(data, path, decode, task.model.problems)
+            found = _inspect(task, split, path, decode)
         except UserError as error:
             found = Inspection(problems=[("", "", Problem(str(error)))])
         if found.statistics.get("records") == 0:
@@ -51,12 +51,23 @@ def check(
     return report, drawn
 
 
+def _inspect(task: Task, split: str, path: pathlib.Path, decode: bool) -> Inspection:
+    unclear = []
+    try:
+        data = sources.with_position_base(task.data(), split)
+    except UserError as error:  # The other faults, and the words, are still worth listing.
+        data, unclear = sources.alternatives(task.data())[0], [Problem(str(error))]
+    found = sources.builder_type(data).inspect(data, path, decode, task.model.problems)
+    found.add("", unclear)
+    return found
+
+
 def inputs(task: Task) -> Iterator[pathlib.Path]:
     builder = sources.builder_type(data := task.data())
     for split in builder.split_names(data):
         yield (path := builder.locate(data, split))
         with contextlib.suppress(UserError):  # It is reported with the others.
-            found = builder.inspect(data, path, False, task.model.problems)
+            found = _inspect(task, split, path, False)
             videos = filter(storage.exists, {found.folder / name for name in found.videos.values()})
             yield from (file for video in videos for file in files_of(video))
 

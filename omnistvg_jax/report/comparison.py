@@ -1,4 +1,4 @@
-"""One table of several runs, with a paired bootstrap for each difference from the first."""
+"""One table of several runs, with an interval over seeds and videos for each gain on the first."""
 
 import collections
 import csv
@@ -17,9 +17,8 @@ from scipy import stats
 from omnistvg_jax import settings
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.box_table import as_text
-from omnistvg_jax.report.scored import Scored
+from omnistvg_jax.report.scored import Scored, lost
 
-_RESAMPLES = 10_000
 _MAIN = "m_vIoU", "mIoU"
 # Fields that change no score.
 _IDLE = {
@@ -31,17 +30,22 @@ _IDLE = {
     "train.then_evaluate",
     "train.paper_row",
     "parallel.memory_gib",
+    *("parallel.mode", "matcher", "model.fused_attention", "inference.videos_per_device"),
+    *("train.max_skipped", "data.max_skipped", "defaults_version"),
+    *("train.steps", "train.epochs", "train.min_steps"),  # What was trained stands in for these.
     *settings.AUTOMATIC,
 }
+_TRAINED = "data", "code", "source", "changes"
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
     name: str
     runs: list[Scored]  # They differ only in their seeds.
-    differs: list[str]  # From the first row, as are the next two.
+    differs: list[str]  # From the first row, as are the next three.
     intervals: dict[str, tuple[float, float]]
     changes: dict[str, float]  # Of each record's main score.
+    has_one_seed: bool  # It or the first row has, so that the gain may be the seed's.
 
     @property
     def scores(self) -> dict[str, float]:
@@ -52,6 +56,7 @@ class Row:
 def rows(runs: Sequence[Scored]) -> list[Row]:
     for pair in itertools.combinations(runs, 2):
         _check(*pair)
+    runs = _as_trained(runs)
     groups, keys, names = _by_seed(runs), list(runs[0].records), list(runs[0].scores)
     videos = np.unique([runs[0].videos.get(key, key) for key in keys], return_inverse=True)[1]
     means = [
@@ -62,11 +67,14 @@ def rows(runs: Sequence[Scored]) -> list[Row]:
     found: list[Row] = []
     for group, own in zip(groups, means, strict=True):
         gains, intervals = own - means[0], {}
-        if found and videos.any():
-            intervals = {name: _interval(gains[:, i], videos) for i, name in enumerate(names)}
+        seeded = _seeded(groups[0], group) if found else []
+        has_one_seed = any(len(side) == 1 for side in seeded)
+        for index, name in enumerate(names if found and videos.any() and not has_one_seed else ()):
+            by_seed = [[run.scores[name] for run in side] for side in seeded]
+            intervals[name] = _interval(gains[:, index], videos, by_seed)
         changes = dict(zip(keys, gains[:, main].tolist(), strict=True))
         differs = _differences(runs[0].fields, group[0].fields)
-        found.append(Row(_name(group, runs), group, differs, intervals, changes))
+        found.append(Row(_name(group, runs), group, differs, intervals, changes, has_one_seed))
     return found
 
 
@@ -87,8 +95,35 @@ def _check(first: Scored, run: Scored) -> None:
         )
 
 
+def _as_trained(runs: Sequence[Scored]) -> list[Scored]:
+    """Adds to the fields how long each really trained, and what all of them know of the rest."""
+    known = [name for name in _TRAINED if all(name in run.trained for run in runs if run.fields)]
+
+    def fields(run: Scored) -> dict[str, Any]:
+        steps, own = run.trained["steps"], dict(run.fields)
+        planned = run.trained.get("planned", [steps])
+        schedule = "" if planned == [steps] else f" of {' then '.join(map(str, planned))}"
+        if "data" in known:  # The same data may lie in another folder.
+            own.pop("data.source", None)
+        return (
+            own
+            | {f"trained.{name}": run.trained[name] for name in known}
+            | {"trained.steps": f"{steps}{schedule}"}
+        )
+
+    return [dataclasses.replace(run, fields=fields(run)) if run.fields else run for run in runs]
+
+
+def _seeded(*sides: list[Scored]) -> list[list[Scored]]:
+    """Returns the rows whose scores would change with the seed, apart from each other's."""
+    first, second = ({run.weights for run in side} for side in sides)
+    if first == second and len(first) == 1:  # Files, or one checkpoint that is scored in two ways.
+        return []
+    return [side for side in sides if side[0].weights]
+
+
 def _by_seed(runs: Sequence[Scored]) -> list[list[Scored]]:
-    """Two runs of one seed differ in something else, such as their code, and stay apart."""
+    """Two runs of one seed differ in something else, and stay apart."""
     groups, seen = collections.defaultdict(list), collections.Counter[object]()
     for run in runs:
         fields = repr(sorted((name, x) for name, x in run.fields.items() if name not in _IDLE))
@@ -97,18 +132,22 @@ def _by_seed(runs: Sequence[Scored]) -> list[list[Scored]]:
     return list(groups.values())
 
 
-def _interval(gains: np.ndarray, videos: np.ndarray) -> tuple[float, float]:
-    """Draws whole videos, since the sentences of one video succeed and fail together."""
-    found = stats.bootstrap(
-        (np.bincount(videos, gains), np.bincount(videos)),
-        lambda sums, counts, axis: sums.sum(axis) / counts.sum(axis),
-        paired=True,
-        n_resamples=_RESAMPLES,
-        batch=250,
-        method="percentile",
-        random_state=np.random.default_rng(0),
-    )
-    return float(found.confidence_interval.low), float(found.confidence_interval.high)
+def _interval(
+    gains: np.ndarray, videos: np.ndarray, by_seed: Sequence[Sequence[float]]
+) -> tuple[float, float]:
+    """Welch's interval, from the variance over videos and that over each row's seeds.
+
+    Whole videos count, since the sentences of one video succeed and fail together.
+    """
+    gain, count = gains.mean(), int(videos.max()) + 1
+    of_videos = np.square(np.bincount(videos, gains - gain)).sum() / len(gains) ** 2
+    parts = [(of_videos * count / (count - 1), count - 1)]
+    parts += [(np.var(scores, ddof=1) / len(scores), len(scores) - 1) for scores in by_seed]
+    variances, freedoms = np.array(parts).T
+    if (total := variances.sum()) < 1e-12:
+        return float(gain), float(gain)
+    doubt = stats.t.ppf(0.975, total**2 / (variances**2 / freedoms).sum()) * np.sqrt(total)
+    return float(gain - doubt), float(gain + doubt)
 
 
 def _differences(first: dict[str, Any], own: dict[str, Any]) -> list[str]:
@@ -160,8 +199,10 @@ def _cells(row: Row, first: Row, *, apart: bool) -> dict[str, Any]:
                 cells[name + end] = None if x is None else round(x, 4)
         else:
             doubt = ": {:+.1f} to {:+.1f}".format(*interval) if interval else ""
+            doubt += ", one seed" * row.has_one_seed
             cells[name] = f"{score:.1f}" + ("" if row is first else f" ({gain:+.1f}{doubt})")
-    return cells | {f"{main} by seed": ", ".join(seeds), "differs in": text(", ".join(row.differs))}
+    cells |= {f"{main} by seed": ", ".join(seeds), "differs in": text(", ".join(row.differs))}
+    return cells | {"not finite": lost(*(run.trained for run in row.runs))}
 
 
 def _escaped(text: str, style: str) -> str:
@@ -175,8 +216,13 @@ def notes(found: Sequence[Row], most: int, style: str) -> str:
     first, others = found[0].runs[0], found[1:]
     count = len({first.videos.get(key, key) for key in first.records})
     lines = ["", f"{len(first.records)} records of {count} videos."]
-    if others and count > 1:
-        lines[-1] += " In brackets: the gain on the first row, and its 95% interval over videos."
+    if any(row.intervals for row in others):
+        lines[-1] += (
+            " In brackets: the gain on the first row, and its 95% interval over videos and, where a"
+            " row has several, over seeds."
+        )
+    if any(row.has_one_seed for row in others):
+        lines[-1] += " With one seed, a gain cannot be told from chance, and has no interval."
     for row in others:
         ranked = sorted(row.changes.items(), key=lambda item: -abs(item[1]))[:most]
         if listed := [f"{key} {change:+.1f}" for key, change in ranked if change]:

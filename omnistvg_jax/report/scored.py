@@ -1,7 +1,10 @@
 """A run's stored evaluation, or a file of predictions, as `compare` needs it. No code is run."""
 
+import contextlib
 import dataclasses
+import json
 import pathlib
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epy
@@ -17,6 +20,7 @@ with epy.lazy_imports():  # It needs JAX, and files of predictions do without.
     from omnistvg_jax.formats import workdir as workdirs
 
 METRICS_VERSION = 1
+LOST = "skipped_steps", "dropped_videos"
 _HOW_SCORED = "weights", "used_labels", "swapped_sentences", "long_videos"
 
 
@@ -29,6 +33,15 @@ class Scored:
     source: str  # The annotation file.
     labels: str | None  # Their digest, which early evaluations lack.
     fields: dict[str, Any]  # Its config, and how it was scored. A file of predictions has none.
+    trained: dict[str, Any] = dataclasses.field(default_factory=dict)  # As metrics.json holds it.
+    weights: object = None  # The same for two evaluations of one checkpoint.
+
+
+def lost(*trained: Mapping[str, Any]) -> str:
+    """Says what those runs' training lost to values that were not finite, if anything."""
+    steps, videos = (sum(own.get(name, 0) for own in trained) for name in LOST)
+    said = [f"{steps} steps skipped"] * bool(steps) + [f"{videos} examples left out"] * bool(videos)
+    return " and ".join(said)
 
 
 def read(name: str, truth: pathlib.Path | None, protocol: str) -> Scored:
@@ -43,15 +56,33 @@ def read(name: str, truth: pathlib.Path | None, protocol: str) -> Scored:
         raise UserError(f"{name} is no file and holds no evaluation; `omnistvg eval` makes one.")
     about: dict[str, Any] = {"long_videos": "thin"} | storage.read_object(stored, METRICS_VERSION)
     found = folder / ("predictions.json" if protocol in about else "predictions.jsonl")
-    fields = workdirs.comparable(workdirs.Workdir(storage.absolute(folder).parent).stored_config())
+    workdir = storage.absolute(folder).parent
+    fields = workdirs.comparable(workdirs.Workdir(workdir).stored_config())
     fields |= {f"inference.{name}": x for name, x in about.get("inference", {}).items()}
     fields |= {f"eval.{name}": about.get(name) for name in _HOW_SCORED}
+    fields |= {"eval.held_out": False} if about.get("held_out") is False else {}
+    run: dict[str, Any] = {"trained": about.get("trained") or _from_the_log(workdir, about)}
+    run |= {"weights": (str(workdir), about.get("step"))}
     if truth:
-        return _of_file(name, found, truth, protocol, fields)
+        return dataclasses.replace(_of_file(name, found, truth, protocol, fields), **run)
     with within(f"{stored} cannot be compared; run `omnistvg eval` again"):
         scores = _by_record(about.get(protocol, about), protocol in about)
         source = field(about, "annotations", str)
-    return Scored(name, *scores, _videos(found), source, about.get("labels"), fields)
+    return Scored(name, *scores, _videos(found), source, about.get("labels"), fields, **run)
+
+
+def _from_the_log(workdir: storage.Path, about: dict[str, Any]) -> dict[str, Any]:
+    """An evaluation by an earlier release does not say how its weights were trained."""
+    rows = []
+    for line in (
+        path.read_bytes().splitlines() if (path := workdir / "metrics.jsonl").exists() else ()
+    ):
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line))
+    was_chosen = any(name.startswith("val/") for row in rows for name in row)
+    steps = rows[-1]["step"] if was_chosen else about.get("step", 0)
+    skipped = [row.get("skipped_steps", 0) for row in rows if row["step"] <= steps]
+    return {"steps": steps, "skipped_steps": max(skipped, default=0)}
 
 
 def _of_file(

@@ -14,14 +14,14 @@ from omnistvg_jax.media.video import Video
 _COLUMNS, _MOST, _CELL = 4, 16, (480, 360)
 
 
-def write(path: pathlib.Path, records: list[tuple[pathlib.Path, Grounding]], base: int) -> None:
+def write(path: pathlib.Path, records: list[tuple[pathlib.Path, Grounding]]) -> None:
     if not records:
         raise UserError("There is no usable record with boxes to draw.")
     chosen = records[:: -(-len(records) // _MOST)]
     sheet = Image.new("RGB", (_COLUMNS * _CELL[0], -(-len(chosen) // _COLUMNS) * _CELL[1]))
     for index, (file, truth) in enumerate(chosen):
         video = Video.open(file, count=truth.file_frames)
-        truth = truth.moved(frames=truth.segment[0] if truth.segment else 0, words=-base)
+        truth = truth.moved(frames=truth.segment[0] if truth.segment else 0)
         middle = min((truth.start + truth.end) // 2, video.num_frames - 1)
         frame = next(Painter(video, truth).frames(range(middle, middle + 1)))
         row, column = divmod(index, _COLUMNS)

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from omnistvg_jax.core import outputs, storage
 from omnistvg_jax.formats.box_table import as_text
+from omnistvg_jax.report import scored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Run:
     metric: str
     curve: dict[int, dict[str, Any]]  # Validation scores by the number of examples seen.
     swapped: dict[str, Any]  # The last weights' scores with the wrong sentences.
+    trained: dict[str, Any]  # As metrics.json holds it.
 
     @property
     def final(self) -> dict[str, Any]:
@@ -30,13 +32,16 @@ class Run:
 
 def write(folder: storage.Path, runs: Sequence[Run]) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, ["case", "seed", "examples", "sentences", *runs[0].final])
+    writer = csv.DictWriter(
+        text, ["case", "seed", "examples", "sentences", *runs[0].final, *scored.LOST]
+    )
     writer.writeheader()
     for run in runs:
         rows = [(examples, "own", scores) for examples, scores in run.curve.items()]
+        lost = {name: run.trained[name] for name in scored.LOST}
         for examples, sentences, scores in [*rows, (max(run.curve), "swapped", run.swapped)]:
             about = {"case": as_text(run.case), "seed": run.seed, "examples": examples}
-            writer.writerow(about | {"sentences": sentences} | scores)
+            writer.writerow(about | {"sentences": sentences} | scores | lost)
     outputs.write(folder / "sweep.csv", text.getvalue().encode())
     outputs.write(folder / "sweep.png", _plot(runs))
 
@@ -57,6 +62,7 @@ def table(runs: Sequence[Run]) -> str:
             **{name: cell([run.final[name] for run in seeds]) for name in seeds[0].final},
             f"{seeds[0].metric}, swapped": cell([run.swapped[run.metric] for run in seeds]),
         }
+        | ({"not finite": lost} if (lost := scored.lost(*(run.trained for run in seeds))) else {})
         for case, seeds in _by_case(runs).items()
     ]
     return tabulate.tabulate(rows, "keys", "github", disable_numparse=True)

@@ -6,13 +6,18 @@ import functools
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from etils import epy
 
-from omnistvg_jax.core import limits, storage
+from omnistvg_jax.core import storage
 from omnistvg_jax.core.recipe import Data
 from omnistvg_jax.core.typed import one_of
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.models.base import Model, Question
+from omnistvg_jax.pipelines.holding_out import Sides
 from omnistvg_jax.pipelines.splits import Split
+
+with epy.lazy_imports():  # It needs TFDS, and `bench` does without.
+    from omnistvg_jax.pipelines import sources
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,16 +30,26 @@ class Evaluation:
 
 
 class Task(abc.ABC):
+    LONG_VIDEOS: ClassVar[str] = "windows"  # How it sees them by default.
     SCORES: ClassVar[tuple[str, ...]]  # Those by which the best checkpoint may be chosen.
 
     def __init__(self, model: Model) -> None:
         self.model, self.config = model, model.config
         one_of(*self.SCORES).apply("config.train.best_by", self.config.train.best_by)
 
-    def data(self, long_videos: str = "thin") -> Data:
-        """Returns the settings of its splits. To be seen in windows, a video is prepared whole."""
-        most = self.config.data.max_frames if long_videos == "thin" else limits.FRAMES
-        return dataclasses.replace(self.config.data, max_frames=most)
+    def data(self) -> Data:
+        """Returns the settings of its splits."""
+        return self.config.data
+
+    @property
+    def shares_videos(self) -> bool:
+        """Tells whether its protocol scores every record, even one of a training video."""
+        return False
+
+    def open(self, name: str, long_videos: str, sides: Sides | None = None) -> Split:
+        """Opens a split to be scored. To be seen in windows, a video is prepared whole."""
+        opener = sources.open_split if long_videos == "thin" else sources.open_whole
+        return opener(self.data(), name, sides)
 
     def fitted(self, train: Split, *, inherit: bool = False) -> Self:
         read = functools.partial(self.question, train)
@@ -56,6 +71,10 @@ class Task(abc.ABC):
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
         """Scores the predictions of a whole split."""
 
+    def truths(self, split: Split) -> dict[str, Grounding]:
+        """Returns the labels to which a model's `calibration` is fitted."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def digest(self, evaluation: Evaluation) -> str:
         """Tells its labels from any others, wherever their file lies and in whatever order."""
@@ -68,5 +87,5 @@ class Task(abc.ABC):
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None: ...
 
     @abc.abstractmethod
-    def read_predictions(self, folder: storage.Path) -> dict[str, Grounding]:
+    def read_predictions(self, folder: storage.Path, split: Split) -> dict[str, Grounding]:
         """Returns what was written, as `score` takes it."""

@@ -29,7 +29,7 @@ class CandidateTask(TubeTask):
         self, split: Split, summary: TubeSummary, window: slice
     ) -> tuple[Candidates, Labels]:
         record = split.read(summary)
-        labels = Labels(**vars(self._labels(record, summary, window)), part=window)
+        labels = Labels(**vars(self._labels(split, record, summary, window)), part=window)
         return Candidates.from_bytes(record["candidates"]), labels
 
     def _with_other_sentence(self, split: Split, summary: TubeSummary) -> Candidates:

@@ -24,6 +24,10 @@ class MomentTask(Task):
     def clip_seconds(self) -> float:
         return cast(FeatureData, self.config.data).clip_seconds
 
+    @property
+    def shares_videos(self) -> bool:
+        return bool(cast(FeatureData, self.config.data).resplit)
+
     def question(
         self, split: Split, summary: MomentSummary, window: slice = slice(None)
     ) -> Features:
@@ -66,5 +70,5 @@ class MomentTask(Task):
         path = folder / "predictions.jsonl"
         queries.write_answers(path, evaluation.annotations, evaluation.predictions)
 
-    def read_predictions(self, folder: storage.Path) -> dict[str, Grounding]:
+    def read_predictions(self, folder: storage.Path, split: Split) -> dict[str, Grounding]:
         return queries.read_answers(folder / "predictions.jsonl")

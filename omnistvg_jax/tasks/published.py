@@ -11,6 +11,7 @@ from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.models.omnitube.model import OmniTubeModel
 from omnistvg_jax.models.omnitube.published import AsPublished, LabelledClip
+from omnistvg_jax.pipelines.holding_out import Sides
 from omnistvg_jax.pipelines.records import TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Evaluation, Task
@@ -27,6 +28,8 @@ def has_a_row(task: Task) -> bool:
 
 
 class PublishedTask(TubeTask):
+    LONG_VIDEOS = "thin"
+
     def __init__(self, model: Model) -> None:
         if type(model) is not OmniTubeModel:
             raise UserError(
@@ -37,10 +40,17 @@ class PublishedTask(TubeTask):
         data = model.config.data
         self._data = dataclasses.replace(data, fps=2 * data.fps, max_frames=2 * data.max_frames)
 
-    def data(self, long_videos: str = "thin") -> Data:
+    @property
+    def shares_videos(self) -> bool:
+        return True
+
+    def data(self) -> Data:
+        return self._data
+
+    def open(self, name: str, long_videos: str, sides: Sides | None = None) -> Split:
         if long_videos != "thin":
             raise UserError("--as-published thins long videos, as the authors do.")
-        return self._data
+        return super().open(name, long_videos, sides)
 
     def question(self, split: Split, summary: TubeSummary) -> LabelledClip:
         clip, labels = self.labelled(split, summary, slice(0, summary.length))

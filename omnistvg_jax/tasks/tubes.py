@@ -1,7 +1,7 @@
 """The task of finding a sentence's span, and a tube for each object that it names."""
 
 import dataclasses
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from omnistvg_jax.core import storage
 from omnistvg_jax.core.recipe import TubeData
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.language import positions
 from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.models.base import Question
 from omnistvg_jax.ops import augment
@@ -22,9 +23,12 @@ _UNREADABLE = Grounding(width=1, height=1)  # It scores zero.
 class TubeTask(Task):
     SCORES = metrics.METRICS
 
-    @property
-    def position_base(self) -> int:
-        return cast(TubeData, self.config.data).position_base
+    def fitted(self, train: Split, *, inherit: bool = False) -> Self:
+        if cast(TubeData, self.config.data).position_base != "auto":
+            positions.check(
+                [(s.caption, s.positions) for s in train.summaries], train.position_base
+            )
+        return super().fitted(train, inherit=inherit)
 
     def question(self, split: Split, summary: TubeSummary) -> Question:
         return _clip(split.read(summary), summary, slice(None))
@@ -36,15 +40,17 @@ class TubeTask(Task):
 
     def labelled(self, split: Split, summary: TubeSummary, window: slice) -> tuple[Question, Any]:
         record = split.read(summary)
-        labels = self._labels(record.get("sentence", record), summary, window)
+        labels = self._labels(split, record.get("sentence", record), summary, window)
         return _clip(record, summary, window), labels
 
-    def _labels(self, labels: dict[str, Any], summary: TubeSummary, window: slice) -> TubeLabels:
+    def _labels(
+        self, split: Split, labels: dict[str, Any], summary: TubeSummary, window: slice
+    ) -> TubeLabels:
         return TubeLabels(
             span=labels["span"] - np.int32(window.start),
             boxes_cxcywh=labels["boxes_cxcywh"][window],
             box_mask=labels["box_mask"][window],
-            positions=[position - self.position_base for position in summary.positions],
+            positions=[position - split.position_base for position in summary.positions],
             categories=summary.categories,
         )
 
@@ -53,7 +59,7 @@ class TubeTask(Task):
         return {key: known.get(key, _UNREADABLE) for key in split.keys}
 
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
-        truths, base = self.truths(split), self.position_base
+        truths, base = self.truths(split), split.position_base
         predictions = {
             key: dataclasses.replace(
                 predictions[key].moved(words=base), video=truth.video, segment=truth.segment
@@ -79,9 +85,9 @@ class TubeTask(Task):
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None:
         annotations.write_groundings(folder / "predictions.json", evaluation.predictions)
 
-    def read_predictions(self, folder: storage.Path) -> dict[str, Grounding]:
+    def read_predictions(self, folder: storage.Path, split: Split) -> dict[str, Grounding]:
         stored = annotations.read_groundings(folder / "predictions.json")
-        return {key: found.moved(words=-self.position_base) for key, found in stored.items()}
+        return {key: found.moved(words=-split.position_base) for key, found in stored.items()}
 
 
 def _clip(record: dict[str, Any], summary: TubeSummary, window: slice) -> Clip:

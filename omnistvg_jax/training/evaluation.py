@@ -1,22 +1,20 @@
 """A run's evaluation: its scores, predictions and report, in the workdir."""
 
-import contextlib
 import dataclasses
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from omnistvg_jax.core import hosts, outputs, storage
+from omnistvg_jax.core import hosts, outputs, storage, versions
 from omnistvg_jax.core.devices import Devices
-from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.formats.workdir import Workdir
-from omnistvg_jax.pipelines import sources
+from omnistvg_jax.pipelines import holding_out, sources
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.report.scored import METRICS_VERSION
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.published import PublishedTask, has_a_row
-from omnistvg_jax.training import reports
+from omnistvg_jax.training import provenance, reports
 from omnistvg_jax.training.evaluator import Evaluator
 
 
@@ -34,38 +32,55 @@ class Job:
     split: str
     checkpoint: str = "best"
     swap: bool = False
-    long_videos: str = "thin"
+    long_videos: str | None = None  # By default, the task's own way.
     beside: bool = False  # It goes beside the strict evaluation, and not in its place.
+    with_trained: bool = False  # It also scores the records of videos that were trained on.
 
-    def measure(self) -> tuple[Split, int, Evaluation]:
-        """Scores the checkpoint and writes nothing. The number is its step."""
+    def measure(self) -> tuple[Split, dict[str, Any], Evaluation]:
+        """Scores the checkpoint and writes nothing. Also returns what was scored, and how."""
         workdir, task, devices = self.workdir, self.task, Devices()
+        long_videos = self.long_videos or task.LONG_VIDEOS
         with hosts.together():
             if not workdir.is_export():  # Before any video is decoded.
                 Checkpoints(workdir.checkpoints).choose(self.checkpoint)
-            split = sources.open_split(task.data(self.long_videos), self.split)
+            split, shared = self._open(long_videos)
             shapes = devices.abstract(task.model.shapes)
             step, params = workdir.read_weights(self.checkpoint, shapes, task.config)
-        evaluator = Evaluator(task, devices, self.long_videos)
-        return split, step, evaluator(params, split, swap=self.swap, resume=True)
+            calibration = task.model.calibration(workdir.about(step).get("calibration"))
+            about = {
+                "annotations": str(split.source),
+                "split": split.name,
+                "step": step,
+                "weights": "ema" if task.config.inference.use_ema else "params",
+                "used_labels": isinstance(task, PublishedTask),
+                "swapped_sentences": self.swap,
+                "long_videos": long_videos,
+                "skipped": split.skipped,
+                **shared,
+                "trained": provenance.of_weights(workdir, step, self.checkpoint),
+                "source": versions.of_models(),
+            }
+        evaluator = Evaluator(task, devices, long_videos)
+        return split, about, evaluator(params, split, calibration, swap=self.swap, resume=True)
+
+    def _open(self, long_videos: str) -> tuple[Split, dict[str, Any]]:
+        """Also lists the records of training videos, which are left out if they may be."""
+        task, name = self.task, self.split
+        split, sides = provenance.open_split(self.workdir, task, name, long_videos)
+        if not sides:
+            return split, {"held_out": None, "trained_on": []}
+        rest, seen = holding_out.unseen(split, sides)
+        if self.with_trained or name == "train" or task.shares_videos:
+            return split, {"held_out": not seen, "trained_on": seen}
+        holding_out.check_some_left(rest, "pass --with-trained-videos to `omnistvg eval`")
+        return rest, {"held_out": True, "trained_on": seen}
 
     def run(self) -> Outcome:
         """The first host writes the results. The others only help."""
-        (split, step, evaluation), task = self.measure(), self.task
-        about = {
-            "format_version": METRICS_VERSION,
-            "annotations": str(split.source),
-            "split": split.name,
-            "step": step,
-            "weights": "ema" if task.config.inference.use_ema else "params",
-            "used_labels": isinstance(task, PublishedTask),
-            "swapped_sentences": self.swap,
-            "long_videos": self.long_videos,
-            "skipped": split.skipped,
-        }
+        (split, about, evaluation), task = self.measure(), self.task
         # By these, `compare` tells whether two evaluations can stand side by side.
         terms = {"labels": task.digest(evaluation), "inference": vars(task.config.inference)}
-        metrics = about | terms | evaluation.scores
+        metrics = {"format_version": METRICS_VERSION} | about | terms | evaluation.scores
         with hosts.together():
             said = self._write(split, evaluation, about, metrics) if hosts.is_first() else ""
         return Outcome(metrics, evaluation.headline, said)
@@ -74,9 +89,10 @@ class Job:
         self, split: Split, evaluation: Evaluation, about: dict[str, Any], metrics: dict[str, Any]
     ) -> str:
         task, folder = self.task, reports.folder(self.workdir, self.swap, self.beside)
-        if any(folder.glob("[!.]*")) and not _holds(folder, about):
+        path, content = folder / "metrics.json", storage.to_json(metrics)
+        if any(folder.glob("[!.]*")) and not (path.exists() and path.read_bytes() == content):
             outputs.keep(folder)
-        outputs.write(folder / "metrics.json", storage.to_json(metrics))
+        outputs.write(path, content)
         task.write_predictions(folder, evaluation)
         page = reports.write(self.workdir, folder, task, split, evaluation, about)
         lines = *reports.notes(evaluation, about), "", evaluation.table, "", f"Report: {page}"
@@ -115,11 +131,3 @@ def gains(workdir: Workdir, task: Task, tested: Outcome | None) -> list[str]:
     if best["step"]:
         return [f"Chose step {best['step']} of {last}.", *said]
     return [f"Kept step 0: no step up to {last} was clearly better. More videos may help.", *said]
-
-
-def _holds(folder: storage.Path, about: dict[str, Any]) -> bool:
-    """Tells whether the folder has an evaluation of the same weights on the same data."""
-    with contextlib.suppress(UserError, FileNotFoundError):
-        earlier = {"long_videos": "thin"} | storage.read_object(folder / "metrics.json")
-        return all(earlier.get(name) == value for name, value in about.items())
-    return False

@@ -10,8 +10,10 @@ from omnistvg_jax.core import hosts, progress
 from omnistvg_jax.core.arrays import Params
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.journal import Journal
+from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.inference.runner import Runner
+from omnistvg_jax.models.calibration import Calibration
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Evaluation, Task
 
@@ -24,12 +26,38 @@ class Evaluator:
         self._batcher = Batcher(task.model, task.config.inference.videos_per_device, devices)
 
     def __call__(
-        self, params: Params, split: Split, *, swap: bool = False, resume: bool = False
+        self,
+        params: Params,
+        split: Split,
+        calibration: Calibration | None,
+        *,
+        swap: bool = False,
+        resume: bool = False,
     ) -> Evaluation:
         """`swap` gives each video another's sentence. With `resume`, a stopped one goes on."""
+        return self._task.score(split, self._predict(params, split, calibration, swap, resume))
+
+    def calibrate(self, params: Params, split: Split) -> tuple[Evaluation, Calibration | None]:
+        """Fits the model's calibration, if it has one, to the split, and scores it with that."""
+        found = self._predict(params, split, None, swap=False, resume=False)
+        if prior := self._task.model.calibration():
+            fitted = prior.fitted(self._task.truths(split), found)
+            return self._task.score(split, {key: fitted(own) for key, own in found.items()}), fitted
+        return self._task.score(split, found), None
+
+    def _predict(
+        self,
+        params: Params,
+        split: Split,
+        calibration: Calibration | None,
+        swap: bool,
+        resume: bool,
+    ) -> dict[str, Grounding]:
         task, given = self._task, split.with_swapped_sentences() if swap else split
         params, predictions, journal = self._batcher.localize(params), {}, None
-        runner = Runner(task.model, self._long_videos, self._batcher, params)
+        runner = Runner(
+            task.model, self._long_videos, self._batcher, params, calibration=calibration
+        )
         own = given.summaries[jax.process_index() :: jax.process_count()]
         if resume:  # The prepared folder's name changes with its videos.
             data = str(split.annotation_path), list(map(vars, own))
@@ -49,5 +77,4 @@ class Evaluator:
                     journal.add(key, base64.b64encode(pickle.dumps(prediction)).decode())
         if journal:
             journal.finish()
-        joined = {key: found for part in hosts.gather(predictions) for key, found in part.items()}
-        return task.score(split, joined)
+        return {key: found for part in hosts.gather(predictions) for key, found in part.items()}

@@ -1,6 +1,7 @@
 """Writes a model's weights, config, assets and own code as a small folder."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -12,6 +13,7 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import FOLDERS
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.models.base import Model
+from omnistvg_jax.training import provenance
 
 
 def of_run(
@@ -22,7 +24,15 @@ def of_run(
     config = workdir.read_config(overrides, trust_code=trust_code)
     model = tasks.for_config(config, workdir.read_assets()).model
     step, params = workdir.read_weights(checkpoint, Devices().abstract(model.shapes), model.config)
-    _write(exported, config, model, step, params)
+    stored = workdir.about(step)
+    about = {
+        "calibration": stored.get("calibration"),
+        "trained": provenance.of_weights(workdir, step, checkpoint),
+    }
+    record = provenance.recall(workdir)
+    _write(exported, config, model, step, params, about)
+    if record:
+        record.for_export().save(exported.path)
     return step
 
 
@@ -36,7 +46,7 @@ def of_pretrained(config: ConfigDict, target: str) -> None:
             f"The config's pretrained files lack {len(missing)} parameters, the first "
             f"{missing[0]}. Train it, and export the run with --workdir."
         )
-    _write(exported, config, model, 0, params)
+    _write(exported, config, model, 0, params, {})
 
 
 def _empty(target: str) -> Workdir:
@@ -45,15 +55,22 @@ def _empty(target: str) -> Workdir:
     return Workdir(folder)
 
 
-def _write(exported: Workdir, config: ConfigDict, model: Model, step: int, params: Params) -> None:
+def _write(
+    exported: Workdir,
+    config: ConfigDict,
+    model: Model,
+    step: int,
+    params: Params,
+    about: Mapping[str, Any],
+) -> None:
     code = config.get("code", {})
     files = {file for name in code.values() if (file := own_code.file_of(name))}
     if len({file.name for file in files}) < len(files):
         raise UserError("config.code has two files of one name; an export needs them to differ.")
     for file in files:
-        outputs.write(exported.path / file.name, file.read_bytes())
+        outputs.write(exported.path / file.name, own_code.source(file))
     code.update({slot: own_code.portable(name) for slot, name in code.items()})
     config.init_from = ""  # These paths mean nothing on another machine.
     config.data.update({name: "" for name in FOLDERS if name in config.data})
-    exported.write_weights(step, params)
+    exported.write_weights(step, params, about)
     exported.write(config, model.stored_assets())

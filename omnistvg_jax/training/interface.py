@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings, tasks
-from omnistvg_jax.core import storage
+from omnistvg_jax.core import own_code, storage
 from omnistvg_jax.core.arrays import Batch
 from omnistvg_jax.core.errors import TerminatedError
 from omnistvg_jax.core.typed import one_of
@@ -22,7 +22,11 @@ from omnistvg_jax.training.loader import Loader
 
 
 def train(
-    config: ConfigDict, workdir: str | os.PathLike[str], *, wandb: str | None = None
+    config: ConfigDict,
+    workdir: str | os.PathLike[str],
+    *,
+    wandb: str | None = None,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """Trains or continues a run, as `omnistvg train` does. Bad input is a `ValueError`.
 
@@ -30,9 +34,10 @@ def train(
         The last line of `metrics.jsonl` and, with `train.then_evaluate`, the "test/" scores.
     """
     config, folder = settings.settled(config), Workdir(storage.to_path(os.fspath(workdir)))
+    own_code.forget_edited(config.get("code", {}))
     with logging_unchanged():
         try:
-            task = run.train(config, folder, (), wandb)
+            task = run.train(config, folder, run.Command((), wandb, accept_changes))
         except TerminatedError as notice:
             if notice.number == signal.SIGINT:
                 raise KeyboardInterrupt(str(notice)) from None
@@ -49,7 +54,8 @@ def evaluate(
     split: str = "test",
     checkpoint: str | int = "best",
     swap_sentences: bool = False,
-    long_videos: str = "thin",
+    long_videos: str = "windows",
+    with_trained_videos: bool = False,
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Does what `omnistvg eval` does, and returns what it writes to `metrics.json`.
@@ -61,16 +67,20 @@ def evaluate(
     with logging_unchanged():
         folder = Workdir.open(os.fspath(workdir))
         folder.stored_config()  # It says so if this is no run.
-        config = settings.settled(config) if config else folder.read_config(trust_code=trust_code)
+        if config:
+            config = folder.with_its_code(settings.settled(config))
+        else:
+            config = folder.read_config(trust_code=trust_code)
         task = tasks.for_config(config, folder.read_assets())
-        job = evaluation.Job(folder, task, split, str(checkpoint), swap_sentences, long_videos)
-        return job.run().metrics
+        asked = split, str(checkpoint), swap_sentences, long_videos
+        return evaluation.Job(folder, task, *asked, with_trained=with_trained_videos).run().metrics
 
 
 def batches(config: ConfigDict, split: str = "train") -> Iterator[Batch]:
     """Yields one epoch of a split as training would see it: shuffled, augmented and in NumPy."""
     with logging_unchanged():
-        task = tasks.for_config(settings.settled(config))
+        tasks.check_fields(config := settings.settled(config))
+        task = tasks.for_config(config)
         data = sources.open_split(task.data(), "train")
         task = task.fitted(data)
         data = data if split == "train" else sources.open_split(task.data(), split)

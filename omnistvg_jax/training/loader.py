@@ -4,7 +4,6 @@ import os
 from collections.abc import Generator
 
 import grain
-import jax
 import numpy as np
 
 from omnistvg_jax.core.arrays import Batch, stack
@@ -30,26 +29,26 @@ class Loader:
     def videos_of(self, step: int) -> list[str]:
         return [slot.summary.key for slot in self.schedule.step(step)[0]]
 
-    def batches(self, first: int, end: int, places: np.ndarray) -> Generator[Batch, None, None]:
+    def batches(
+        self, first: int, end: int, places: np.ndarray, filler: int = 0
+    ) -> Generator[Batch, None, None]:
         """Yields the microbatches of the steps `[first, end)`, reading only the videos in `places`.
 
         It holds a few microbatches and a video for each thread, however large the batch is.
 
         Args:
-            places: [microbatches, rows] places in the step's batch; -1, which comes last, pads.
+            places: [microbatches, rows] places in the step's batch; -1 pads.
+            filler: the place of the video that the padding repeats. A loss might divide by zeros.
         """
         threads, rows = min(os.cpu_count() or 1, 32), places.shape[1]
 
-        def read(number: int) -> tuple[Batch | None, np.int32]:
+        def read(number: int) -> tuple[Batch, np.int32]:
             step, index = divmod(number, places.size)
-            if (place := places.flat[index]) >= 0:
-                return self._example(step, int(place)), place
-            if index % rows:
-                return None, place
-            return jax.tree.map(np.zeros_like, self._example(step, 0)), place  # For its shapes.
+            place = places.flat[index]
+            return self._example(step, int(place) if place >= 0 else filler), place
 
-        def collate(items: list[tuple[Batch | None, np.int32]]) -> Batch:
-            batch = stack([example for example, _ in items if example is not None], rows)
+        def collate(items: list[tuple[Batch, np.int32]]) -> Batch:
+            batch = stack([example for example, _ in items], rows)
             return batch.replace(place=np.array([place for _, place in items]))
 
         examples = grain.MapDataset.range(first * places.size, end * places.size).map(read)

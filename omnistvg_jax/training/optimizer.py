@@ -33,9 +33,8 @@ class Optimizer:
         risen = (step + 1) / (warm + 1)
         if matches(part, settings.linear_parts):
             return base * scale * jnp.minimum(risen, (self.steps - step) / (self.steps - warm))
-        # These parts have no warm-up of their own, so a scaled-up rate rises from the base rate.
-        ramp = jnp.minimum(scale, 1 + max(scale - 1, 0) * risen)
-        return base * ramp * jnp.where(step < settings.drop_after * self.steps, 1.0, 0.1)
+        dropped = jnp.where(step < settings.drop_after * self.steps, 1.0, 0.1)
+        return base * scale * jnp.minimum(risen, 1) * dropped
 
     def update(
         self,

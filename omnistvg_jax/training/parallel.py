@@ -21,6 +21,11 @@ from omnistvg_jax.training.state import TrainState
 from omnistvg_jax.training.step import Gathered, Objective, Report, Share
 
 
+@jax.jit
+def _is_finite(loss: jax.Array, gradients: Params) -> jax.Array:
+    return jax.numpy.isfinite(loss + optax.tree.norm(gradients))
+
+
 class TrainStep:
     """Runs `gradients` on each microbatch, then `update` on their sum.
 
@@ -67,6 +72,11 @@ class TrainStep:
         update = self._compiled_update.result()
         state, scalars, applied = update(state, total.gradients, total.terms["loss"])
         return state, Report(total.terms | scalars, applied, total.faulty)
+
+    def is_finite(self, state: TrainState, frozen: Params, microbatches: Iterable[Batch]) -> bool:
+        """Tells whether the step would be applied, and changes nothing."""
+        total = self.gradients(state.params, frozen, state.step, microbatches)
+        return bool(_is_finite(total.terms["loss"], total.gradients))
 
     def gradients(
         self, params: Params, frozen: Params, step: jax.Array, microbatches: Iterable[Batch]

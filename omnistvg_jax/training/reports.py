@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
 from etils import epath
@@ -13,15 +13,14 @@ from omnistvg_jax.core import errors, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import field, within
 from omnistvg_jax.formats.workdir import Workdir
-from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.splits import Split
-from omnistvg_jax.report import document, moments, tubes
+from omnistvg_jax.report import document, moments, scored, tubes
 from omnistvg_jax.report.scored import METRICS_VERSION
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.moments import MomentTask
 from omnistvg_jax.tasks.published import PublishedTask
 from omnistvg_jax.tasks.tubes import TubeTask
-from omnistvg_jax.training import logs
+from omnistvg_jax.training import logs, provenance
 
 About = Mapping[str, Any]  # What metrics.json says beside the scores.
 _ABOUT = "annotations", "split", "step", "weights", "used_labels", "swapped_sentences", "skipped"
@@ -40,7 +39,30 @@ def notes(evaluation: Evaluation, about: About) -> list[str]:
         said.append(f"{len(about['skipped'])} unusable records {fate}.")
     said += ["As published: the labels chose which tubes to keep."] * published
     said += ["Control: each video was given another video's sentence."] * about["swapped_sentences"]
-    return said + ["Long videos were seen in windows."] * (about["long_videos"] == "windows")
+    said += ["Long videos were thinned, which `ground` does not do."] * (
+        about["long_videos"] == "thin" and not published
+    )
+    return [*said, *_of_shared_videos(about), *_of_training(about)]
+
+
+def _of_shared_videos(about: About) -> Iterator[str]:
+    if about.get("held_out", True) is None:
+        yield "The model's training videos are not known, so these may not be held out."
+    elif seen := about.get("trained_on"):
+        which = f"{len(seen)} records, the first {seen[0]!r}, are of videos that it was trained on"
+        yield f"{which}, and are left out." if about["held_out"] else f"Not held out: {which}."
+
+
+def _of_training(about: About) -> Iterator[str]:
+    trained = about.get("trained", {})
+    if lost := scored.lost(trained):
+        yield f"Not finite in training: {lost}, in {trained['steps']} steps."
+    if (planned := trained.get("planned")) and trained["steps"] < planned[-1]:
+        yield f"Training had reached step {trained['steps']} of {planned[-1]}."
+    for change in trained.get("changes", ()):
+        yield f"During training there was a change in {change}."
+    if "source" in trained and trained["source"] != about["source"]:
+        yield "The source of omnistvg_jax's models has changed since; run.json names the commit."
 
 
 def write(
@@ -57,7 +79,7 @@ def write(
     context = document.Context(about["skipped"], given, shown)
     if isinstance(task, TubeTask):
         videos = split.source.parent / split.about["videos"]
-        found = tubes.findings(evaluation, context, videos, task.position_base)
+        found = tubes.findings(evaluation, context, videos, split.position_base)
     else:
         found = moments.findings(evaluation, context, cast(MomentTask, task).clip_seconds)
     model = re.split(r"[,.]|: ", task.model.NAME)[0]
@@ -90,11 +112,14 @@ def rebuild(
     if shown and not isinstance(task, TubeTask):
         raise UserError("RGTR reads features, so its report has no videos to play.")
     task = PublishedTask(task.model) if about["used_labels"] else task
-    predictions = task.read_predictions(place)
+    split, _ = provenance.open_split(workdir, task, about["split"], about["long_videos"])
+    if about.get("held_out"):
+        seen = set(about["trained_on"])
+        split = split.only(summary for summary in split.summaries if summary.key not in seen)
+    predictions = task.read_predictions(place, split)
     for key in shown:
         if key not in predictions:
             raise errors.unknown("prediction for", key, predictions)
-    split = sources.open_split(task.data(about["long_videos"]), about["split"])
     evaluation = task.score(split, predictions)
     stored = {name: about.get(name, scores) for name, scores in evaluation.scores.items()}
     is_same = abs(_main(evaluation.scores) - _main(stored)) < 0.1  # Stored boxes are rounded.

@@ -1,7 +1,10 @@
 """Starts or continues the run in a workdir."""
 
 import contextlib
-from collections.abc import Collection
+import dataclasses
+import logging
+import sys
+from collections.abc import Collection, Sequence
 
 from ml_collections import ConfigDict
 
@@ -10,29 +13,42 @@ from omnistvg_jax.core import config_history, disks, hosts, storage
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import FOLDERS
+from omnistvg_jax.formats.checkpoints import Checkpoints
+from omnistvg_jax.formats.run_record import RunRecord
 from omnistvg_jax.formats.workdir import Workdir, origin
 from omnistvg_jax.models.base import Model
-from omnistvg_jax.pipelines import sources
+from omnistvg_jax.pipelines import holding_out, sources
+from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Task
-from omnistvg_jax.training import lease, tracking
+from omnistvg_jax.training import lease, provenance, state, tracking, transcript
 from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.trainer import Trainer
 
+_log = logging.getLogger(__name__)
 
-def train(
-    config: ConfigDict, workdir: Workdir, typed: Collection[str], wandb: str | None = None
-) -> Task:
-    """`typed` names the fields that the command sets; the others may follow an earlier run."""
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    typed: Collection[str] = ()  # The fields that it sets. The others may follow an earlier run.
+    wandb: str | None = None
+    accept_changes: bool = False  # Whether an unfinished run goes on with other data or code.
+    words: Sequence[str] = dataclasses.field(default_factory=lambda: sys.argv[:])
+
+
+def train(config: ConfigDict, workdir: Workdir, command: Command) -> Task:
     with contextlib.ExitStack() as stack:
+        log = stack.enter_context(transcript.listening())
         with hosts.together():
             _check(config, workdir)
-            if wandb and hosts.is_first():
-                tracking.check(wandb)
+            if command.wandb and hosts.is_first():
+                tracking.check(command.wandb)
             writes = disks.is_keeper(workdir.path)
             check_owner = stack.enter_context(lease.hold(workdir.path)) if writes else None
         with hosts.together():
-            trainer, task = _prepare(config, workdir, typed, writes)
-        trainer.run(check_owner or (lambda: None), wandb)
+            trainer, task = _prepare(config, workdir, command, writes)
+        if writes:
+            log.begin(workdir.path)
+        trainer.run(check_owner or (lambda: None), command.wandb)
         return task
 
 
@@ -45,31 +61,28 @@ def _check(config: ConfigDict, workdir: Workdir) -> None:
         {name: value for name, value in settings.flatten(config).items() if name not in local},
         "The hosts have different configs. Run the same command on each.",
     )
+    if not any(hosts.gather(workdir.has_checkpoint())):
+        tasks.check_fields(config)
     sources.check_present(recipe.data, "train")
     if workdir.is_export():
         raise UserError(f"{workdir.path} is an exported model; pass it as --config.init_from.")
 
 
 def _prepare(
-    config: ConfigDict, workdir: Workdir, typed: Collection[str], writes: bool
+    config: ConfigDict, workdir: Workdir, command: Command, writes: bool
 ) -> tuple[Trainer, Task]:
-    for name in FOLDERS:
-        if config.data.get(name):  # So that eval.py finds them from any directory.
-            config.data[name] = str(storage.absolute(storage.to_path(config.data[name])))
-    had_checkpoint = workdir.has_checkpoint()
-    if had_checkpoint:
-        config_history.follow(config, workdir.stored_config(), typed)
-        workdir.check_continues(config)
-    workdir.copy_between_hosts()
-    earlier = workdir if (continuing := workdir.has_checkpoint()) else None
-    if config.init_from and not continuing:
-        earlier, _ = origin(config.init_from)
-    if earlier and not had_checkpoint:
-        config_history.follow(config, earlier.stored_config(), typed)
+    earlier = _settle(config, workdir, command.typed)
     task = tasks.for_config(config, earlier.read_assets() if earlier else None)
+    if not (continuing := earlier is workdir):
+        state.check_parts(task.model)
     if not earlier:
         _share_weights(task.model)
-    splits = sources.open_training(task.data())
+    if any(
+        hosts.gather(bool(earlier and not earlier.record()))
+    ):  # Its data is looked for among what is prepared.
+        sources.open_undivided(task.data())
+    then = hosts.gather(provenance.recall(earlier) if earlier else None)[0]
+    splits = _open(task, then, continuing=continuing)
     data, val = splits["train"], splits.get("val")
     hosts.check_same(data.digest(), "The hosts have different data. Run `omnistvg prepare` again.")
     if not continuing:
@@ -77,10 +90,80 @@ def _prepare(
     loader = Loader(task, data)
     if val:
         task.model.accept(val)
+    record, code = provenance.of_data(splits, then), task.config.code
+    steps = task.config.train.count_steps(len(data.summaries))
+    reached = max(Checkpoints(workdir.checkpoints).steps(), default=0)
+    then = then if continuing else None
+    changed = provenance.changes(then, record, code) if then else ""
+    if changed and (reached >= steps or not command.accept_changes):
+        raise provenance.refuse(workdir, changed, finished=reached >= steps)
+    if reached > steps:
+        raise UserError(
+            f"{workdir.path} has trained for {reached} steps, more than the {steps} asked for. "
+            "Choose another --workdir for a shorter run."
+        )
     with hosts.together():
-        if writes:
+        if writes and reached < steps:
+            start = provenance.Start(reached, steps, command.words, changed)
+            then = provenance.write(workdir, record, then, code, start)
             workdir.write(config, task.model.stored_assets())
-    return Trainer(task, workdir, loader, val, settings.automatic(config)), task
+    changed_at = max(hosts.gather(then.changed_at if then else -1))
+    return Trainer(task, workdir, loader, val, settings.automatic(config), changed_at), task
+
+
+def _settle(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> Workdir | None:
+    """Completes the config in place. Returns the run whose weights training goes on from."""
+
+    def resume() -> None:
+        config_history.resume(config, stored := workdir.stored_config(), typed)
+        if config.optimizer.frozen != stored.optimizer.frozen:
+            _thaw(config, typed)
+        workdir.check_continues(config)
+
+    for name in FOLDERS:
+        if config.data.get(name):  # So that eval.py finds them from any directory.
+            config.data[name] = str(storage.absolute(storage.to_path(config.data[name])))
+    if had_checkpoint := workdir.has_checkpoint():
+        resume()
+    workdir.copy_between_hosts()
+    if workdir.has_checkpoint():
+        if not had_checkpoint:
+            resume()
+        return workdir
+    if not config.init_from:
+        _thaw(config, typed)
+        return None
+    earlier, _ = origin(config.init_from)
+    config_history.follow(config, earlier.stored_config(), typed)
+    return earlier
+
+
+def _thaw(config: ConfigDict, typed: Collection[str]) -> None:
+    """Trains what the defaults would freeze at random weights."""
+    if "optimizer.frozen" in typed or config.init_from:
+        return
+    if patterns := tasks.for_config(config).model.frozen_at_random():
+        _log.info("Not freezing %s, which would start from random weights.", ", ".join(patterns))
+        config.optimizer.frozen = tuple(p for p in config.optimizer.frozen if p not in patterns)
+
+
+def _open(task: Task, then: RunRecord | None, *, continuing: bool) -> dict[str, Split]:
+    """Returns "train" and any "val", in which no video is one that the weights are trained on."""
+    sides = provenance.sides(then)
+    splits = sources.open_training(task.data(), sides)
+    # A run of an earlier release goes on with the validation that has chosen its best checkpoint.
+    is_old = continuing and then and not then.starts
+    if "val" not in splits or is_old or task.shares_videos:
+        return splits
+    trained = [*holding_out.identities(splits["train"]), *(then.trained if then else ())]
+    sides = holding_out.Sides(holding_out.Videos(trained), sides.validated)
+    val, seen = holding_out.unseen(splits["val"], sides, keep_validated=continuing)
+    holding_out.check_some_left(val, "train with no validation split")
+    if seen:
+        _log.warning(
+            "Validation leaves out %d records of training videos, the first %r.", len(seen), seen[0]
+        )
+    return splits | {"val": val}
 
 
 def _share_weights(model: Model) -> None:

@@ -4,10 +4,12 @@ import jax
 import numpy as np
 from flax import struct
 
+from omnistvg_jax.core import errors
 from omnistvg_jax.core.arrays import Params, matches
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.base import Model
+from omnistvg_jax.training.optimizer import part_of
 
 
 class TrainState(struct.PyTreeNode):
@@ -23,16 +25,29 @@ def separate(params: Params, model: Model) -> tuple[Params, Params]:
     """Returns the trained and the frozen parameters."""
     patterns = model.config.optimizer.frozen
     for pattern in patterns:
-        # The default freezes the motion backbone, which an ablation removes.
-        if pattern != "motion/*" and not any(matches(path, [pattern]) for path in params):
+        # The default is for the shipped backbones, which an ablation or a user's part removes.
+        is_gone = pattern == "motion/*" or pattern in model.frozen_at_random()
+        if not is_gone and not any(matches(path, [pattern]) for path in params):
+            meant = errors.nearest(pattern, {f"{part_of(path)}/*" for path in params}, 0)
             raise UserError(
-                f"The pattern {pattern!r} in optimizer.frozen matches no parameter. Paths look "
-                f"like {min(params)!r}."
+                f"The pattern {pattern!r} in optimizer.frozen matches no parameter; did you mean "
+                f"{meant!r}? Paths look like {min(params)!r}."
             )
     frozen = {p: v for p, v in params.items() if matches(p, (*patterns, *model.CONSTANTS))}
     if len(frozen) == len(params):
         raise UserError("optimizer.frozen leaves no parameter to train.")
     return {p: v for p, v in params.items() if p not in frozen}, frozen
+
+
+def check_parts(model: Model) -> None:
+    """Refuses a rate or a schedule that is for no part of the model."""
+    parts, optimizer = sorted(set(map(part_of, model.shapes))), model.config.optimizer
+    for name in optimizer.part_rates:
+        if name not in (*parts, *model.OPTIONAL_PARTS):
+            raise errors.unknown("part, as optimizer.part_rates has it, named", name, parts)
+    for pattern in optimizer.linear_parts:
+        if not any(matches(part, [pattern]) for part in (*parts, *model.OPTIONAL_PARTS)):
+            raise errors.unknown("part, as optimizer.linear_parts has it, named", pattern, parts)
 
 
 def start(params: Params, devices: Devices) -> TrainState:

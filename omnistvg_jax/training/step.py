@@ -9,6 +9,7 @@ import optax
 from flax import struct
 
 from omnistvg_jax.core.arrays import Batch, Gather, Params
+from omnistvg_jax.models import sown
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.ops import dropout_keys
 from omnistvg_jax.ops.matching import Matcher
@@ -98,7 +99,14 @@ class Objective:
     def _terms(self, params: Params, gather: Gather) -> Scalars:
         key = jax.random.fold_in(dropout_keys.for_step(self.seed, self.step), self.batch_size - 1)
         key = dropout_keys.for_videos(key, self.batch.place)
-        return self.model.loss(params | self.frozen, self.batch, key, self.matcher, gather)
+
+        def without_padding(own: jax.Array) -> jax.Array:
+            real = (self.batch.place >= 0).reshape(-1, *[1] * (own.ndim - 1))
+            return gather(jnp.where(real, own, jnp.zeros_like(own)))
+
+        with sown.collecting(len(self.batch.place)) as more:
+            arguments = self.batch, key, self.matcher, without_padding
+            return self.model.loss(params | self.frozen, *arguments) | more
 
 
 def _is_real(array: jax.Array) -> bool:

@@ -14,7 +14,7 @@ from omnistvg_jax.pipelines import sources
 from omnistvg_jax.report import sweep
 from omnistvg_jax.training import logs
 from omnistvg_jax.training.evaluation import Job
-from omnistvg_jax.training.run import train
+from omnistvg_jax.training.run import Command, train
 
 _log = logging.getLogger(__name__)
 _MOST_RUNS = 1000
@@ -45,6 +45,7 @@ def plan(
             settings.override(config, fields)
             typed += list(fields)
         config.seed = seed if seeds else config.seed
+        tasks.check_fields(config)
         sources.check_present(data := tasks.for_config(config).data(), "train")
         if not sources.held_share(data) and "val" not in sources.split_names(data):
             raise UserError(
@@ -70,10 +71,12 @@ def _run_one(
     with hosts.together():
         videos = len(sources.open_training(recipe.data)["train"].summaries)
     config.train.eval_every = -(-recipe.train.count_steps(videos) // points)
-    task = train(config, workdir, typed, wandb)
-    *_, control = Job(workdir, task, "val", "latest", swap=True).measure()
+    task = train(config, workdir, Command(typed, wandb))
+    _, about, control = Job(workdir, task, "val", "latest", True, "thin").measure()
     rows = [row for row in logs.read_history(workdir.path) if f"val/{config.train.best_by}" in row]
     scores = ({name: row.get(f"val/{name}") for name in control.headline} for row in rows)
     seen = (int(row["step"]) * config.train.batch_size for row in rows)
     curve = dict(zip(seen, scores, strict=True))
-    return sweep.Run(case, config.seed, config.train.best_by, curve, control.headline)
+    return sweep.Run(
+        case, config.seed, config.train.best_by, curve, control.headline, about["trained"]
+    )

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import contextlib
-import itertools
 import logging
 import math
 import signal
@@ -17,10 +16,11 @@ from omnistvg_jax.core.errors import TerminatedError
 from omnistvg_jax.formats.checkpoints import Checkpoints, CheckpointWriter
 from omnistvg_jax.formats.workdir import Workdir, origin
 from omnistvg_jax.pipelines.splits import Split
-from omnistvg_jax.tasks.base import Task
+from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.training import fitting, signals
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.choosing import Choice
+from omnistvg_jax.training.dropping import Stepper
 from omnistvg_jax.training.evaluator import Evaluator
 from omnistvg_jax.training.forecast import Forecast
 from omnistvg_jax.training.loader import Loader
@@ -32,6 +32,7 @@ from omnistvg_jax.training.state import TrainState
 
 _log = logging.getLogger(__name__)
 _ITEMS = "params", "ema", "moment1", "moment2"
+_CALIBRATION_RECORDS = 500
 
 
 class Trainer:
@@ -42,12 +43,19 @@ class Trainer:
         loader: Loader,
         val: Split | None,
         automatic: Collection[str],
+        changed_at: int,
     ) -> None:
-        """`automatic` names the fields that it has to choose."""
+        """`automatic` names the fields that it has to choose.
+
+        If the data or the code changed after the step `changed_at`, only a later one can be the
+        best, and the checkpoints up to it are kept.
+        """
         self._model, self._config, self._workdir = task.model, (config := task.config), workdir
         self._loader, self._val, self._automatic = loader, val, automatic
         self._steps = config.train.count_steps(len(loader.split.summaries))
         self._data, self._tally = loader.split.digest(), Tally()
+        self._changed_at = changed_at
+        self._calibration: dict[str, float] | None = None
         self._task, self._choice, self._writes = task, Choice(), disks.is_keeper(workdir.path)
 
     def run(self, check_owner: Callable[[], None], wandb: str | None = None) -> None:
@@ -60,7 +68,7 @@ class Trainer:
             first, restored = self._restore()
         watch = signals.Watch(self._devices, self._config.train.checkpoint_minutes)
         with contextlib.ExitStack() as stack:
-            checkpoints = CheckpointWriter(self._workdir.checkpoints)
+            checkpoints = CheckpointWriter(self._workdir.checkpoints, self._changed_at)
             stack.callback(checkpoints.close)
             if first >= self._steps:
                 _log.info("%s has already reached step %d.", self._workdir.path, first)
@@ -77,7 +85,11 @@ class Trainer:
                 with hosts.together():
                     check_owner()
                 logs.flush()
-                about = {"data": self._data, "tally": asdict(self._tally)}
+                about = {
+                    "data": self._data,
+                    "tally": asdict(self._tally),
+                    "calibration": self._calibration,
+                }
                 arrays = state.params, state.ema, *state.moments
                 items = dict(zip(_ITEMS, arrays, strict=True)) | {"frozen": frozen}
                 checkpoints.save(step, items, about | asdict(self._choice))
@@ -129,9 +141,10 @@ class Trainer:
         like_trained = dict.fromkeys(_ITEMS, trained)
         step, items = checkpoints.restore_latest(frozen=frozen, **like_trained)
         about = checkpoints.about(step)
-        if step < self._steps and about.get("data", self._data) != self._data:
-            _log.warning("The training data has changed since step %d, and so has its order.", step)
-        self._choice = Choice(checkpoints.best(step), about.get("start"))
+        best, start = checkpoints.best(step), about.get("start")
+        if best and 0 < best["step"] <= self._changed_at:
+            best = start and {"step": 0, "score": start["score"]}
+        self._choice, self._calibration = Choice(best, start), about.get("calibration")
         self._tally = Tally(**about.get("tally", {}))
         count, moments = self._devices.put(np.int32(step)), (items["moment1"], items["moment2"])
         return step, (TrainState(count, items["params"], items["ema"], moments), items["frozen"])
@@ -148,10 +161,11 @@ class Trainer:
     ) -> tuple[int, int]:
         """Returns the step that was reached, and the signal that stopped it there or 0."""
         train, quiet = self._config.train, not hosts.is_first()
-        meter = Meter(self._tally, self._loader.videos_of, train.max_skipped)
+        meter = Meter(self._tally, self._loader.videos_of, self._config, self._steps)
         forecast = Forecast(self._loader.schedule, self._steps)
         places = self._devices.places(train.batch_size, self._accumulate)
         own = np.split(places, jax.process_count(), axis=1)[jax.process_index()]
+        stepper = Stepper(self._step, self._loader, self._devices, own, frozen)
         with (
             contextlib.closing(self._loader.batches(first, self._steps, own)) as stream,
             progress.bar(
@@ -159,9 +173,8 @@ class Trainer:
             ) as bar,
         ):
             for step in range(first + 1, self._steps + 1):
-                microbatches = map(self._step.put, itertools.islice(stream, self._accumulate))
-                state, report = self._step(state, frozen, microbatches)
-                meter.add(step, report)
+                state, outcome = stepper(state, step - 1, stream)
+                meter.add(step, outcome)
                 if finishing := forecast.note(step):
                     bar.clear()
                     _log.info(finishing)
@@ -173,13 +186,14 @@ class Trainer:
                     if val:
                         scores, is_best = self._validate(step, state, frozen, val)
                         row |= scores
+                    elif last and self._model.calibration():
+                        self._calibrate(state, frozen, self._training_sample())
                     bar.set_postfix(loss=f"{row.get('loss', math.nan):.3f}", refresh=False)
                     logs.write(step, row)
                     meter.restart_clock()
                 check_saved()
                 stop, due = watch.poll()
                 if last or is_best or stop or due or step % train.checkpoint_every == 0:
-                    meter.wait()
                     save(step, state)
                 if stop:
                     return step, stop
@@ -189,8 +203,18 @@ class Trainer:
         self, step: int, state: TrainState, frozen: Params, val: Split
     ) -> tuple[dict[str, float], bool]:
         """Also tells whether this step is now the best."""
-        params = (state.ema if self._config.inference.use_ema else state.params) | frozen
-        scores = (evaluation := self._evaluator(params, val)).headline
+        scores = (evaluation := self._calibrate(state, frozen, val)).headline
         each = self._task.by_record(evaluation)
         is_best = self._choice.offer(step, scores[self._config.train.best_by], each)
         return {f"val/{name}": value for name, value in scores.items()}, is_best
+
+    def _calibrate(self, state: TrainState, frozen: Params, split: Split) -> Evaluation:
+        params = (state.ema if self._config.inference.use_ema else state.params) | frozen
+        evaluation, calibration = self._evaluator.calibrate(params, split)
+        self._calibration = asdict(calibration) if calibration else None
+        return evaluation
+
+    def _training_sample(self) -> Split:
+        """Stands in for the validation split of a run that has none."""
+        summaries = (split := self._loader.split).summaries
+        return split.only(summaries[:: -(-len(summaries) // _CALIBRATION_RECORDS)], skipped={})

@@ -32,7 +32,7 @@ def test_every_variant_continues_under_todays_defaults(tmp_path, commit):
     assert len(stored) > 10
     for path in stored:
         earlier, today = settings.read(path), settings.load(f"{path.parent.name}:{path.stem}")
-        config_history.follow(today, earlier, typed=())
+        config_history.resume(today, earlier, typed=())
         assert deciding(today) == deciding(earlier), path
 
 

@@ -12,7 +12,6 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.models.base import Wanted
 from omnistvg_jax.models.omnitube import decoding, published
-from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.records import Clip, Summary, TubeLabels
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.published import PublishedTask
@@ -48,7 +47,7 @@ def oracle(task, split, *, absent=False):
 def evaluate(config, *, as_published=False, absent=False, long_videos="thin"):
     config.data.fps = 8.0  # Every frame, so that a right answer scores 100.
     config.inference.keep_threshold = 0.5
-    split = sources.open_split(tasks.for_config(config).data(long_videos), "train")
+    split = tasks.for_config(config).open("train", long_videos)
     task = tasks.for_config(config).fitted(split)
     task = PublishedTask(task.model) if as_published else task
     runner = Runner(task.model, long_videos, oracle(task, split, absent=absent))

@@ -37,7 +37,7 @@ def test_the_seed_changes_the_order():
     assert schedule([5] * 50, 8, seed=0).step(0) != schedule([5] * 50, 8, seed=1).step(0)
 
 
-def test_batches_depend_on_the_step_alone_and_spare_rows_are_masked(config):
+def test_batches_depend_on_the_step_alone_and_spare_rows_have_no_place(config):
     config.augment.update(min_crop=0.7, temporal_crop=0.5)
     split = helpers.open_split(config, "train")
     task = tasks.for_config(config).fitted(split)
@@ -51,7 +51,7 @@ def test_batches_depend_on_the_step_alone_and_spare_rows_are_masked(config):
     chex.assert_trees_all_equal(batches(0, [2, -1]), second_host)
     assert len({batch.inputs.view.tobytes() for batch in whole}) == 6
     for batch in whole:
-        assert batch.inputs.frame_mask.any(1).tolist() == [1, 1, 1, 0]
+        assert batch.place.tolist() == [0, 1, 2, -1]
         frames = np.arange(batch.inputs.frame_mask.shape[1])
         first, last = batch.targets.span[:3].T[..., None]
         assert (batch.targets.box_mask[:3, :, 0] == (frames >= first) & (frames <= last)).all()

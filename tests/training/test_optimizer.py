@@ -22,8 +22,8 @@ def optimizer(variant="paper", batch_size=32, **fields):
 @pytest.mark.parametrize(
     ("part", "rates"),
     [
-        ("encoder", {0: 1e-4, 499: 1e-4, 500: 1e-5}),
-        ("appearance", {0: 1e-5, 899: 1e-6}),
+        ("encoder", {0: 1e-5, 9: 1e-4, 499: 1e-4, 500: 1e-5}),
+        ("appearance", {0: 1e-6, 9: 1e-5, 899: 1e-6}),
         ("text", {0: 1e-6, 9: 1e-5, 603: 1e-5 / 3}),
     ],
 )
@@ -32,7 +32,7 @@ def test_each_part_follows_its_schedule(part, rates):
 
 
 def test_updates_are_those_of_pytorchs_adamw_with_clipping():
-    ours, rng = optimizer("release", weight_decay=0.5), np.random.default_rng(0)
+    ours, rng = optimizer("release", weight_decay=0.5, warmup=0.0), np.random.default_rng(0)
     rates = {"encoder/w": 1e-4, "appearance/w": 2e-5}
     params = {path: 0.01 * rng.normal(size=5).astype(np.float32) for path in rates}
     moments = ({path: np.zeros(5, np.float32) for path in rates},) * 2
@@ -75,15 +75,18 @@ def test_the_average_spans_the_same_videos_at_any_batch_size():
 
 
 @pytest.mark.parametrize(("scaling", "factor"), [("none", 1), ("sqrt", 2), ("linear", 4)])
-def test_a_scaled_rate_rises_from_the_base_rate(scaling, factor):
+def test_a_scaled_rate_warms_up_too(scaling, factor):
     large = optimizer(batch_size=128, scaling=scaling)
     first, warm = (float(large.rate("encoder", jnp.int32(step))) for step in (0, 9))
-    assert first == pytest.approx(1e-4 * (1 + (factor - 1) / 10))
+    assert first == pytest.approx(1e-5 * factor)
     assert warm == pytest.approx(1e-4 * factor)
 
 
 def test_lamb_updates_matrices_as_optax_does():
-    ours, rng = optimizer(name="lamb", weight_decay=0.1, clip_norm=1e9), np.random.default_rng(0)
+    ours, rng = (
+        optimizer(name="lamb", weight_decay=0.1, clip_norm=1e9, warmup=0.0),
+        np.random.default_rng(0),
+    )
     params, gradients = ({"encoder/w": rng.normal(size=(4, 5)).astype(np.float32)} for _ in "pg")
     zeros = {"encoder/w": np.zeros((4, 5), np.float32)}
     updated, _ = ours.update(

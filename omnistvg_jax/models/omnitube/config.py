@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from omnistvg_jax.core import recipe
 from omnistvg_jax.core.errors import UserError
@@ -10,6 +10,8 @@ from omnistvg_jax.core.typed import Record, Rule, Share, Weight, between
 from omnistvg_jax.networks.losses.tubes import TubeLoss
 from omnistvg_jax.networks.omnitube.config import Network, TubeSizes
 from omnistvg_jax.networks.regions import Anchors
+
+_THRESHOLD = Rule(lambda value: value == "auto" or 0 <= value <= 1, "from 0 to 1, or auto")
 
 
 class Weights(Record):
@@ -27,7 +29,7 @@ class Augment(recipe.Augment):
 
 
 class Inference(recipe.Inference):
-    keep_threshold: Share
+    keep_threshold: Annotated[Any, _THRESHOLD]
     max_tubes: Annotated[int, between(0)]
     inside_weight: Weight
 

@@ -12,6 +12,7 @@ from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.language import reading
 from omnistvg_jax.language.words import bare_words
 from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.calibration import NO_OBJECT, Calibration
 from omnistvg_jax.models.omnitube.classes import Classes
 from omnistvg_jax.models.omnitube.config import Inference
 from omnistvg_jax.networks.attention import MASKED_LOGIT
@@ -53,18 +54,18 @@ def boundaries_of_best(
 class Decoder:
     classes: Classes
     inference: Inference
+    prior: Calibration | None  # With one, every tube is returned, for a calibration to choose from.
 
     def __call__(self, outputs: FrameOutputs, clip: Clip, offset: int, wanted: Wanted) -> Grounding:
         """`offset` is the clip's sample at which the outputs begin."""
-        (first, last), threshold, tubes = self.span(outputs), self.inference.keep_threshold, []
-        threshold = threshold if wanted.threshold is None else 1 - wanted.threshold
+        (first, last), threshold, tubes = self.span(outputs), self._threshold(wanted), []
         frames, subject = np.arange(first, last + 1), _subject(clip.caption, wanted)
         for queries in linking.link(outputs.boxes_cxcywh[frames], outputs.probabilities[frames]).T:
             probabilities = outputs.probabilities[frames, queries]
             absent, index = probabilities[:, -1], int(probabilities[:, :-1].mean(0).argmax())
             word = self.classes.word(index, clip.caption)
             word = subject if word is None else word
-            if (absent.mean() < threshold or wanted.subject) and word is not None:
+            if (absent.mean() < threshold or wanted.subject or self.prior) and word is not None:
                 # An object may enter after the event starts, or leave before it ends.
                 seen = np.flatnonzero((absent < threshold) | (absent >= threshold).all())
                 kept = slice(seen[0], seen[-1] + 1)
@@ -86,6 +87,12 @@ class Decoder:
         start, end = linking.covered_frames(clip.frame_ids, offset + frames, clip.num_frames)
         return grounding(clip, start, end, tubes)
 
+    def _threshold(self, wanted: Wanted) -> float:
+        """Returns the no-object probability below which an object is seen."""
+        if self.prior:
+            return 1 - self.prior.least_score
+        return self.inference.keep_threshold if wanted.threshold is None else 1 - wanted.threshold
+
     def span(self, outputs: FrameOutputs) -> tuple[int, int]:
         inside = self.inference.inside_weight * outputs.inside_logits
         return linking.best_span(outputs.boundary_logits, inside)
@@ -99,5 +106,5 @@ def _subject(caption: str, wanted: Wanted) -> int | None:
 
 def grounding(clip: Clip, start: int, end: int, tubes: list[Tube]) -> Grounding:
     about = clip.caption, *clip.size, clip.fps, clip.num_frames
-    notes = () if tubes else ("No object was found.",)
+    notes = () if tubes else (NO_OBJECT,)
     return Grounding(*about, start, end, tuple(tubes), notes=notes).moved()

@@ -19,7 +19,7 @@ def targets(
 ) -> tuple[np.ndarray, TubeTargets]:
     """Draws a view, and returns it with the targets that are seen in it."""
     queries, settings = config.model.num_queries, config.augment
-    # With more objects than queries, those seen for longest are kept.
+    # Only a run from an earlier release can have more objects than queries.
     kept = np.argsort(-labels.box_mask.sum(0), kind="stable")[:queries]
     boxes, box_mask = labels.boxes_cxcywh[:, kept], labels.box_mask[:, kept]
     view = augment.draw_view(boxes[box_mask], rng, min_crop=settings.min_crop, flip=settings.flip)

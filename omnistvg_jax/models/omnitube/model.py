@@ -41,6 +41,12 @@ class OmniTubeModel(TubeModel):
     def locate_weights(self) -> dict[str, pathlib.Path]:
         return weights.locate(self.config)
 
+    def _is_pretrained(self, part: str) -> bool:
+        files = self.config.weights
+        if part == "motion":
+            return not self.config.model.use_motion or bool(files.pretrained and files.motion)
+        return bool(files.pretrained and (files.mdetr or getattr(files, part)))
+
     def pretrained(self) -> Params:
         """A user's part starts at random."""
         fitted = {FIXED_ANCHORS: np.array(self.assets.anchors, "f")} if self.assets.anchors else {}

@@ -23,6 +23,9 @@ class LabelledClip(Clip):
 
 
 class AsPublished(OmniTubeModel):
+    def calibration(self, stored: object = None) -> None:
+        return None
+
     def passes(self, length: int) -> list[slice]:
         """The even frames and the odd frames."""
         return [slice(first, length, 2) for first in range(min(length, 2))]

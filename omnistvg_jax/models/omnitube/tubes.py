@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -17,18 +16,27 @@ from omnistvg_jax.language.words import mirror_sentence
 from omnistvg_jax.media import jpeg, sampling
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.base import Model, Passes, Rng, Wanted
-from omnistvg_jax.models.omnitube import classes, decoding, examples
+from omnistvg_jax.models.calibration import Calibration
+from omnistvg_jax.models.omnitube import classes, decoding, examples, joining
 from omnistvg_jax.models.omnitube.config import Assets, TubeConfig
 from omnistvg_jax.networks.backbones.roberta import MAX_TOKENS
 from omnistvg_jax.networks.losses.tubes import class_probabilities
 from omnistvg_jax.networks.regions import rank
 from omnistvg_jax.networks.structs import TubeInputs
-from omnistvg_jax.ops import boxes, buckets
+from omnistvg_jax.ops import boxes, buckets, windows
+from omnistvg_jax.pipelines.checks import crowds
 from omnistvg_jax.pipelines.checks.findings import Problem
 from omnistvg_jax.pipelines.records import Clip, TubeLabels, TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 
-_log = logging.getLogger(__name__)
+# The shipped configs freeze these, which is right only where they are pretrained.
+_PRETRAINED_AND_FROZEN = (
+    "appearance/*",
+    "appearance/stem/*",
+    "appearance/stage1_*",
+    "motion/*",
+    "text/*",
+)
 
 
 class TubeModel(Model):
@@ -36,6 +44,7 @@ class TubeModel(Model):
 
     NAME = "A model of tubes."
     CONSTANTS: ClassVar[tuple[str, ...]] = ("appearance/*/norm/*",)
+    OPTIONAL_PARTS = ("appearance", "motion", "text", "temporal_decoder", "regions")
     config: TubeConfig
     assets: Assets
 
@@ -50,7 +59,37 @@ class TubeModel(Model):
     @functools.cached_property
     def decoder(self) -> decoding.Decoder:
         kind = classes.Classes(self.config.model.max_words, self.assets.categories)
-        return decoding.Decoder(kind, self.config.inference)
+        return decoding.Decoder(kind, self.config.inference, self.calibration())
+
+    def calibration(self, stored: Mapping[str, Any] | None = None) -> Calibration | None:
+        if self.config.inference.keep_threshold != "auto":
+            return None
+        if stored:
+            return Calibration.read(stored, "calibration")
+        return Calibration.prior(self.config.loss.no_object_weight)
+
+    def check_assets(self) -> None:
+        _ = self.tokenize
+        if (self.config.model.classes == "category") != bool(self.assets.categories):
+            raise ValueError("its 'categories' do not go with model.classes")
+        if not all(isinstance(words, list) for words in (self.assets.categories or {}).values()):
+            raise ValueError("each of its 'categories' needs a list of words")
+
+    def frozen_at_random(self) -> list[str]:
+        """A random stem alone is a fixed projection of the pixels, on which the demo saves time."""
+        frozen = self.config.optimizer.frozen
+        return [
+            pattern
+            for pattern in frozen
+            if pattern in _PRETRAINED_AND_FROZEN
+            and (
+                (part := pattern.partition("/")[0]) in self.config.code
+                or (not self._is_pretrained(part) and frozen != ("appearance/stem/*",))
+            )
+        ]
+
+    def _is_pretrained(self, part: str) -> bool:
+        return getattr(getattr(self.config, "weights", None), "pretrained", True)
 
     def without_data(self) -> Self:
         if (model := self.config.model).tokenizer == "words" or model.classes == "category":
@@ -62,15 +101,18 @@ class TubeModel(Model):
     def fit(self, train: Split[TubeSummary], read: Callable[[Any], Clip], *, inherit: bool) -> Self:
         model, summaries = self.config.model, train.summaries
         captions, categories = [summary.caption for summary in summaries], None
+        said = [*captions, *map(mirror_sentence, captions)]
         if model.classes == "category":
-            categories = classes.fit_categories(summaries, self.config.data.position_base)
+            categories = classes.fit_categories(summaries, train.position_base)
         if inherit:
-            text.warn_of_unknown_words(self.assets.tokenizer, captions)
             classes.check_inherited(categories, self.assets.categories)
-            fitted = self
+            tokenizer = text.with_new_words(self.assets.tokenizer, said, model.text.vocabulary)
+            fitted = dataclasses.replace(
+                self, assets=dataclasses.replace(self.assets, tokenizer=tokenizer)
+            )
         else:
             if model.tokenizer == "words":
-                tokenizer = text.fit_tokenizer([*captions, *map(mirror_sentence, captions)])
+                tokenizer = text.fit_tokenizer(said)
             else:
                 tokenizer = text.download_tokenizer(model.tokenizer)
             assets = Assets(tokenizer=tokenizer, categories=categories)
@@ -80,22 +122,12 @@ class TubeModel(Model):
                 f"The tokenizer has {needed} tokens, but the text encoder has room for "
                 f"{model.text.vocabulary}. Pass --config.model.text.vocabulary={needed}."
             )
-        if crowded := [s.key for s in summaries if len(s.positions) > model.num_queries]:
-            _log.warning(
-                f"{len(crowded)} videos, the first {crowded[0]!r}, have more objects than "
-                f"model.num_queries={model.num_queries}. Training uses those that are seen for "
-                "longest."
-            )
+        crowds.check(summaries, "model.num_queries", model.num_queries)
         return fitted
 
     def problems(self, truth: Grounding) -> Iterator[Problem]:
         model = self.config.model
-        if len(truth.tubes) > model.num_queries:
-            yield Problem(
-                f"There are too many objects, {len(truth.tubes)}, for model.num_queries="
-                f"{model.num_queries}. Raise it, or training uses those seen for longest.",
-                "too many objects",
-            )
+        yield from crowds.problems(truth, "model.num_queries", model.num_queries)
         if (words := len(truth.caption.split())) > model.max_words:
             yield Problem(f"The caption has {words} words. Shorten it, or raise model.max_words.")
 
@@ -165,15 +197,22 @@ class TubeModel(Model):
         return decoding.FrameOutputs(outputs.boxes_cxcywh[:, -1], logits, chances, ends, inside)
 
     def decode(self, question: Clip, passes: Passes, wanted: Wanted) -> Grounding:
-        """Each window offers an occurrence, which is left out if it overlaps a surer one."""
-        offered = []
+        """Each window offers an occurrence, which joins its neighbours' if the event goes on.
+
+        One that overlaps a surer one is left out.
+        """
+        offered, seen = [], []
         for part, padded in passes:
             outputs = padded.first(part.stop - part.start)
             found = self.decoder(outputs, question, part.start, wanted)
             surety = softmax(outputs.boundary_logits, axis=0).max(0).prod()
             score = float(surety * max((tube.score or 0 for tube in found.tubes), default=0))
             offered.append(Occurrence(found.start, found.end, score, found.tubes))
-        offered.sort(key=lambda one: -one.score)
+            first, last = self.decoder.span(outputs)
+            seen.append([(part.start, part.stop), (part.start + first, part.start + last + 1)])
+        chains = windows.chains(np.array(seen), [one.score for one in offered])
+        most = 1 if wanted.subject else self.config.inference.max_tubes
+        offered = [joining.join([offered[n] for n in chain], most) for chain in chains]
         spans = np.array([(one.start, one.end) for one in offered])
         best, *others = (offered[index] for index in boxes.suppress(spans, 0, len(spans)))
         found = decoding.grounding(question, best.start, best.end, list(best.tubes))

@@ -8,7 +8,7 @@ from omnistvg_jax.core.arrays import Batch, pad
 from omnistvg_jax.models.base import Rng
 from omnistvg_jax.models.open import decoding
 from omnistvg_jax.models.open.candidates import FRAME_EVIDENCE, TUBE_EVIDENCE, Candidates
-from omnistvg_jax.networks.structs import CandidateInputs, TubeTargets
+from omnistvg_jax.networks.structs import CandidateInputs, CandidateTargets
 from omnistvg_jax.pipelines.records import TubeLabels
 
 _BENCHMARK_WORDS = 30
@@ -64,19 +64,31 @@ def inputs(
     )
 
 
-def targets(found: Candidates, labels: TubeLabels, frames: int, queries: int) -> TubeTargets:
-    """With more objects than queries, those seen for longest are kept."""
+def judged(found: Candidates, labels: TubeLabels, labelled: str) -> np.ndarray:
+    """Returns [L], true for the words of which the labels tell what they name and what not.
+
+    Only `data.labelled=all` says that an object which is named but has no label is absent.
+    """
+    if found.subject or labelled == "all":
+        return np.full(len(found.words), not found.subject)
+    return (found.owned < 0) | np.isin(found.owned, found.owned[list(labels.positions)])
+
+
+def targets(
+    found: Candidates, labels: TubeLabels, frames: int, queries: int, judged_words: np.ndarray
+) -> CandidateTargets:
     words, seen = np.array(labels.positions, np.int32), labels.box_mask
     if found.subject:  # Such data sets put any word's number.
         subject = found.phrases[0].position
         seen = seen & ((words == subject) | (subject not in words))
         words[:] = subject
     kept = np.argsort(-seen.sum(0), kind="stable")[:queries]
-    return TubeTargets(
+    return CandidateTargets(
         boxes_cxcywh=pad(labels.boxes_cxcywh[:, kept], frames, queries),
         box_mask=pad(seen[:, kept], frames, queries),
         classes=pad(words[kept], queries),
         span=labels.span,
+        judged_words=judged_words,
     )
 
 
@@ -106,10 +118,11 @@ def noise(rng: Rng, frames: int, queries: int, widths: Mapping[str, int]) -> Bat
         inside=normal(frames),
         subject=np.array(False),
     )
-    named = TubeTargets(
+    named = CandidateTargets(
         boxes_cxcywh=cxcywh * np.float32(1.1),
         box_mask=np.broadcast_to(np.arange(queries) < 3, cells),
         classes=np.arange(queries, dtype=np.int32) % words,
         span=np.array([frames // 4, (3 * frames - 1) // 4], np.int32),
+        judged_words=np.ones(words, bool),
     )
     return Batch(given, named)

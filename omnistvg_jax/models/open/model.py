@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from omnistvg_jax.core.arrays import Batch, Params
+from omnistvg_jax.core.arrays import Batch, Params, pad
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.language import phrases
@@ -23,6 +23,7 @@ from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.omnitube.corrector import MEANS, Corrector
 from omnistvg_jax.networks.structs import CandidateInputs, Corrections
 from omnistvg_jax.ops import buckets
+from omnistvg_jax.pipelines.checks import crowds
 from omnistvg_jax.pipelines.checks.findings import Problem
 from omnistvg_jax.pipelines.splits import Split
 
@@ -49,10 +50,15 @@ class OpenModel(Model):
     def _widths(self) -> dict[str, int]:
         return _WIDTHS | {name: len(mean) for name, mean in self.assets.means.items()}
 
+    def check_assets(self) -> None:
+        if not all(len(self.assets.means.get(name, ())) for name in _WIDTHS):
+            raise ValueError(f"it lacks the 'means' of {', '.join(_WIDTHS)}")
+
     def pretrained(self) -> Params:
         return {f"means/{name}": np.array(mean, "f") for name, mean in self.assets.means.items()}
 
     def fit(self, train: Split, read: Callable[[Any], Candidates], *, inherit: bool) -> Self:
+        crowds.check(train.summaries, "data.candidates", self.config.data.candidates)
         if inherit:
             return self
         means = collections.defaultdict(list)
@@ -64,12 +70,7 @@ class OpenModel(Model):
         return dataclasses.replace(self, assets=Assets(means=fitted))
 
     def problems(self, truth: Grounding) -> Iterator[Problem]:
-        if len(truth.tubes) > (most := self.config.data.candidates):
-            yield Problem(
-                f"There are too many objects, {len(truth.tubes)}, for data.candidates={most}. "
-                "Raise it, or training uses those seen for longest.",
-                "too many objects",
-            )
+        yield from crowds.problems(truth, "data.candidates", self.config.data.candidates)
         try:
             self.check(truth.caption, Wanted(subject=len(truth.tubes) == 1))
         except UserError as error:
@@ -102,8 +103,9 @@ class OpenModel(Model):
     def example(
         self, question: Candidates, labels: examples.Labels, rng: Rng, frames: int, tokens: int
     ) -> Batch:
-        targets = examples.targets(question, labels, frames, self.config.data.candidates)
-        return Batch(self.inputs(question, labels.part, frames, tokens), targets)
+        data, inputs = self.config.data, self.inputs(question, labels.part, frames, tokens)
+        judged = pad(examples.judged(question, labels, data.labelled), len(inputs.word_mask))
+        return Batch(inputs, examples.targets(question, labels, frames, data.candidates, judged))
 
     def noise(self, rng: Rng, frames: int) -> Batch:
         return examples.noise(rng, frames, self.config.data.candidates, self._widths)

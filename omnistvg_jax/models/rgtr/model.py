@@ -22,7 +22,7 @@ from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.regions import FIXED_ANCHORS, rank
 from omnistvg_jax.networks.rgtr.model import WORD_STATISTICS, Rgtr, prelu
 from omnistvg_jax.networks.structs import MomentInputs, MomentTargets
-from omnistvg_jax.ops import boxes, buckets
+from omnistvg_jax.ops import boxes, buckets, windows
 from omnistvg_jax.pipelines.records import Features, MomentLabels, MomentSummary
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.pretrained import clips, hub
@@ -30,7 +30,6 @@ from omnistvg_jax.pretrained.sentences import SentenceEncoder
 
 _SAMPLED_SENTENCES = 1000
 _KEPT = 10
-_MOST_WINDOWS = 5
 _BENCHMARK_TOKENS = 32
 
 
@@ -70,6 +69,12 @@ class RgtrModel(Model):
             assets = Assets(features=features, word_statistics=statistics, anchors=anchors)
         longest = max(assets.longest, *(summary.length for summary in summaries))
         return dataclasses.replace(self, assets=dataclasses.replace(assets, longest=longest))
+
+    def check_assets(self) -> None:
+        if not isinstance(self.assets.longest, int) or self.assets.longest < 1:
+            raise ValueError("it lacks 'longest', the clips of the longest training video")
+        if not (self.assets.features.clip_seconds > 0 and len(self.assets.features.video_widths)):
+            raise ValueError("its 'features' do not say how they were made")
 
     def check_raw_video(self) -> None:
         _ = self._encoders
@@ -147,15 +152,25 @@ class RgtrModel(Model):
         return *rank(outputs.regions, self.config.inference.scoring), outputs.saliency
 
     def decode(self, question: Features, passes: Passes, wanted: Wanted) -> Grounding:
-        """Ranks the spans of all the windows together, and leaves out those that repeat another."""
+        """Ranks the spans of all the windows together, and leaves out those that repeat another.
+
+        The windows' best spans are first joined, where an event goes on from one to the next.
+        """
         inference, rows, saliency = self.config.inference, [], np.full(len(question), -np.inf)
+        seen = []
         for part, (spans, scores, salient) in passes:
             length = part.stop - part.start
             spans = spans.clip(0, 1) if length < len(question) else spans
             ends = part.start + spans.astype(float) * length
             seconds = (ends.round() if inference.round_to_clips else ends) * question.clip_seconds
             rows.append(np.column_stack([seconds.clip(0, question.duration), scores]))
+            seen.append([(part.start, part.stop), ends[scores.argmax()]])
             saliency[part] = np.maximum(saliency[part], salient[:length])
+        bests = [own[own[:, 2].argmax()] for own in rows]  # Views, which are widened in place.
+        for chain in windows.chains(np.array(seen), [best[2] for best in bests]):
+            span = bests[chain[0]][0], bests[chain[-1]][1]
+            for index in chain:
+                bests[index][:2] = span
         found = np.concatenate(rows)
         found = found[np.argsort(-found[:, 2], kind="stable")].round(4)
         moments = found[boxes.suppress(found[:, :2], inference.nms, _KEPT)]
@@ -168,13 +183,14 @@ class RgtrModel(Model):
 def _targets(
     labels: MomentLabels, length: int, config: Config, rng: Rng, frames: int
 ) -> MomentTargets:
-    windows, most = labels.spans, min(_MOST_WINDOWS, config.model.regions.count)
+    # With more moments than queries, every query gets one, so none is taught to find nothing.
+    moments, most = labels.spans, config.model.regions.count
     relevant, grades = np.zeros(length, bool), np.zeros(length, np.float32)
     if rated := labels.grades:
         clip_ids, values = np.array(rated).T
         relevant[clip_ids.astype(int)], grades[clip_ids.astype(int)] = True, values
     else:
-        for start, end in (windows * length).round(4):
+        for start, end in (moments * length).round(4):
             first = min(int(start), length - 1)
             grades[first : max(int(end), first + 1)] = 1
             relevant[first : max(int(np.ceil(end)), first + 1)] = True
@@ -185,7 +201,7 @@ def _targets(
     if rated:
         order = inside[np.argsort(grades[inside], kind="stable")]
         pairs[: 1 if len(outside) else 2] = order[-1], order[0]
-    drawn = boxes.to_cxcywh(rng.permutation(windows)[:most]).astype(np.float32)
+    drawn = boxes.to_cxcywh(rng.permutation(moments)[:most]).astype(np.float32)
     return MomentTargets(
         spans=pad(drawn, most),
         span_mask=np.arange(most) < len(drawn),

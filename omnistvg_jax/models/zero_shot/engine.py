@@ -45,10 +45,8 @@ def scored(occurrence: Occurrence, factor: float) -> Occurrence:
 class ZeroShot(Engine):
     """Its networks see one picture at a time, so it needs no passes."""
 
-    def __init__(
-        self, fps: float, detector: Detector, scorer: Scorer | None, notes: tuple[str, ...] = ()
-    ) -> None:
-        self._fps, self._detector, self._scorer, self._notes = fps, detector, scorer, notes
+    def __init__(self, fps: float, detector: Detector, scorer: Scorer | None) -> None:
+        self._fps, self._detector, self._scorer = fps, detector, scorer
         self.sources = [model.source for model in (detector, scorer) if model]
         self.NAME = (
             "Zero-shot engine (OWL-ViT and SigLIP 2), not OmniTube."
@@ -75,7 +73,7 @@ class ZeroShot(Engine):
         occurrences = (finding.occurrence for finding in inquiry.findings())
         found = Grounding(inquiry.reading.caption).with_occurrences(occurrences)
         return dataclasses.replace(
-            found, notes=(*self._notes, str(inquiry.reading), *inquiry.shortfalls(found.tubes))
+            found, notes=(str(inquiry.reading), *inquiry.shortfalls(found.tubes))
         )
 
     def inquire(self, watched: Footage, sentence: str, wanted: Wanted) -> "Inquiry":

@@ -49,9 +49,7 @@ class CorrectionLoss(Record):
         queries = matcher(-fit - likely, labelled.any(1))
         matched = (queries[:, None] == jnp.arange(fit.shape[1])[:, None]) & (fit > _FOUND)
         named = jax.nn.one_hot(targets.classes, presence.shape[-1])  # [B, N, L]
-        # Where only the subject is labelled, nothing says that another object is absent.
-        judged = offered.any(1)[..., None] & inputs.word_mask[:, None]
-        judged &= ~inputs.subject[:, None, None]
+        judged = offered.any(1)[..., None] & targets.judged_words[:, None]
         errors = _errors(inputs.presence, outputs.presence, matched @ named > 0)
         count = labelled.any(1).sum(-1).clip(min=1)
 

@@ -25,7 +25,7 @@ class Inspection:
     problems: list[tuple[str, str, Problem]] = dataclasses.field(default_factory=list)
     videos: dict[str, str] = dataclasses.field(default_factory=dict)  # By record.
     statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
-    usable: dict[str, Grounding] = dataclasses.field(default_factory=dict)
+    usable: dict[str, Grounding] = dataclasses.field(default_factory=dict)  # Words count from 0.
     folder: pathlib.Path = pathlib.Path()  # Of the videos.
 
     def add(self, record: str, problems: list[Problem]) -> None:

@@ -16,6 +16,7 @@ from omnistvg_jax.core.typed import one_of
 from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.formats.queries import Query
+from omnistvg_jax.language.positions import Votes
 from omnistvg_jax.metrics import moments as moment_metrics
 from omnistvg_jax.metrics import tubes as tube_metrics
 from omnistvg_jax.pipelines.checks import tubes
@@ -66,8 +67,18 @@ def of_files(truth: pathlib.Path, guess: pathlib.Path, protocol: str) -> tuple[d
     _warn(truths, guesses, _of_tubes, "videos")
     if any(prediction.used_labels for prediction in guesses.values()):
         _log.warning("These predictions used the labels to choose their tubes (--as-published).")
-    by_group = tube_metrics.score(truths, guesses, protocol)
+    by_group = tube_metrics.score(truths, _counted_like(truths, guesses), protocol)
     return by_group, tube_metrics.format_table({protocol: by_group})
+
+
+def _counted_like(
+    truths: Mapping[str, Grounding], guesses: Mapping[str, Grounding]
+) -> Mapping[str, Grounding]:
+    """`ground` counts words from 0, whatever the annotations do."""
+    theirs, ours = (Votes.count(tubes.labelled(side)).base for side in (truths, guesses))
+    if (theirs, ours) != (1, 0):
+        return guesses
+    return {key: guess.moved(words=1) for key, guess in guesses.items()}
 
 
 def _warn(

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.formats.annotations import Records
 from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.language import positions
 from omnistvg_jax.language.words import bare_words
 from omnistvg_jax.media import sampling
 from omnistvg_jax.media.numbering import SLACK_FRAMES
@@ -36,6 +37,10 @@ def problems(truth: Grounding, video: Facts | None, position_base: int) -> list[
         *box_problems(truth, video).values(),
         *(Problem(f"In this record {fault}.", fault) for fault in truth.mended),
     ]
+
+
+def labelled(truths: Mapping[str, Grounding]) -> list[positions.Labelled]:
+    return [(own.caption, [tube.position_id for tube in own.tubes]) for own in truths.values()]
 
 
 def _same_shape(truth: Grounding, video: Facts) -> bool:
@@ -195,8 +200,13 @@ def inspect(
         found.add(key, own)
         if not errors(own) and truth.tubes:
             found.usable[key] = truth
+    try:
+        positions.check(labelled(truths), base)
+    except UserError as error:
+        found.add("", [Problem(str(error))])
+    found.usable = {key: truth.moved(words=-base) for key, truth in found.usable.items()}
     words = collections.Counter(
-        bare_words(truth.caption.lower())[tube.position_id - base]
+        bare_words(truth.caption.lower())[tube.position_id]
         for truth in found.usable.values()
         for tube in truth.tubes
     )
@@ -206,6 +216,7 @@ def inspect(
         "objects in a record": spread([len(truth.tubes) for truth in truths.values()]),
         "frames in a span": spread([truth.end - truth.start for truth in truths.values()]),
         "words in a caption": spread([len(truth.caption.split()) for truth in truths.values()]),
+        "position_base": base,
         "words at position_id": ", ".join(f"{word} ({n})" for word, n in words.most_common(12)),
     }
     return found
