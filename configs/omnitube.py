@@ -249,7 +249,7 @@ def demo() -> ConfigDict:
 def demo_paper() -> ConfigDict:
     config, recipe = demo(), paper()
     config.model.anchors = recipe.model.anchors
-    config.update(loss=recipe.loss, inference=recipe.inference)
+    config.update(loss=recipe.loss, inference=recipe.inference.to_dict())
     return config
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import pathlib
@@ -18,6 +19,7 @@ from omnistvg_jax import settings, tasks
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.pipelines import sources
+from omnistvg_jax.tasks.tubes import TubeTask
 from omnistvg_jax.training import logs
 from tests import processes
 
@@ -100,6 +102,18 @@ def spy(monkeypatch, owner, name, calls):
     """Adds the arguments of each call of that function to `calls`."""
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or real(*a, **k))
+
+
+def spoil_labels(monkeypatch, *keys):
+    """Makes the boxes of the records whose keys start so NaN."""
+    labelled = TubeTask.labelled
+
+    def spoiled(task, split, summary, window):
+        clip, labels = labelled(task, split, summary, window)
+        factor = np.nan if summary.key.startswith(keys) else 1
+        return clip, dataclasses.replace(labels, boxes_cxcywh=labels.boxes_cxcywh * factor)
+
+    monkeypatch.setattr(TubeTask, "labelled", spoiled)
 
 
 class Redness:

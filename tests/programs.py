@@ -14,6 +14,7 @@ def _once(make, model, *fields):
     """`fields` must name all that shapes the program, besides the network and its inputs."""
     network, data = model.network, model.config.data
     inputs = [getattr(data, name, None) for name in ("canvas", "video_widths", "sentence_width")]
+    inputs.append(getattr(model, "_widths", None))
     own = model.config.code, model.config.options
     built = network.spec.dtype, network.spec.fused, getattr(network, "num_classes", None)
     if (key := repr([network.config, built, inputs, own, fields])) not in _made:

@@ -122,14 +122,16 @@ class Workdir:
         names = ({slot: own_code.portable(x) for slot, x in own.items()} for own in (code, stored))
         if not (code and (record := self.record()) and record.code) or operator.ne(*names):
             return config
-        for slot, name in code.items():
-            if own_code.file_of(name):
-                copy = code_copies.copy_name(stored, slot)
-                with contextlib.suppress(OSError, SyntaxError, ValueError):
-                    if code_copies.named(code, slot).digest == record.code.get(copy):
-                        continue
-                _log.info("Using the run's copy of %s, which has changed or is gone.", copy)
-                config.code[slot] = f"{self._local_code() / copy}:{name.rpartition(':')[2]}"
+        in_files = (slot for slot, name in stored.items() if own_code.file_of(name))
+        copies = {slot: code_copies.copy_name(stored, slot) for slot in in_files}
+        if not record.code.keys() >= set(copies.values()):  # config.json was given other code.
+            return config
+        for slot, copy in copies.items():
+            with contextlib.suppress(OSError, SyntaxError, ValueError):
+                if code_copies.named(code, slot).digest == record.code[copy]:
+                    continue
+            _log.info("Using the run's copy of %s, which has changed or is gone.", copy)
+            config.code[slot] = f"{self._local_code() / copy}:{code[slot].rpartition(':')[2]}"
         for slot, name in config.code.items():
             own_code.load(slot, name)
         if edited := changed_code(record, dict(config.code)):

@@ -46,6 +46,9 @@ class Task(abc.ABC):
         """Tells whether its protocol scores every record, even one of a training video."""
         return False
 
+    def has_labels(self, split: Split) -> bool:
+        return True
+
     def open(self, name: str, long_videos: str, sides: Sides | None = None) -> Split:
         """Opens a split to be scored. To be seen in windows, a video is prepared whole."""
         opener = sources.open_split if long_videos == "thin" else sources.open_whole

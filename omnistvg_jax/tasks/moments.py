@@ -28,6 +28,9 @@ class MomentTask(Task):
     def shares_videos(self) -> bool:
         return bool(cast(FeatureData, self.config.data).resplit)
 
+    def has_labels(self, split: Split) -> bool:
+        return any(summary.windows for summary in split.summaries)
+
     def question(
         self, split: Split, summary: MomentSummary, window: slice = slice(None)
     ) -> Features:

@@ -70,7 +70,7 @@ class Job:
         if not sides:
             return split, {"held_out": None, "trained_on": []}
         rest, seen = holding_out.unseen(split, sides)
-        if self.with_trained or name == "train" or task.shares_videos:
+        if self.with_trained or name == "train" or task.shares_videos or not task.has_labels(split):
             return split, {"held_out": not seen, "trained_on": seen}
         holding_out.check_some_left(rest, "pass --with-trained-videos to `omnistvg eval`")
         return rest, {"held_out": True, "trained_on": seen}

@@ -41,13 +41,14 @@ def separate(params: Params, model: Model) -> tuple[Params, Params]:
 
 def check_parts(model: Model) -> None:
     """Refuses a rate or a schedule that is for no part of the model."""
-    parts, optimizer = sorted(set(map(part_of, model.shapes))), model.config.optimizer
-    for name in optimizer.part_rates:
-        if name not in (*parts, *model.OPTIONAL_PARTS):
-            raise errors.unknown("part, as optimizer.part_rates has it, named", name, parts)
-    for pattern in optimizer.linear_parts:
-        if not any(matches(part, [pattern]) for part in (*parts, *model.OPTIONAL_PARTS)):
-            raise errors.unknown("part, as optimizer.linear_parts has it, named", pattern, parts)
+    optimizer, optional = model.config.optimizer, model.OPTIONAL_PARTS
+    named = {"part_rates": optimizer.part_rates, "linear_parts": optimizer.linear_parts}
+    for field, names in named.items():
+        for name in set(names) - {"*", *optional}:  # Finding the parts traces the network.
+            parts = sorted(set(map(part_of, model.shapes)))
+            is_pattern = field == "linear_parts" and any(matches(part, [name]) for part in parts)
+            if name not in parts and not is_pattern:
+                raise errors.unknown(f"part for optimizer.{field} named", name, parts)
 
 
 def start(params: Params, devices: Devices) -> TrainState:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from omnistvg_jax.app import answers, page
+from omnistvg_jax.app import answers, login, page
 from omnistvg_jax.app.desk import Desk
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 from omnistvg_jax.inference.runner import Runner
@@ -134,11 +134,11 @@ def test_a_result_is_explained_played_and_downloaded_until_another_video_comes(t
         with page.expect_download() as download:
             item.locator("a").click()
         saved[download.value.suggested_filename] = pathlib.Path(download.value.path())
-    endings = "_boxes.mp4", "_clip.mp4", ".csv", ".json", "_coco.zip", "_mot.zip"
+    endings = "_boxes.mp4", "_clip.mp4", "_clip.2.mp4", ".csv", ".json", "_coco.zip", "_mot.zip"
     assert list(saved) == [f"park{ending}" for ending in endings]
     assert Video.open(saved["park_clip.mp4"]).num_frames == 10
     assert "annotations.json" in zipfile.ZipFile(saved["park_coco.zip"]).namelist()
-    assert len(saved["park.csv"].read_text().splitlines()) == 21
+    assert len(saved["park.csv"].read_text().splitlines()) == 41
 
     expect(ask(page, "a cat").locator("a")).to_have_text(["park_boxes.mp4", "park.json"])
     helpers.upload(page, files / "portrait.mp4")
@@ -229,3 +229,36 @@ def test_a_folder_is_searched_and_nothing_outside_it_is_served(tab, files, serve
     for name in ("link.mp4", "..%2F..%2Fsecret.mp4", "0.jpg"):
         assert status(f"{shelf}/{name}") == 404
     assert status(f"gradio_api/file={files / 'secret.mp4'}") == 403
+
+
+@pytest.mark.parametrize(
+    ("host", "is_open"),
+    [("127.0.0.1", True), ("localhost", True), ("::1", True), ("0.0.0.0", False), ("", False)],
+)
+def test_only_a_loopback_address_needs_no_login(host, is_open):
+    first, second = login.for_host(host), login.for_host(host)
+    assert (first is None) == is_open and (is_open or first != second)
+
+
+def test_with_a_login_nothing_is_served_without_it(files, tmp_path, monkeypatch, browser):
+    port, desk = helpers.free_port(), Desk(Runner(Scripted()), None, tmp_path)
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "uploads"))
+    monkeypatch.setenv("OMNISTVG_PASSWORD", "a secret")
+
+    def status(method, path):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(method, path, "{}", {"Content-Type": "application/json"})
+            return connection.getresponse().status
+
+    with page.serving(desk, tmp_path, "127.0.0.1", port):
+        browser.goto(f"http://127.0.0.1:{port}")
+        browser.locator("input[type=text]").fill("omnistvg")
+        browser.locator("input[type=password]").fill("a secret")
+        browser.get_by_role("button", name="Login").click()
+        helpers.upload(browser, files / "park.mp4")
+        source = ask(browser, "two dogs").locator("video").get_attribute("src")
+        browser.wait_for_function("document.querySelector('#grounding video').videoWidth > 0")
+        assert status("GET", "/" + source.lstrip("./")) == status("GET", "/config") == 401
+        assert (
+            status("POST", "/gradio_api/upload") == status("POST", "/gradio_api/queue/join") == 401
+        )

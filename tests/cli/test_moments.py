@@ -140,7 +140,7 @@ def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_pa
     moments = np.array(thin.ground(shapes / "videos" / first["qid"], first["query"]).moments)
     assert moments[:, 1].max() > 3 * 0.5 and tuple(moments[0]) != result.moments[0]
     shown = answers.of_result(result, shapes / "videos" / first["qid"], Shelf(tmp_path))
-    assert len(shown["occurrences"]) == len(result.moments) and len(shown["downloads"]) == 4
+    assert len(shown["occurrences"]) == len(result.moments) == len(shown["downloads"]) - 3
     assert all(shown["shelf"].get(link.name).stat().st_size for link, _ in shown["downloads"])
     ground = ["ground", str(shapes / "videos" / first["qid"]), "a square", workdir]
     assert cli.main([*ground, "--config.data.extractor=other/clip"]) == 1

@@ -104,8 +104,11 @@ def test_training_keeps_other_files_of_its_names(run, shapes, tmp_path):
 
 
 def test_a_sweeps_case_stays_text_in_a_spreadsheet(tmp_path):
+    lost = {"skipped_steps": 0, "dropped_videos": 0}
     cases = "=1+1", "@a", "+a", "-a", "a=1"
-    sweep.write(tmp_path, [sweep.Run(case, 0, "m", {1: {"m": 1}}, {"m": 0}) for case in cases])
+    sweep.write(
+        tmp_path, [sweep.Run(case, 0, "m", {1: {"m": 1}}, {"m": 0}, lost) for case in cases]
+    )
     with (tmp_path / "sweep.csv").open() as file:
         written = [row["case"] for row in csv.DictReader(file)][::2]
     assert written == ["'=1+1", "'@a", "'+a", "'-a", "a=1"]

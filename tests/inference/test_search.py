@@ -176,3 +176,11 @@ def test_a_flicker_does_not_part_an_action_but_a_pause_does():
 def test_the_benchmark_searches_the_hours_that_it_is_given(capsys):
     assert cli.main(["bench", "--search=0.5", "--repeats=1", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["frames"] == 1800
+
+
+def test_clips_in_the_folder_are_not_footage_while_their_video_is_there(folder):
+    assert cli.main(["search", str(folder), "red", "--top=3", f"--clip={folder / 'clips'}"]) == 0
+    assert found(Library(folder), folder) == found(Library(folder), folder) == BEST
+    assert len(found(Library(folder / "clips"), folder)) == 3
+    shutil.rmtree(folder / "day 2")
+    assert found(Library(folder), folder)[0][0].startswith("clips/1_")

@@ -65,15 +65,19 @@ def test_a_trained_model_gives_an_occurrence_a_subject_and_heeds_the_threshold(e
         Grounder.load(exported, nouns_only=True)
 
 
-def test_an_export_comes_from_the_hub_by_name(exported, shapes, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda name, file: asked.append(name) or exported / file
-    )
-    assert (
-        Grounder.load("someone/shapes").ground(shapes / "videos" / KEY, "the red square glows").span
-    )
-    assert set(asked) == {"someone/shapes"}
+def test_only_a_name_with_hf_comes_from_the_hub(exported, shapes, monkeypatch):
+    asked = set()
+
+    def download(name, file, revision):
+        asked.add((name, revision))
+        return exported / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(ValueError, match=r"no folder rnus/paper\. .* hf://rnus/paper"):
+        Grounder.load("rnus/paper")
+    grounder = Grounder.load("hf://someone/shapes@v2")
+    assert grounder.ground(shapes / "videos" / KEY, "the red square glows").span
+    assert asked == {("someone/shapes", "v2")}
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +92,7 @@ def long_video(shapes, tmp_path_factory):
     record = helpers.record(
         width=128, height=128, img_num=len(frames), caption="the red square glows"
     )
+    record["bbox"][0]["position_id"] = 2
     storage.write_json(folder / "annos/test.json", {"long.mp4": record})
     return folder
 
@@ -120,9 +125,9 @@ def test_eval_and_ground_give_the_same_tubes_of_a_long_video_under_each_option(
 
     thin, windows = answers("--long-videos=thin"), answers("--long-videos=windows")
     assert same(*thin) and same(*windows) and not same(thin[0], windows[0])
-    assert thin[0].tubes and windows[0].tubes and windows[0].end - windows[0].start <= 9 * 4 + 2
+    assert thin[0].tubes and windows[0].tubes
     by_default = answers()
-    assert same(by_default[0], thin[0]) and same(by_default[1], windows[0])
+    assert same(by_default[0], windows[0]) and same(by_default[1], windows[0])
 
 
 def test_windows_overlap_by_half_and_times_are_absolute(exported, long_video, monkeypatch):

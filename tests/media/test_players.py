@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.media import images
@@ -75,9 +75,29 @@ def test_a_picture_that_starts_after_the_sound_keeps_its_rate(tmp_path, ffmpeg):
     )
 
 
-def test_a_colour_matrix_that_cannot_be_converted_does_not_stop_reading(tmp_path):
-    path = videos.write(tmp_path / "a.mp4", [videos.picture()] * 3, colorspace="ycgco")
-    np.testing.assert_allclose(every_frame(Video.open(path))[:, 20, 40], [videos.GREY] * 3, atol=5)
+@pytest.mark.parametrize(("levels", "planes"), [("pc", (78, 80, 223)), ("tv", (83, 86, 211))])
+def test_ycgco_has_its_own_colours(tmp_path, ffmpeg, levels, planes):
+    """The planes are those of RED, by equations 44 to 46 of ITU-T H.273."""
+    (raw := tmp_path / "a.yuv").write_bytes(np.repeat(planes, 64 * 32).astype("u1").tobytes())
+    tags = "-colorspace", "ycgco", "-color_range", levels
+    given = "-f", "rawvideo", "-pix_fmt", "yuv444p", "-s", "64x32", *tags, "-i", raw
+    ffmpeg(*given, *tags, "-qp", 0, path := tmp_path / "a.mp4")
+    np.testing.assert_allclose(every_frame(Video.open(path))[0, 20, 40], videos.RED, atol=2)
+
+
+def test_a_colour_matrix_that_cannot_be_converted_is_refused(tmp_path):
+    path = videos.write(tmp_path / "a.mp4", [videos.picture()] * 3, colorspace="ictcp")
+    with pytest.raises(ValueError, match="colour matrix, number 14"):
+        every_frame(Video.open(path))
+
+
+@pytest.mark.parametrize("ending", ["png", "jpg", "tif"])
+def test_an_images_colour_profile_is_applied(tmp_path, ending):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    # In this profile the red and the blue primaries have changed places.
+    turned = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    Image.new("RGB", (16, 16), videos.RED[::-1]).save(tmp_path / f"1.{ending}", icc_profile=turned)
+    np.testing.assert_allclose(every_frame(Video.open(tmp_path))[0, 8, 8], videos.RED, atol=3)
 
 
 def test_hdr_is_shown_in_a_standard_screens_colours(tmp_path, ffmpeg):

@@ -219,14 +219,37 @@ def test_a_subject_alone_teaches_no_absence_and_a_photograph_no_span(subjects):
             assert slopes.choice.any()
 
 
+@pytest.mark.parametrize(("labelled", "is_taught"), [("auto", False), ("all", True)])
+def test_a_named_object_with_no_label_is_absent_only_if_the_user_says_so(
+    source, tmp_path, labelled, is_taught
+):
+    def forget(records):
+        for key in list(records)[12:]:
+            del records[key]
+        for record in records.values():
+            first = min(tube["position_id"] for tube in record["bbox"])
+            record["bbox"] = [tube for tube in record["bbox"] if tube["position_id"] == first]
+
+    helpers.edit_json(shutil.copytree(source, tmp_path / "data") / "annos/train.json", forget)
+    task = task_of(tmp_path / "data", **{"data.labelled": labelled})
+    task = task.fitted(split := sources.open_undivided(task.data()))
+    examples = (task.labelled(split, s, slice(0, s.length)) for s in split.summaries)
+    found, labels = next(one for one in examples if 1 in one[0].owners)
+    batch = stack([task.model.example(found, labels, None, 16, 16)], 1)
+    names = "presence", "choice", "boxes_cxcywh", "inside"
+    zeros = Corrections(*(np.zeros_like(getattr(batch.inputs, name)) for name in names))
+    loss = task.config.loss
+    slopes = jax.grad(lambda x: loss(x, batch, matching.match_on_host, None)["presence"].sum())
+    unlabelled = jax.jit(slopes)(zeros).presence[..., found.phrases[1].position]
+    assert (unlabelled.max() > 0.1) == is_taught
+
+
 def test_validation_is_held_out_only_where_the_source_has_none(subjects):
     data = task_of(subjects).data()
-    assert [len(own.summaries) for own in sources.open_training(data).values()] == [9, 3]
+    assert [len(own.summaries) for own in sources.open_training(data).values()] == [6, 6]
     shutil.copy(subjects / "annos/train.json", subjects / "annos/val.json")
     assert [len(own.summaries) for own in sources.open_training(data).values()] == [12, 12]
-    assert (
-        len(sources.open_split(dataclasses.replace(data, val_fraction=0.5), "val").summaries) == 6
-    )
+    assert len(sources.open_split(dataclasses.replace(data, val_fraction=0.2), "val").keys) == 6
 
 
 def test_a_sentence_that_names_nothing_is_skipped_with_its_reason(subjects, capsys):

@@ -28,6 +28,16 @@ class Patches(nn.Module):
     def __call__(self, images, frame_mask=None):
         return nn.Conv(5, (self.side,) * 2, self.side, name="mine")(images)
 
+class Balanced(nn.Module):
+    spec: parts.BlockSpec
+
+    @nn.compact
+    def __call__(self, images, frame_mask):
+        gate = self.param("gate", nn.initializers.constant(10.0), ())
+        self.sow("losses", "balance", gate**3)
+        self.sow("losses", "each", jnp.ones(frame_mask.size))
+        return nn.Conv(5, (8, 8), 8)(images)
+
 class Words(nn.Module):
     spec: parts.BlockSpec
 
@@ -108,6 +118,19 @@ def test_each_part_can_be_replaced(file):
     replaced = {path.rpartition("/")[0] for path in model.shapes if path.split("/")[0] in code}
     assert replaced == {f"{slot}/mine" for slot in code} and terms["giou"].shape == (2,)
     assert model.shapes["motion/mine/kernel"].shape == (24, 24, 3, 5)
+
+
+def test_a_replaced_backbone_is_trained_and_its_sown_losses_count(file, shapes, tmp_path):
+    config = config_with(file, motion="Balanced", appearance="Patches", text="Words")
+    config.code.update(spatial_decoder=f"{file}:Boxes")
+    config.optimizer.frozen = load_config("omnitube").optimizer.frozen
+    config.data.source, config.train.steps, config.train.log_every = str(shapes), 2, 1
+    config.inference.keep_threshold, config.train.then_evaluate = 1.0, False
+    for _ in range(2):
+        omnistvg_jax.train(config, tmp_path)
+    first, second = helpers.read_lines(tmp_path / "metrics.jsonl")
+    assert first["loss"] > first["loss/losses/motion/balance"] == pytest.approx(1000)
+    assert second["loss/losses/motion/balance"] < 999.9 and second["loss/losses/motion/each"] == 1
 
 
 def test_a_network_for_moments_is_benchmarked(file, capsys):

@@ -11,6 +11,7 @@ from omnistvg_jax.networks import regions
 from omnistvg_jax.networks.losses.regions import RegionLoss
 from omnistvg_jax.networks.structs import SpanOutputs
 from omnistvg_jax.ops.matching import match_on_host
+from omnistvg_jax.pipelines.records import Features, MomentLabels
 from tests import helpers
 
 
@@ -106,3 +107,10 @@ def test_an_ablation_changes_the_scores(fields, unablated):
     params, inputs, scores = unablated
     ablated, _ = build(model__regions__layers="2", **fields)
     assert np.abs(jax.jit(ablated.infer)(params, inputs)[1] - scores).max() > 1e-4
+
+
+def test_every_moment_of_a_query_is_a_target():
+    model, rng = build()[0], np.random.default_rng(0)
+    labels = MomentLabels(spans=np.linspace(0, 1, 16).reshape(8, 2))
+    question = Features("", np.zeros((32, 32)), np.zeros((3, 32)), 1, 32)
+    assert model.example(question, labels, rng, 32, 4).targets.span_mask.sum() == 8

@@ -209,13 +209,13 @@ def test_a_tube_ends_at_a_cut(grounder, tmp_path):
     assert sorted((span.start_frame, span.end_frame) for span in found) == [(0, 23), (23, 40)]
 
 
-def test_without_the_second_model_it_reads_nouns_and_says_so(owlvit, row, monkeypatch, warnings):
+def test_without_the_second_model_it_stops_unless_nouns_are_asked_for(owlvit, row, monkeypatch):
     monkeypatch.setattr(scorer, "DEFAULT", str(row.parent))
-    result = Grounder.load(detector=owlvit).ground(row, "a blue square on the right")
-    assert centre(result.objects[0]) == [230, 130] and "detector alone" in warnings()[0]
-    assert 'not used: "on the right"' in str(result) and "could not be loaded" in str(result)
-    with pytest.raises(ValueError, match="Cannot load"):
-        Grounder.load(detector=owlvit, scorer=row.parent)
+    with pytest.raises(ValueError, match=r"(?s)Cannot load.*--nouns-only"):
+        Grounder.load(detector=owlvit)
+    grounder = Grounder.load(detector=owlvit, nouns_only=True)
+    result = grounder.ground(row, "a blue square on the right")
+    assert centre(result.objects[0]) == [230, 130] and 'not used: "on the right"' in str(result)
 
 
 def test_refitting_learns_what_its_sentences_mean(grounder, row, tmp_path):

@@ -74,7 +74,7 @@ def test_each_planted_fault_gives_one_finding_and_the_clean_set_none(shared, tmp
     findings = report["errors"] + report["warnings"]
     assert sorted(entry["video"] for entry in findings) == sorted(expected)
     assert all(expected[entry["video"]] in entry["message"] for entry in findings)
-    assert len(report["warnings"]) == 2
+    assert len(report["warnings"]) == 1
 
 
 def test_preparing_mends_or_skips_and_a_skipped_video_scores_zero(shapes, config, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from omnistvg_jax import cli
 from tests import helpers
@@ -27,14 +28,16 @@ def compare(capsys):
 def variant(run, tmp_path):
     """Copies the run's evaluation, with a vIoU of `level` in every video."""
 
-    def make(name, level, seed=0, width=16):
+    def make(name, level, seed=0, width=16, trained=(), **train):
         shutil.copytree(run / "eval", (folder := tmp_path / name) / "eval")
         config = json.loads((run / "config.json").read_text())
         config["seed"], config["model"]["width"] = seed, width
+        config["train"].update(train)
         (folder / "config.json").write_text(json.dumps(config))
 
         def change(metrics):
             metrics["strict"]["all"]["m_vIoU"] = level
+            metrics["trained"].update(trained)
             for own in metrics["strict"]["videos"].values():
                 own["vIoU"] = level
 
@@ -53,9 +56,31 @@ def test_seeds_are_averaged_and_fields_are_named(variant, compare):
     )
     first, second = compare(*runs, "--format=csv")
     assert (first["m_vIoU"], first["m_vIoU by seed"]) == ("15.0", "0: 10.0, 1: 20.0")
-    assert [second[f"m_vIoU {end}"] for end in ("gain", "low", "high")] == ["8.0"] * 3
+    welch = stats.ttest_ind([21, 25], [10, 20], equal_var=False).confidence_interval()
+    found = [float(second[f"m_vIoU {end}"]) for end in ("gain", "low", "high")]
+    assert found == pytest.approx([8, *welch], abs=1e-3) and welch.low < 0
     assert (first["differs in"], second["differs in"]) == ("", "model.width=32")
     assert len(compare(runs[0], variant("again", 12), "--format=csv")) == 2
+
+
+def test_one_seed_gets_no_interval(variant, compare):
+    said = compare(variant("a", 10), variant("b", 19, 0, 32), variant("c", 19, 1, 32))
+    assert "19.0 (+9.0, one seed)" in said and "cannot be told from chance" in said
+
+
+@pytest.mark.parametrize(
+    ("trained", "differs"),
+    [
+        ({"steps": 20}, "trained.steps=20 of 40"),
+        ({"planned": [15, 40]}, "trained.steps=40 of 15 then 40"),
+        ({"code": "edited"}, "trained.code=edited"),
+        ({"data": "corrected"}, "trained.data=corrected"),
+    ],
+)
+def test_runs_are_grouped_by_what_was_trained(variant, compare, trained, differs):
+    same = variant("a", 10), variant("b", 20, 1, accumulate=2, steps=0, epochs=15)
+    first, second = compare(*same, variant("c", 30, 2, trained=trained), "--format=csv")
+    assert (first["m_vIoU"], second["differs in"]) == ("15.0", differs)
 
 
 @pytest.mark.parametrize(

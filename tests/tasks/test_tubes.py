@@ -55,15 +55,11 @@ def evaluate(config, *, as_published=False, absent=False, long_videos="thin"):
     return task.score(split, dict(runner(questions, split)))
 
 
-def test_the_window_that_holds_the_event_gives_the_answer_in_the_whole_videos_frames(config):
+def test_an_event_that_is_longer_than_a_window_is_found_whole(config):
     config.data.max_frames = 4
     evaluation = evaluate(config, long_videos="windows")
-    for key, truth in evaluation.annotations.items():
-        found = evaluation.predictions[key]
-        assert truth.start <= found.start < found.end <= truth.end
-        first, tube = truth.tubes[0], found.tubes[0]
-        true = [t.boxes_xyxy[tube.start - first.start] for t in truth.tubes]
-        assert np.abs(tube.boxes_xyxy[0] - true).max(1).min() < 0.02
+    assert min(truth.end - truth.start for truth in evaluation.annotations.values()) > 4
+    assert evaluation.headline["m_vIoU"] == pytest.approx(100, abs=0.05)
 
 
 def test_predictions_count_words_as_the_annotations_do(config, shapes, tmp_path):

@@ -1,4 +1,3 @@
-import dataclasses
 import random
 import resource
 import shutil
@@ -16,7 +15,7 @@ from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.formats.checkpoints import Checkpoints, CheckpointWriter
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.tasks.tubes import TubeTask
-from omnistvg_jax.training import forecast, logs, signals
+from omnistvg_jax.training import forecast, signals
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.meter import Meter
 from tests import helpers
@@ -155,28 +154,3 @@ def test_the_best_checkpoint_is_kept_and_starts_another_run(shapes, tmp_path, mo
     assert cli.main(helpers.train_command(shapes, second, **FIELDS | still)) == 0
     path = "encoder/text_type"
     np.testing.assert_array_equal(saved(second)["params"][path], saved(first, "10")["ema"][path])
-
-
-def test_steps_that_are_not_finite_are_skipped_and_a_run_of_them_stops(
-    shapes, tmp_path, monkeypatch, capsys
-):
-    example, spoiled = TubeTask.labelled, []
-
-    def spoil(task, split, summary, window):
-        clip, labels = example(task, split, summary, window)
-        if summary.key.startswith(tuple(spoiled)):
-            labels = dataclasses.replace(labels, boxes_cxcywh=labels.boxes_cxcywh * np.nan)
-        return clip, labels
-
-    monkeypatch.setattr(TubeTask, "labelled", spoil)
-    spoiled.append("train-00002")
-    fields = FIELDS | {"data__val_fraction": 0, "train__max_skipped": 3}
-    fields |= {"train__checkpoint_every": 40}
-    assert cli.main(helpers.train_command(shapes, tmp_path / "a", **fields)) == 0
-    assert "not finite: train-00002.mp4\n" in capsys.readouterr().err
-    assert 13 <= logs.read_history(tmp_path / "a")[-1]["skipped_steps"] <= 15  # 40 * 3 / 8
-    chex.assert_tree_all_finite(saved(tmp_path / "a"))
-
-    spoiled.append("train")
-    assert cli.main(helpers.train_command(shapes, tmp_path / "b", **fields)) == 1
-    assert "3 steps in a row, up to step 3. The videos: train-0" in capsys.readouterr().err

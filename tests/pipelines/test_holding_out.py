@@ -1,0 +1,49 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omnistvg_jax.pipelines import holding_out
+from omnistvg_jax.pipelines.records import Summary
+from omnistvg_jax.pipelines.splits import Split
+
+
+def split_of(videos, **fields):
+    """Two sentences about each."""
+    summaries = [
+        Summary(key=f"{video} {n}", row=0, video=f"{video}.mp4", caption="", length=1)
+        for video in videos
+        for n in range(2)
+    ]
+    return Split("train", None, None, [], summaries, {}, {}, [], **fields)
+
+
+def divided(videos, share=0.2, sides=None):
+    splits = holding_out.divide(split_of(videos), share, sides or holding_out.Sides())
+    return [{summary.video for summary in splits[name].summaries} for name in ("train", "val")]
+
+
+@given(st.sets(st.integers(0, 99), min_size=1), st.sets(st.integers(0, 999)))
+def test_more_videos_never_move_a_trained_one_into_validation(first, more):
+    (trained, held), (train, val) = divided(first), divided(first | more)
+    assert trained <= train and held and not train & val
+
+
+def test_a_side_depends_on_the_video_alone_and_the_share_is_kept():
+    _, val = divided(range(2000))
+    assert 360 < len(val) < 440
+    assert divided(range(0, 2000, 7))[1] == val & {f"{n}.mp4" for n in range(0, 2000, 7)}
+
+
+def test_a_runs_own_sides_come_first():
+    old = holding_out.divide_by_count(split_of(range(40)), 0.5)
+    sides = holding_out.Sides(
+        *(holding_out.Videos(holding_out.identities(s)) for s in old.values())
+    )
+    for now, then in zip(divided(range(80), 0.1, sides), old.values(), strict=True):
+        assert {summary.video for summary in then.summaries} <= now
+
+
+def test_another_data_sets_video_of_the_same_name_is_not_a_trained_one():
+    trained = split_of([1, 2], contents={"1.mp4": "a", "2.mp4": "b"})
+    sides = holding_out.Sides(holding_out.Videos(holding_out.identities(trained)))
+    other = split_of([1, 2, 3], contents={"1.mp4": "c", "3.mp4": "a"})
+    assert holding_out.unseen(other, sides)[1] == ["2 0", "2 1", "3 0", "3 1"]
