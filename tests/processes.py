@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 
@@ -17,6 +18,7 @@ def _main(command, devices, output):
     from omnistvg_jax import cli
 
     gc.set_threshold(200_000)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under `nohup`.
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream.fileno())
     jax.config.update("jax_num_cpu_devices", devices)

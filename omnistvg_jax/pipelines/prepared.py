@@ -69,8 +69,17 @@ class Index:
             with contextlib.suppress(UserError, OSError, KeyError, TypeError):
                 metadata, source = storage.read_json(path), path.parent / "source" / "_"
                 summaries = [summary(**fields) for fields in metadata["summaries"]]
-                labels: Any = summaries, metadata["skipped"], {}, metadata["summaries"]
-                yield Split("train", pathlib.Path(), source, (), *labels, _contents(path.parent))
+                split = Split(
+                    "train",
+                    pathlib.Path(),
+                    source,
+                    (),
+                    summaries,
+                    metadata["skipped"],
+                    {},
+                    metadata["summaries"],
+                )
+                yield dataclasses.replace(split, contents=_contents(path.parent))
 
     def open(self, split: str, summary: type[Summary]) -> Split:
         entry = self.entry(split)

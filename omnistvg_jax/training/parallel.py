@@ -175,7 +175,10 @@ class TrainStep:
         mapped = jax.pmap(
             gradients, "videos", in_axes=in_axes, out_axes=None, devices=self._devices.all
         )
-        if not (options := compiler_faults.options(self._devices.all[0].platform)):
+        options = compiler_faults.options(self._devices.all[0].platform)
+        # Compiled ahead, it would take all hosts' rows. Several hosts come from a command, which
+        # has set those options for the whole process.
+        if not options or jax.process_count() > 1:
             return mapped
         compiled: dict[str, Any] = {}  # `pmap` itself takes no options.
 

@@ -121,7 +121,8 @@ def test_it_learns_new_actions_nouns_and_habits_and_needs_the_sentence(source, t
     workdir, said, start = trained
     before = logs.read_history(workdir)[0]
     assert before["step"] == 0 and "Chose step" in said
-    assert f"12 validation records: {before['val/m_vIoU']:.2f} before training" in said
+    count = len(sources.open_training(task_of(source).data())["val"].summaries)
+    assert f"{count} validation records: {before['val/m_vIoU']:.2f} before training" in said
     after = scores(workdir)
     assert f"before training, {after['m_vIoU']:.2f} after" in said.splitlines()[-1]
     run("eval", f"--workdir={workdir}", "--swap-sentences")
