@@ -14,6 +14,7 @@ import dataclasses
 import functools
 import logging
 import pathlib
+from collections.abc import Mapping
 from typing import Any, Self
 
 import flax.linen as nn
@@ -66,6 +67,8 @@ def _one_object(variant: str, epochs: int) -> ConfigDict:
     config.loss.update(class_weight=0.0, class_loss="softmax")
     config.train.update(epochs=epochs, batch_size=16)
     config.optimizer.update(base_batch_size=16, drop_after=10 / epochs)
+    if epochs > 20:  # The authors' rate drops every ten epochs.
+        config.optimizer.drops = (epochs - 1) // 10
     return config
 
 
@@ -273,6 +276,13 @@ class TubeDetr(nn.Module):
 class TubeDetrModel(parts.TubeModel):
     NAME = "TubeDETR."
     config: Config
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], assets: Mapping[str, Any]) -> Self:
+        """The authors' checkpoints were trained on sentences as they are written."""
+        weights = config.get("weights", {})
+        is_theirs = bool(weights.get("pretrained") and weights.get("tubedetr"))
+        return super().read(config, {"cased": is_theirs, **assets})
 
     @functools.cached_property
     def network(self) -> TubeDetr:

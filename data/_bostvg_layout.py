@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from omnistvg_jax.core import storage
+from omnistvg_jax.core import json_stream, storage
 from omnistvg_jax.core.downloads import DownloadError
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.pipelines import hub_data
@@ -56,9 +56,9 @@ def _videos_named_in(path: pathlib.Path) -> set[str]:
         start = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
     with contextlib.suppress(UserError):
         if start.startswith(b"{") or path.name.lower().endswith(".json.gz"):
-            content = storage.parse_json(storage.read_text(path), path, [])
-            records = content if isinstance(content, dict) else {}
-            if any(isinstance(x, dict) and x.keys() >= _FIELDS for x in records.values()):
+            members = json_stream.members(path, "video names to records")
+            records = {key: isinstance(x, dict) and x.keys() >= _FIELDS for key, x in members}
+            if any(records.values()):
                 return set(records)
     return set()
 

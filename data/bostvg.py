@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import os
 import pathlib
 from collections.abc import Iterator
@@ -98,7 +97,15 @@ class Bostvg(builder.SplitBuilder[VideoData]):
 
     @classmethod
     def read(cls, path: pathlib.Path) -> annotations.Records:
-        return annotations.read_records(path)
+        records, videos = annotations.read_records(path), cls._videos(path)
+        for key, truth in records.groundings.items():
+            if (name := storage.as_stored(videos, truth.video or key)) != (truth.video or key):
+                records.groundings[key] = dataclasses.replace(truth, video=name)
+        return records
+
+    @classmethod
+    def has_videos(cls, data: VideoData, split: str) -> bool:
+        return any(cls._videos(cls.locate(data, split)).glob("[!.]*"))
 
     @classmethod
     def _videos(cls, path: pathlib.Path) -> pathlib.Path:
@@ -127,7 +134,7 @@ class Bostvg(builder.SplitBuilder[VideoData]):
     def _votes(cls, path: pathlib.Path) -> Votes:
         """They are kept, since a large data set's annotations take a minute to read."""
         journal = Journal.cached(["positions", str(path.resolve())])
-        work = cls.name, hashlib.sha256(path.read_bytes()).hexdigest()
+        work = cls.name, storage.sha256(path)
         if (kept := journal.get(work)) is None:
             kept = dataclasses.astuple(Votes.count(checks.labelled(cls.read(path).groundings)))
             journal.add(work, kept)
@@ -187,8 +194,8 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         return {"videos": self.VIDEOS}
 
     def write_companions(self, folder: pathlib.Path) -> None:
-        content = annotations.to_json(self._records.groundings)
-        storage.write_atomically(folder / annotations.PREPARED, content)
+        with storage.replacing(folder / annotations.PREPARED) as partial:
+            annotations.dump(partial, self._records.groundings)
 
     def _pictures(self) -> dict[str, Any]:
         return {"frames": tfds.features.Sequence(tfds.features.Tensor(shape=(), dtype=np.str_))}

@@ -133,12 +133,9 @@ class Redness:
 
 def upload(page, path):
     """Gives the app a video, in place of the one that it has."""
-    page.get_by_role("button", name="Ground", exact=True).wait_for()
-    if (clear := page.get_by_role("button", name="Clear")).count():
-        clear.click()
     with page.expect_response("**/upload?*"):
-        page.locator("input[type=file]").set_input_files(path)
-    page.locator(".file-preview").wait_for()
+        page.locator("#app input[type=file]").set_input_files(path)
+    page.get_by_text(f"Uploaded: {path.name}").wait_for()
 
 
 def free_port():

@@ -1,9 +1,11 @@
 """What the page shows of a result or of a search, for `panel.html`."""
 
 import functools
+import os
 import pathlib
 import shutil
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from omnistvg_jax.inference.library import Hit, Library, hit_rows
 from omnistvg_jax.inference.result import Result
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media import jpeg
-from omnistvg_jax.media.video import Video
+from omnistvg_jax.media.video import Video, stamp
 from omnistvg_jax.models.base import Engine
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 
@@ -43,7 +45,7 @@ def of_result(result: Result, video: pathlib.Path, shelf: Shelf) -> dict[str, An
             "a table of the boxes or moments, for a spreadsheet",
             result.span,
         ),
-        (".json", result.save_json, "the spans and their tubes, to score or to train on", True),
+        (".json", result.save_json, "the times and the boxes, to score or to train on", True),
         (
             "_coco.zip",
             functools.partial(_save_coco, result),
@@ -90,13 +92,16 @@ class Folder(Library):
         hits, shown = self.search(sentence, top), []
         for rank, hit in enumerate(hits, 1):
             stem = f"{rank}_{hit.video.stem[:50]}_{hit.start_seconds:.1f}s"
-            files = (".jpg", self._save_picture), (".mp4", self._save_clip)
-            links = [shelf.add(stem, end, functools.partial(save, hit)) for end, save in files]
+            files, seen = ((".jpg", _save_picture), (".mp4", Hit.save_clip)), stamp(hit.video)
+            makers = ((end, functools.partial(self._make, save, hit, seen)) for end, save in files)
+            links = [shelf.add(stem, end, make) for end, make in makers]
             shown.append((hit, hit.video.relative_to(self._folder), *links))
         rows = list(hit_rows(hits, sentence))
         table = shelf.add("moments", ".csv", lambda path: box_table.write(path, rows))
         about = {"sentence": sentence, "notes": phrases.language_notes(sentence)}
-        return about | {"shelf": shelf, "hits": shown, "table": table}
+        inside = f"{self._folder.absolute()}{os.sep}"
+        skipped = [reason.replace(inside, "") for reason in self._indexer.skipped]
+        return about | {"shelf": shelf, "hits": shown, "table": table, "skipped": skipped}
 
     def _entries(self) -> dict[str, Entry]:
         every = super()._entries().items()
@@ -107,18 +112,18 @@ class Folder(Library):
     def _holds(self, video: pathlib.Path) -> bool:
         return video.resolve().is_relative_to(self._folder.resolve())
 
-    def _check_held(self, hit: Hit) -> None:
-        if not self._holds(hit.video):
-            raise UserError(f"{hit.video.name} has left the folder.")
+    def _make(
+        self, save: Callable[[Hit, pathlib.Path], None], hit: Hit, seen: str, path: pathlib.Path
+    ) -> None:
+        """`seen` is the video's stamp when it was searched."""
+        if not self._holds(hit.video) or stamp(hit.video) != seen:
+            raise UserError(f"{hit.video.name} has been changed or moved since. Search again.")
+        save(hit, path)
 
-    def _save_clip(self, hit: Hit, path: pathlib.Path) -> None:
-        self._check_held(hit)
-        hit.save_clip(path)
 
-    def _save_picture(self, hit: Hit, path: pathlib.Path) -> None:
-        self._check_held(hit)
-        video = Video.open(hit.video)
-        middle = video.frame_at(np.array([(hit.start_seconds + hit.end_seconds) / 2]))
-        [frame] = video.frames(middle.tolist())
-        (picture := Image.fromarray(frame)).thumbnail(_THUMBNAIL)
-        path.write_bytes(jpeg.encode(np.asarray(picture)))
+def _save_picture(hit: Hit, path: pathlib.Path) -> None:
+    video = Video.open(hit.video)
+    middle = video.frame_at(np.array([(hit.start_seconds + hit.end_seconds) / 2]))
+    [frame] = video.frames(middle.tolist())
+    (picture := Image.fromarray(frame)).thumbnail(_THUMBNAIL)
+    path.write_bytes(jpeg.encode(np.asarray(picture)))

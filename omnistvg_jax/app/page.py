@@ -1,15 +1,17 @@
-"""The page's controls and its server, in Gradio."""
+"""The app's server. Gradio gives it its login, its theme and its endpoint for programs."""
 
 import contextlib
 import html
 import logging
 import os
 import pathlib
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Any
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from omnistvg_jax.app import example, login, shelves
-from omnistvg_jax.app.desk import Desk
+from omnistvg_jax.app import example, login
+from omnistvg_jax.app.desk import KEPT_SECONDS, TEMPLATES, Desk
 from omnistvg_jax.core import limits, optional
 from omnistvg_jax.core.errors import UserError
 
@@ -18,35 +20,28 @@ if TYPE_CHECKING:
 else:
     gradio = optional.require("gradio", "The app")
 
+from omnistvg_jax.app import routes  # It needs what Gradio brings.
+
 _log = logging.getLogger(__name__)
-_KEPT_SECONDS = 24 * 3600
-_HITS = 12
-# No event waits for another, or is dropped: the desk says what is done, and when.
-_AT_ONCE: dict[str, Any] = {
-    "trigger_mode": "multiple",
-    "concurrency_limit": None,
-    "show_progress": "hidden",
-    "api_visibility": "private",
-}
 
 
 @contextlib.contextmanager
 def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator[None]:
-    here, auth = pathlib.Path(__file__).parent, login.for_host(host)
+    here, auth, closed = pathlib.Path(__file__).parent, login.for_host(host), threading.Event()
+    fields = {"example": example.SENTENCE, "most_bytes": limits.UPLOAD_BYTES}
     with gradio.Blocks(
-        title="omnistvg", analytics_enabled=False, delete_cache=(3600, _KEPT_SECONDS)
+        title="omnistvg", analytics_enabled=False, delete_cache=(3600, KEPT_SECONDS)
     ) as page:
         _endpoint(desk, scratch)
-        with gradio.Tab("Ground a video"):
-            _grounding(desk, example.draw(scratch / "example.mp4"))
-        if desk.folder:
-            with gradio.Tab("Search the folder"):
-                _searching(desk)
+        gradio.HTML(
+            TEMPLATES.get_template("page.html").render(fields, has_folder=bool(desk.folder))
+        )
 
-        def leave(request: gradio.Request) -> None:
-            desk.leave(_tab(request))
+    def tidy() -> None:
+        while not closed.wait(1):
+            desk.forget(time.monotonic())
 
-        page.unload(leave)
+    threading.Thread(target=tidy, daemon=True).start()
     try:
         page.launch(
             server_name=host,
@@ -59,9 +54,9 @@ def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator
             max_file_size=limits.UPLOAD_BYTES,
             footer_links=[],
             theme=gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
-            css_paths=here / "panel.css",
-            head=f"<script>{(here / 'panel.js').read_text()}</script>",
-            app_kwargs={"routes": [_files(desk)]},
+            css_paths=here / "page.css",
+            head=f"<script>{(here / 'page.js').read_text()}</script>",
+            app_kwargs={"routes": routes.of(desk, example.draw(scratch / "example.mp4"))},
         )
         _log.info("Open %s", page.local_url)
         if auth:
@@ -70,81 +65,9 @@ def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator
             _log.info("Log in as %s with the password %s", auth[0], password)
         yield
     finally:
+        closed.set()
         desk.close()
         page.close(verbose=False)
-
-
-def _tab(request: gradio.Request) -> str:
-    return str(request.session_hash)
-
-
-def _grounding(desk: Desk, sample: pathlib.Path) -> None:
-    with gradio.Row():
-        with gradio.Column(scale=2):
-            # A file, since a browser cannot preview every video that FFmpeg reads.
-            video = gradio.File(label="Video", height=180)
-            sentence = gradio.Textbox(
-                label="Sentence, in English", placeholder="A woman plays with two dogs"
-            )
-            subject = gradio.Checkbox(label="Only the one best tube for its subject")
-            with gradio.Row():
-                start, stop = gradio.Button("Ground", variant="primary"), gradio.Button("Cancel")
-            sampled = gradio.Button(f'Try an example: "{example.SENTENCE}"', size="md")
-        with gradio.Column(scale=3):
-            panel = gradio.HTML(elem_id="grounding", elem_classes="answer")
-
-    async def ground(
-        path: str | None, said: str, only: bool, request: gradio.Request
-    ) -> AsyncIterator[str]:
-        async for shown in desk.ground(_tab(request), path, said, only):
-            yield shown
-
-    async def cancel(request: gradio.Request) -> str:
-        return desk.tab(_tab(request)).grounding.cancel()
-
-    async def clear(request: gradio.Request) -> str:
-        return desk.tab(_tab(request)).grounding.clear()
-
-    asked = [video, sentence, subject]
-    gradio.on([start.click, sentence.submit], ground, asked, panel, **_AT_ONCE)
-    gradio.on([video.upload, video.clear], clear, None, panel, **_AT_ONCE)
-    stop.click(cancel, None, panel, **_AT_ONCE)
-    filled = sampled.click(lambda: (str(sample), example.SENTENCE), None, asked[:2], **_AT_ONCE)
-    filled.then(ground, asked, panel, **_AT_ONCE)
-
-
-def _searching(desk: Desk) -> None:
-    sentence = gradio.Textbox(label="What to find, in English", placeholder="A person falls down")
-    with gradio.Row():
-        start, stop = gradio.Button("Search", variant="primary"), gradio.Button("Stop")
-    panel = gradio.HTML(elem_id="searching", elem_classes="answer")
-
-    async def search(said: str, request: gradio.Request) -> AsyncIterator[str]:
-        async for shown in desk.search(_tab(request), said, _HITS):
-            yield shown
-
-    async def cancel(request: gradio.Request) -> str:
-        return desk.tab(_tab(request)).searching.cancel()
-
-    gradio.on([start.click, sentence.submit], search, sentence, panel, **_AT_ONCE)
-    stop.click(cancel, None, panel, **_AT_ONCE)
-
-
-def _files(desk: Desk) -> Any:
-    from starlette import responses, routing  # It comes with Gradio.
-
-    def send(request: Any) -> responses.Response:
-        if not login.admits(request):
-            return responses.PlainTextResponse("Log in first.", 401)
-        try:
-            path = desk.shelves.get(**request.path_params)
-        except UserError as error:
-            return responses.PlainTextResponse(str(error).encode(errors="replace"), 410)
-        if not path:
-            return responses.PlainTextResponse("This result is no longer kept.", 404)
-        return responses.FileResponse(path)
-
-    return routing.Route(shelves.ROUTE, send)
 
 
 def _endpoint(desk: Desk, scratch: pathlib.Path) -> None:
@@ -154,7 +77,8 @@ def _endpoint(desk: Desk, scratch: pathlib.Path) -> None:
         """Calls come one at a time, and Gradio copies the files before the next."""
         clip, tubes, tracks = (scratch / name for name in ("result.mp4", "result.json", "mot.zip"))
         try:
-            result = desk.worker.submit(desk.result, "", video, sentence).result()
+            path = pathlib.Path(video) if video else None
+            result = desk.worker.submit(desk.result, desk.tab(""), path, sentence).result()
             result.save_video(clip)
         except UserError as error:
             raise gradio.Error(html.escape(str(error)), print_exception=False) from error

@@ -50,5 +50,5 @@ class Shelves:
         self._open[shelf.token] = shelf
         return shelf
 
-    def get(self, token: str, name: str) -> pathlib.Path | None:
-        return shelf.get(name) if (shelf := self._open.get(token)) else None
+    def find(self, token: str) -> Shelf | None:
+        return self._open.get(token)

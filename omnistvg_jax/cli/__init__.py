@@ -7,8 +7,6 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-import fsspec
-
 from omnistvg_jax.cli import arguments, commands, platforms, quiet
 from omnistvg_jax.core import compiler_faults
 from omnistvg_jax.core.errors import TerminatedError, UserError
@@ -18,8 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would say that it lacks PyTorch.
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    # A cached listing would hide what other hosts, or Orbax's own client, have written since.
-    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    os.environ.setdefault("EPATH_USE_TF", "0")  # A bucket's access is checked through gcsfs.
     log, handler = logging.getLogger("omnistvg_jax"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -37,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("error: There is not enough memory. Free some, and run it again.", file=sys.stderr)
         return 1
     except TerminatedError as notice:
         try:

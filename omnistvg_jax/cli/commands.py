@@ -19,6 +19,7 @@ with epy.lazy_imports():  # Each command waits only for the libraries that it us
     from omnistvg_jax.core import hosts, outputs, storage
     from omnistvg_jax.formats import annotations
     from omnistvg_jax.formats import workdir as workdirs
+    from omnistvg_jax.media import images
     from omnistvg_jax.pipelines import convert, features, sources
     from omnistvg_jax.pipelines.checks import scoring
     from omnistvg_jax.pipelines.synthetic import shapes
@@ -173,8 +174,8 @@ def run_check(args: argparse.Namespace) -> None:
     args.config = args.config or check.config_for(args.folder)
     args.overrides = {"data.source": str(args.folder)} | args.overrides
     task = tasks.for_config(_config(args))
-    if args.sheet and args.sheet.exists():
-        outputs.check([args.sheet], check.inputs(task))
+    if args.sheet:
+        images.check_outputs([args.sheet], check.inputs(task))
     report, usable = check.check(task, decode=not args.no_decode)
     _show(args, report, check.text(report))
     if args.sheet:

@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Iterable
 
 from omnistvg_jax.cli import process
-from omnistvg_jax.core import outputs, storage
+from omnistvg_jax.core import outputs
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import within
 from omnistvg_jax.formats import annotations, coco
@@ -13,8 +13,7 @@ from omnistvg_jax.inference import batch
 from omnistvg_jax.inference.grounder import Grounder, load_runner
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
-from omnistvg_jax.media import cutting
-from omnistvg_jax.media.images import files_of
+from omnistvg_jax.media import cutting, images
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.base import Wanted
 from omnistvg_jax.models.zero_shot import fitting
@@ -57,10 +56,11 @@ def _check_outputs(args: argparse.Namespace, sources: Iterable[pathlib.Path]) ->
     named = filter(None, map(flags.get, ("workdir", "detector", "scorer")))
     models = [pathlib.Path(name).expanduser() for name in named]
     inputs = [path for model in models for pattern in _MODEL_FILES for path in model.glob(pattern)]
-    inputs += [file for source in sources if storage.exists(source) for file in files_of(source)]
-    targets = list(filter(None, map(flags.get, _FILES)))
+    files = list(filter(None, map(flags.get, _FILES)))
+    targets = files + (coco.files(args.coco) if flags.get("coco") else [])
     outputs.check(targets, inputs)
-    for path in targets:
+    images.check_outputs(targets, sources)
+    for path in files:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 

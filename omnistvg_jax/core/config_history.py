@@ -52,6 +52,13 @@ def follow(config: ConfigDict, earlier: ConfigDict, typed: Collection[str]) -> N
 def resume(config: ConfigDict, stored: ConfigDict, typed: Collection[str]) -> None:
     """Does what `follow` does, for the same run. It also keeps its numbers in place of "auto"."""
     follow(config, stored, typed)
+    if (
+        "drops" in config.optimizer
+        and "drops" not in stored.optimizer
+        and "optimizer.drops" not in typed
+    ):
+        with config.unlocked():
+            del config.optimizer.drops
     for name in _ONCE_NUMBERS:
         group, field = name.split(".")
         if name not in typed and config[group].get(field) == "auto" and field in stored[group]:

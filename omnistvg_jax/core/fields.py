@@ -13,6 +13,7 @@ import numpy as np
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError, nearest
 
+_LARGEST = 1e15  # Products of two still fit in float32.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -27,9 +28,12 @@ def within(place: str) -> Iterator[None]:
 
 def table(rows: list[Any], columns: int, expectation: str) -> np.ndarray:
     try:
-        return np.asarray_chkfinite(rows, np.float64).reshape(len(rows), columns)
+        values = np.asarray_chkfinite(rows, np.float64).reshape(len(rows), columns)
     except (TypeError, ValueError, OverflowError) as error:
         raise UserError(expectation) from error
+    if (largest := np.abs(values).max(initial=0)) > _LARGEST:
+        raise UserError(f"{expectation} {largest:g} is too large.")
+    return values
 
 
 def field(record: Any, name: str, kind: type = object) -> Any:

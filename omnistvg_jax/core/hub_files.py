@@ -22,17 +22,22 @@ REVISIONS = {
 _WORTH_SAYING = 50 * 10**6  # Bytes.
 
 
-def is_pinned(source: str) -> bool:
-    return source in REVISIONS and not pathlib.Path(source).is_dir()
+def folder(source: str, *choices: str, beside: Iterable[str] = ()) -> str:
+    """Returns the folder `source` or, for a name, the one into which `fetch` gets those files."""
+    if (path := pathlib.Path(source).expanduser()).is_dir():
+        return str(path.resolve())
+    if path.is_absolute() or source.startswith("."):
+        raise downloads.DownloadError("there is no such folder")
+    return str(fetch(source, *choices, beside=beside).parent)
 
 
 def fetch(name: str, *choices: str, beside: Iterable[str] = ()) -> pathlib.Path:
     """Returns the first of the files `choices` that the model has.
 
-    Those of `beside` that it has come first, so a cached choice vouches for them. A pinned model
-    that is in the cache needs no network.
+    Those of `beside` that it has come first, so a cached choice vouches for them. A model that is
+    in the cache needs no network.
     """
-    for file in choices if name in REVISIONS else ():
+    for file in choices:
         if cached := _cached(name, file):
             return cached
     try:
@@ -40,8 +45,7 @@ def fetch(name: str, *choices: str, beside: Iterable[str] = ()) -> pathlib.Path:
             _download(name, file)
         found = next(filter(None, (_download(name, file) for file in choices)), None)
     except Exception as error:  # The HTTP client's kinds differ between the hub's versions.
-        if not (found := next(filter(None, (_cached(name, file) for file in choices)), None)):
-            raise downloads.DownloadError(first_line(error)) from error
+        raise downloads.DownloadError(first_line(error)) from error
     if not found:
         raise downloads.DownloadError(f"it has no {' or '.join(choices)}")
     return found

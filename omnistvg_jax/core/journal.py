@@ -5,6 +5,7 @@ import json
 import logging
 import pathlib
 import threading
+import zlib
 from typing import Any
 
 import omnistvg_jax
@@ -39,14 +40,15 @@ class Journal:
     def get(self, work: object) -> Any:
         """Returns None for work that is not finished."""
         if (offset := self._offsets.get(_key(work))) is not None:
-            with contextlib.suppress(OSError, ValueError), self._path.open("rb") as file:
+            with contextlib.suppress(OSError, ValueError, TypeError), self._path.open("rb") as file:
                 file.seek(offset)
                 key, _, result = file.readline().partition(b" ")
-                return json.loads(result)[0] if key == _key(work) else None
+                value, *checksum = json.loads(result)
+                return value if key == _key(work) and checksum in ([], [_checksum(value)]) else None
         return None
 
     def add(self, work: object, result: object) -> None:
-        line = b"%s %s\n" % (_key(work), json.dumps([result]).encode())
+        line = b"%s %s\n" % (_key(work), json.dumps([result, _checksum(result)]).encode())
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._lock, self._path.open("ab") as file:
@@ -60,6 +62,10 @@ class Journal:
     def finish(self) -> None:
         with contextlib.suppress(OSError):
             self._path.unlink()
+
+
+def _checksum(result: object) -> int:
+    return zlib.crc32(json.dumps(result).encode())
 
 
 def _key(work: object) -> bytes:

@@ -1,9 +1,9 @@
 """The one way to write a file that a user asked for, so that nothing of theirs is destroyed."""
 
 import contextlib
-import hashlib
 import itertools
 import logging
+import os
 import pathlib
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -20,13 +20,26 @@ def check(outputs: Iterable[pathlib.Path], inputs: Iterable[pathlib.Path]) -> No
     for path in outputs:
         if path.resolve() in targets or (path.exists() and not path.is_file()):
             raise UserError(f"{path} is another output, or not a file; choose another name.")
+        check_writable(path.parent)
         targets[path.resolve()] = path
+    for target, path in targets.items():
+        if not targets.keys().isdisjoint(target.parents):
+            raise UserError(f"{path} is inside another output; choose another name.")
     for source in filter(storage.exists, inputs):
         for target, path in targets.items():
             if any(
                 place.exists() and place.samefile(source) for place in (target, *target.parents)
             ):
                 raise UserError(f"{path} is an input; choose another name.")
+
+
+def check_writable(folder: pathlib.Path) -> None:
+    """Refuses a folder that can be neither written to nor made."""
+    nearest = next(filter(storage.exists, (folder.resolve(), *folder.resolve().parents)))
+    if not nearest.is_dir():
+        raise UserError(f"{nearest} is not a folder; choose another name.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"{nearest} cannot be written to; choose another folder.")
 
 
 @contextlib.contextmanager
@@ -84,5 +97,4 @@ def _last_written(path: storage.Path) -> bytes:
 
 
 def _content(path: storage.Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+    return bytes.fromhex(storage.sha256(path))

@@ -101,6 +101,7 @@ class Updates(Record):
     linear_parts: tuple[str, ...]
     warmup: BelowOne
     drop_after: Share
+    drops: Count = 1
     ema_decay: BelowOne
 
 

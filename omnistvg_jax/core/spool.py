@@ -1,20 +1,26 @@
 """A list of arrays in a temporary file, so that memory does not grow with a video's length."""
 
 import array
+import contextlib
 import os
 import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import IO, Generic, TypeVar
 
 T = TypeVar("T")
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # A write that failed has been reported, and fails again.
+        file.close()
 
 
 class Spool(Generic[T]):
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._file, self._offsets = tempfile.TemporaryFile(), array.array("q")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
         for item in items:
             self.append(item)
 

@@ -1,5 +1,6 @@
 """Files, local or in a bucket: strict JSON, atomic writing and format versions."""
 
+import codecs
 import collections
 import contextlib
 import functools
@@ -9,6 +10,7 @@ import json
 import os
 import pathlib
 import tempfile
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -41,6 +43,8 @@ def _check_bucket(url: str) -> None:
     import fsspec  # Slow to import.
     from gcsfs.retry import HttpError
 
+    # A cached listing would hide what other hosts, or Orbax's own client, have written since.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     bucket, _, prefix = url.removeprefix("gs://").partition("/")
     try:
         fsspec.filesystem("gcs").call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
@@ -70,6 +74,23 @@ def cache(name: str = "") -> pathlib.Path:
 def exists(path: pathlib.Path) -> bool:
     """Unlike pathlib, it also says no to a name that is too long for the disk."""
     return os.path.exists(path)  # noqa: PTH110
+
+
+def as_stored(folder: pathlib.Path, name: str) -> str:
+    """Returns a file's name as the disk has it. macOS writes "é" as two characters."""
+    if name.isascii():
+        return name
+    forms = name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+    return next((form for form in forms if exists(folder / form)), name)
+
+
+def sha256(path: Path) -> str:
+    """`hashlib.file_digest` cannot read TensorFlow's files, which etils may give for a bucket."""
+    found = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            found.update(chunk)
+    return found.hexdigest()
 
 
 def stamp(paths: Iterable[pathlib.Path], *, dated: bool = True, named: bool = True) -> str:
@@ -123,12 +144,17 @@ def digest(value: object) -> str:
 
 def read_text(path: Path | zipfile.Path) -> str:
     """Reads UTF-8, from a gzipped file too."""
+    return "".join(read_pieces(path))
+
+
+def read_pieces(path: Path | zipfile.Path) -> Iterator[str]:
+    """Yields what `read_text` returns, a megabyte at a time."""
     try:
         with within(str(path)):
             _check_size(path)
         with path.open("rb") as file:
             source = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
-            return source.read().decode("utf-8-sig")
+            yield from codecs.iterdecode(iter(lambda: source.read(_CHUNK), b""), "utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -142,7 +168,8 @@ def _check_size(path: Path | zipfile.Path) -> None:
         limits.check(path.root.getinfo(path.at).file_size, most, "it unpacks to {} bytes")
         return
     with path.open("rb") as file:
-        limits.check(size := file.seek(0, os.SEEK_END), most, "it has {} bytes")
+        file.seek(0, os.SEEK_END)  # TensorFlow's files return nothing from it.
+        limits.check(size := file.tell(), most, "it has {} bytes")
         if path.suffix.lower() == ".gz" and size * _MOST_DEFLATED > most:
             file.seek(max(size - 4, 0))
             if (stated := int.from_bytes(file.read(), "little")) <= size * _MOST_DEFLATED:
@@ -153,8 +180,8 @@ def _check_size(path: Path | zipfile.Path) -> None:
                 limits.check(unpacked.tell(), most, "it unpacks to at least {} bytes")
 
 
-def parse_json(text: str, where: object, repeated: list[str] | None = None) -> Any:
-    """Refuses a repeated key, or lists it in `repeated`. `json` would silently keep the last."""
+def json_decoder(where: object, repeated: list[str] | None = None) -> json.JSONDecoder:
+    """It refuses a repeated key, or lists it in `repeated`. `json` would silently keep the last."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(pairs)
@@ -166,8 +193,12 @@ def parse_json(text: str, where: object, repeated: list[str] | None = None) -> A
             repeated.extend(key for key, count in counts.items() if count > 1)
         return result
 
+    return json.JSONDecoder(object_pairs_hook=unique)
+
+
+def parse_json(text: str, where: object, repeated: list[str] | None = None) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json_decoder(where, repeated).decode(text)
     except UserError:
         raise
     except (ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from omnistvg_jax.core import fields, limits, outputs, storage
+from omnistvg_jax.core import fields, json_stream, limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import field, number, table, whole, within
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
@@ -41,20 +41,20 @@ class Records:
 def read_records(
     path: storage.Path, parse: Callable[[str, Any, Records], Grounding] | None = None
 ) -> Records:
-    repeated: list[str] = []
-    content, records = storage.parse_json(storage.read_text(path), path, repeated), Records()
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold one JSON object that maps video names to records.")
-    for key in repeated:
-        if key not in content:
-            raise UserError(f"{path}: a record has the field {key!r} twice; keep one.")
-        records.faults[key] = ["The key is a duplicate: it appears more than once. Keep one."]
-    for key in list(content):
+    records = Records()
+    for key, record in members(path):
+        if records.groundings.pop(key, None) or key in records.faults:
+            records.faults[key] = ["The key is a duplicate: it appears more than once. Keep one."]
+            continue
         with records.collecting(key):
-            grounding = (parse or _parse_record)(key, content.pop(key), records)
+            grounding = (parse or _parse_record)(key, record, records)
             if key not in records.faults:
                 records.groundings[key] = grounding
     return records
+
+
+def members(path: storage.Path) -> Iterator[tuple[str, Any]]:
+    return json_stream.members(path, "video names to records")
 
 
 def read_groundings(path: storage.Path) -> dict[str, Grounding]:
@@ -66,7 +66,8 @@ def read_groundings(path: storage.Path) -> dict[str, Grounding]:
 
 
 def write_groundings(path: storage.Path, groundings: Mapping[str, Grounding]) -> None:
-    outputs.write(path, to_json(groundings))
+    with outputs.writing(path) as partial:
+        dump(partial, groundings)
 
 
 def write_splits(folder: pathlib.Path, splits: Mapping[str, Mapping[str, Grounding]]) -> None:
@@ -74,21 +75,26 @@ def write_splits(folder: pathlib.Path, splits: Mapping[str, Mapping[str, Groundi
     with contextlib.ExitStack() as stack:
         for split, groundings in splits.items():
             writing = outputs.writing(folder / "annos" / f"{split}.json", remember=False)
-            stack.enter_context(writing).write_bytes(to_json(groundings))
+            dump(stack.enter_context(writing), groundings)
 
 
 def refuse_labelled(folder: pathlib.Path) -> None:
-    if any(folder.glob("annos/[!.]*")):
+    if any(folder.glob("annos/[!.]*")) or any(folder.glob("[!.]*.jsonl*")):
         raise UserError(f"{folder} already holds annotations; choose another folder.")
+    if (folder / "assets.json").exists() or any(folder.glob("*.safetensors")):
+        raise UserError(f"{folder} holds a model; choose another folder.")
 
 
-def to_json(groundings: Mapping[str, Grounding]) -> bytes:
-    return join_records((key, to_record(grounding)) for key, grounding in groundings.items())
+def dump(path: pathlib.Path, groundings: Mapping[str, Grounding]) -> None:
+    dump_records(path, ((key, to_record(grounding)) for key, grounding in groundings.items()))
 
 
-def join_records(records: Iterable[tuple[str, dict[str, Any]]]) -> bytes:
-    lines = (f"{json.dumps(key)}: {json.dumps(record)}" for key, record in records)
-    return ("{" + ",\n".join(lines) + "}\n").encode()
+def dump_records(path: pathlib.Path, records: Iterable[tuple[str, dict[str, Any]]]) -> None:
+    with path.open("w", newline="") as file:
+        file.write("{")
+        for index, (key, record) in enumerate(records):
+            file.write(",\n" * bool(index) + f"{json.dumps(key)}: {json.dumps(record)}")
+        file.write("}\n")
 
 
 def to_record(grounding: Grounding) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from omnistvg_jax.core.errors import UserError
 
 FORMAT_VERSION = 1
 _KEPT = 2
+_STEP = re.compile("0|[1-9][0-9]*")
 _log = logging.getLogger(__name__)
 
 
@@ -37,7 +39,9 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Returns the steps whose checkpoints are complete, in order."""
-        return sorted(ocp.utils.checkpoint_steps(self._folder))
+        # Orbax would also take a copy such as "backup_2025" for a step.
+        found = ocp.utils.checkpoint_steps_paths(self._folder)
+        return sorted(int(path.name) for path in found if _STEP.fullmatch(path.name))
 
     def about(self, step: int) -> dict[str, Any]:
         with self._reading(step):
@@ -234,7 +238,7 @@ class CheckpointWriter(Checkpoints):
         kept |= {step for step in steps if step <= self._kept_up_to}
         for entry in self._folder.iterdir():
             name = entry.name.partition(ocp.utils.TMP_DIR_SUFFIX)[0]
-            if name.isdigit() and entry.name not in map(str, kept):
+            if _STEP.fullmatch(name) and entry.name not in map(str, kept):
                 entry.rmtree()
 
     @contextlib.contextmanager

@@ -32,7 +32,12 @@ def check(folder: pathlib.Path) -> None:
     for path in (folder, folder / _IMAGES):
         if path.exists() and not path.is_dir():
             raise UserError(f"{path} is not a folder; choose another name.")
-    outputs.check([folder / _ANNOTATIONS], [])
+    outputs.check(files(folder), [])
+
+
+def files(folder: pathlib.Path) -> list[pathlib.Path]:
+    """Returns what it writes, with one image that stands for all, to be checked beforehand."""
+    return [folder / _ANNOTATIONS, folder / _IMAGES / "frame.jpg"]
 
 
 def write(folder: pathlib.Path, frames: Iterable[Frame]) -> None:

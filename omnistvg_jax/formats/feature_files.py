@@ -79,7 +79,8 @@ class Folders:
         return bool(name := self.data.sentence_features) and self.folder(name).is_dir()
 
     def video_paths(self, vid: str) -> list[pathlib.Path]:
-        return [self.folder(name) / f"{vid}.npz" for name in self.data.video_features]
+        folders = map(self.folder, self.data.video_features)
+        return [folder / storage.as_stored(folder, f"{vid}.npz") for folder in folders]
 
     def sentence_path(self, query: Query) -> pathlib.Path:
         name = query.qid if isinstance(query.qid, str) else f"qid{query.qid}"

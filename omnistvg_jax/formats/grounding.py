@@ -21,6 +21,11 @@ class Tube:
     def end(self) -> int:
         return self.start + len(self.boxes_xyxy)
 
+    @property
+    def present(self) -> np.ndarray:
+        """[frames] false where the object is away, which a box of zeros says."""
+        return np.count_nonzero(self.boxes_xyxy, axis=1) > 0
+
 
 @dataclasses.dataclass(frozen=True)
 class Occurrence:

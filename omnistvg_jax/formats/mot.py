@@ -1,6 +1,7 @@
 """MOTChallenge text: `frame, id, left, top, width, height, used, class, visibility`."""
 
 import collections
+import csv
 import dataclasses
 import io
 import logging
@@ -8,28 +9,31 @@ import pathlib
 import re
 import zipfile
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from omnistvg_jax.core import limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import number, whole, within
+from omnistvg_jax.formats import track_columns
 from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.track_columns import Columns
 from omnistvg_jax.language.words import bare_words
 
 _log = logging.getLogger(__name__)
-_COLUMNS = "frame, id, left, top, width, height"
-# What a header may call a column, without its punctuation.
-_CORNER = re.compile(r"(bb|bbox|box)?(x2|xmax|maxx|right|xbr)")
-_CENTRE = re.compile(r"(bb|bbox|box)?(cx|xc|xcent(er|re)|cent(er|re)x)")
-_PLACES = {"frame": 0, "id": 1, "trackid": 1, "left": 2, "bbleft": 2, "x": 2, "x1": 2, "xmin": 2}
+_COLUMNS = ", ".join(track_columns.STANDARD[:6])
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_Line = tuple[int, list[str]]  # Its number and its cells.
 
 
 @dataclasses.dataclass(frozen=True)
 class Track:
-    label: int  # Counted from 0.
+    identity: int
+    label: int | None  # Counted from 0.
     frames: np.ndarray  # [N] rising, counted from 0.
     boxes_xyxy: np.ndarray  # [N, 4]
+    unused: frozenset[int]  # The frames in which the file says that it has no box.
 
 
 def write(path: pathlib.Path, grounding: Grounding, named: Sequence[int]) -> None:
@@ -44,113 +48,144 @@ def write(path: pathlib.Path, grounding: Grounding, named: Sequence[int]) -> Non
     if path.suffix.lower() != ".zip":
         outputs.write(path, text.encode())
         return
-    words = bare_words(grounding.caption)
+    words, labels = bare_words(grounding.caption), {}
+    seen = collections.Counter[str]()
+    for position in sorted(positions):  # CVAT refuses a label that comes twice.
+        seen[(word := words[position]).lower()] += 1
+        labels[position] = word if (count := seen[word.lower()]) == 1 else f"{word}_{count}"
     with outputs.writing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         archive.writestr("gt/gt.txt", text)
-        archive.writestr("gt/labels.txt", "".join(f"{words[n]}\n" for n in positions))
+        archive.writestr("gt/labels.txt", "".join(f"{labels[n]}\n" for n in positions))
 
 
 def read(path: pathlib.Path) -> tuple[list[Track], list[str]]:
-    """Reads a text file, or a folder or archive with gt/gt.txt. Returns tracks and label names."""
-    if path.is_file() and path.suffix.lower() != ".zip":
-        return _parse(storage.read_text(path), path), []
+    """Reads a text file, or a folder or archive with a gt.txt. Returns tracks and label names."""
     try:
-        root = path if path.is_dir() else zipfile.Path(path)
-        folder = root / "gt" if (root / "gt").exists() else root
-        if not (folder / "gt.txt").exists():
-            raise UserError(f"{path} holds no gt/gt.txt; export the tracks as MOT 1.1.")
-        labels = storage.read_text(named) if (named := folder / "labels.txt").exists() else ""
-        text = storage.read_text(folder / "gt.txt")
+        file: Any = path if path.is_file() and path.suffix.lower() != ".zip" else _find(path)
+        named = file.parent / "labels.txt"
+        labels = storage.read_text(named) if file.name == "gt.txt" and named.exists() else ""
+        text = storage.read_text(file)
     except (zipfile.BadZipFile, RuntimeError) as error:  # The second is a password, or a method.
         raise UserError(f"{path} is not a whole, ordinary zip archive: {error}.") from error
-    return _parse(text, path), [line.strip() for line in labels.splitlines() if line.strip()]
+    tracks, names = _parse(text, path)
+    return tracks, names or [line.strip() for line in labels.splitlines() if line.strip()]
 
 
-def _parse(text: str, path: pathlib.Path) -> list[Track]:
-    header, lines, rows = _rows(text, path)
-    if not len(rows):
-        if text.strip():
+def _find(path: pathlib.Path) -> pathlib.Path | zipfile.Path:
+    """An export may have been unpacked, and its folder zipped again."""
+    if path.is_dir():
+        names = [file.relative_to(path).as_posix() for file in path.rglob("gt.txt")]
+    else:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if f"/{name}".endswith("/gt.txt")]
+    if not names:
+        raise UserError(f"{path} holds no gt/gt.txt; export the tracks as MOT 1.1.")
+    if len(names) > 1:
+        raise UserError(f"{path} holds both {' and '.join(sorted(names)[:2])}; keep one.")
+    return path / names[0] if path.is_dir() else zipfile.Path(path, names[0])
+
+
+def _parse(text: str, path: pathlib.Path) -> tuple[list[Track], list[str]]:
+    """Also returns the classes' names, if the file has names in place of numbers."""
+    header, lines = _lines(text, path)
+    if not lines:
+        if text.strip() and not header:
             raise UserError(f"{path} has no line of {_COLUMNS}.")
-        return []
-    xyxy, labels = _corners(header, rows[:, 2:6], path), _labels(rows, path)
+        return [], []
+    columns = header or {role: column for column, role in enumerate(track_columns.STANDARD)}
+    rows = np.array([_numbers(line, columns, path) for line in lines])
+    xyxy, (labels, names) = (
+        track_columns.corners(columns, rows[:, 2:6]),
+        _labels(lines, header, path),
+    )
     by_track: dict[tuple[int, int], dict[int, int]] = collections.defaultdict(dict)
-    for row in np.flatnonzero(rows[:, 6]).tolist():
-        frame, identity = int(rows[row, 0]) - 1, int(rows[row, 1])
-        with within(f"{path}, line {lines[row]}"):
-            if identity < 0:
+    unused = collections.defaultdict(set)
+    for row, (frame, identity, used) in enumerate(rows[:, [0, 1, 6]].astype(int).tolist()):
+        with within(f"{path}, line {lines[row][0]}"):
+            if not used:
+                unused[identity].add(frame - 1)
+            elif identity < 0:
                 raise UserError(
                     f"a box with the id {identity} belongs to no track. Make the shapes tracks in "
                     "CVAT, or run a tracker on the detections."
                 )
-            if by_track[identity, labels[row]].setdefault(frame, row) != row:
-                raise UserError(f"track {identity} has two boxes in frame {frame + 1}.")
+            elif by_track[identity, labels[row]].setdefault(frame - 1, row) != row:
+                raise UserError(f"track {identity} has two boxes in frame {frame}.")
             limits.check(len(by_track), limits.OBJECTS, "there are {} tracks")
-    if unused := int((rows[:, 6] == 0).sum()):
-        _log.warning("%s: left out %d boxes whose seventh value, 'used', is 0.", path, unused)
+    if count := int((rows[:, 6] == 0).sum()):
+        _log.warning("%s: left out %d boxes that are marked as not used.", path, count)
     classes = collections.Counter(identity for identity, _ in by_track)
     if mixed := [identity for identity, count in classes.items() if count > 1]:
         _log.warning("%s: the id %d has several classes, and a tube for each.", path, mixed[0])
-    return [
-        Track(label, np.array(sorted(own)), xyxy[[own[frame] for frame in sorted(own)]])
-        for (_, label), own in sorted(by_track.items())
-    ]
+
+    def track(identity: int, label: int) -> Track:
+        frames, own = map(list, zip(*sorted(by_track[identity, label].items()), strict=True))
+        named = identity, None if label < 0 else label
+        return Track(*named, np.array(frames), xyxy[own], frozenset(unused[identity]))
+
+    return [track(*key) for key in sorted(by_track)], names
 
 
-def _rows(text: str, path: pathlib.Path) -> tuple[list[str], list[int], np.ndarray]:
-    """Returns the header, and each box's line and ten values. Those it lacks after six are -1."""
-    header: list[str] = []
-    lines: list[int] = []
-    rows: list[list[float]] = []
+def _lines(text: str, path: pathlib.Path) -> tuple[Columns | None, list[_Line]]:
+    """Returns the header, if there is one, and the lines below it."""
+    header = None
+    lines: list[_Line] = []
     for count, line in enumerate(io.StringIO(text, newline=None), 1):
-        separator = ";" if ";" in line else "\t" if "\t" in line else r"\s*,\s*|\s+"
-        cells = [cell.strip('" ').replace(",", ".") for cell in re.split(separator, line.strip())]
-        if not any(cells):
+        separator = next((mark for mark in ";\t|" if mark in line.strip()), "")
+        if separator or "," in line:
+            [cells] = csv.reader([line], delimiter=separator or ",", skipinitialspace=True)
+        else:
+            cells = line.split()
+        if not any(cells := [cell.strip().strip('"').replace(",", ".") for cell in cells]):
             continue
-        numbers = sum(bool(re.fullmatch(r"[-+\d.]+", cell)) for cell in cells)
-        if not rows and not cells[0][:1].isdigit() and numbers < 5:  # A title or the header.
-            named = line.split(",") if "," in line and separator not in ";\t" else cells
-            header = [re.sub(r"[\W_]", "", name.lower()) for name in named]
-            continue
-        with within(f"{path}, line {count}"):
-            values = [number(cell or -1, "each value", -np.inf) for cell in cells[:8]]
-            if len(values) < 6 or not all(cells[:6]):
-                raise UserError(f"expected {_COLUMNS}.")
-            whole(values[0], "frame", 1)
-            whole(abs(values[1]), "id")
-        values += [float(c) if re.fullmatch(r"-?\d+\.?\d*", c) else -1 for c in cells[8:10]]
-        lines.append(count)
-        rows.append([*values, -1, -1, -1, -1][:10])
-    return header, lines, np.array(rows)
+        numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+        if not lines and not _NUMBER.fullmatch(cells[0]) and numbers < 5:  # A title or the header.
+            with within(f"{path}, line {count}"):
+                header = track_columns.named(cells) or header
+        else:
+            lines.append((count, cells))
+    return header, lines
 
 
-def _corners(header: list[str], values: np.ndarray, path: pathlib.Path) -> np.ndarray:
-    names = header[:6] if len(header) >= 6 else [""] * 6
-    known = [(column, name) for column, name in enumerate(names) if name in _PLACES]
-    for column, name in known if len(known) >= 3 else ():  # A title may hold one or two.
-        if _PLACES[name] != column:
-            raise UserError(f"{path} has {name!r} in column {column + 1}; order them {_COLUMNS}.")
-    first, second = values[:, :2], values[:, 2:]
-    if _CORNER.fullmatch(names[4]):
-        _log.warning("%s: boxes are read as two corners, as its header says.", path)
-        return values
-    if _CENTRE.fullmatch(names[2]):
-        _log.warning("%s: boxes are read as a centre and a size, as its header says.", path)
-        first = first - second / 2
-    return np.hstack([first, first + second])
+def _cell(cells: list[str], column: int | None) -> str:
+    return cells[column] if column is not None and column < len(cells) else ""
 
 
-def _labels(rows: np.ndarray, path: pathlib.Path) -> list[int]:
-    """Returns each row's class, counted from 0."""
-    classes, visibility, height = rows[:, 7:].T
+def _numbers(line: _Line, columns: Columns, path: pathlib.Path) -> list[float]:
+    """Returns the frame, the id, the box's four values, and 1 or 0 for whether it is used."""
+    count, cells = line
+    with within(f"{path}, line {count}"):
+        roles = "frame", "id", *track_columns.box_roles(columns)
+        if not all(given := [_cell(cells, columns[role]) for role in roles]):
+            raise UserError(f"expected {_COLUMNS}.")
+        values = [number(cell, "each value", -np.inf) for cell in given]
+        whole(values[0], "frame", 1)
+        whole(abs(values[1]), "id")
+        used = number(_cell(cells, columns.get("used")) or 1, "used", -np.inf)
+        outside = number(_cell(cells, columns.get("outside")) or 0, "outside")
+    return [*values, bool(used and not outside)]
+
+
+def _labels(
+    lines: list[_Line], header: Columns | None, path: pathlib.Path
+) -> tuple[list[int], list[str]]:
+    """Returns each line's class, counted from 0 or else -1, and the classes' names if given."""
+    given = [_cell(cells, header.get("class") if header else 7) for _, cells in lines]
+    if not all(_NUMBER.fullmatch(cell or "-1") for cell in given):
+        names = list(dict.fromkeys(filter(None, given)))
+        return [names.index(cell) if cell else -1 for cell in given], names
+    classes = np.array([float(cell or -1) for cell in given])
     fractional = (classes % 1 != 0).any()
-    if (height != -1).any() and (fractional or (abs(visibility) > 1).any()):
+    later = [[_cell(cells, 8), _cell(cells, 9)] for _, cells in lines]
+    visibility, height = np.array(
+        [[float(c) if _NUMBER.fullmatch(c) else -1 for c in two] for two in later]
+    ).T
+    if not header and (height != -1).any() and (fractional or (abs(visibility) > 1).any()):
         _log.info("%s: the last three columns are read as MOT15's world x, y and z.", path)
-        return [0] * len(rows)
-    if fractional:
-        raise UserError(f"{path}: the class, in column 8, must be a whole number.")
+        return [-1] * len(lines), []
+    if fractional or classes.max() > limits.FRAMES:
+        raise UserError(f"{path}: the class must be a whole number.")
     first = 0 if (classes == 0).any() else 1
     if first == 0 and classes.max() > 0:
         _log.warning("%s has a class 0, so its classes are counted from 0.", path)
-    if classes.min() < 0 < classes.max():
-        _log.warning("%s: boxes with no class are given the first.", path)
-    return [max(int(value) - first, 0) for value in classes]
+    return [max(int(value) - first, -1) for value in classes], []

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from omnistvg_jax.core import fields, limits, outputs, storage
+from omnistvg_jax.core import fields, json_stream, limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import field, number, table, whole, within
 from omnistvg_jax.formats.grounding import Grounding
@@ -43,11 +43,7 @@ def holds_queries(path: storage.Path) -> bool:
     """Tells them from annotations of tubes, which share the ending .json."""
     if _suffix(path) != "json":
         return _suffix(path) in ("jsonl", "txt")
-    first = (
-        next(iter(videos.values()), None)
-        if isinstance(videos := storage.read_json(path), dict)
-        else None
-    )
+    _, first = next(json_stream.members(path, "video names to records"), (None, None))
     return isinstance(first, dict) and "sentences" in first and "caption" not in first
 
 
@@ -162,6 +158,8 @@ def _parse_answer(record: dict[str, Any]) -> Grounding:
     windows = field(record, "pred_relevant_windows", list)
     saliency = field({"pred_saliency_scores": []} | record, "pred_saliency_scores", list)
     return Grounding(
+        caption=str(record.get("query") or ""),
+        video=str(record.get("vid") or "") or None,
         moments=table(windows, 3, "'pred_relevant_windows' must be a list of [start, end, score]."),
         saliency=table(saliency, 1, "'pred_saliency_scores' must be a list of numbers.")[:, 0],
         mended=tuple(fields.unread(record, _ANSWER_FIELDS)),

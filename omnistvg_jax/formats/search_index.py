@@ -5,9 +5,9 @@ A setting is a model and a frame rate. Both names are digests.
 
 import contextlib
 import logging
+import os
 import pathlib
 import re
-import zipfile
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -40,7 +40,19 @@ def locate(folder: pathlib.Path, asked: pathlib.Path | None) -> pathlib.Path:
     if asked and place.is_relative_to(folder):
         raise UserError(f"The index must be outside the videos' folder, which {asked} is not.")
     if (header := place / "index.json").exists():
-        owner = pathlib.Path(str(storage.read_object(header, FORMAT_VERSION).get("folder")))
+        try:
+            about = storage.read_object(header)
+        except UserError:
+            about = {}
+        if "format_version" in about:
+            storage.check_version(about["format_version"], FORMAT_VERSION, header)
+        elif any(
+            not re.fullmatch(r"index\.json|[0-9a-f]{16}", p.name) for p in place.glob("[!.]*")
+        ):
+            raise UserError(
+                f"{place} is no index, and is not an empty folder; choose another name."
+            )
+        owner = pathlib.Path(str(about.get("folder", folder)))
         if owner != folder and owner.is_dir():  # Otherwise the videos have moved.
             raise UserError(f"{place} is the index of {owner}; give each folder its own.")
     elif place.exists() and (not place.is_dir() or any(place.glob("[!.]*"))):
@@ -52,10 +64,15 @@ class Index:
     def __init__(self, place: pathlib.Path, folder: pathlib.Path, setting: object) -> None:
         self._place, self._shelf = place, place / storage.digest(setting)
         self._header = {"format_version": FORMAT_VERSION, "folder": str(folder.resolve())}
+        # One that is read-only is searched, and what it lacks is indexed in memory.
+        self._is_writable = not place.exists() or os.access(place, os.W_OK)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Keeps other searches of the folder from doing the same work."""
+        if not self._is_writable:
+            yield
+            return
         self._place.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self._place / ".lock")
         try:
@@ -71,23 +88,32 @@ class Index:
         """A damaged file counts as none, since it can be made again."""
         try:
             with (self._shelf / f"{key}.npz").open("rb") as file, np.load(file) as held:
+                if str(held["fault"]) and "origin" not in held:  # It may have been the machine's.
+                    return None
                 features = held["features"].astype(np.float32)
                 about = str(held["fault"]), str(held.get("origin", ""))
                 return Entry(features, held["frames"], held["seconds"], *about)
-        except (FileNotFoundError, zipfile.BadZipFile, EOFError, KeyError, ValueError):
+        except MemoryError:
+            raise
+        except Exception:  # zipfile, zlib and NumPy's parser each raise their own kinds.
             return None
 
+    def has(self, key: str) -> bool:
+        return (self._shelf / f"{key}.npz").exists()
+
     def unfinished(self, key: str) -> Journal:
-        return Journal(self._shelf / f"{key}.journal")
+        path = self._shelf / f"{key}.journal"
+        return Journal(path) if self._is_writable else Journal.cached(str(path))
 
     def write(self, key: str, entry: Entry) -> None:
         stored = entry._replace(features=entry.features.astype(np.float16))
-        with storage.replacing(self._shelf / f"{key}.npz") as partial, partial.open("wb") as file:
-            np.savez(file, **stored._asdict())
+        if self._is_writable:
+            with storage.replacing(self._shelf / f"{key}.npz") as path, path.open("wb") as file:
+                np.savez(file, **stored._asdict())
         self.unfinished(key).finish()
 
     def keep_only(self, keys: Collection[str]) -> None:
         """Forgets every other video, in every setting."""
-        for path in self._place.glob("*/*"):
+        for path in self._place.glob("*/*") if self._is_writable else ():
             if path.stem not in keys and _OWN_FILE.fullmatch(f"{path.parent.name}/{path.name}"):
                 path.unlink()

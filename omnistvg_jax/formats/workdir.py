@@ -198,7 +198,7 @@ class Workdir:
             "step": str(step),
             "about": json.dumps(about),
         }
-        storage.write_atomically(self.path / _EXPORTED, safetensors.numpy.save(arrays, said))
+        outputs.write(self.path / _EXPORTED, safetensors.numpy.save(arrays, said), remember=False)
 
     def check_continues(self, config: ConfigDict) -> None:
         """Refuses a config that would turn the run in this folder into another one."""

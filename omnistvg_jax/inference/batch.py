@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from omnistvg_jax.core import outputs, progress, storage
+from omnistvg_jax.core import json_stream, outputs, progress, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import within
 from omnistvg_jax.core.journal import Journal
@@ -31,7 +31,7 @@ class Job:
     output: pathlib.Path
 
     def video(self, key: str) -> pathlib.Path:
-        return self.videos / (self.requests[key].video or key)
+        return self.videos / storage.as_stored(self.videos, self.requests[key].video or key)
 
     def record(self, key: str, video: Video, found: Grounding) -> Record:
         request = self.requests[key]
@@ -42,7 +42,8 @@ class Job:
         return record["end_frame"] < record["st_frame"]
 
     def write(self, records: dict[str, Record]) -> None:
-        outputs.write(self.output, annotations.join_records(records.items()))
+        with outputs.writing(self.output) as partial:
+            annotations.dump_records(partial, records.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,14 +91,17 @@ def _file_names(videos: pathlib.Path, vids: set[str]) -> dict[str, str]:
 
 
 def _read_requests(path: pathlib.Path) -> dict[str, Grounding]:
-    records, requests = storage.read_json(path), {}
-    if not isinstance(records, dict) or not records:
-        raise UserError(f'{path} must map video names to {{"caption": ...}}.')
-    for key, record in records.items():
+    requests: dict[str, Grounding] = {}
+    expected = 'video names to {"caption": ...}'
+    for key, record in json_stream.members(path, expected):
         with within(f"{path}, video {key!r}"):
+            if key in requests:
+                raise UserError("it appears more than once; keep one.")
             requests[key] = annotations.parse_request(key, record)
         for fault in requests[key].mended:
             _log.warning("%s, video %r: %s.", path, key, fault)
+    if not requests:
+        raise UserError(f"{path} must map {expected}.")
     return requests
 
 

@@ -3,6 +3,7 @@
 import contextvars
 import logging
 import pathlib
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,33 +29,49 @@ class Indexer:
         self._states: dict[str, tuple[int, int, int]] = {}
         self._keys: dict[str, str] = {}
         self._entries: dict[str, Entry] = {}
+        self.skipped: list[str] = []  # Why the last update left files out.
 
     def key(self, name: str) -> str:
-        return storage.digest([name, storage.stamp([self._folder / name])])
+        """It stays when the video is moved or renamed. An entry may also be filed by its path."""
+        if self.index.has(by_path := storage.digest([name, storage.stamp([self._folder / name])])):
+            return by_path
+        return storage.stamp([self._folder / name], named=False)
 
     def update(self) -> dict[str, Entry]:
         """Returns the good videos' entries, by their paths within the folder.
 
         A clip of one of them is left out, since it holds nothing new.
         """
-        if (states := images.walk_videos(self._folder)) != self._states:
+        listing = images.walk_videos(self._folder)
+        for said in listing.skipped:
+            _log.warning("Skipped: %s", said)
+        if (states := listing.videos) != self._states:
             same = {name for name, state in states.items() if self._states.get(name) == state}
             keys = {name: self._keys[name] if name in same else self.key(name) for name in states}
             kept = {name: self._entries[name] for name in same}
             with self.index.held():
-                self.index.keep_only(set(keys.values()))
-                found = {name: kept.get(name) or self.index.read(keys[name]) for name in keys}
+                if not listing.may_lack_a_disk:
+                    self.index.keep_only(set(keys.values()))
+                found = {name: kept.get(name) or self._read(name, keys[name]) for name in keys}
                 made = self._make({name: keys[name] for name in keys if not found[name]})
             self._entries = {name: found[name] or made[name] for name in keys}
             self._states, self._keys = states, keys
             for name in sorted(keys.keys() - same - made.keys()):
                 _name_fault(self._entries[name])
+        self.skipped = listing.skipped + [own.fault for own in self._entries.values() if own.fault]
         if not (good := {name: own for name, own in self._entries.items() if not own.fault}):
             raise UserError(f"No video under {self._folder} could be read.")
         if not any(own.origin for own in good.values()):
             return good
         present = {origins.identity(name, states[name][0]) for name in good}
         return {name: own for name, own in good.items() if own.origin not in present}
+
+    def _read(self, name: str, key: str) -> Entry | None:
+        """A fault names its file, so it does not go with a file that has moved."""
+        entry = self.index.read(key)
+        return (
+            None if entry and entry.fault and str(self._folder / name) not in entry.fault else entry
+        )
 
     def _make(self, keys: dict[str, str]) -> dict[str, Entry]:
         stated = {name: round(ffmpeg.duration(self._folder / name) * self._fps) for name in keys}
@@ -80,7 +97,7 @@ class Indexer:
 
         def embed(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
             for frame_id, frame in zip(frame_ids.tolist(), frames, strict=True):
-                if (row := journal.get(frame_id)) is None:
+                if not re.fullmatch("([0-9a-f]{4})+", str(row := journal.get(frame_id))):
                     features = self._scorer.embed(Image.fromarray(frame)).astype(np.float16)
                     journal.add(frame_id, row := features.tobytes().hex())
                 bar.update()

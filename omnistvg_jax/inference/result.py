@@ -17,8 +17,7 @@ from omnistvg_jax.formats import annotations, box_table, coco, mot
 from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.inference import exports
 from omnistvg_jax.language import phrases
-from omnistvg_jax.media import cutting, render
-from omnistvg_jax.media.images import files_of
+from omnistvg_jax.media import cutting, images, render
 from omnistvg_jax.media.video import Video
 
 _LONGEST_SHOWN = 60.0  # Seconds of video that a notebook is given.
@@ -109,7 +108,7 @@ class Result:
         for one, target in zip(self.occurrences, targets, strict=True):
             self._cut(one, target)
         for stale in itertools.takewhile(pathlib.Path.is_file, later):
-            outputs.withdraw(stale, files_of(self._video.path))
+            outputs.withdraw(stale, images.files_of(self._video.path))
         return targets
 
     def _cut(self, one: Occurrence, path: pathlib.Path) -> None:
@@ -122,7 +121,10 @@ class Result:
 
     def save_coco(self, folder: str | os.PathLike[str]) -> None:
         """Writes the sampled frames that have boxes, and their annotations in COCO's format."""
-        coco.write(pathlib.Path(folder).expanduser(), exports.frames(self._video, self._grounding))
+        images.check_outputs(
+            coco.files(target := pathlib.Path(folder).expanduser()), [self._video.path]
+        )
+        coco.write(target, exports.frames(self._video, self._grounding))
 
     def _names(self, rank: int = 0) -> list[str]:
         """Returns an occurrence's phrases and, where they repeat, their labels in the video."""
@@ -138,7 +140,7 @@ class Result:
         return self._grounding.part or range(self._video.num_frames)
 
     def _target(self, path: str | os.PathLike[str]) -> pathlib.Path:
-        outputs.check([target := pathlib.Path(path).expanduser()], files_of(self._video.path))
+        images.check_outputs([target := pathlib.Path(path).expanduser()], [self._video.path])
         return target
 
     def _repr_html_(self) -> str:

@@ -13,19 +13,17 @@ def download_tokenizer(name: str, config: object = None) -> str:
     """Returns the JSON of the tokenizer of a hub model or a folder, whose config may be at hand."""
     transformers = optional.require("transformers", "A pretrained tokenizer")
     try:
-        place = name
-        if hub_files.is_pinned(name):
-            place = str(
-                hub_files.fetch(name, "tokenizer.json", "vocab.json", beside=_BESIDE).parent
-            )
+        place = hub_files.folder(name, "tokenizer.json", "vocab.json", "vocab.txt", beside=_BESIDE)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             place, config=config, trust_remote_code=False
         )
         return tokenizer.backend_tokenizer.to_str()
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError, AttributeError) as error:
+        advice = (
+            "" if config else " Set --config.model.tokenizer to a hub name, a folder or 'words'."
+        )
         raise UserError(
-            f"Cannot load the tokenizer {name!r}: {first_line(error)}. "
-            "Set --config.model.tokenizer to a hub name, a folder or 'words'."
+            f"Cannot load the tokenizer {name!r}: {first_line(error)}.{advice}"
         ) from error
 
 
@@ -58,7 +56,8 @@ def with_new_words(stored: str, sentences: Iterable[str], room: int) -> str:
 
 
 class Tokenizer:
-    def __init__(self, stored: str) -> None:
+    def __init__(self, stored: str, *, cased: bool = False) -> None:
+        self._cased = cased
         tokenizers = optional.require("tokenizers", "Reading sentences")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(stored)
@@ -70,15 +69,15 @@ class Tokenizer:
         self.padding: int = self._tokenizer.token_to_id("<pad>") or 0
 
     def __call__(self, sentence: str) -> list[int]:
-        return self._tokenizer.encode(_normalize(sentence)).ids
+        return self._tokenizer.encode(_normalize(sentence, self._cased)).ids
 
     def words(self, sentence: str) -> list[int]:
         """Returns each token's whitespace-separated word, or -1 for a marker such as <s>."""
-        encoding = self._tokenizer.encode(text := _normalize(sentence))
+        encoding = self._tokenizer.encode(text := _normalize(sentence, self._cased))
         # A token may begin with the space before its word, so its end is the one to go by.
         ends = zip(encoding.offsets, encoding.special_tokens_mask, strict=True)
         return [-1 if marker else text.count(" ", 0, end) for (_, end), marker in ends]
 
 
-def _normalize(sentence: str) -> str:
-    return " ".join(sentence.lower().split())
+def _normalize(sentence: str, cased: bool = False) -> str:
+    return " ".join((sentence if cased else sentence.lower()).split())

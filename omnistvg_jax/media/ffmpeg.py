@@ -1,8 +1,9 @@
 """One pass over a file's video stream, through PyAV, treating it as a player does."""
 
+import collections
 import contextlib
+import errno
 import itertools
-import logging
 import math
 import pathlib
 from collections.abc import Iterator
@@ -12,10 +13,13 @@ import numpy as np
 
 from omnistvg_jax.core import optional
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.media import filters
 from omnistvg_jax.media.images import check_side
 
-_log = logging.getLogger(__name__)
 _SOUND_LEAD = 1  # Seconds. A decoder needs some packets before the first that is wanted.
+_MOST_WAITING = 256  # Frames of sound.
+_BYTES_A_PIXEL = 8  # What a few frames take.
+_HD = 1280, 577  # From this width or height, players take an untagged video for BT.709.
 _LONGEST_JUMP = 10  # Seconds, as FFmpeg's -dts_delta_threshold.
 _MOST_BAD_SHARE, _MOST_BAD = 0.1, 2  # Of the packets; the larger counts.
 # Codes of ITU-T H.273.
@@ -30,7 +34,7 @@ class Reader:
         self._path, self.container, self.stream = path, container, stream
         self._scaler = self._av.video.reformatter.VideoReformatter()  # HDR's tables take seconds.
         self.origin: float = (container.start_time or 0) / 1e6
-        self._shift = 0  # In the picture's ticks, how far its clock has been moved so far.
+        self._shifts = [0]  # In the picture's ticks, how far its clock is moved in each recording.
         self.bad_packets, self.jumps, self._count, self._torn = 0, 0, 0, False
 
     @property
@@ -59,9 +63,10 @@ class Reader:
                         step = packet.dts - previous or step
                     else:
                         shift, self.jumps = shown - packet.pts, self.jumps + 1
+                        self._shifts.append(shift)
                 previous, step = packet.dts, packet.duration or step
                 shown = max(shown, packet.pts + shift + step)
-                packet.dts, packet.pts, self._shift = packet.dts + shift, packet.pts + shift, shift
+                packet.dts, packet.pts = packet.dts + shift, packet.pts + shift
             yield packet
 
     def frames(self) -> Iterator[Any]:
@@ -71,7 +76,8 @@ class Reader:
                 self._count, self._torn = self._count + 1, False
                 try:
                     yield from packet.decode()
-                except self._av.FFmpegError:
+                except self._av.FFmpegError as error:
+                    _raise_if_passing(error, self._path, self.stream)
                     self.bad_packets, self._torn = self.bad_packets + 1, packet.is_corrupt
         for frame in self.stream.decode(None):
             frame.time_base = self.stream.time_base
@@ -90,24 +96,48 @@ class Reader:
             yield from again.frames()
 
     def sound_from(self, seconds: float) -> Iterator[tuple[float, Any]]:
-        """Yields the best sound's frames with their times, from some time before that."""
-        if (sound := self.container.streams.best("audio")) is None:
+        """Yields the frames of the picture's own sound with their times, from some time before."""
+        if (sound := self.container.streams.best("audio", self.stream)) is None:
             return
         if sound.codec_context is None:
-            _log.warning("%s has sound that FFmpeg cannot decode; it is left out.", self._path)
-            return
+            raise UserError(f"{self._path} has sound that FFmpeg cannot decode.")
         if self.is_indexed and (early := seconds - _SOUND_LEAD) > 0:
             with contextlib.suppress(self._av.FFmpegError):
                 tick = round((early + self.origin) / self.stream.time_base)
                 self.container.seek(tick, stream=self.stream)
-        reached = 0.0
+        waiting: collections.deque[Any] = collections.deque(maxlen=_MOST_WAITING)
+        reached, picture = -math.inf, 0.0
         for packet in self.packets():
+            if packet.stream is self.stream and not math.isnan(shown := self.seconds(packet)[0]):
+                picture = shown
             with contextlib.suppress(self._av.InvalidDataError):  # It leaves a gap.
                 for frame in packet.decode() if packet.stream is sound else ():
-                    time = self.shown(frame) + float(self._shift * self.stream.time_base)
-                    time = reached if math.isnan(time) else time
-                    reached = time + frame.samples / frame.sample_rate
-                    yield time, frame
+                    if self.clock_may_jump and packet.pos is None and reached > -math.inf:
+                        frame.pts = None  # The demuxer has guessed it, at the first sample rate.
+                    waiting.append(frame)
+            while waiting and (time := self._heard(waiting[0], reached, picture)) is not None:
+                reached = time + (frame := waiting.popleft()).samples / frame.sample_rate
+                yield time, frame
+
+    def _heard(self, frame: Any, reached: float, picture: float) -> float | None:
+        """Where recordings are joined, the sound's clock jumps before or after the picture's.
+
+        Returns None while the frame has to wait for that.
+        """
+        if math.isnan(time := self.shown(frame)):
+            return reached if reached > -math.inf else 0.0
+        if not self.clock_may_jump:
+            return time
+        times = (time + float(shift * self.stream.time_base) for shift in self._shifts[-2:])
+        fitting = [
+            t for t in times if t > reached - _SOUND_LEAD and abs(t - picture) < _LONGEST_JUMP
+        ]
+        return min(fitting, key=lambda t: abs(t - picture), default=None)
+
+    def deinterlaced(self, frames: Iterator[Any]) -> Iterator[Any]:
+        """Leaves the frames that are not marked as interlaced as they are."""
+        for is_interlaced, own in itertools.groupby(frames, lambda frame: frame.interlaced_frame):
+            yield from (_deinterlaced if is_interlaced else iter)(own)
 
     def shown(self, frame: Any) -> float:
         return math.nan if frame.time is None else frame.time - self.origin
@@ -122,9 +152,12 @@ class Reader:
                 "be decoded."
             )
 
-    def rgb(self, frame: Any, width: int, height: int) -> np.ndarray:
+    def rgb(self, frame: Any, width: int, height: int, as_played: bool = False) -> np.ndarray:
         """Returns the frame as it is stored, in a standard screen's colours."""
-        if frame.colorspace == _RESERVED:
+        is_hd = frame.width >= _HD[0] or frame.height >= _HD[1]
+        if as_played and is_hd and frame.colorspace in (_UNSPECIFIED, _RESERVED):
+            frame.colorspace = _BT709
+        elif frame.colorspace == _RESERVED:
             frame.colorspace = _UNSPECIFIED
         elif frame.colorspace == _YCGCO:
             frame = self._from_ycgco(frame, width, height)
@@ -149,6 +182,25 @@ class Reader:
         converted = self._av.VideoFrame.from_ndarray((255 * rgb.clip(0, 1)).round().astype("u1"))
         converted.color_trc, converted.color_primaries = frame.color_trc, frame.color_primaries
         return converted
+
+
+def _raise_if_passing(error: Any, path: pathlib.Path, stream: Any) -> None:
+    """A fault of the machine must not be taken, and remembered, for a fault of the video."""
+    if isinstance(error, MemoryError) or error.errno == errno.EAGAIN:  # No thread could start.
+        raise MemoryError from error
+    if error.errno in (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE, errno.ETIMEDOUT):
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    if stream:  # A decoder that gets no buffer calls the packet invalid.
+        np.empty(_BYTES_A_PIXEL * stream.codec_context.width * stream.codec_context.height, "u1")
+
+
+def _deinterlaced(frames: Iterator[Any]) -> Iterator[Any]:
+    def chain(graph: Any, first: Any) -> list[Any]:
+        kind = {name: getattr(first, name) for name in ("width", "height", "format", "time_base")}
+        last = graph.add("bwdif", "mode=send_frame"), graph.add("buffersink")
+        return [graph.add_buffer(**kind), *last]
+
+    return filters.run(frames, chain)
 
 
 def is_hdr(frame: Any) -> bool:
@@ -189,6 +241,7 @@ def read(path: pathlib.Path) -> Iterator[Reader]:
             check_side(path, max(codec.width, codec.height))
             yield Reader(path, container, stream)
     except av.FFmpegError as error:
+        _raise_if_passing(error, path, None)
         is_invalid = isinstance(error, av.InvalidDataError | av.EOFError)
         cause = "it is not a video, or it is damaged" if is_invalid else error.strerror
         cause = cause if path.stat().st_size else "it is empty"

@@ -1,5 +1,6 @@
 """Folders of images, and of videos, in the order in which a person would list them."""
 
+import dataclasses
 import functools
 import io
 import logging
@@ -8,19 +9,30 @@ import os
 import pathlib
 import re
 import stat
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from omnistvg_jax.core import limits
+from omnistvg_jax.core import limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import within
 
 _log = logging.getLogger(__name__)
 _IMAGES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-_VIDEOS = {".3gp", ".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
-_VIDEOS |= {".m2ts", ".ogv", ".ts", ".webm", ".wmv"}
+_VIDEOS = {
+    *(".264", ".265", ".3g2", ".3gp", ".asf", ".avi", ".dav", ".divx", ".dv", ".dvr-ms", ".f4v"),
+    *(".flv", ".gif", ".h264", ".h265", ".hevc", ".insv", ".m1v", ".m2t", ".m2ts", ".m2v", ".m4v"),
+    *(".mjpeg", ".mjpg", ".mkv", ".mod", ".mov", ".mp4", ".mpe", ".mpeg", ".mpg", ".mts", ".mxf"),
+    *(".nut", ".ogm", ".ogv", ".qt", ".rm", ".rmvb", ".tod", ".ts", ".vob", ".vro", ".webm"),
+    *(".wmv", ".wtv", ".y4m"),
+}
+# Previews, snapshots and recycle bins, as Synology, QNAP, Windows and others name them.
+_SYSTEM_FOLDERS = {
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@transcode"),
+    *("$recycle.bin", "recycler", "system volume information", "__macosx", "lost+found"),
+}
+_LARGE = 2**20  # A file of an unknown kind may be a video if it has so many bytes.
 
 
 def _listed(folder: pathlib.Path, suffixes: set[str]) -> list[pathlib.Path]:
@@ -29,55 +41,72 @@ def _listed(folder: pathlib.Path, suffixes: set[str]) -> list[pathlib.Path]:
     return sorted(paths, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name.lower()))
 
 
+def _left_out(others: Iterable[pathlib.Path], kind: str) -> str:
+    """Names the files that may be of that kind, "video" or "image", but are not read."""
+
+    def may_be(path: pathlib.Path) -> bool:
+        if known := mimetypes.guess_type(path)[0]:
+            return known.startswith(f"{kind}/")
+        is_kept = path.suffix == ".bak"
+        return kind == "video" and not is_kept and path.is_file() and path.stat().st_size > _LARGE
+
+    if not (like := sorted(filter(may_be, others))):
+        return ""
+    return f"Left out {len(like)} files such as {like[0]}, whose ending is not a known {kind}'s."
+
+
 def _name_left_out(folder: pathlib.Path, suffixes: set[str], kind: str) -> None:
-    _name_like(
-        [p for p in folder.glob("[!.]*") if p.suffix.lower() not in suffixes], suffixes, kind
-    )
-
-
-def _name_like(others: list[Any], suffixes: set[str], kind: str) -> None:
-    if like := sorted(p for p in others if (mimetypes.guess_type(p)[0] or "").startswith(kind)):
-        read = " ".join(sorted(suffixes))
-        _log.warning("Left out %d files such as %s; only %s are read.", len(like), like[0], read)
+    others = (p for p in folder.glob("[!.]*") if p.suffix.lower() not in suffixes)
+    if said := _left_out(others, kind):
+        _log.warning("%s", said)
 
 
 def find_videos(folder: pathlib.Path) -> list[pathlib.Path]:
     if not (paths := _listed(folder, _VIDEOS)):
-        raise UserError(f"{folder} is not a folder with videos ({' '.join(sorted(_VIDEOS))}).")
-    _name_left_out(folder, _VIDEOS, "video/")
+        raise UserError(f"{folder} is not a folder with videos, such as .mp4, .mov or .mkv.")
+    _name_left_out(folder, _VIDEOS, "video")
     return paths
 
 
-def walk_videos(folder: pathlib.Path) -> dict[str, tuple[int, int, int]]:
-    """Maps the videos' paths within a folder to their sizes and dates. Links are followed."""
-    found = {}
-    others, seen = [], set()
-    for root, folders, files in os.walk(folder, onerror=_name_skipped, followlinks=True):
+@dataclasses.dataclass
+class Listing:
+    # Each video's size and dates, by its path within the folder.
+    videos: dict[str, tuple[int, int, int]] = dataclasses.field(default_factory=dict)
+    skipped: list[str] = dataclasses.field(default_factory=list)  # What to tell the user.
+    # A link to a disk that is away is broken, and the folder where one is mounted is empty.
+    may_lack_a_disk: bool = False
+
+    def skip(self, error: OSError) -> None:
+        self.skipped.append(f"{error.filename} cannot be read: {error.strerror}.")
+        self.may_lack_a_disk = True
+
+
+def walk_videos(folder: pathlib.Path) -> Listing:
+    """Links are followed."""
+    found, others, seen = Listing(), [], set()
+    for root, folders, files in os.walk(folder, onerror=found.skip, followlinks=True):
         if (place := pathlib.Path(root).resolve()) in seen:
             folders.clear()
             continue
         seen.add(place)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found.may_lack_a_disk |= not (folders or files)
+        folders[:] = sorted(n for n in folders if n[0] != "." and n.lower() not in _SYSTEM_FOLDERS)
         inner = pathlib.Path(root).relative_to(folder)
         for name in sorted(name for name in files if not name.startswith(".")):
-            if name[name.rfind(".") :].lower() not in _VIDEOS:
-                others.append(f"{root}/{name}")
-                continue
             try:
                 own = os.stat(f"{root}/{name}")  # noqa: PTH116  A `Path` would take longer.
             except OSError as error:
-                _name_skipped(error)
+                found.skip(error)
                 continue
-            if stat.S_ISREG(own.st_mode):
-                found[str(inner / name)] = own.st_size, own.st_mtime_ns, own.st_ctime_ns
-    _name_like(others, _VIDEOS, "video/")
-    if not found:
-        raise UserError(f"There is no video ({' '.join(sorted(_VIDEOS))}) under {folder}.")
+            if name[name.rfind(".") :].lower() not in _VIDEOS:
+                others.append(f"{root}/{name}")
+            elif stat.S_ISREG(own.st_mode):
+                found.videos[str(inner / name)] = own.st_size, own.st_mtime_ns, own.st_ctime_ns
+    found.skipped += filter(None, [_left_out(map(pathlib.Path, others), "video")])
+    if not found.videos:
+        said = f"There is no video, such as .mp4, .mov or .mkv, under {folder}."
+        raise UserError(" ".join([said, *found.skipped[:3]]))
     return found
-
-
-def _name_skipped(error: OSError) -> None:
-    _log.warning("Skipped: %s cannot be read: %s.", error.filename, error.strerror)
 
 
 def files_of(video: pathlib.Path) -> list[pathlib.Path]:
@@ -85,10 +114,22 @@ def files_of(video: pathlib.Path) -> list[pathlib.Path]:
     return _listed(video, _IMAGES) or [video]
 
 
+def check_outputs(targets: Sequence[pathlib.Path], videos: Iterable[pathlib.Path]) -> None:
+    """Refuses outputs that would replace a video, or become frames of a folder of images."""
+    videos = list(filter(storage.exists, videos))
+    outputs.check(targets, (file for video in videos for file in files_of(video)))
+    for path in targets:
+        is_image = path.suffix.lower() in _IMAGES and path.parent.exists()
+        if is_image and any(map(path.parent.samefile, videos)):
+            raise UserError(
+                f"{path.parent} is an input, and would gain frames; choose another name."
+            )
+
+
 def find_frames(folder: pathlib.Path) -> list[pathlib.Path]:
     if not (counted := _listed(folder, _IMAGES)):
         raise UserError(f"{folder} is a folder with no images.")
-    _name_left_out(folder, _IMAGES, "image/")
+    _name_left_out(folder, _IMAGES, "image")
     # Seconds are not written "1.10" beside "1.9", so such names hold two counters.
     if any(re.search(r"\d\.\d+0(?!\d)", path.stem) for path in counted):
         return counted

@@ -66,7 +66,7 @@ class Painter:
         self._background = self._draw_panel()
 
     def frames(self, frames: range) -> Iterator[np.ndarray]:
-        decoded = self._video.frames(frames, self._size[::-1])
+        decoded = self._video.frames(frames, self._size[::-1], as_played=True)
         for index, rgb in zip(frames, decoded, strict=False):
             picture, canvas = Image.fromarray(rgb), self._background.copy()
             self._draw_boxes(ImageDraw.Draw(picture), index)
@@ -110,7 +110,7 @@ class Painter:
     def _draw_boxes(self, pen: ImageDraw.ImageDraw, frame: int) -> None:
         scale = np.tile(np.divide(self._size, (self._grounding.width, self._grounding.height)), 2)
         for tube, label in self._tubes:
-            if tube.start <= frame < tube.end:
+            if tube.start <= frame < tube.end and tube.boxes_xyxy[frame - tube.start].any():
                 box = tube.boxes_xyxy[frame - tube.start] * scale
                 colour = self._colours[tube.position_id]
                 pen.rectangle(box.tolist(), outline=colour, width=3)

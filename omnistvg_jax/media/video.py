@@ -130,20 +130,30 @@ class Video:
         return dataclasses.replace(self, clock=self.clock.part(frames), is_part=True)
 
     def frames(
-        self, frame_ids: Iterable[int], size: Sequence[int] | None = None, *, scan: bool = False
+        self,
+        frame_ids: Iterable[int],
+        size: Sequence[int] | None = None,
+        *,
+        scan: bool = False,
+        as_played: bool = False,
     ) -> Generator[np.ndarray, None, "Video"]:
         """Yields uint8 RGB for each of the rising `frame_ids`, stretched to `size` (H, W).
 
         It starts at the key frame before the first, and holds the picture over a frame that cannot
         be decoded. With `scan`, it decodes the file from its start, and returns the video as that
         shows it to be; `sampling.sample` acts on any difference.
+
+        `as_played` is for a new video that people will watch: it removes interlacing, and reads HD
+        with no colour tag as BT.709. Models see FFmpeg's defaults, as their training data did.
         """
         if stamp(self.path) != self.stamp:
             raise UserError(f"{self.path} has been changed or removed since it was opened.")
         height, width = size or (self.height, self.width)
         ids = map(self.clock.stored.__getitem__, frame_ids)
         if not self.images:
-            return (yield from self._decode(ids, height, width, scan and not self.is_part))
+            return (
+                yield from self._decode(ids, height, width, scan and not self.is_part, as_played)
+            )
         for index in ids:
             if (image := images.read(self.images[index])).size != self.stored_size:
                 raise UserError(f"{self.images[index]} is not the size of the first image.")
@@ -151,13 +161,14 @@ class Video:
         return self
 
     def _decode(
-        self, ids: Iterator[int], height: int, width: int, scan: bool
+        self, ids: Iterator[int], height: int, width: int, scan: bool, as_played: bool
     ) -> Generator[np.ndarray, None, "Video"]:
         clock, wanted, times, held = self.clock, next(ids, None), array.array("d"), None
         with ffmpeg.read(self.path) as reader:
-            picture = functools.partial(self._picture, reader, height, width)
+            picture = functools.partial(self._picture, reader, height, width, as_played)
             seek = not scan and clock.is_stamped and self.is_indexed
-            for frame in reader.frames_from(clock.starts[wanted or 0]) if seek else reader.frames():
+            frames = reader.frames_from(clock.starts[wanted or 0]) if seek else reader.frames()
+            for frame in reader.deinterlaced(frames) if as_played else frames:
                 times.append(reader.shown(frame))
                 number = clock.starts.searchsorted(times[-1] + 1e-6) - 1 if seek else len(times) - 1
                 while wanted is not None and wanted <= number:
@@ -179,11 +190,13 @@ class Video:
             _log.warning("%s: %d packets cannot be decoded, and are left out.", self.path, bad)
         return dataclasses.replace(self, clock=clock, bad_packets=bad)
 
-    def _picture(self, reader: ffmpeg.Reader, height: int, width: int, frame: Any) -> np.ndarray:
+    def _picture(
+        self, reader: ffmpeg.Reader, height: int, width: int, as_played: bool, frame: Any
+    ) -> np.ndarray:
         exchanged, y, x = self.orientation
         if exchanged:
-            return reader.rgb(frame, height, width).swapaxes(0, 1)[::y, ::x]
-        return reader.rgb(frame, width, height)[::y, ::x]
+            return reader.rgb(frame, height, width, as_played).swapaxes(0, 1)[::y, ::x]
+        return reader.rgb(frame, width, height, as_played)[::y, ::x]
 
 
 def _probe(path: pathlib.Path, count: int | None, segment: tuple[int, int] | None) -> Video:

@@ -31,14 +31,15 @@ def of_tubes(truth: Grounding, guess: Grounding) -> tuple[dict[str, float], list
     objects, tubes, both = np.zeros((3, end - start))
     for counts, side in ((objects, truth), (tubes, guess)):
         for tube in side.tubes:
-            counts[max(tube.start - start, 0) : max(tube.end - start, 0)] += 1
+            frames = tube.start + np.flatnonzero(tube.present)
+            counts[frames[(start <= frames) & (frames < end)] - start] += 1
     overlaps = []
     for row, column, total in metrics.pair_up(truth, guess, start, end):
-        first, stop, iou = _overlap(truth, guess, row, column)
+        frames, iou = _overlap(truth, guess, row, column)
         wrong = metrics.names_several(truth) and (
             truth.tubes[row].position_id != guess.tubes[column].position_id
         )
-        both[frames := slice(first - start, stop - start)] += 1
+        both[frames := frames - start] += 1
         overlaps.append((Pair(row, column, total / union, wrong), frames, iou))
     weights = 1 / (objects + tubes - both).clip(min=1) / union
     for pair, frames, iou in overlaps:
@@ -52,12 +53,14 @@ def of_tubes(truth: Grounding, guess: Grounding) -> tuple[dict[str, float], list
 
 def _overlap(
     truth: Grounding, guess: Grounding, row: int, column: int
-) -> tuple[int, int, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the frames in which both have a box, and their IoUs."""
     true, found = truth.tubes[row], guess.tubes[column]
     sides = truth, guess, true, found
     first, stop = max(side.start for side in sides), min(side.end for side in sides)
     a, b = (tube.boxes_xyxy[first - tube.start : stop - tube.start] for tube in (true, found))
-    return first, stop, boxes.iou(a, b * metrics.scale(truth, guess))
+    both = a.any(1) & b.any(1)
+    return first + np.flatnonzero(both), boxes.iou(a[both], b[both] * metrics.scale(truth, guess))
 
 
 def of_moment(query: Query, answer: Grounding) -> dict[str, float]:

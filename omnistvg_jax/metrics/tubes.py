@@ -92,7 +92,9 @@ def _score_video(truth: Grounding, guess: Grounding | None, protocol: str) -> _V
     if not (truth.tubes and guess.tubes):
         return _Video(tiou)
     if protocol == "official":
-        return _Video(tiou, _official_total(_stretches(truth, guess, start, end)) / union)
+        return _Video(
+            tiou, _official_total(_stretches(truth, guess, start, end, gaps=False)) / union
+        )
     pairs, has_choice = pair_up(truth, guess, start, end), names_several(truth)
     total = _strict_total(_stretches(truth, guess, start, end), pairs)
     right_words = [
@@ -121,14 +123,22 @@ class _Stretch(NamedTuple):
     guess: np.ndarray  # [frames, M, 4] in the annotation's pixels
 
 
-def _stretches(truth: Grounding, guess: Grounding, start: int, end: int) -> Iterator[_Stretch]:
-    """Leaves out the frames that lack either, which score 0."""
-    factors = scale(truth, guess)
-    spans = [
-        np.array([(t.start, t.end) for t in s.tubes], int).reshape(-1, 2) for s in (truth, guess)
-    ]
-    for first, last in itertools.pairwise(np.unique(np.concatenate(spans).clip(start, end))):
-        objects, tubes = (np.flatnonzero((s[:, 0] <= first) & (first < s[:, 1])) for s in spans)
+def _runs(grounding: Grounding, gaps: bool) -> np.ndarray:
+    """Returns [N, 3] the start and the end of each stay of an object, and the object's index."""
+    runs = []
+    for index, tube in enumerate(grounding.tubes):
+        edges = np.flatnonzero(np.diff(tube.present | (not gaps), prepend=False, append=False))
+        runs += [(*ends, index) for ends in tube.start + edges.reshape(-1, 2)]
+    return np.array(runs, int).reshape(-1, 3)
+
+
+def _stretches(
+    truth: Grounding, guess: Grounding, start: int, end: int, *, gaps: bool = True
+) -> Iterator[_Stretch]:
+    """Leaves out the frames that lack either, which score 0. With `gaps`, zeros are no box."""
+    factors, runs = scale(truth, guess), [_runs(side, gaps) for side in (truth, guess)]
+    for first, last in itertools.pairwise(np.unique(np.concatenate(runs)[:, :2].clip(start, end))):
+        objects, tubes = (r[(r[:, 0] <= first) & (first < r[:, 1]), 2] for r in runs)
         if not (pairs := len(objects) * len(tubes)):
             continue
         step = max(_PAIRS_AT_ONCE // pairs, 1)

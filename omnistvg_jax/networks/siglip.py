@@ -1,4 +1,4 @@
-"""SigLIP and SigLIP 2 (Zhai et al.; Tschannen et al.), at a fixed resolution.
+"""SigLIP 2 (Zhai et al.; Tschannen et al.), at a fixed resolution.
 
 An image's logit for a text is the product of their embeddings, plus the text's offset.
 """

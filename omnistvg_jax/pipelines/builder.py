@@ -3,8 +3,8 @@
 import abc
 import contextlib
 import dataclasses
-import hashlib
 import itertools
+import logging
 import pathlib
 import shutil
 from collections.abc import Iterator
@@ -17,10 +17,12 @@ from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import Data
 from omnistvg_jax.core.storage import digest
+from omnistvg_jax.pipelines import prepared
 from omnistvg_jax.pipelines.checks.findings import Inspection, Judge
 from omnistvg_jax.pipelines.prepared import FIRST_VERSION, Index
 from omnistvg_jax.pipelines.records import Summary
 
+_log = logging.getLogger(__name__)
 D = TypeVar("D", bound=Data)
 
 
@@ -74,9 +76,14 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
         root = local_dir(settings)
         # Work in progress outlives an interruption, and corrections to the annotations after it.
         self.scratch = root / self.name / "_partial" / digest(str(self.annotation_path.resolve()))
-        content = hashlib.sha256(self.annotation_path.read_bytes()).hexdigest()
+        content = storage.sha256(self.annotation_path)
         self._first_name, self._stamp = digest([content, self.fingerprint()]), self.stamp()
         name = _stamped(self._first_name, self._stamp)
+        if (folder := root / self.name / name / str(self.VERSION)).exists():
+            with locked(self.scratch):
+                if fault := prepared.damage(folder):
+                    _log.warning("Preparing %s again, since %s.", folder, fault)
+                    shutil.rmtree(folder)
         super().__init__(data_dir=root, config=tfds.core.BuilderConfig(name=name))
 
     @classmethod
@@ -105,6 +112,11 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
             advice = f"The splits there are: {', '.join(files)}." if files else cls.HOW_TO_GET_IT
             raise UserError(f"{cls.source(data)} has no {names}. {advice}")
         return files[split]
+
+    @classmethod
+    def has_videos(cls, data: D, split: str) -> bool:
+        """False if the annotations are there, but the disk with the videos is not."""
+        return True
 
     @classmethod
     def position_base(cls, data: D, split: str) -> int:
@@ -184,12 +196,14 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
 
     def prepared(self) -> str | None:
         """Returns the folder, within the index's root, of this split as the source is now."""
-        index = self.index(self.settings)
+        index, own = self.index(self.settings), f"{self.builder_config.name}/{self.version}"
 
         def is_whole(data_dir: str) -> bool:
-            return (index.root / data_dir / "source" / self.annotation_path.name).exists()
+            is_there = (index.root / data_dir / "source" / self.annotation_path.name).exists()
+            is_checked = data_dir == own and not storage.is_remote(index.root)
+            return is_there and (is_checked or not prepared.damage(index.root / data_dir))
 
-        if is_whole(own := f"{self.builder_config.name}/{self.version}"):
+        if is_whole(own):
             return own
         first = f"{self._first_name}/{FIRST_VERSION}"  # Decoding it again would take hours.
         return first if is_whole(first) and self._adopt(index, first) else None

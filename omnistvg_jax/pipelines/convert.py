@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import filecmp
+import itertools
 import logging
 import pathlib
 import re
@@ -15,10 +16,11 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import leaves_folder, whole, within
 from omnistvg_jax.formats import annotations, mot, sentences_csv
 from omnistvg_jax.formats.grounding import Grounding, Tube
-from omnistvg_jax.language import phrases, words
+from omnistvg_jax.language import phrases
 from omnistvg_jax.media.numbering import SLACK_FRAMES
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.ops import boxes, linking
+from omnistvg_jax.pipelines import track_words
 from omnistvg_jax.pipelines.checks import findings
 from omnistvg_jax.pipelines.checks import tubes as checks
 
@@ -41,6 +43,7 @@ def convert(
                     raise UserError(f"the split must be one word, such as train, not {split!r}.")
                 if not name or leaves_folder(name) or not pathlib.Path(name).name:
                     raise UserError(f"the video must be a file's name in {videos}, not {name!r}.")
+                name = storage.as_stored(videos, pathlib.PurePath(name).as_posix())
                 grounding = _convert(row, Video.open(videos / name), tracks)
         except UserError as error:
             faults.append(str(error))
@@ -74,20 +77,17 @@ def _place_videos(source: pathlib.Path, target: pathlib.Path, names: list[str]) 
 
 def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Grounding:
     phrases.check_sentence(sentence := row["sentence"])
-    stem = pathlib.Path(row["video"]).with_suffix("")
-    names = [row["tracks"]] if row["tracks"] else [f"{stem}{end}" for end in (".txt", ".zip", "")]
-    if not (path := next((folder / name for name in names if storage.exists(folder / name)), None)):
-        raise UserError(f"{folder} has no {' or '.join(names)} with the tracks.")
-    tracks, labels = mot.read(path)
+    tracks, labels = mot.read(path := _tracks_file(row, folder))
     if not tracks:
         _log.warning("%s holds no boxes, so its record has no objects.", path)
-    labels = re.split(r"\s*[,;|]\s*", row["labels"]) if row["labels"] else labels
-    tubes = tuple(_tube(track, _position(track.label, labels, sentence), video) for track in tracks)
-    if tracks and not labels:
-        _check_numbered({track.label for track in tracks}, sentence, path)
+    positions, stride = (
+        track_words.positions(tracks, row["labels"], labels, sentence, path),
+        _stride(tracks),
+    )
+    tubes = tuple(_tube(*pair, video, stride) for pair in zip(tracks, positions, strict=True))
     _name_cut_boxes(tracks, video, path)
-    if filled := sum(len(t.boxes_xyxy) for t in tubes) - sum(len(t.frames) for t in tracks):
-        _log.info("%s: filled in %d boxes that were missing inside tracks.", path, filled)
+    if (filled := sum(t.present.sum() for t in tubes) - sum(len(t.frames) for t in tracks)) > 0:
+        _log.info("%s: filled in %d boxes between the labelled frames.", path, filled)
     start, end = min((t.start for t in tubes), default=0), max((t.end for t in tubes), default=0)
     start = whole(row["st_frame"], "st_frame", 1) - 1 if row["st_frame"] else start
     end = whole(row["end_frame"], "end_frame") if row["end_frame"] else end
@@ -98,18 +98,22 @@ def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Groundi
     return grounding
 
 
-def _check_numbered(classes: set[int], sentence: str, path: pathlib.Path) -> None:
-    """Whatever wrote the tracks may have counted other phrases, as earlier versions did."""
-    said = words.bare_words(phrases.unmarked(sentence))
-    named = [said[phrase.position] for phrase in phrases.find_phrases(sentence)]
-    if (last := max(classes)) < len(phrases.plain_phrases(sentence)):
-        return
-    if len(classes) < len(named):
+def _tracks_file(row: dict[str, str], folder: pathlib.Path) -> pathlib.Path:
+    stem = pathlib.Path(row["video"]).with_suffix("")
+    ends = ".txt", ".zip", ".csv", ".TXT", ".ZIP", ""
+    names = [row["tracks"]] if row["tracks"] else [f"{stem}{end}" for end in ends]
+    paths = (folder / storage.as_stored(folder, name) for name in names)
+    found = {path.stat().st_ino: path for path in paths if storage.exists(path)}.values()
+    # A folder of that name may be the video's own images.
+    held = [path for path in found if path.is_file() or any(path.rglob("gt.txt"))] or list(found)
+    if not held:
+        raise UserError(f"{folder} has no {' or '.join(names[:2])} with the tracks.")
+    if len(held) > 1:
         raise UserError(
-            f"the class {last + 1} could mean several words of this sentence. List a word for each "
-            f"class in the column labels, such as {'; '.join(named)!r}."
+            f"{folder} has both {held[0].name} and {held[1].name}. Remove the draft, or name the "
+            "right one in the column tracks."
         )
-    _log.info("%s: the classes are read as %s.", path, "; ".join(named))
+    return held[0]
 
 
 def _name_cut_boxes(tracks: list[mot.Track], video: Video, path: pathlib.Path) -> None:
@@ -130,29 +134,20 @@ def _name_cut_boxes(tracks: list[mot.Track], video: Video, path: pathlib.Path) -
     _log.warning("%s: %d boxes lie partly %s; they are cut.", path, (beyond > 1).sum(), outside)
 
 
-def _tube(track: mot.Track, position: int, video: Video) -> Tube:
+def _stride(tracks: list[mot.Track]) -> float:
+    """Returns the usual number of frames from one labelled box of a track to its next."""
+    steps = [step for track in tracks for step in np.diff(track.frames)]
+    return float(np.median(steps)) if steps else 1.0
+
+
+def _tube(track: mot.Track, position: int, video: Video, stride: float) -> Tube:
+    """An object is away in a gap, unless the file has boxes only for every so many frames."""
     start, end = int(track.frames[0]), int(track.frames[-1]) + 1
     if end > video.num_frames + SLACK_FRAMES:  # Before its gaps are filled.
         raise UserError(f"a track ends at frame {end}, but the video has {video.num_frames}.")
     xyxy = linking.interpolate(track.frames, track.boxes_xyxy, start, end)
+    for before, after in itertools.pairwise(track.frames.tolist()):
+        gap = range(before + 1, after)
+        if after - before >= 2 * stride or not track.unused.isdisjoint(gap):
+            xyxy[gap.start - start : gap.stop - start] = 0
     return Tube(position, start, xyxy.clip(0, np.tile([video.width, video.height], 2)))
-
-
-def _position(label: int, labels: list[str], sentence: str) -> int:
-    """Finds the word of a class: by its label or, without labels, the phrase of that number."""
-    named = phrases.find_phrases(sentence)
-    if label >= len(labels or named):
-        raise UserError(
-            f"the tracks have a class {label + 1}, but {len(labels or named)} objects are named. "
-            "List a word of the sentence for each class in the column labels."
-        )
-    if not labels:
-        return named[label].position
-    name = labels[label].lower()
-    if not (found := phrases.positions_of(name, sentence)):
-        raise UserError(
-            f"the label {labels[label]!r} is not a word of the sentence. List a word for each "
-            "class in the column labels."
-        )
-    # In "a dog chases another dog", the second such label is the second such word.
-    return found[min([other.lower() for other in labels[:label]].count(name), len(found) - 1)]

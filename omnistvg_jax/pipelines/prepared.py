@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import pathlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from omnistvg_jax.core import storage
-from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.errors import UserError, first_line
+from omnistvg_jax.formats import annotations
 from omnistvg_jax.pipelines.records import Summary
 from omnistvg_jax.pipelines.splits import Split
 
@@ -39,10 +41,12 @@ class Index:
     def add(self, split: str, data_dir: str, source: pathlib.Path) -> None:
         """Records a data set, given relative to the root, and keeps its annotations beside it."""
         entry = {"format_version": FORMAT_VERSION, "data_dir": data_dir, "source": str(source)}
-        if not (copy := self._annotations(entry)).exists():
+        copy = self._annotations(entry)
+        if not copy.exists() or storage.sha256(copy) != storage.sha256(source):
             storage.write_atomically(copy, source.read_bytes())
-        if split not in self.split_names() or self.entry(split) != entry:
-            storage.write_json(self._folder / f"{split}.json", entry)
+        path, content = self._folder / f"{split}.json", storage.to_json(entry)
+        if not path.exists() or path.read_bytes() != content:
+            storage.write_atomically(path, content)
 
     def has_faults(self, data_dir: str) -> bool:
         """Tells whether any record was skipped or mended."""
@@ -53,8 +57,9 @@ class Index:
         self, data_dir: str, files: Callable[[], Mapping[str, list[pathlib.Path]]]
     ) -> None:
         """Keeps what tells each video from others. `files` gives each one's files."""
-        if (path := self.root / data_dir / _CONTENTS).exists():
+        if _contents(self.root / data_dir):
             return
+        path = self.root / data_dir / _CONTENTS
         videos = {
             name: storage.stamp(own, dated=False, named=False) for name, own in files().items()
         }
@@ -84,14 +89,18 @@ class Index:
     def open(self, split: str, summary: type[Summary]) -> Split:
         entry = self.entry(split)
         folder = self.root / entry["data_dir"]
-        metadata = storage.read_json(folder / "metadata.json")
-        stored = tfds.builder_from_directory(str(folder))
-        decoders = {"box_mask": _Mask()} if "box_mask" in stored.info.features else None
+        try:
+            metadata, records = _load(folder)
+        except _DamagedError as error:
+            raise UserError(
+                f"The prepared data in {folder} is damaged: {error}. Run `omnistvg prepare` where "
+                "its source is."
+            ) from error
         return Split(
             name=split,
             source=pathlib.Path(entry["source"]),
             annotation_path=self._annotations(entry),
-            records=stored.as_data_source("records", decoders=decoders),
+            records=records,
             summaries=[summary(**fields) for fields in metadata["summaries"]],
             stored=metadata["summaries"],
             skipped=metadata["skipped"],
@@ -113,5 +122,43 @@ class Index:
 
 
 def _contents(folder: storage.Path) -> dict[str, str]:
-    path = folder / _CONTENTS
-    return storage.read_object(path, FORMAT_VERSION)["videos"] if path.exists() else {}
+    with contextlib.suppress(FileNotFoundError, UserError, KeyError):  # It can be made again.
+        return storage.read_object(folder / _CONTENTS, FORMAT_VERSION)["videos"]
+    return {}
+
+
+class _DamagedError(Exception):
+    pass
+
+
+def _load(folder: storage.Path) -> tuple[dict[str, Any], Any]:
+    """Returns the metadata and the records."""
+    try:
+        metadata = storage.read_object(folder / "metadata.json")
+        if not metadata.keys() >= {"summaries", "skipped"}:
+            raise ValueError("metadata.json lacks its summaries")
+        stored = tfds.builder_from_directory(str(folder))
+        decoders = {"box_mask": _Mask()} if "box_mask" in stored.info.features else None
+        return metadata, stored.as_data_source("records", decoders=decoders)
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # TFDS, protobuf and ArrayRecord each raise their own kinds.
+        raise _DamagedError(first_line(error)) from error
+
+
+def damage(folder: storage.Path) -> str:
+    """Says what is missing or cut off in a prepared folder, if anything."""
+    try:
+        _, records = _load(folder)
+        ends = np.cumsum(records.dataset_info.splits["records"].shard_lengths)
+        for row in ends[ends > 0] - 1:
+            records[int(row)]
+    except (_DamagedError, RuntimeError) as error:  # The second is ArrayRecord's.
+        return f"it is damaged: {first_line(error)}"
+    if (labels := folder / "source" / annotations.PREPARED).exists():
+        with labels.open("rb") as file:
+            file.seek(0, os.SEEK_END)
+            file.seek(max(file.tell() - 3, 0))
+            if file.read() not in (b"}}\n", b"{}\n"):
+                return f"{labels.name} is cut off"
+    return ""

@@ -15,6 +15,8 @@ def prepare(kind: type[SplitBuilder], data: Data, split: str) -> None:
     own, index = jax.process_index(), kind.index(data)
     with hosts.together():
         has_source = split in kind.split_names(data)
+        if has_source and split in index.split_names():
+            has_source = kind.has_videos(data, split)
         able = [host for host, has in enumerate(hosts.gather(has_source)) if has]
         builder = kind(data, split) if has_source else None
         leads = builder is not None and own == able[0]

@@ -7,7 +7,7 @@ import logging
 import pkgutil
 
 from omnistvg_jax import datasets
-from omnistvg_jax.core import errors, hosts, limits
+from omnistvg_jax.core import errors, hosts, limits, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import CandidateData, Data, TubeData
 from omnistvg_jax.pipelines import holding_out, sharing
@@ -120,7 +120,7 @@ def open_split(data: Data, name: str, sides: Sides | None = None) -> Split:
     split = builder_type(data).index(data).open(name, builder_type(data).SUMMARY)
     if not split.source.is_file():
         _log.info("There is no %s here; using the data that was prepared from it.", split.source)
-    elif split.source.read_bytes() != split.annotation_path.read_bytes():
+    elif storage.sha256(split.source) != storage.sha256(split.annotation_path):
         raise UserError(
             f"{split.source} differs from the file that was prepared. Give each host the same one."
         )

@@ -1,7 +1,6 @@
 """A prepared split, as tasks and loaders see it."""
 
 import dataclasses
-import hashlib
 import pathlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -54,7 +53,7 @@ class Split(Generic[S]):
         """Returns digests of what a model would learn from it, wherever and whenever it lies."""
         found, videos = {"records": self.digest()}, [summary.video for summary in self.summaries]
         if (labels := self.annotation_path.parent / annotations.PREPARED).exists():
-            found["labels"] = hashlib.sha256(labels.read_bytes()).hexdigest()[:16]
+            found["labels"] = storage.sha256(labels)[:16]
         if all(video in self.contents for video in videos):
             found["videos"] = storage.digest([self.contents[video] for video in videos])
         return found

@@ -35,9 +35,7 @@ def identity(source: str, *, dated: bool = True) -> str:
 def read_config(source: str, *kinds: str) -> Any:
     transformers = optional.require("transformers", "A pretrained encoder")
     try:
-        place = canonical(source)
-        if hub_files.is_pinned(source):
-            place = str(hub_files.fetch(source, "config.json").parent)
+        place = hub_files.folder(source, "config.json")
         # `AutoConfig.from_pretrained` would warn of defaults that the model does not use.
         fields, _ = transformers.PretrainedConfig.get_config_dict(place)
         if not (kind := fields.get("model_type")):

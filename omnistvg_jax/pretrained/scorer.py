@@ -5,17 +5,21 @@ import functools
 import numpy as np
 from PIL import Image
 
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.language import text
 from omnistvg_jax.networks import siglip
 from omnistvg_jax.pretrained import hub, layouts
 
 DEFAULT = "google/siglip2-base-patch16-224"
+_FIRST_VOCABULARIES = 32_000, 250_000  # Both generations have the same `model_type`.
 _REMEMBERED_TEXTS = 1024
 
 
 class Scorer:
     def __init__(self, source: str = DEFAULT) -> None:
         self.source, config = source, hub.read_config(source, "siglip")
+        if config.text_config.vocab_size in _FIRST_VOCABULARIES:
+            raise UserError(f"{source} is a SigLIP 1, whose inputs differ. Name a SigLIP 2.")
         self.side: int = config.vision_config.image_size
         self.width: int = config.vision_config.hidden_size
         self._length: int = config.text_config.max_position_embeddings

@@ -2,6 +2,7 @@
 
 import contextlib
 import pathlib
+import posixpath
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,9 +31,11 @@ def check(
     """Returns what `check --json` prints, and the usable records of tubes with their videos."""
     builder, drawn = sources.builder_type(data := task.data()), []
     report: dict[str, Any] = {"errors": [], "warnings": [], "statistics": {}}
-    first_split: dict[str, str] = {}
-    for split in builder.split_names(data) or ["train"]:
-        path = builder.locate(data, split)
+    first_split: dict[str, tuple[str, str]] = {}
+    paths = {name: builder.locate(data, name) for name in builder.split_names(data) or ["train"]}
+    for path, message in _unread(paths):
+        report["errors"].append({"file": str(path), "video": "", "record": "", "message": message})
+    for split, path in paths.items():
         try:
             found = _inspect(task, split, path, decode)
         except UserError as error:
@@ -40,8 +43,12 @@ def check(
         if found.statistics.get("records") == 0:
             found.add("", [Problem("The file holds no record. Fill it, or remove it.")])
         for video, record in {video: record for record, video in found.videos.items()}.items():
-            if (other := first_split.setdefault(video, split)) != split:
-                message = f"The video is in both splits, {other} and {split}. Keep it in one."
+            other, name = first_split.setdefault(_identity(found.folder, video), (split, video))
+            if other != split:
+                alias = f" (as {name})" * (name != video)
+                message = (
+                    f"The video is in both splits, {other}{alias} and {split}. Keep it in one."
+                )
                 found.add(record, [Problem(message, "shared" if builder.SHARES_VIDEOS else "")])
         for video, record, problem in found.problems:
             entry = {"video": video, "record": record, "message": problem.message}
@@ -49,6 +56,32 @@ def check(
         report["statistics"][split] = found.statistics
         drawn += [(found.folder / found.videos[key], truth) for key, truth in found.usable.items()]
     return report, drawn
+
+
+def _identity(folder: pathlib.Path, video: str) -> str:
+    """A copy under another name is the same video."""
+    if folder.parts and storage.exists(path := folder / video) and path.stat().st_size:
+        return storage.stamp(files_of(path), dated=False, named=False)
+    return posixpath.normpath(video)
+
+
+def _unread(paths: dict[str, pathlib.Path]) -> Iterator[tuple[pathlib.Path, str]]:
+    """Names the files that look like splits but are not read, and a misnamed training split."""
+    first = next(iter(paths.values()))
+    for path in sorted(set(first.parent.glob("[!.]*")) - set(paths.values())):
+        name, _, ending = path.name.lower().partition(".")
+        is_meant = first.parent.name == "annos" or name in {"train", "val", "test"} - paths.keys()
+        if is_meant and "json" in ending and not ending.endswith(".bak"):
+            kind = "jsonl" if ".jsonl" in first.name else "json"
+            advice = (
+                f"Name it {name}.{kind}, or move it away."
+                if path.exists()
+                else "Its link is broken."
+            )
+            yield path, f"This file is not read as a split. {advice}"
+    for name, path in paths.items():
+        if "train" in name.lower() and "train" not in paths:
+            yield path, f"There is no split 'train'; is it {path.name}?"
 
 
 def _inspect(task: Task, split: str, path: pathlib.Path, decode: bool) -> Inspection:
@@ -68,8 +101,7 @@ def inputs(task: Task) -> Iterator[pathlib.Path]:
         yield (path := builder.locate(data, split))
         with contextlib.suppress(UserError):  # It is reported with the others.
             found = _inspect(task, split, path, False)
-            videos = filter(storage.exists, {found.folder / name for name in found.videos.values()})
-            yield from (file for video in videos for file in files_of(video))
+            yield from {found.folder / name for name in found.videos.values()}
 
 
 def config_for(folder: pathlib.Path) -> str:

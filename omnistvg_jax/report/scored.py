@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import pathlib
 from collections.abc import Mapping
@@ -91,7 +92,7 @@ def _of_file(
     with storage.local_copy(guess) as local:
         scores, _ = scoring.of_files(truth, local, protocol)
     if of_tubes := not queries.is_json_lines(guess):
-        videos = _videos(truth)
+        videos = _videos_of_labels(truth, storage.stamp([truth]))
     else:
         asked = queries.read_queries(truth)
         videos = {key: query.vid for key, query in asked.items()}
@@ -99,10 +100,16 @@ def _of_file(
     return Scored(name, *_by_record(scores, of_tubes), videos, str(truth), None, fields)
 
 
+@functools.lru_cache(1)
+def _videos_of_labels(path: pathlib.Path, stamp: str) -> dict[str, str]:
+    """All the runs share them."""
+    return _videos(path)
+
+
 def _videos(path: storage.Path) -> dict[str, str]:
     if queries.is_json_lines(path):
         return queries.read_videos(path)
-    return {key: own.video or key for key, own in annotations.read_groundings(path).items()}
+    return {key: own.get("video") or key for key, own in annotations.members(path)}
 
 
 def _by_record(

@@ -15,6 +15,8 @@ from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.training import provenance
 
+_BEFORE_CONFIG = "model.safetensors", "assets.json", "run.json"
+
 
 def of_run(
     source: str, target: str, checkpoint: str, overrides: Mapping[str, str], trust_code: bool
@@ -29,10 +31,9 @@ def of_run(
         "calibration": stored.get("calibration"),
         "trained": provenance.of_weights(workdir, step, checkpoint),
     }
-    record = provenance.recall(workdir)
-    _write(exported, config, model, step, params, about)
-    if record:
+    if record := provenance.recall(workdir):
         record.for_export().save(exported.path)
+    _write(exported, config, model, step, params, about)
     return step
 
 
@@ -50,7 +51,10 @@ def of_pretrained(config: ConfigDict, target: str) -> None:
 
 
 def _empty(target: str) -> Workdir:
-    if any((folder := storage.to_path(target)).glob("[!.]*")):
+    """An export that was stopped before its last file, config.json, can be made again."""
+    folder = storage.to_path(target)
+    names = [path.name for path in folder.glob("[!.]*")]
+    if any(name not in _BEFORE_CONFIG and not name.endswith(".py") for name in names):
         raise UserError(f"{folder} is not empty; choose another folder.")
     return Workdir(folder)
 

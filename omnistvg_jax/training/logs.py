@@ -5,10 +5,12 @@ import logging
 import pathlib
 import tempfile
 from collections.abc import Mapping
+from typing import Self
 
 import tensorboardX
 
 from omnistvg_jax.core import hosts, outputs, storage
+from omnistvg_jax.core.errors import TerminatedError
 from omnistvg_jax.training import tracking
 
 _log = logging.getLogger(__name__)
@@ -58,7 +60,7 @@ class Logs:
                 if value is not None:
                     self._board.add_scalar(name, value, step)
         if self._tracked:
-            self._tracked.log(dict(scalars), step=step, commit=True)
+            self._tracked.log({"step": step, **scalars})
 
     def flush(self) -> None:
         if self._board:
@@ -66,10 +68,15 @@ class Logs:
             if storage.is_remote(self._workdir):
                 storage.copy_tree(self._folder, self._workdir)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._staging:
             if self._board:
                 self._board.close()
                 self.flush()
             if self._tracked:
-                self._tracked.finish()
+                if isinstance(error, TerminatedError):
+                    self._tracked.mark_preempting()
+                self._tracked.finish(exit_code=int(error is not None))

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from omnistvg_jax.core.arrays import Params, matches
@@ -33,7 +34,8 @@ class Optimizer:
         risen = (step + 1) / (warm + 1)
         if matches(part, settings.linear_parts):
             return base * scale * jnp.minimum(risen, (self.steps - step) / (self.steps - warm))
-        dropped = jnp.where(step < settings.drop_after * self.steps, 1.0, 0.1)
+        shares = settings.drop_after * np.arange(1, settings.drops + 1)
+        dropped = jnp.where(step < shares * self.steps, 1.0, 0.1).prod()
         return base * scale * jnp.minimum(risen, 1) * dropped
 
     def update(

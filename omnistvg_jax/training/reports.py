@@ -11,7 +11,7 @@ from etils import epath
 from omnistvg_jax import tasks
 from omnistvg_jax.core import errors, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import field, within
+from omnistvg_jax.core.fields import field, number, within
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.report import document, moments, scored, tubes
@@ -108,6 +108,9 @@ def rebuild(
     with within(str(path)):
         for name in _ABOUT:
             field(about, name)
+        for protocol in {"strict", "official"} & about.keys():
+            number(field(field(about[protocol], "all"), "m_vIoU"), "m_vIoU")
+            field(about[protocol], "videos", dict)
     task = tasks.for_config(config, workdir.read_assets())
     if shown and not isinstance(task, TubeTask):
         raise UserError("RGTR reads features, so its report has no videos to play.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from omnistvg_jax import settings
 from omnistvg_jax.core import optional, storage
-from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.errors import UserError, first_line
 from omnistvg_jax.formats.workdir import Workdir
 
 FORMAT_VERSION = 1
@@ -16,7 +16,19 @@ def check(project: str) -> Any:
     """Returns the library, before any video is decoded."""
     if project.count("/") > 1 or not all(project.split("/")):
         raise UserError(f"--wandb takes PROJECT or TEAM/PROJECT, not {project!r}.")
-    return optional.require("wandb", "--wandb", "wandb")
+    wandb = optional.require("wandb", "--wandb", "wandb")
+    try:
+        wandb.Settings(project=project.rpartition("/")[2])
+    except wandb.Error as error:
+        raise UserError(f"--wandb: {first_line(error)}.") from error
+    try:
+        if wandb.setup().settings.mode in ("online", "run", "shared"):
+            wandb.login(verify=False)
+    except wandb.Error as error:
+        raise UserError(
+            f"Weights & Biases refused: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
+        ) from error
+    return wandb
 
 
 def start(project: str, workdir: storage.Path, local: pathlib.Path, *, continues: bool) -> Any:
@@ -25,7 +37,7 @@ def start(project: str, workdir: storage.Path, local: pathlib.Path, *, continues
     if not (continues and note.exists()):
         storage.write_json(note, {"format_version": FORMAT_VERSION, "id": secrets.token_hex(8)})
     try:
-        return wandb.init(
+        run = wandb.init(
             entity=team or None,
             project=name,
             id=storage.read_object(note, FORMAT_VERSION).get("id"),
@@ -38,6 +50,7 @@ def start(project: str, workdir: storage.Path, local: pathlib.Path, *, continues
             settings=wandb.Settings(console="off"),
         )
     except wandb.Error as error:
-        raise UserError(
-            f"Weights & Biases refused: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
-        ) from error
+        raise UserError(f"Weights & Biases refused: {error}") from error
+    # Its own step may only rise, and a run may go back to an earlier checkpoint.
+    run.define_metric("*", step_metric="step")
+    return run

@@ -79,7 +79,7 @@ class Trainer:
             _log.info("Training %s on %s, from step %d.", counts, self._devices, first)
             with hosts.together():
                 logs = Logs(self._workdir.path, first if restored else None, wandb, self._writes)
-            stack.callback(logs.close)
+            stack.enter_context(logs)
 
             def save(step: int, state: TrainState) -> None:
                 with hosts.together():
@@ -98,13 +98,15 @@ class Trainer:
             if not restored and self._val and self._model.WORKS_UNTRAINED:
                 logs.write(0, self._validate(0, state, frozen, self._val)[0])
                 save(0, state)
-            stack.enter_context(watch.catching())
-            last, number = self._loop(state, frozen, first, logs, watch, checkpoints.check, save)
-            checkpoints.finish()
-        if number := number or watch.pending():
-            cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-            notice = f"Saved step {last} on {cause}. The same command continues."
-            raise TerminatedError(notice, number)
+            with watch.catching():
+                last, number = self._loop(
+                    state, frozen, first, logs, watch, checkpoints.check, save
+                )
+                checkpoints.finish()
+            if number := number or watch.pending():
+                cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+                notice = f"Saved step {last} on {cause}. The same command continues."
+                raise TerminatedError(notice, number)
 
     def _fit(self, *, search: bool) -> None:
         """Settles how the step is shared among the devices. A finished run needs no search."""

@@ -27,8 +27,8 @@ def test_it_serves_a_browser_and_a_program_and_leaves_no_file(
         browser.goto(address := f"http://127.0.0.1:{port}")
         helpers.upload(browser, video)
         browser.get_by_label("Sentence, in English").fill("the red square glows")
-        browser.get_by_label("Only the one best tube").check()
-        browser.get_by_role("button", name="Ground", exact=True).click()
+        browser.get_by_label("Box only the sentence's subject").check()
+        browser.get_by_role("button", name="Find", exact=True).click()
         expect(browser.locator(".occurrences bdi")).to_have_count(1, timeout=120_000)
         browser.wait_for_function("document.querySelector('#grounding video').videoWidth == 480")
 

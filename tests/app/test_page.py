@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from omnistvg_jax.app import answers, login, page
+from omnistvg_jax.app import desk as desks
 from omnistvg_jax.app.desk import Desk
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 from omnistvg_jax.inference.runner import Runner
@@ -71,6 +72,7 @@ def files(tmp_path_factory):
         (folder / name).parent.mkdir(exist_ok=True)
         videos.write(folder / name, [np.full((32, 64, 3), (red, 0, 0), np.uint8)] * 40)
     (folder / "footage/link.mp4").symlink_to(folder / "secret.mp4")
+    (folder / "footage/cut.mp4").write_text("no video")
     (folder / "notes.mp4").write_text("no video")
     with (folder / "portrait.mp4").open("wb") as file:
         mp4.write(file, np.zeros((40, 640, 180, 3), np.uint8), 10)
@@ -114,7 +116,7 @@ def another(browser):
 
 def ask(page, sentence):
     page.get_by_label("Sentence, in English").fill(sentence)
-    page.get_by_role("button", name="Ground", exact=True).click()
+    page.get_by_role("button", name="Find", exact=True).click()
     return page.locator("#grounding")
 
 
@@ -154,18 +156,21 @@ def test_a_result_is_explained_played_and_downloaded_until_another_video_comes(t
 def test_work_shows_its_progress_and_is_cancelled_or_replaced(tab, engine):
     engine.gate.clear()
     panel = ask(page := tab("park.mp4"), "first dogs")
-    expect(panel).to_have_text("Detecting: 2 of 8")
+    expect(panel).to_have_text("Step 1. Detecting: 2 of 8")
     page.get_by_role("button", name="Cancel").click()
     expect(panel).to_have_text("Cancelled.")
-    expect(ask(page, "second dogs")).to_contain_text("Waiting")
-    with page.expect_response("**/queue/join*"):
+    expect(ask(page, "second dogs")).to_have_text("Starting")
+    with page.expect_response("**/tab/ask"):
         ask(page, "third dogs")
     engine.gate.set()
     expect(panel.locator("h2")).to_have_text("third dogs in park.mp4")
     assert engine.finished == ["park.mp4"] and len(engine.watched) > 1
 
 
-def test_tabs_keep_their_own_features_and_a_closed_one_holds_nobody_up(tab, engine, server):
+def test_tabs_keep_their_own_features_and_a_closed_one_holds_nobody_up(
+    tab, engine, server, monkeypatch
+):
+    monkeypatch.setattr(desks, "RELOAD_SECONDS", 0)
     expect(ask(first := tab("park.mp4"), "two dogs")).to_contain_text("Downloads")
     with another(first) as second:
         expect(ask(tab("secret.mp4", second), "red dogs")).to_contain_text("Downloads")
@@ -173,16 +178,61 @@ def test_tabs_keep_their_own_features_and_a_closed_one_holds_nobody_up(tab, engi
         expect(second.locator("#grounding h2")).to_have_text("red dogs in secret.mp4")
         assert engine.watched == ["park.mp4", "secret.mp4"]
         engine.gate.clear()
-        expect(ask(tab("portrait.mp4", second), "two dogs")).to_have_text("Detecting: 2 of 8")
-        *_, job = (own.grounding._job for own in server[2]._tabs.values())
-    expect(ask(first, "last dogs")).to_contain_text("Waiting")
+        expect(ask(tab("portrait.mp4", second), "two dogs")).to_contain_text("2 of 8")
+        *_, job = (own.panels["grounding"].job for own in server[2]._tabs.values())
+        expect(ask(first, "last dogs")).to_contain_text("Waiting")
+        second.goto("about:blank")
     for _ in range(200):
-        if job._is_cancelled:
+        if job.is_cancelled:
             break
         first.wait_for_timeout(100)
     engine.gate.set()
     expect(first.locator("#grounding h2")).to_have_text("last dogs in park.mp4")
     assert "portrait.mp4" not in engine.finished
+
+
+def test_a_request_made_during_an_upload_runs_when_that_ends(tab, files):
+    held = []
+    (page := tab()).route("**/upload?*", lambda route: held.append(route))
+    with page.expect_request("**/upload?*"):
+        page.locator("#app input[type=file]").set_input_files(files / "park.mp4")
+    expect(panel := ask(page, "two dogs")).to_have_text("Waiting for the upload to end")
+    page.wait_for_timeout(500)
+    with page.expect_request("**/upload?*"):
+        held[0].abort()  # It is sent again.
+    page.wait_for_timeout(200)
+    held[1].continue_()
+    expect(panel.locator("h2")).to_have_text("two dogs in park.mp4")
+
+
+def test_work_and_its_result_outlast_a_lost_connection_and_a_reload(tab, engine):
+    engine.gate.clear()
+    expect(panel := ask(page := tab("park.mp4"), "two dogs")).to_contain_text("2 of 8")
+    page.context.set_offline(True)
+    expect(page.locator("#connection")).to_be_visible()
+    page.context.set_offline(False)
+    expect(page.locator("#connection")).to_be_hidden()
+    page.reload()
+    expect(panel).to_contain_text("2 of 8")
+    engine.gate.set()
+    expect(panel.locator("h2")).to_have_text("two dogs in park.mp4")
+    page.reload()
+    expect(page.get_by_label("Sentence, in English")).to_have_value("two dogs")
+    with page.expect_download() as download:
+        panel.get_by_role("link", name="park.csv").click()
+    assert download.value.failure() is None and engine.watched == ["park.mp4"]
+
+
+def test_seven_tabs_load_and_a_waiting_one_cancels_at_once(server, engine, browser):
+    engine.gate.clear()
+    with browser.context.browser.new_context() as context:
+        for _ in range(7):
+            (page := context.new_page()).goto(f"http://127.0.0.1:{server[1]}")
+            page.get_by_role("button", name="Try an example").click()
+            expect(page.locator("#grounding progress")).to_be_visible()
+        for page in reversed(context.pages):
+            page.get_by_role("button", name="Cancel").click()
+            expect(page.locator("#grounding")).to_have_text("Cancelled.")
 
 
 def test_errors_stay_in_plain_words_and_users_text_stays_text(tab, files, tmp_path):
@@ -213,6 +263,7 @@ def test_a_folder_is_searched_and_nothing_outside_it_is_served(tab, files, serve
     panel = page.locator("#searching")
     expect(panel.locator("b")).to_have_text(["<b>&.mp4"])
     expect(panel.locator("h2")).to_have_text(MARKUP)
+    expect(panel.locator("details")).to_contain_text("cut.mp4 cannot be read")
     panel.locator("video").click()
     page.wait_for_function(
         "(v = document.querySelector('.hits video')).currentTime && v.duration == 4"
@@ -229,6 +280,17 @@ def test_a_folder_is_searched_and_nothing_outside_it_is_served(tab, files, serve
     for name in ("link.mp4", "..%2F..%2Fsecret.mp4", "0.jpg"):
         assert status(f"{shelf}/{name}") == 404
     assert status(f"gradio_api/file={files / 'secret.mp4'}") == 403
+
+
+def test_a_hit_whose_video_has_changed_says_so(tab, files):
+    (page := tab()).get_by_role("tab", name="Search the folder").click()
+    page.get_by_label("What to find").fill("red")
+    page.get_by_role("button", name="Search", exact=True).click()
+    (link := page.get_by_role("link", name="clip")).wait_for()
+    (files / "footage/<b>&.mp4").touch()
+    for control in (link, page.locator(".hits button")):
+        control.click()
+        expect(page.locator(".hits").get_by_role("alert")).to_contain_text("changed or moved")
 
 
 @pytest.mark.parametrize(
@@ -258,7 +320,8 @@ def test_with_a_login_nothing_is_served_without_it(files, tmp_path, monkeypatch,
         helpers.upload(browser, files / "park.mp4")
         source = ask(browser, "two dogs").locator("video").get_attribute("src")
         browser.wait_for_function("document.querySelector('#grounding video').videoWidth > 0")
-        assert status("GET", "/" + source.lstrip("./")) == status("GET", "/config") == 401
+        assert status("GET", "/" + source.lstrip("./")) == status("POST", "/tab/state") == 401
+        assert status("GET", "/config") == 401
         assert (
             status("POST", "/gradio_api/upload") == status("POST", "/gradio_api/queue/join") == 401
         )

@@ -10,6 +10,9 @@ from omnistvg_jax import settings
 from omnistvg_jax.core import hub_files, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
+from omnistvg_jax.language import text
+from omnistvg_jax.pretrained import hub
+from omnistvg_jax.pretrained.scorer import Scorer
 
 torch = pytest.importorskip("torch")
 
@@ -113,6 +116,23 @@ def test_a_default_model_comes_at_its_revision_and_then_needs_no_hub(served, war
     assert all(f"/{path.parent.name}/" in url for url, _ in served.asked if "resolve" in url)
     served.asked.clear()
     assert files.locate(name) == path and not served.asked
+
+
+def test_any_cached_model_needs_no_hub_and_a_broken_download_is_named(served, monkeypatch):
+    (served.folder / "someone/model").mkdir(parents=True)
+    (served.folder / "someone/model/config.json").write_text('{"model_type": "siglip"}')
+    with pytest.raises(UserError, match="is a SigLIP 1"):
+        Scorer("someone/model")
+    served.asked.clear()
+    assert hub.read_config("someone/model", "siglip") and not served.asked
+
+    def broken(*_, **__):
+        raise Exception("The peer closed the connection")  # As the hub's Xet client does.
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", broken)
+    for load in (hub.read_config, text.download_tokenizer, files.locate):
+        with pytest.raises(UserError, match="peer closed"):
+            load("someone/other")
 
 
 def test_every_hub_model_that_the_package_names_is_pinned():

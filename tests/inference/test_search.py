@@ -3,8 +3,10 @@
 import csv
 import itertools
 import json
+import os
 import shutil
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
@@ -135,6 +137,9 @@ def test_the_command_prints_json_and_writes_a_table_and_clips(folder, tmp_path, 
         (["videos", "red", "--index=newer"], "format version 2"),
         (["videos", "red", "--clip=videos/a.mp4"], "is not a folder"),
         (["videos", "red", "--csv=other"], "not a file"),
+        (["videos", "red", "--top=1", "--csv=videos/a.mp4"], "is an input"),
+        (["videos", "red", "--csv=videos/a.mp4/b.csv"], "is not a folder"),
+        (["videos", "red", "--csv=new", "--coco=new"], "inside another output"),
     ],
 )
 def test_bad_input_is_refused_before_any_indexing(
@@ -184,3 +189,71 @@ def test_clips_in_the_folder_are_not_footage_while_their_video_is_there(folder):
     assert len(found(Library(folder / "clips"), folder)) == 3
     shutil.rmtree(folder / "day 2")
     assert found(Library(folder), folder)[0][0].startswith("clips/1_")
+
+
+def test_other_containers_are_searched_and_a_systems_previews_are_not(folder, ffmpeg, warnings):
+    bright = write(folder / "@eaDir/a.mp4/SYNOPHOTO_FILM_M.mp4", 255)
+    write(folder / "$RECYCLE.BIN/b.mp4", 255)
+    for name in ("camera.mxf", "disc.VOB"):
+        ffmpeg("-i", bright, "-c:v", "mpeg2video", "-r", 25, folder / name)
+    (folder / "night.xyz9").write_bytes(bytes(2**21))
+    names = {name for name, *_ in found(Library(folder), folder, 99)}
+    assert names == {"a.mp4", "day 2/a.MKV", "camera.mxf", "disc.VOB"}
+    assert "night.xyz9" in warnings()[0]
+
+
+def test_a_disk_that_is_away_and_a_moved_video_are_not_indexed_again(folder, tmp_path, embedded):
+    (folder / "disk").symlink_to(disk := (folder / "day 2").rename(tmp_path / "disk"))
+    found(Library(folder), folder)
+    embedded.clear()
+    away = disk.rename(tmp_path / "away")
+    assert found(Library(folder), folder, 1)[0][0] == "a.mp4"
+    away.rename(disk)
+    (folder / "a.mp4").rename(folder / "b.mp4")
+    assert [name for name, *_ in found(Library(folder), folder, 2)] == ["disk/a.MKV", "b.mp4"]
+    assert not embedded
+
+
+def test_a_lack_of_memory_is_not_remembered_as_damage(folder, monkeypatch, capsys):
+    class Starved:
+        def __init__(self, packet):
+            self.packet = packet
+
+        def __getattr__(self, name):
+            return getattr(self.packet, name)
+
+        def decode(self):
+            raise av.error.MemoryError(12, "Cannot allocate memory")
+
+    with monkeypatch.context() as patch:
+        packets = ffmpeg.Reader.packets
+        patch.setattr(ffmpeg.Reader, "packets", lambda reader: map(Starved, packets(reader)))
+        patch.setattr(ffmpeg.Reader, "clock_may_jump", False)
+        assert cli.main(["search", str(folder), "red"]) == 1
+    assert "not enough memory" in capsys.readouterr().err
+    assert found(Library(folder), folder) == BEST
+
+
+def test_a_damaged_index_mends_itself_and_a_read_only_one_is_searched(
+    folder, tmp_path, monkeypatch
+):
+    found(Library(folder, index=(index := tmp_path / "index")), folder)
+    rng = np.random.default_rng(0)
+    for header in ("", "{}", "[") * 10:
+        (index / "index.json").write_text(header)
+        for path in index.glob("*/*.npz"):
+            content = bytearray(path.read_bytes())
+            content[rng.integers(len(content))] ^= 1 << rng.integers(8)
+            path.write_bytes(content)
+        assert found(Library(folder, index=index), folder) == BEST
+    write(folder / "new.mp4", 255)
+    before = {path: path.stat().st_mtime_ns for path in index.rglob("*") if path.is_file()}
+    monkeypatch.setattr(os, "access", lambda path, _: not str(path).startswith(str(index)))
+    assert found(Library(folder, index=index), folder, 1) == [("new.mp4", 0, 1)]
+    assert {path: path.stat().st_mtime_ns for path in index.rglob("*") if path.is_file()} == before
+
+
+def test_a_second_searchs_clips_do_not_mix_with_the_firsts(folder, tmp_path):
+    for top in (3, 1):
+        assert cli.main(["search", str(folder), "red", f"--top={top}", f"--clip={tmp_path}"]) == 0
+    assert (len(list(tmp_path.glob("*.mp4"))), len(list(tmp_path.glob("*.bak")))) == (1, 2)

@@ -92,3 +92,60 @@ def test_a_part_is_read_from_its_key_frame_where_the_file_lists_them(
     for start, end in (5, None), (-1, 2), (2, 2), (np.nan, 2), (0, np.nan):
         with pytest.raises(ValueError, match="start"):
             video.frames_between(start, end)
+
+
+def tones(path):
+    """Returns the seconds at which a tone begins."""
+    with av.open(path) as container:
+        wave = np.hstack([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
+    ticks = np.flatnonzero(np.abs(wave) > 0.1)
+    return ticks[np.diff(ticks, prepend=-9999) > 2400] / 48_000
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        (["-c:a", "ac3", "-ac", "2"],) * 2,
+        (["-c:a", "ac3", "-ac", "2"], ["-c:a", "ac3", "-af", "pan=5.1|FL=c0|FR=c0|FC=c0"]),
+        (["-c:a", "aac", "-ar", "48000"], ["-c:a", "aac", "-ar", "32000"]),
+    ],
+)
+def test_joined_recordings_keep_their_sound_when_it_changes(beeping, tmp_path, kinds):
+    joined, clip = tmp_path / "joined.ts", tmp_path / "b.mp4"
+    joined.write_bytes(b"".join(beeping("a.ts", *kind).read_bytes() for kind in kinds))
+    for first, expected in ((0, [3, 8]), (55, [2.5])):
+        cutting.write(clip, Video.open(joined), range(first, 95))
+        np.testing.assert_allclose(tones(clip), expected, atol=0.06)
+
+
+def test_a_programme_keeps_its_own_sound_and_a_short_gap_is_filled(beeping, tmp_path, ffmpeg):
+    own, clip = beeping("a.mkv", "-c:a", "flac"), tmp_path / "b.mp4"
+    other = "-f", "lavfi", "-i", "color=s=16x16:d=5:r=2", "-f", "lavfi", "-i", "sine=d=5,volume=5"
+    streams = "-map", "0", "-map", "1", "-map", "2", "-b:a:0", "64k", "-b:a:1", "256k"
+    programmes = "-program", "st=0:st=1", "-program", "st=2:st=3"
+    ffmpeg("-i", own, *other, *streams, *programmes, "-c:v", "libx264", tmp_path / "two.ts")
+    gap = "-af", "asetnsamples=441,aselect='not(between(t,1,1.08))'", "-c:a", "pcm_s16le"
+    ffmpeg("-i", own, "-c:v", "copy", *gap, tmp_path / "gap.mkv")
+    for name in ("two.ts", "gap.mkv"):
+        cutting.write(clip, Video.open(tmp_path / name), range(50))
+        np.testing.assert_allclose(tones(clip), [3], atol=0.045)
+
+
+def test_a_clip_is_not_combed(tmp_path, ffmpeg):
+    fields = "-vf", "tinterlace=interleave_top,setfield=tff", "-flags", "+ilme+ildct", "-qp", "1"
+    fast = videos.write(tmp_path / "a.mp4", (videos.picture(6 * n) for n in range(8)), qp="0")
+    ffmpeg("-i", fast, *fields, source := tmp_path / "combed.ts")
+    cutting.write(clip := tmp_path / "b.mp4", Video.open(source), range(4))
+
+    def combing(path):
+        return np.abs(np.diff(videos.scanned(path)[1][:, 4:12].astype(int), axis=1)).mean()
+
+    assert combing(clip) < combing(source) / 5 and Video.open(clip).num_frames == 4
+
+
+def test_untagged_hd_keeps_the_colours_that_players_show(tmp_path, ffmpeg):
+    untag = "scale=out_color_matrix=bt709,format=yuv420p,setparams=colorspace=unknown"
+    green = "-f", "lavfi", "-i", "color=0x20C040:s=1280x720:d=0.1,format=rgb24"
+    ffmpeg(*green, "-vf", untag, source := tmp_path / "a.mp4")
+    cutting.write(clip := tmp_path / "b.mp4", Video.open(source), range(1))
+    np.testing.assert_allclose(videos.scanned(clip)[1][0, 20, 20], [32, 192, 64], atol=5)

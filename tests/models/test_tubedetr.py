@@ -13,6 +13,7 @@ import omnistvg_jax
 from omnistvg_jax import UserError, cli, load_config, parts, tasks
 from omnistvg_jax.configs import tubedetr
 from omnistvg_jax.language import text
+from omnistvg_jax.training.optimizer import Optimizer
 from tests import helpers, published_weights, tubedetr_weights
 from tests.tubedetr_weights import FRAMES, SIZES, TOKENS
 
@@ -120,3 +121,22 @@ def test_it_imports_only_public_names():
     ours = [n for n in ast.walk(tree) if "omnistvg" in str(getattr(n, "module", ""))]
     assert [node.module for node in ours] == ["omnistvg_jax"]
     assert {alias.name for alias in ours[0].names} <= {*omnistvg_jax.__all__, "parts"}
+
+
+def test_the_authors_checkpoints_get_sentences_as_written():
+    def tokens(name, **assets):
+        stored = json.loads(text.fit_tokenizer(["the"]))
+        stored["model"]["vocab"]["The"] = 2
+        task = tasks.for_config(load_config(name), {"tokenizer": json.dumps(stored), **assets})
+        return task.model.tokenize("The the"), task.model.stored_assets().get("cased")
+
+    assert tokens("tubedetr:published") == tokens("tubedetr:vidstg", cased=True) == ([2, 1], True)
+    assert tokens("tubedetr:vidstg") == ([1, 1], None)
+
+
+def test_the_rate_on_hcstvg_drops_every_ten_epochs():
+    optimizer = Optimizer(
+        tasks.for_config(load_config("tubedetr:hcstvg1")).config.optimizer, 40, 16
+    )
+    rates = [float(optimizer.rate("encoder", np.int32(epoch))) for epoch in range(1, 40)]
+    assert rates == pytest.approx([5e-5 * 0.1 ** (epoch // 10) for epoch in range(1, 40)], rel=1e-5)

@@ -28,10 +28,11 @@ def test_the_one_command_goes_from_an_empty_machine_to_scores(shared, served, tm
     published_weights.save_swin(published_weights.torchvision.models.video.swin3d_t(), swin)
     words = published_weights.transformers.RobertaTokenizer(vocab=VOCABULARY, merges=[])
     words.save_pretrained(served.folder / roberta)
-    annotations = sources.publish(shared / "data/real_tubes", served.folder) / "Omni_Test.JSON"
-    helpers.edit_json(annotations, lambda c: list(map(c.pop, list(c)[2:])))
+    published = sources.publish(shared / "data/real_tubes", served.folder)
+    for name in ("Omni_Train.JSON", "Omni_Test.JSON"):
+        helpers.edit_json(published / name, lambda c: list(map(c.pop, list(c)[1:])))
     served.chunk = 2**22
-    fields = {"data.max_frames": 2, "train.batch_size": 1, "train.steps": 2}
+    fields = {"data.fps": 0.01, "train.batch_size": 1, "train.steps": 2}
     command = ["train", "--config=omnitube", *helpers.flags(**fields)]
     [printed] = helpers.finish(helpers.spawn_at(tmp_path, command))
     workdir = tmp_path / "runs/omnitube"
@@ -51,4 +52,4 @@ def test_the_one_command_goes_from_an_empty_machine_to_scores(shared, served, tm
     assert last["step"] == 2 and np.isfinite(last["loss"]) and min(norms.values()) > 0
     assert {"appearance", "text", "encoder", "spatial_decoder", "temporal_decoder"} < norms.keys()
     assert {"anchor_boxes", "anchor_cells", "word_head"} < norms.keys() and "motion" not in norms
-    assert len(json.loads((workdir / "eval/predictions.json").read_text())) == 2
+    assert len(json.loads((workdir / "eval/predictions.json").read_text())) == 1

@@ -95,6 +95,16 @@ def test_a_signal_to_one_host_saves_on_both(alone, shapes, tmp_path):
     assert all(f"Saved step {step} on SIGHUP" in output for output in outputs)
 
 
+def test_a_continued_run_stops_on_a_signal_before_its_first_step(alone, shapes, tmp_path):
+    workdir = shutil.copytree(alone, tmp_path / "run", ignore=shutil.ignore_patterns("train.log"))
+    hosts = helpers.spawn_hosts(command(shapes, workdir, train__steps=5000))
+    helpers.wait_for((workdir / "train.log").exists, hosts[0])
+    for host in hosts:
+        host.send_signal(signal.SIGTERM)
+    helpers.finish(*hosts, status=-signal.SIGTERM)
+    assert Checkpoints(workdir / "checkpoints").choose("latest") == 10
+
+
 def test_two_hosts_set_a_damaged_checkpoint_aside_together(alone, shapes, tmp_path):
     workdir = shutil.copytree(alone, tmp_path / "run")
     damaged = shutil.copytree(workdir / "checkpoints/10", workdir / "checkpoints/11")

@@ -2,10 +2,13 @@
 
 import json
 import sys
+import types
+from unittest import mock
 
 import pytest
 
-from omnistvg_jax import cli
+from omnistvg_jax import UserError, cli
+from omnistvg_jax.training import tracking
 from tests import helpers
 
 wandb = pytest.importorskip("wandb")
@@ -31,3 +34,25 @@ def test_without_the_library_it_says_what_to_install(shapes, tmp_path, monkeypat
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert cli.main([*helpers.train_command(shapes, tmp_path), "--wandb=shapes"]) == 1
     assert "pip install wandb" in capsys.readouterr().err
+
+
+def test_a_bad_name_and_a_missing_login_are_refused_before_any_work(monkeypatch):
+    with pytest.raises(UserError, match="--wandb: Invalid project name"):
+        tracking.check("what?")
+
+    def refuse(**_):
+        raise wandb.UsageError("No API key configured.")
+
+    online = types.SimpleNamespace(settings=types.SimpleNamespace(mode="online"))
+    monkeypatch.setattr(wandb, "setup", lambda: online)
+    monkeypatch.setattr(wandb, "login", refuse)
+    with pytest.raises(UserError, match="wandb login"):
+        tracking.check("shapes")
+
+
+def test_a_failed_run_is_not_shown_as_finished(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(tracking, "start", lambda *_, **__: run)
+    helpers.spoil_labels(monkeypatch, "train")
+    run, command = mock.Mock(), helpers.train_command(shapes, tmp_path, train__max_skipped=1)
+    assert cli.main([*command, "--wandb=shapes"]) == 1
+    run.finish.assert_called_once_with(exit_code=1)

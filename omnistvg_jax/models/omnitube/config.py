@@ -60,5 +60,6 @@ class Config(TubeConfig):
 
 class Assets(Record):
     tokenizer: str = ""  # Its JSON.
+    cased: bool = False  # Whether the weights were trained on sentences with their capitals.
     categories: Mapping[str, Sequence[str]] | None = None  # The words that stand for each.
     anchors: Anchors = ()

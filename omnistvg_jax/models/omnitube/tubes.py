@@ -54,7 +54,7 @@ class TubeModel(Model):
 
     @functools.cached_property
     def tokenize(self) -> text.Tokenizer:
-        return text.Tokenizer(self.assets.tokenizer)
+        return text.Tokenizer(self.assets.tokenizer, cased=self.assets.cased)
 
     @functools.cached_property
     def decoder(self) -> decoding.Decoder:
@@ -94,9 +94,10 @@ class TubeModel(Model):
     def without_data(self) -> Self:
         if (model := self.config.model).tokenizer == "words" or model.classes == "category":
             return super().without_data()
-        return dataclasses.replace(
-            self, assets=Assets(tokenizer=text.download_tokenizer(model.tokenizer))
+        assets = dataclasses.replace(
+            self.assets, tokenizer=text.download_tokenizer(model.tokenizer)
         )
+        return dataclasses.replace(self, assets=assets)
 
     def fit(self, train: Split[TubeSummary], read: Callable[[Any], Clip], *, inherit: bool) -> Self:
         model, summaries = self.config.model, train.summaries
@@ -115,7 +116,7 @@ class TubeModel(Model):
                 tokenizer = text.fit_tokenizer(said)
             else:
                 tokenizer = text.download_tokenizer(model.tokenizer)
-            assets = Assets(tokenizer=tokenizer, categories=categories)
+            assets = dataclasses.replace(self.assets, tokenizer=tokenizer, categories=categories)
             fitted = dataclasses.replace(self, assets=assets)
         if (needed := fitted.tokenize.vocabulary) > model.text.vocabulary:
             raise UserError(

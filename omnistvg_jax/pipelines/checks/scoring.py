@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from omnistvg_jax.core import limits, storage
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.fields import within
 from omnistvg_jax.core.typed import one_of
 from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.formats.grounding import Grounding
@@ -19,7 +21,7 @@ from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.language.positions import Votes
 from omnistvg_jax.metrics import moments as moment_metrics
 from omnistvg_jax.metrics import tubes as tube_metrics
-from omnistvg_jax.pipelines.checks import tubes
+from omnistvg_jax.pipelines.checks import pairing, tubes
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -55,8 +57,41 @@ def _as_file(given: Any, stem: pathlib.Path) -> pathlib.Path:
 
 def of_files(truth: pathlib.Path, guess: pathlib.Path, protocol: str) -> tuple[dict[str, Any], str]:
     """Returns the scores, and their table."""
+    with tempfile.TemporaryDirectory() as folder:
+        truth = _seekable(truth, pathlib.Path(folder, "annotations"))
+        return _of_files(truth, _seekable(guess, pathlib.Path(folder, "predictions")), protocol)
+
+
+def _seekable(path: pathlib.Path, stem: pathlib.Path) -> pathlib.Path:
+    """Copies a pipe, such as the shell's `<(...)`. Its content has to say what it is."""
+    if not path.is_fifo():
+        return path
+    with path.open("rb") as pipe, stem.open("wb") as file:
+        while chunk := pipe.read(2**20):
+            file.write(chunk)
+            limits.check(file.tell(), limits.TEXT_FILE_BYTES, "a pipe gave over {} bytes")
+    return stem.rename(stem.with_suffix(".jsonl" if _has_qids(stem) else ".json"))
+
+
+def _has_qids(path: pathlib.Path) -> bool:
+    return '"qid"' in next(storage.read_pieces(path), "").lstrip().partition("\n")[0]
+
+
+def _of_files(
+    truth: pathlib.Path, guess: pathlib.Path, protocol: str
+) -> tuple[dict[str, Any], str]:
+    if not queries.is_json_lines(guess) and _has_qids(guess):
+        raise UserError(f"{guess} holds moments, so its name has to end in .jsonl.")
+    if queries.is_json_lines(guess) != queries.holds_queries(truth):
+        kinds = ("moments", "tubes") if queries.is_json_lines(guess) else ("tubes", "moments")
+        raise UserError(
+            f"By its name, {guess} holds {kinds[0]}, but {truth} labels {kinds[1]}. Predictions of "
+            "tubes end in .json, and those of moments in .jsonl."
+        )
     if queries.is_json_lines(guess):
         asked, answers = queries.read_queries(truth), queries.read_answers(guess)
+        with within(f"{guess} does not go with {truth}"):
+            pairing.check_moments(asked, answers)
         _warn(asked, answers, _of_moments, "queries")
         if not (scores := moment_metrics.score(asked, answers)):
             raise UserError(f"{truth} has no 'relevant_windows' to score against.")
@@ -64,6 +99,8 @@ def of_files(truth: pathlib.Path, guess: pathlib.Path, protocol: str) -> tuple[d
     truths, guesses = annotations.read_groundings(truth), annotations.read_groundings(guess)
     if not truths:
         raise UserError(f"{truth} holds no video.")
+    with within(f"{guess} does not go with {truth}"):
+        guesses = pairing.tubes(truths, guesses)
     _warn(truths, guesses, _of_tubes, "videos")
     if any(prediction.used_labels for prediction in guesses.values()):
         _log.warning("These predictions used the labels to choose their tubes (--as-published).")
@@ -130,6 +167,8 @@ def _of_moments(truth: Query, guess: Grounding) -> Iterator[tuple[str, str]]:
     if len(guess.moments):
         if 0 < guess.moments[:, :2].max() <= 1 and truth.duration > 5:
             yield "normalised", "the predicted windows look normalised; times are seconds."
+        if guess.moments[0, 0] > truth.duration:
+            yield "late", f"the best window starts after the video's {truth.duration:g} s."
         if guess.moments[0, 2] < guess.moments[:, 2].max():
             yield "order", "the first predicted window, which R1 judges, has not the best score."
     yield from ((fault, f"{fault}.") for fault in (*truth.mended, *guess.mended))

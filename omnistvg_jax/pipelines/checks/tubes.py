@@ -113,6 +113,7 @@ def box_problems(truth: Grounding, video: Facts | None) -> dict[str, Problem]:
     if "xywh" in faults:  # It also makes boxes look inverted.
         faults["xywh"] += faults.pop("inverted", [])
     messages = {
+        "empty": "are all zeros, so the object is never there. Draw it, or remove it.",
         "normalised": "look normalised, as none exceeds 1. Multiply them by the width and height.",
         "xywh": "look like x, y, width, height. Write x1, y1, x2, y2.",
         "inverted": "are inverted. Write x1, y1, x2, y2 with x1 <= x2 and y1 <= y2.",
@@ -131,6 +132,8 @@ def box_problems(truth: Grounding, video: Facts | None) -> dict[str, Problem]:
 def _box_fault(xyxy: np.ndarray, size: np.ndarray) -> tuple[str, int] | None:
     """Returns the kind of fault, and the first row that has it."""
     low, high = xyxy[:, :2], xyxy[:, 2:]
+    if len(xyxy) and not xyxy.any():
+        return "empty", 0
     if xyxy.any() and xyxy.max() <= 1.001 and size.min() > 2:
         return "normalised", 0
     if (inverted := (high < low).any(1)).any():
