@@ -46,7 +46,7 @@ def test_the_docs_decoder_trains_stops_continues_and_is_compared(installed, shap
     (tmp_path / "mine.py").write_text(code)
     omnistvg, fields = installed / "omnistvg", {"train__steps": 300, "train__then_evaluate": False}
     train = [omnistvg, *helpers.train_command(shapes, "mine", **fields), "--config=mine.py"]
-    process = subprocess.Popen(train, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(train, cwd=tmp_path, text=True)
     helpers.wait_for(lambda: helpers.losses(tmp_path / "mine"), process)
     process.terminate()
     helpers.finish(process, status=143)

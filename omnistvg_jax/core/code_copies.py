@@ -83,10 +83,20 @@ def _users_file(module: str) -> pathlib.Path | None:
         for name in dict.fromkeys([top, module]):  # Finding a submodule imports its package.
             spec: Any = importlib.util.find_spec(name)
             place = pathlib.Path(spec.origin or next(iter(spec.submodule_search_locations)))
-            if "site-packages" in place.parts or any(map(place.is_relative_to, _LIBRARIES)):
+            if _is_installed(place):
                 return None
         return place if place.suffix == ".py" else None
     return None
+
+
+def _is_installed(place: pathlib.Path) -> bool:
+    """A package's own folder lies beside the `.dist-info` folders, wherever pip has put those."""
+    beside = place.parents[place.name == "__init__.py"]
+    return (
+        any(map(place.is_relative_to, _LIBRARIES))
+        or not {"site-packages", "dist-packages"}.isdisjoint(place.resolve().parts)
+        or any(beside.glob("*.dist-info"))
+    )
 
 
 def _read(
@@ -96,7 +106,11 @@ def _read(
     statements = ast.parse(content).body
     statements = statements if used is None else _needed(statements, set(used))
     imports = [name for statement in statements for name in _imports(statement, package)]
-    return Source(content, storage.digest(_plain(statements)), file), imports
+    try:
+        digest = storage.digest(_plain(statements))
+    except RecursionError:  # As a sum of hundreds of terms gives.
+        digest = storage.digest(content.hex())
+    return Source(content, digest, file), imports
 
 
 def _needed(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:

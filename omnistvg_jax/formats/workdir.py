@@ -203,10 +203,12 @@ class Workdir:
     def check_continues(self, config: ConfigDict) -> None:
         """Refuses a config that would turn the run in this folder into another one."""
         saved, given = map(comparable, (self.stored_config(), config))
+        # A run that knows its data can tell whether another folder holds the same.
+        free = *_FREE_FIELDS, *(("data.source", "data.features") if self.record() else ())
         changes = [
             f"\n  {name}: {saved.get(name)!r} there, {given.get(name)!r} now"
             for name in sorted(saved.keys() | given.keys())
-            if saved.get(name) != given.get(name) and not matches(name, _FREE_FIELDS)
+            if saved.get(name) != given.get(name) and not matches(name, free)
         ]
         if changes:
             raise UserError(

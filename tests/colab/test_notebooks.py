@@ -83,7 +83,7 @@ def test_training(execute, wheel):
 @pytest.mark.slow
 def test_training_on_uploaded_videos(execute, wheel, owlvit, siglip, tmp_path_factory):
     shapes.generate((own := tmp_path_factory.mktemp("own")) / "it's $mine", {"train": 4}, 0)
-    fields = {"data.max_frames": 2, "data.val_fraction": 0.5, "data.buckets": 1, "train.steps": 2}
+    fields = {"data.fps": 0.3, "data.val_fraction": 0.5, "data.buckets": 1, "train.steps": 2}
     archive = shutil.make_archive(own.parent / "my videos", "zip", own)
     shown = execute("train", archive, source=wheel, FLAGS=shlex.join(helpers.flags(**fields)))
     assert "<h1>open: OmniTube" in shown and "before training" in shown and "eval_swapped" in shown

@@ -125,7 +125,7 @@ def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
     config, devices = settings.override(settings.load("omnitube"), {"matcher": "device"}), Devices()
     model = tasks.for_config(config).model
     batch = model.random_batch(np.random.default_rng(0), devices.count, 8)
-    training, _ = TrainStep(model, Optimizer(config.optimizer, 10, 2), devices).trace(batch)
+    training = TrainStep(model, Optimizer(config.optimizer, 10, 2), devices).trace(batch)
     inference = Batcher(model, 1, devices).infer.trace(model.shapes, batch.inputs)
 
     for traced, kernels in [(training, 12 + 2 * 6), (inference, 12 + 6)]:  # Swin's, the encoder's.

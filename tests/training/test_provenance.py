@@ -69,6 +69,7 @@ def test_a_copy_of_the_data_is_no_change_and_a_finished_run_keeps_its_config(
     for path in source.glob("videos/*"):
         path.touch()
     before = (workdir / "config.json").read_text()
+    source = source.rename(source.with_name("moved"))
     fields = {"train.accumulate": 2, "train.then_evaluate": False}
     assert cli.main(helpers.train_command(source, workdir, **fields)) == 0
     assert cli.main(helpers.train_command(source, workdir, **{"train.steps": 10})) == 1
