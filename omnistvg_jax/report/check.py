@@ -43,8 +43,10 @@ def check(
         if found.statistics.get("records") == 0:
             found.add("", [Problem("The file holds no record. Fill it, or remove it.")])
         for video, record in {video: record for record, video in found.videos.items()}.items():
-            other, name = first_split.setdefault(_identity(found.folder, video), (split, video))
+            identity = _identity(found.folder, video)
+            other, name = first_split.setdefault(identity, (split, video))
             if other != split:
+                first_split[identity] = split, video  # Its copies in this split are no news.
                 alias = f" (as {name})" * (name != video)
                 message = (
                     f"The video is in both splits, {other}{alias} and {split}. Keep it in one."

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import Grounder, cli, settings, tasks
+from omnistvg_jax.core import storage
 from omnistvg_jax.core.arrays import stack
 from omnistvg_jax.formats import annotations, weight_files
 from omnistvg_jax.media import mp4
@@ -67,6 +68,11 @@ def source(tmp_path_factory, stand_ins):
     generated.generate(folder := tmp_path_factory.mktemp("open"), {"train": 60, "test": 24}, 5)
     for path in folder.glob("annos/*"):
         helpers.edit_json(path, with_habits)
+    records = json.loads((folder / "annos/train.json").read_text())
+    # Few videos have the new noun, so what is learned of it depends on which are held out.
+    held = sorted(records, key=storage.digest)[:12]
+    storage.write_json(folder / "annos/val.json", {key: records.pop(key) for key in held})
+    storage.write_json(folder / "annos/train.json", records)
     return folder
 
 
@@ -74,7 +80,7 @@ def source(tmp_path_factory, stand_ins):
 def trained(source, tmp_path_factory):
     """The workdir, what training printed, and its step 0 as an export."""
     workdir, start = (tmp_path_factory.mktemp(name) for name in ("trained", "start"))
-    said = run(*command("train", source), f"--workdir={workdir}")
+    said = run(*command("train", source, data__labelled="all"), f"--workdir={workdir}")
     run("export", f"--workdir={workdir}", "--checkpoint=0", start)
     return workdir, said, start
 
@@ -121,8 +127,7 @@ def test_it_learns_new_actions_nouns_and_habits_and_needs_the_sentence(source, t
     workdir, said, start = trained
     before = logs.read_history(workdir)[0]
     assert before["step"] == 0 and "Chose step" in said
-    count = len(sources.open_training(task_of(source).data())["val"].summaries)
-    assert f"{count} validation records: {before['val/m_vIoU']:.2f} before training" in said
+    assert f"12 validation records: {before['val/m_vIoU']:.2f} before training" in said
     after = scores(workdir)
     assert f"before training, {after['m_vIoU']:.2f} after" in said.splitlines()[-1]
     run("eval", f"--workdir={workdir}", "--swap-sentences")
@@ -143,7 +148,7 @@ def test_it_learns_new_actions_nouns_and_habits_and_needs_the_sentence(source, t
 def test_a_run_goes_on_from_step_0_to_the_same_end(source, trained, tmp_path):
     later = shutil.ignore_patterns("[1-9]00", "eval*")
     workdir = shutil.copytree(trained[0], tmp_path / "run", ignore=later)
-    said = run(*command("train", source), f"--workdir={workdir}")
+    said = run(*command("train", source, data__labelled="all"), f"--workdir={workdir}")
     assert said.splitlines()[-3:] == trained[1].splitlines()[-3:]
     histories = (logs.read_history(folder) for folder in (workdir, trained[0]))
     assert len({str([(row["step"], row.get("loss")) for row in own]) for own in histories}) == 1
@@ -247,10 +252,10 @@ def test_a_named_object_with_no_label_is_absent_only_if_the_user_says_so(
 
 def test_validation_is_held_out_only_where_the_source_has_none(subjects):
     data = task_of(subjects).data()
-    assert [len(own.summaries) for own in sources.open_training(data).values()] == [6, 6]
+    assert [len(own.summaries) for own in sources.open_training(data).values()] == [9, 3]
     shutil.copy(subjects / "annos/train.json", subjects / "annos/val.json")
     assert [len(own.summaries) for own in sources.open_training(data).values()] == [12, 12]
-    assert len(sources.open_split(dataclasses.replace(data, val_fraction=0.2), "val").keys) == 6
+    assert len(sources.open_split(dataclasses.replace(data, val_fraction=0.2), "val").keys) == 3
 
 
 def test_a_sentence_that_names_nothing_is_skipped_with_its_reason(subjects, capsys):

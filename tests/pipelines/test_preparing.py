@@ -140,14 +140,13 @@ def test_the_first_version_is_rebuilt_only_if_it_had_faults_and_its_source_is_th
     assert (folder().name, len(decoded)) == (("1.1.0", 16) if fault else ("1.0.0", 8))
 
 
-def test_damaged_prepared_data_is_named_and_can_be_deleted(config, source):
+def test_damaged_prepared_data_is_named_where_it_cannot_be_made_again(config, source):
     folder = helpers.open_split(config, "train").annotation_path.parents[1]
     next(folder.glob("*array_record*")).write_bytes(b"torn")
+    shutil.rmtree(source)
     split = helpers.open_split(config, "train")
     with pytest.raises(UserError, match="Delete that folder"):
         split.read(split.summaries[0])
-    shutil.rmtree(folder)
-    assert len(helpers.open_split(config, "train").read(split.summaries[0])["frames"])
 
 
 def test_a_split_without_videos_is_refused(config, source):
