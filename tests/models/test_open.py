@@ -163,7 +163,8 @@ def test_an_export_holds_what_was_learned_and_names_the_frozen_models(trained):
 @pytest.fixture
 def subjects(source, tmp_path):
     """Three sentences about each of four videos, which label one tube and no word."""
-    records = list(json.loads((source / "annos/train.json").read_text()).items())[:4]
+    train, val = (json.loads((source / f"annos/{n}.json").read_text()) for n in ("train", "val"))
+    records = sorted((train | val).items())[:4]
     single = {
         f"{key}{end}": record
         | {"video": key, "caption": record["caption"] + end}
@@ -252,10 +253,10 @@ def test_a_named_object_with_no_label_is_absent_only_if_the_user_says_so(
 
 def test_validation_is_held_out_only_where_the_source_has_none(subjects):
     data = task_of(subjects).data()
-    assert [len(own.summaries) for own in sources.open_training(data).values()] == [9, 3]
+    assert [len(own.summaries) for own in sources.open_training(data).values()] == [6, 6]
     shutil.copy(subjects / "annos/train.json", subjects / "annos/val.json")
     assert [len(own.summaries) for own in sources.open_training(data).values()] == [12, 12]
-    assert len(sources.open_split(dataclasses.replace(data, val_fraction=0.2), "val").keys) == 3
+    assert len(sources.open_split(dataclasses.replace(data, val_fraction=0.2), "val").keys) == 6
 
 
 def test_a_sentence_that_names_nothing_is_skipped_with_its_reason(subjects, capsys):
