@@ -10,9 +10,10 @@ import shutil
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from omnistvg_jax.core import json_stream, storage
+from omnistvg_jax.core import storage
 from omnistvg_jax.core.downloads import DownloadError
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import annotations
 from omnistvg_jax.pipelines import hub_data
 
 _log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def _videos_named_in(path: pathlib.Path) -> set[str]:
         start = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
     with contextlib.suppress(UserError):
         if start.startswith(b"{") or path.name.lower().endswith(".json.gz"):
-            members = json_stream.members(path, "video names to records")
+            members = annotations.members(path)
             records = {key: isinstance(x, dict) and x.keys() >= _FIELDS for key, x in members}
             if any(records.values()):
                 return set(records)

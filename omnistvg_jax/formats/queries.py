@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from omnistvg_jax.core import fields, json_stream, limits, outputs, storage
+from omnistvg_jax.core import fields, limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import field, number, table, whole, within
+from omnistvg_jax.formats import annotations
 from omnistvg_jax.formats.grounding import Grounding
 
 FORMAT_VERSION = 1
@@ -43,7 +44,7 @@ def holds_queries(path: storage.Path) -> bool:
     """Tells them from annotations of tubes, which share the ending .json."""
     if _suffix(path) != "json":
         return _suffix(path) in ("jsonl", "txt")
-    _, first = next(json_stream.members(path, "video names to records"), (None, None))
+    _, first = next(annotations.members(path), (None, None))
     return isinstance(first, dict) and "sentences" in first and "caption" not in first
 
 

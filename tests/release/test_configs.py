@@ -1,8 +1,6 @@
 """Configs that earlier releases stored, or that users copied from them, beside today's."""
 
 import json
-import pathlib
-import tarfile
 
 import pytest
 
@@ -25,10 +23,8 @@ def deciding(config):
 
 
 @pytest.mark.parametrize("commit", ["892275e", "858d059"])
-def test_every_variant_continues_under_todays_defaults(tmp_path, commit):
-    with tarfile.open(pathlib.Path(__file__).with_name(f"{commit}.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    stored = sorted(tmp_path.glob("configs/*/*.json"))
+def test_every_variant_continues_under_todays_defaults(release):
+    stored = sorted(release.glob("configs/*/*.json"))
     assert len(stored) > 10
     for path in stored:
         earlier, today = settings.read(path), settings.load(f"{path.parent.name}:{path.stem}")

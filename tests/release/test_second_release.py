@@ -4,9 +4,7 @@ The paper's run held out two of its four training videos, by the rule of that re
 """
 
 import json
-import pathlib
 import shutil
-import tarfile
 
 import pytest
 
@@ -17,11 +15,8 @@ from tests.release.test_release import assert_same, command, predictions
 
 
 @pytest.fixture
-def release(tmp_path, monkeypatch):
-    with tarfile.open(pathlib.Path(__file__).with_name("858d059.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "prepared"))
-    return tmp_path
+def commit():
+    return "858d059"
 
 
 @pytest.mark.parametrize("name", ["paper", "moments"])
