@@ -57,7 +57,7 @@ def _videos_named_in(path: pathlib.Path) -> set[str]:
         start = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
     with contextlib.suppress(UserError):
         if start.startswith(b"{") or path.name.lower().endswith(".json.gz"):
-            members = annotations.members(path)
+            members = annotations.iter_raw_records(path)
             records = {key: isinstance(x, dict) and x.keys() >= _FIELDS for key, x in members}
             if any(records.values()):
                 return set(records)

@@ -12,7 +12,7 @@ import tensorflow_datasets as tfds
 from omnistvg_jax.datasets.bostvg import Bostvg
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.models.open.preparing import Store
+from omnistvg_jax.models.open.candidate_cache import CandidateCache
 from omnistvg_jax.pipelines import builder, decoding
 
 
@@ -27,8 +27,8 @@ class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
     settings: Any
 
     @functools.cached_property
-    def _store(self) -> Store:
-        return Store(self.settings)
+    def _store(self) -> CandidateCache:
+        return CandidateCache(self.settings)
 
     @functools.cached_property
     def _subject(self) -> bool:
@@ -58,10 +58,10 @@ class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
     def decode_share(self, index: int, count: int) -> dict[str, pathlib.Path]:
         return {}  # One host finds all the candidates.
 
-    def _usable(self) -> Iterator[builder.Record | builder.Skipped]:
+    def _usable(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
         store, subject, truths = self._store, self._subject, self._records.groundings
 
-        def propose(source: decoding.Source) -> Any:
+        def propose(source: decoding.VideoKey) -> Any:
             sentences = [truths[key].caption for key in self._keys[source]]
             return store.get(self._folder, source, sentences, subject)
 
@@ -76,10 +76,10 @@ class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
                         about = {"frame_ids": own.timeline.frame_ids.tolist(), "fps": own.fps}
                         features, summary = self._record(key, facts | about)
                     except UserError as error:
-                        yield builder.Skipped(key, str(error))
+                        yield builder.SkippedRecord(key, str(error))
                         continue
                     features["candidates"] = own.to_bytes()
-                    yield builder.Record(key, features, summary | {"video": source[0]})
+                    yield builder.PreparedRecord(key, features, summary | {"video": source[0]})
 
 
 @functools.cache

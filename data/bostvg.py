@@ -17,20 +17,20 @@ from omnistvg_jax.core import disks, hosts, storage
 from omnistvg_jax.core.downloads import DownloadError
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.journal import Journal
-from omnistvg_jax.core.recipe import VideoData
+from omnistvg_jax.core.recipe import VideoDataConfig
 from omnistvg_jax.formats import annotations
-from omnistvg_jax.language.positions import Votes
+from omnistvg_jax.language.positions import PositionBaseVotes
 from omnistvg_jax.media.images import files_of
-from omnistvg_jax.media.video import Facts, is_plain, stamp
+from omnistvg_jax.media.video import VideoMetadata, matches_v1_decoding, video_fingerprint
 from omnistvg_jax.pipelines import builder, decoding, hub_data
-from omnistvg_jax.pipelines.checks import findings
+from omnistvg_jax.pipelines.checks import diagnostics
 from omnistvg_jax.pipelines.checks import tubes as checks
 from omnistvg_jax.pipelines.labels import sample_labels
 from omnistvg_jax.pipelines.records import TubeSummary
 from omnistvg_jax.pipelines.synthetic import shapes
 
 
-class Bostvg(builder.SplitBuilder[VideoData]):
+class Bostvg(builder.SplitBuilder[VideoDataConfig]):
     """One split: each video's sampled frames as JPEGs, with its labels in those frames."""
 
     # Version 1.0.0 skipped or mended records whose frames were numbered at a constant rate, and
@@ -47,7 +47,7 @@ class Bostvg(builder.SplitBuilder[VideoData]):
     HUB_NAME = "Jelly3000/OmniSTVG"
 
     @classmethod
-    def can_download(cls, data: VideoData) -> bool:
+    def can_download(cls, data: VideoDataConfig) -> bool:
         """Only a folder named BOSTVG is filled, so that a mistyped path starts no download."""
         folder = pathlib.Path(data.source).expanduser()
         if not cls.name.startswith("bostvg") or folder.name.upper() != "BOSTVG" or folder.is_file():
@@ -55,15 +55,15 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         return (folder / hub_data.STAGING).exists() or not any(folder.glob("[!.]*"))
 
     @classmethod
-    def check_download(cls, data: VideoData) -> None:
+    def check_download(cls, data: VideoDataConfig) -> None:
         with cls._saying_how_to_get_it():
             if not hub_data.is_complete(folder := cls.source(data)):
                 hub_data.list_files(cls.HUB_NAME, folder)
 
     @classmethod
-    def download(cls, data: VideoData) -> None:
-        writes = disks.is_keeper(folder := cls.source(data))
-        with contextlib.ExitStack() as stack, hosts.together(), cls._saying_how_to_get_it():
+    def download(cls, data: VideoDataConfig) -> None:
+        writes = disks.is_writer(folder := cls.source(data))
+        with contextlib.ExitStack() as stack, hosts.synchronized(), cls._saying_how_to_get_it():
             if writes:
                 stack.enter_context(builder.locked(folder / hub_data.STAGING))
             writes = writes and not cls.split_names(data)  # Another run may have held the lock.
@@ -83,14 +83,14 @@ class Bostvg(builder.SplitBuilder[VideoData]):
             ) from error
 
     @classmethod
-    def file_names(cls, data: VideoData) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: VideoDataConfig) -> dict[str, tuple[str, ...]]:
         found = {
             path.name.partition(".json")[0] for path in cls.source(data).glob("annos/[!.]*.json*")
         }
         return {name: (f"annos/{name}.json",) for name in ("train", *sorted(found))}
 
     @classmethod
-    def locate(cls, data: VideoData, split: str) -> pathlib.Path:
+    def locate(cls, data: VideoDataConfig, split: str) -> pathlib.Path:
         if not (data.source or data.generated_videos or cls.split_names(data)):
             raise UserError("Name the data set's folder with --config.data.source=FOLDER.")
         return super().locate(data, split)
@@ -99,12 +99,12 @@ class Bostvg(builder.SplitBuilder[VideoData]):
     def read(cls, path: pathlib.Path) -> annotations.Records:
         records, videos = annotations.read_records(path), cls._videos(path)
         for key, truth in records.groundings.items():
-            if (name := storage.as_stored(videos, truth.video or key)) != (truth.video or key):
+            if (name := storage.name_on_disk(videos, truth.video or key)) != (truth.video or key):
                 records.groundings[key] = dataclasses.replace(truth, video=name)
         return records
 
     @classmethod
-    def has_videos(cls, data: VideoData, split: str) -> bool:
+    def has_videos(cls, data: VideoDataConfig, split: str) -> bool:
         return any(cls._videos(cls.locate(data, split)).glob("[!.]*"))
 
     @classmethod
@@ -113,17 +113,21 @@ class Bostvg(builder.SplitBuilder[VideoData]):
 
     @classmethod
     def inspect(
-        cls, data: VideoData, path: pathlib.Path, decode: bool, for_model: findings.Judge
-    ) -> findings.Inspection:
+        cls,
+        data: VideoDataConfig,
+        path: pathlib.Path,
+        decode: bool,
+        for_model: diagnostics.ModelCheck,
+    ) -> diagnostics.AnnotationCheck:
         base = cast(int, data.position_base)
         return checks.inspect(cls.read(path), cls._videos(path), base, decode, for_model)
 
     @classmethod
-    def position_base(cls, data: VideoData, split: str) -> int:
+    def position_base(cls, data: VideoDataConfig, split: str) -> int:
         """Where its own labels leave it unclear, those of all the splits are asked."""
         own = cls._votes(path := cls.locate(data, split))
         every = (cls._votes(cls.locate(data, name)) for name in cls.split_names(data))
-        if (base := own.base) is None and (base := Votes.pooled(every).base) is None:
+        if (base := own.base) is None and (base := PositionBaseVotes.pooled(every).base) is None:
             raise UserError(
                 f"It is unclear how 'position_id' counts the words in {path}: {own}. Look at the "
                 "words that `omnistvg check` lists, and pass --config.data.position_base=0 or 1."
@@ -131,17 +135,19 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         return base
 
     @classmethod
-    def _votes(cls, path: pathlib.Path) -> Votes:
+    def _votes(cls, path: pathlib.Path) -> PositionBaseVotes:
         """They are kept, since a large data set's annotations take a minute to read."""
         journal = Journal.cached(["positions", str(path.resolve())])
         work = cls.name, storage.sha256(path)
         if (kept := journal.get(work)) is None:
-            kept = dataclasses.astuple(Votes.count(checks.labelled(cls.read(path).groundings)))
+            kept = dataclasses.astuple(
+                PositionBaseVotes.count(checks.labelled(cls.read(path).groundings))
+            )
             journal.add(work, kept)
-        return Votes(*kept)
+        return PositionBaseVotes(*kept)
 
     @staticmethod
-    def source(data: VideoData) -> pathlib.Path:
+    def source(data: VideoDataConfig) -> pathlib.Path:
         if data.source or not data.generated_videos:
             return pathlib.Path(data.source).expanduser()
         count = data.generated_videos
@@ -157,7 +163,7 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         return self.read(self.annotation_path)
 
     @functools.cached_property
-    def _keys(self) -> dict[decoding.Source, list[str]]:
+    def _keys(self) -> dict[decoding.VideoKey, list[str]]:
         """The records of each video or segment, whose frames are stored once."""
         keys = collections.defaultdict(list)
         for key, truth in self._records.groundings.items():
@@ -180,7 +186,7 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         return [self._folder / name for name in dict.fromkeys(key[0] for key in self._keys)]
 
     def stamp(self) -> str:
-        return storage.digest(list(map(stamp, self.video_paths())))
+        return storage.digest(list(map(video_fingerprint, self.video_paths())))
 
     def files_by_video(self) -> dict[str, list[pathlib.Path]]:
         names = dict.fromkeys(key[0] for key in self._keys)
@@ -188,13 +194,13 @@ class Bostvg(builder.SplitBuilder[VideoData]):
         return {name: files_of(self._folder / name) for name in present}
 
     def is_plain(self) -> bool:
-        return all(map(is_plain, self.video_paths()))
+        return all(map(matches_v1_decoding, self.video_paths()))
 
     def about(self) -> dict[str, Any]:
         return {"videos": self.VIDEOS}
 
     def write_companions(self, folder: pathlib.Path) -> None:
-        with storage.replacing(folder / annotations.PREPARED) as partial:
+        with storage.atomic_path(folder / annotations.PREPARED_LABELS_FILE) as partial:
             annotations.dump(partial, self._records.groundings)
 
     def _pictures(self) -> dict[str, Any]:
@@ -221,41 +227,41 @@ class Bostvg(builder.SplitBuilder[VideoData]):
             },
         )
 
-    def records(self) -> Iterator[builder.Record | builder.Skipped]:
+    def records(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
         for key, faults in self._records.faults.items():
-            yield builder.Skipped(key, " ".join(faults))
+            yield builder.SkippedRecord(key, " ".join(faults))
         yield from self._usable()
 
     def decode_share(self, index: int, count: int) -> dict[str, pathlib.Path]:
-        decoder, keys = decoding.Decoder(self._folder, *self._sampling()), list(self._keys)
+        decoder, keys = decoding.CachingDecoder(self._folder, *self._sampling()), list(self._keys)
         for _, pending in decoder.decode_all(keys[index::count], self.scratch):
             with contextlib.suppress(UserError):  # The host that builds the split meets it again.
                 pending.result()
         return {str(key): decoder.kept(key, self.scratch) for key in keys}
 
-    def _usable(self) -> Iterator[builder.Record | builder.Skipped]:
+    def _usable(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
         """Yields an item for each annotation that could be read."""
-        row, decoder = 0, decoding.Decoder(self._folder, *self._sampling())
+        row, decoder = 0, decoding.CachingDecoder(self._folder, *self._sampling())
         for source, pending in decoder.decode_all(self._keys, self.scratch):
             first = row
             for key in self._keys[source]:
                 try:
                     features, summary = self._record(key, pending.result())
                 except UserError as error:
-                    yield builder.Skipped(key, str(error))
+                    yield builder.SkippedRecord(key, str(error))
                     continue
                 if row > first:
                     features["frames"] = []
                     summary |= {"row": first, "sentence_row": row}
-                yield builder.Record(key, features, summary | {"video": source[0]})
+                yield builder.PreparedRecord(key, features, summary | {"video": source[0]})
                 row += 1
 
     def _record(self, key: str, video: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         truth, video = self._records.groundings[key], dict(video)
         sizes = tuple(video.pop("size")), tuple(video.pop("stored_size"))
-        facts = Facts(*sizes, video["num_frames"], video.pop("bad_packets"))
+        facts = VideoMetadata(*sizes, video["num_frames"], video.pop("bad_packets"))
         problems = checks.problems(truth, facts, cast(int, self.settings.position_base))
-        if fault := findings.errors(problems):
+        if fault := diagnostics.errors(problems):
             raise UserError(fault)
         if truth.end <= truth.start:
             raise UserError(checks.NOTHING_FOUND)
@@ -267,6 +273,6 @@ class Bostvg(builder.SplitBuilder[VideoData]):
             "span": labels["span"].tolist(),
             "positions": [tube.position_id for tube in truth.tubes],
             "categories": [tube.category for tube in truth.tubes],
-            "mended": findings.mended(problems),
+            "mended": diagnostics.mended(problems),
         }
         return {"caption": truth.caption, **size, **video, **labels}, summary

@@ -2,7 +2,7 @@
 
 from omnistvg_jax.datasets.moments import Moments
 
-from omnistvg_jax.core.recipe import FeatureData
+from omnistvg_jax.core.recipe import FeatureDataConfig
 
 
 class CharadesSta(Moments):
@@ -13,7 +13,7 @@ class CharadesSta(Moments):
     )
 
     @classmethod
-    def file_names(cls, data: FeatureData) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: FeatureDataConfig) -> dict[str, tuple[str, ...]]:
         if data.resplit == "cd":
             stems = {"train": "train", "val": "val", "test": "test_ood", "test_iid": "test_iid"}
             return {

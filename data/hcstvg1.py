@@ -5,8 +5,8 @@ from typing import Any
 
 from omnistvg_jax.datasets.bostvg import Bostvg
 
-from omnistvg_jax.core.fields import field, table, text, whole
-from omnistvg_jax.core.recipe import VideoData
+from omnistvg_jax.core.fields import clean_text, field, number_table, whole_number
+from omnistvg_jax.core.recipe import VideoDataConfig
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.formats.annotations import Records
 from omnistvg_jax.formats.grounding import Grounding, Tube
@@ -21,7 +21,7 @@ class Hcstvg1(Bostvg):
     VIDEOS = "video"
 
     @classmethod
-    def file_names(cls, data: VideoData) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: VideoDataConfig) -> dict[str, tuple[str, ...]]:
         return {split: (f"{split}.json",) for split in ("train", "test")}
 
     @classmethod
@@ -38,22 +38,22 @@ class Hcstvg1(Bostvg):
 
 
 def _convert(record: Any, video: str) -> Grounding:
-    boxes = table(field(record, "bbox", list), 4, "every box must be x, y, width, height.")
+    boxes = number_table(field(record, "bbox", list), 4, "every box must be x, y, width, height.")
     boxes[:, 2:] += boxes[:, :2]
     if "img_size" in record:  # The second version.
         size: list[Any] = field(record, "img_size", list)
         height, width, *_ = [*size, None, None]
     else:
         height, width = field(record, "height"), field(record, "width")
-    start = max(whole(field(record, "st_frame"), "st_frame") - 1, 0)
+    start = max(whole_number(field(record, "st_frame"), "st_frame") - 1, 0)
     name = "English" if "English" in record else "caption"
     mended: list[str] = []
     return Grounding(
-        caption=text(field(record, name, str), name, mended),
-        width=whole(width, "width", 1),
-        height=whole(height, "height", 1),
+        caption=clean_text(field(record, name, str), name, mended),
+        width=whole_number(width, "width", 1),
+        height=whole_number(height, "height", 1),
         fps=None,
-        num_frames=whole(field(record, "img_num"), "img_num"),
+        num_frames=whole_number(field(record, "img_num"), "img_num"),
         start=start,
         end=start + len(boxes),
         tubes=(Tube(0, start, boxes),),

@@ -12,12 +12,12 @@ import tensorflow_datasets as tfds
 
 from omnistvg_jax.core import progress, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import within
-from omnistvg_jax.core.recipe import FeatureData
+from omnistvg_jax.core.fields import error_context
+from omnistvg_jax.core.recipe import FeatureDataConfig
 from omnistvg_jax.formats import feature_files, queries
 from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.pipelines import builder
-from omnistvg_jax.pipelines.checks import findings
+from omnistvg_jax.pipelines.checks import diagnostics
 from omnistvg_jax.pipelines.checks import moments as checks
 from omnistvg_jax.pipelines.records import MomentSummary
 from omnistvg_jax.pipelines.synthetic import events
@@ -25,7 +25,7 @@ from omnistvg_jax.pretrained import hub
 from omnistvg_jax.pretrained.sentences import SentenceEncoder
 
 
-class Moments(builder.SplitBuilder[FeatureData]):
+class Moments(builder.SplitBuilder[FeatureDataConfig]):
     """One split. A row holds the features of a sentence, or of a video that sentences share."""
 
     VERSION = tfds.core.Version("1.0.0")
@@ -50,12 +50,12 @@ class Moments(builder.SplitBuilder[FeatureData]):
     )
 
     @classmethod
-    def file_names(cls, data: FeatureData) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: FeatureDataConfig) -> dict[str, tuple[str, ...]]:
         found = {path.name.partition(".jsonl")[0] for path in cls.source(data).glob("[!.]*.jsonl*")}
         return {name: (f"{name}.jsonl",) for name in ("train", *sorted(found))}
 
     @staticmethod
-    def source(data: FeatureData) -> pathlib.Path:
+    def source(data: FeatureDataConfig) -> pathlib.Path:
         if data.source or not data.generated_videos:
             return pathlib.Path(data.source).expanduser()
         count = data.generated_videos
@@ -72,34 +72,40 @@ class Moments(builder.SplitBuilder[FeatureData]):
         return queries.read_records(self.annotation_path)
 
     @functools.cached_property
-    def _folders(self) -> feature_files.Folders:
+    def _folders(self) -> feature_files.FeatureFolders:
         return _folders(self.settings, self.annotation_path)
 
     def write_companions(self, folder: pathlib.Path) -> None:
-        for path in queries.companions(self.annotation_path):
+        for path in queries.companion_files(self.annotation_path):
             storage.write_atomically(folder / path.name, path.read_bytes())
 
     @classmethod
     def inspect(
-        cls, data: FeatureData, path: pathlib.Path, decode: bool, for_model: findings.Judge
-    ) -> findings.Inspection:
+        cls,
+        data: FeatureDataConfig,
+        path: pathlib.Path,
+        decode: bool,
+        for_model: diagnostics.ModelCheck,
+    ) -> diagnostics.AnnotationCheck:
         folders = _folders(data, path)
         return checks.inspect(path, folders, _reads_sentences(folders, path), decode)
 
     def about(self) -> dict[str, Any]:
         data = self.settings
         [first, *others] = map(self._folders.folder, data.video_features)
-        note = feature_files.read_note(first)
+        note = feature_files.read_extractor_info(first)
         if note.get("clip_seconds", data.clip_seconds) != data.clip_seconds:
             raise UserError(
                 f"{first} has a feature every {note['clip_seconds']} seconds. Pass "
                 f"--config.data.clip_seconds={note['clip_seconds']}."
             )
         return {
-            "extractor": "" if others else note.get("extractor", hub.canonical(data.extractor)),
+            "extractor": ""
+            if others
+            else note.get("extractor", hub.canonical_name(data.extractor)),
             "clip_seconds": data.clip_seconds,
             "video_widths": list(data.video_widths),
-            "sentence_encoder": hub.canonical(data.sentence_encoder),
+            "sentence_encoder": hub.canonical_name(data.sentence_encoder),
         }
 
     def _feature_paths(self) -> list[pathlib.Path]:
@@ -113,7 +119,7 @@ class Moments(builder.SplitBuilder[FeatureData]):
         return {q.vid: list(self._folders.video_paths(q.vid)) for q in self._records[0].values()}
 
     def stamp(self) -> str:
-        return storage.stamp(self._feature_paths())
+        return storage.fingerprint_files(self._feature_paths())
 
     def fingerprint(self) -> object:
         paths = self._feature_paths()
@@ -125,7 +131,7 @@ class Moments(builder.SplitBuilder[FeatureData]):
             )
         stamps = [
             (s.st_size, s.st_mtime_ns)
-            for s in (p.stat() for p in (*paths, *queries.companions(self.annotation_path)))
+            for s in (p.stat() for p in (*paths, *queries.companion_files(self.annotation_path)))
         ]
         return [self.about(), [getattr(self.settings, name) for name in self.SETTINGS], stamps]
 
@@ -137,26 +143,26 @@ class Moments(builder.SplitBuilder[FeatureData]):
             features={"features": rows},
         )
 
-    def records(self) -> Iterator[builder.Record | builder.Skipped]:
+    def records(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
         """Writes the videos first, so that their faults are found before any encoding."""
-        yield from itertools.starmap(builder.Skipped, self._records[1].items())
+        yield from itertools.starmap(builder.SkippedRecord, self._records[1].items())
         by_video = collections.defaultdict(list)
         for query in self._records[0].values():
             by_video[query.vid].append(query)
         usable = []
         for row, (vid, own) in enumerate(progress.bar(by_video.items(), "Reading", unit="video")):
             clips = checks.read_clips(self._folders, vid, max(query.duration for query in own))
-            yield builder.Record(vid, {"features": clips}, None)
+            yield builder.PreparedRecord(vid, {"features": clips}, None)
             for query in own:
-                if fault := findings.errors(checks.problems(query)):
-                    yield builder.Skipped(str(query.qid), fault)
+                if fault := diagnostics.errors(checks.problems(query)):
+                    yield builder.SkippedRecord(str(query.qid), fault)
                 else:
                     usable.append((query, {"row": row, **_summary(query, len(clips))}))
         sentences = self._sentences([query for query, _ in usable])
         for row, (query, summary) in enumerate(progress.bar(usable, "Encoding"), len(by_video)):
             words = feature_files.normalized(next(sentences))
             summary |= {"sentence_row": row, "tokens": len(words)}
-            yield builder.Record(str(query.qid), {"features": words}, summary)
+            yield builder.PreparedRecord(str(query.qid), {"features": words}, summary)
 
     def _sentences(self, usable: list[Query]) -> Iterator[np.ndarray]:
         data = self.settings
@@ -170,16 +176,18 @@ class Moments(builder.SplitBuilder[FeatureData]):
                 f"--config.data.sentence_width={encode.width}."
             )
         for query in usable:
-            with within(f"{self.annotation_path}, query {query.qid}"):
+            with error_context(f"{self.annotation_path}, query {query.qid}"):
                 tokens.append(encode.tokens(query.sentence))
         yield from encode(tokens)
 
 
-def _folders(data: FeatureData, path: pathlib.Path) -> feature_files.Folders:
-    return feature_files.Folders(pathlib.Path(data.features or path.parent).expanduser(), data)
+def _folders(data: FeatureDataConfig, path: pathlib.Path) -> feature_files.FeatureFolders:
+    return feature_files.FeatureFolders(
+        pathlib.Path(data.features or path.parent).expanduser(), data
+    )
 
 
-def _reads_sentences(folders: feature_files.Folders, path: pathlib.Path) -> bool:
+def _reads_sentences(folders: feature_files.FeatureFolders, path: pathlib.Path) -> bool:
     """Supplied features go by qid, which other formats and the resplits number differently."""
     return queries.is_json_lines(path) and not folders.data.resplit and folders.has_sentences
 
@@ -191,7 +199,7 @@ def _summary(query: Query, length: int) -> dict[str, Any]:
         "length": length,
         "duration": query.duration,
         "windows": query.windows.clip(0, query.duration).tolist(),
-        "mended": findings.mended(checks.problems(query)),
+        "mended": diagnostics.mended(checks.problems(query)),
     }
     if query.clip_ids is not None and query.ratings is not None:
         summary["grades"] = np.column_stack([query.clip_ids, query.ratings.sum(1)]).tolist()

@@ -2,7 +2,7 @@
 
 from omnistvg_jax.datasets.moments import Moments
 
-from omnistvg_jax.core.recipe import FeatureData
+from omnistvg_jax.core.recipe import FeatureDataConfig
 
 
 class Qvhighlights(Moments):
@@ -13,7 +13,7 @@ class Qvhighlights(Moments):
     )
 
     @classmethod
-    def file_names(cls, data: FeatureData) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: FeatureDataConfig) -> dict[str, tuple[str, ...]]:
         return {
             "train": ("highlight_train_release.jsonl",),
             "val": ("highlight_val_release.jsonl",),

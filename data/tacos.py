@@ -2,7 +2,7 @@
 
 from omnistvg_jax.datasets.moments import Moments
 
-from omnistvg_jax.core.recipe import FeatureData
+from omnistvg_jax.core.recipe import FeatureDataConfig
 
 
 class Tacos(Moments):
@@ -12,7 +12,7 @@ class Tacos(Moments):
     )
 
     @classmethod
-    def file_names(cls, data: FeatureData) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: FeatureDataConfig) -> dict[str, tuple[str, ...]]:
         return {
             split: (f"tacos_{split}_release.jsonl", f"{split}.jsonl", f"{split}.json")
             for split in ("train", "val", "test")

@@ -11,8 +11,15 @@ from omnistvg_jax.datasets.bostvg import Bostvg
 
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import field, number, table, text, whole, within
-from omnistvg_jax.core.recipe import VideoData
+from omnistvg_jax.core.fields import (
+    clean_text,
+    error_context,
+    field,
+    number,
+    number_table,
+    whole_number,
+)
+from omnistvg_jax.core.recipe import VideoDataConfig
 from omnistvg_jax.formats.annotations import Records
 from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.ops import linking
@@ -33,7 +40,7 @@ class Vidstg(Bostvg):
     VIDEOS = "../video"
 
     @classmethod
-    def file_names(cls, data: VideoData) -> dict[str, tuple[str, ...]]:
+    def file_names(cls, data: VideoDataConfig) -> dict[str, tuple[str, ...]]:
         return {s: (f"annotations/{s}_annotations.json",) for s in ("train", "val", "test")}
 
     def fingerprint(self) -> object:
@@ -57,12 +64,12 @@ class Vidstg(Bostvg):
         def trajectories(vid: str) -> _Trajectories:
             if vid not in files:
                 raise UserError(f"VidOR's {vid}.json is in neither training/ nor validation/.")
-            with within(str(files[vid])):
+            with error_context(str(files[vid])):
                 return _read_vidor(files[vid])
 
         records = Records()
         for index, item in enumerate(items):
-            with within(f"{path}, annotation {index}"):
+            with error_context(f"{path}, annotation {index}"):
                 vid, lists = field(item, "vid"), {name: field(item, name, list) for name in _KINDS}
             for name, kind in _KINDS.items():
                 for count, sentence in enumerate(lists[name]):
@@ -82,8 +89,10 @@ def _read_vidor(path: pathlib.Path) -> _Trajectories:
     for frame, boxes in enumerate(field(video, "trajectories", list)):
         for box in field({"trajectories": boxes}, "trajectories", list):
             corners = (field(field(box, "bbox"), name) for name in ("xmin", "ymin", "xmax", "ymax"))
-            rows[whole(field(box, "tid"), "tid")].append([frame, *corners])
-    tracks = {tid: table(own, 5, "every box must be four numbers.") for tid, own in rows.items()}
+            rows[whole_number(field(box, "tid"), "tid")].append([frame, *corners])
+    tracks = {
+        tid: number_table(own, 5, "every box must be four numbers.") for tid, own in rows.items()
+    }
     return field(video, "video_path", str), tracks
 
 
@@ -92,22 +101,24 @@ def _convert(
 ) -> Grounding:
     # The segment includes its end_fid and the event does not, as the published files show.
     (first, last), (start, end) = (
-        [whole(field(field(item, name), side), side) for side in ("begin_fid", "end_fid")]
+        [whole_number(field(field(item, name), side), side) for side in ("begin_fid", "end_fid")]
         for name in ("used_segment", "temporal_gt")
     )
     if not first <= start <= last:
         raise UserError(f"the event starts at {start}, outside its segment {first} to {last}.")
     video, tracks = trajectories(str(item["vid"]))
-    track = tracks.get(target := whole(field(sentence, "target_id"), "target_id"), np.zeros((0, 5)))
+    track = tracks.get(
+        target := whole_number(field(sentence, "target_id"), "target_id"), np.zeros((0, 5))
+    )
     track = track[(start <= track[:, 0]) & (track[:, 0] < end)]
     if not len(track):
         raise UserError(f"VidOR has no box of the object {target} during the event.")
     seen = int(track[0, 0]), int(track[-1, 0]) + 1
     mended: list[str] = []
     return Grounding(
-        caption=text(field(sentence, "description", str), "description", mended),
-        width=whole(field(item, "width"), "width", 1),
-        height=whole(field(item, "height"), "height", 1),
+        caption=clean_text(field(sentence, "description", str), "description", mended),
+        width=whole_number(field(item, "width"), "width", 1),
+        height=whole_number(field(item, "height"), "height", 1),
         fps=number(field(item, "fps"), "fps"),
         num_frames=last + 1 - first,
         start=start - first,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from omnistvg_jax.language.phrases import Phrase, find_phrases
     from omnistvg_jax.pipelines.checks.scoring import score
     from omnistvg_jax.settings import load_config
-    from omnistvg_jax.training.interface import batches, evaluate, train
+    from omnistvg_jax.training.api import batches, evaluate, train
 
 __version__ = "0.1.0"
 __all__ = [

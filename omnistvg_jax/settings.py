@@ -14,15 +14,15 @@ from flax import traverse_util
 from ml_collections import ConfigDict, FieldReference
 
 from omnistvg_jax import configs
-from omnistvg_jax.core import config_history, errors, outputs, own_code, storage
+from omnistvg_jax.core import errors, migrations, outputs, storage, user_code
 from omnistvg_jax.core.errors import UserError
 
 # Version 1 lacks the fields that `config_history` adds, and version 2 has no "auto".
 FORMAT_VERSION = 3
 # The fields that may be left to the trainer, and what they stand for until it has chosen.
-AUTOMATIC = {"train.accumulate": 1, "model.remat": False, "parallel.fsdp": 1}
+AUTO_DEFAULTS = {"train.accumulate": 1, "model.remat": False, "parallel.fsdp": 1}
 # With those that may be left to the data, and a value of each one's type.
-_MAY_BE_AUTO = {**AUTOMATIC, "data.position_base": 0, "inference.keep_threshold": 0.5}
+_MAY_BE_AUTO = {**AUTO_DEFAULTS, "data.position_base": 0, "inference.keep_threshold": 0.5}
 
 
 def auto() -> FieldReference:
@@ -30,18 +30,18 @@ def auto() -> FieldReference:
     return FieldReference("auto", field_type=object)
 
 
-def automatic(config: ConfigDict) -> set[str]:
+def auto_fields(config: ConfigDict) -> set[str]:
     """Returns the names of the fields that are left to the trainer."""
     fields = flatten(config)
-    return {name for name in AUTOMATIC if fields.get(name) == "auto"}
+    return {name for name in AUTO_DEFAULTS if fields.get(name) == "auto"}
 
 
 def concrete(config: ConfigDict) -> dict[str, Any]:
     """Returns the fields as a model reads them, so that no network ever meets "auto"."""
     fields = config.to_dict()
-    for name in automatic(config):
+    for name in auto_fields(config):
         group, field = name.split(".")
-        fields[group][field] = AUTOMATIC[name]
+        fields[group][field] = AUTO_DEFAULTS[name]
     return fields
 
 
@@ -51,18 +51,18 @@ def load(reference: str) -> ConfigDict:
     if location.endswith(".py"):
         if not pathlib.Path(location).is_file():
             raise UserError(f"There is no config file {location}. Try --config=omnitube:demo.")
-        names = vars(own_code.run_file(pathlib.Path(location)))
+        names = vars(user_code.run_file(pathlib.Path(location)))
     else:
         shipped = [module.name for module in pkgutil.iter_modules(configs.__path__)]
         if location not in shipped:
-            raise errors.unknown("config", location, shipped)
+            raise errors.unknown_name_error("config", location, shipped)
         names = vars(importlib.import_module(f"{configs.__name__}.{location}"))
     if "get_config" not in names:
         raise UserError(f"{location} must define get_config(), which returns a ConfigDict.")
     config = names["get_config"](variant) if variant else names["get_config"]()
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {location} must return a ConfigDict, not {config!r:.60}.")
-    return settled(config)
+    return finalize(config)
 
 
 def load_config(name: str, overrides: Mapping[str, object] | None = None) -> ConfigDict:
@@ -73,11 +73,13 @@ def load_config(name: str, overrides: Mapping[str, object] | None = None) -> Con
     return config
 
 
-def settled(given: ConfigDict) -> ConfigDict:
+def finalize(given: ConfigDict) -> ConfigDict:
     """Returns a locked copy that can be stored, in which code goes by its name."""
-    config = config_history.complete(copy.deepcopy(given)).unlock()
+    config = migrations.complete(copy.deepcopy(given)).unlock()
     if "code" in config:
-        config.code = {slot: own_code.name(slot, code) for slot, code in config.code.items()}
+        config.code = {
+            slot: user_code.qualified_name(slot, code) for slot, code in config.code.items()
+        }
     for name, value in flatten(config).items():
         try:
             json.dumps(value)
@@ -90,7 +92,7 @@ def settled(given: ConfigDict) -> ConfigDict:
 
 def choose_variant(variants: Mapping[str, Callable[[], ConfigDict]], name: str) -> ConfigDict:
     if name not in variants:
-        raise errors.unknown("variant", name, variants)
+        raise errors.unknown_name_error("variant", name, variants)
     return variants[name]()
 
 
@@ -106,9 +108,9 @@ def override(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
         if name not in fields:
             if (group := name.partition(".")[0]) in ("code", "options") and not config.get(group):
                 raise UserError(f"Set config.{name} in a config file; a flag can then change it.")
-            raise errors.unknown("config field", name, fields)
+            raise errors.unknown_name_error("config field", name, fields)
         if name.startswith("code."):
-            text = own_code.name(name, text)
+            text = user_code.qualified_name(name, text)
         if name in _MAY_BE_AUTO and text.strip().lower() == "auto":
             value = "auto"
         else:
@@ -148,4 +150,4 @@ def read(path: storage.Path) -> ConfigDict:
     if (version := fields.pop(("format_version",), None)) not in (1, 2):
         storage.check_version(version, FORMAT_VERSION, path)
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-    return config_history.complete(ConfigDict(traverse_util.unflatten_dict(fields))).lock()
+    return migrations.complete(ConfigDict(traverse_util.unflatten_dict(fields))).lock()

@@ -106,14 +106,14 @@ def spy(monkeypatch, owner, name, calls):
 
 def spoil_labels(monkeypatch, *keys):
     """Makes the boxes of the records whose keys start so NaN."""
-    labelled = TubeTask.labelled
+    labelled = TubeTask.read_labelled
 
     def spoiled(task, split, summary, window):
         clip, labels = labelled(task, split, summary, window)
         factor = np.nan if summary.key.startswith(keys) else 1
         return clip, dataclasses.replace(labels, boxes_cxcywh=labels.boxes_cxcywh * factor)
 
-    monkeypatch.setattr(TubeTask, "labelled", spoiled)
+    monkeypatch.setattr(TubeTask, "read_labelled", spoiled)
 
 
 class Redness:

@@ -11,7 +11,7 @@ from omnistvg_jax.core.errors import UserError
 _log = logging.getLogger(__name__)
 
 
-class Job:
+class BackgroundJob:
     """Its `state` is replaced whole, so another thread may read it at any time."""
 
     def __init__(

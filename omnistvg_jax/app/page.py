@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from omnistvg_jax.app import example, login
-from omnistvg_jax.app.desk import KEPT_SECONDS, TEMPLATES, Desk
+from omnistvg_jax.app.sessions import KEPT_SECONDS, TEMPLATES, SessionManager
 from omnistvg_jax.core import limits, optional
 from omnistvg_jax.core.errors import UserError
 
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator[None]:
+def serving(desk: SessionManager, scratch: pathlib.Path, host: str, port: int) -> Iterator[None]:
     here, auth, closed = pathlib.Path(__file__).parent, login.for_host(host), threading.Event()
     fields = {"example": example.SENTENCE, "most_bytes": limits.UPLOAD_BYTES}
     with gradio.Blocks(
@@ -70,7 +70,7 @@ def serving(desk: Desk, scratch: pathlib.Path, host: str, port: int) -> Iterator
         page.close(verbose=False)
 
 
-def _endpoint(desk: Desk, scratch: pathlib.Path) -> None:
+def _endpoint(desk: SessionManager, scratch: pathlib.Path) -> None:
     """`/ground`, for programs that use `gradio_client`."""
 
     def ground(video: str | None, sentence: str) -> tuple[str, str, list[str]]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from starlette import background, requests, responses, routing
 
-from omnistvg_jax.app import login, shelves
-from omnistvg_jax.app.desk import PANELS, Desk, Tab, Upload
+from omnistvg_jax.app import login, result_store
+from omnistvg_jax.app.sessions import PANELS, SessionManager, Tab, Upload
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError
 
@@ -16,7 +16,7 @@ _HITS = 12
 _LONGEST_REQUEST = 2**20  # Bytes, apart from an upload.
 
 
-def of(desk: Desk, example: pathlib.Path) -> list[routing.Route]:
+def of(desk: SessionManager, example: pathlib.Path) -> list[routing.Route]:
     async def act(request: requests.Request) -> responses.Response:
         if not login.admits(request):
             return responses.PlainTextResponse("Log in first.", 401)
@@ -66,7 +66,7 @@ def of(desk: Desk, example: pathlib.Path) -> list[routing.Route]:
 
     return [
         routing.Route("/tab/{action}", act, methods=["POST"]),
-        routing.Route(shelves.ROUTE, send),
+        routing.Route(result_store.ROUTE, send),
     ]
 
 
@@ -79,7 +79,7 @@ async def _read(request: requests.Request) -> dict[str, Any]:
     return asked
 
 
-async def _receive(request: requests.Request, desk: Desk, tab: Tab) -> bool:
+async def _receive(request: requests.Request, desk: SessionManager, tab: Tab) -> bool:
     """Makes the request's body the tab's video. Its panel tells of a fault."""
     tab.take(None)
     name = pathlib.PurePath(request.query_params.get("name", "").replace("\0", "")).name

@@ -35,7 +35,7 @@ _SMALL = {
 Result = dict[str, Any]  # With "passed".
 
 
-def examine(
+def run_checks(
     quick: bool,
     config: ConfigDict | None,
     frames: int,
@@ -62,8 +62,8 @@ def examine(
 def _checks(
     quick: bool, config: ConfigDict | None, frames: int
 ) -> Iterator[tuple[str, Callable[[], Result]]]:
-    yield "the compiler's sums", gradients.of_sums
-    yield from gradients.of_attention()
+    yield "the compiler's sums", gradients.check_reductions
+    yield from gradients.attention_checks()
     models = (
         {"the config's": tasks.for_config(config).model}
         if config
@@ -75,7 +75,7 @@ def _checks(
     for name, model in models.items():
         yield (
             f"{name} loss and gradients",
-            functools.partial(gradients.of_model, model, frames),
+            functools.partial(gradients.check_model, model, frames),
         )
     if not quick:
         yield "the paper's OmniTube", lambda: _timed("omnitube", _FRAMES, 1)
@@ -84,7 +84,7 @@ def _checks(
 
 
 def _small(name: str) -> Model:
-    return tasks.for_config(settings.load(name)).model.changed(**_SMALL[name])
+    return tasks.for_config(settings.load(name)).model.with_model_fields(**_SMALL[name])
 
 
 def _timed(name: str, frames: int, videos: int) -> Result:
@@ -98,15 +98,15 @@ def _timed(name: str, frames: int, videos: int) -> Result:
 
 def _trial() -> Result:
     """The trainer's step learns a few random videos by heart."""
-    model, devices = _small("omnitube:demo_paper").changed(dtype="bfloat16"), Devices()
+    model, devices = _small("omnitube:demo_paper").with_model_fields(dtype="bfloat16"), Devices()
     optimizer = Optimizer(model.config.optimizer, _TRIAL_STEPS, videos := 2 * devices.count)
     step = TrainStep(model, optimizer, devices)
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         params = model.init(0)
-    trained, frozen = states.separate(devices.put(params), model)
-    two = model.random_batch(np.random.default_rng(0), 2, _FEW_FRAMES)
+    trained, frozen = states.split_frozen(devices.put(params), model)
+    two = model.fake_batch(np.random.default_rng(0), 2, _FEW_FRAMES)
     rows = jax.tree.map(lambda x: np.concatenate([x] * devices.count), two)
-    batch = step.put(hosts.own_rows(rows.replace(place=np.arange(videos, dtype=np.int32))))
+    batch = step.put(hosts.local_batch(rows.replace(index=np.arange(videos, dtype=np.int32))))
     state, losses = states.start(trained, devices), []
     for _ in range(_TRIAL_STEPS):
         state, report = step(state, frozen, [batch])

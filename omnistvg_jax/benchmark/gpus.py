@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from omnistvg_jax.core import errors
-from omnistvg_jax.core.devices import GPU_POOL, Devices
+from omnistvg_jax.core.devices import GPU_MEMORY_FRACTION, Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.training import memory
 
@@ -49,7 +49,7 @@ class Card:
 
     @property
     def capacity(self) -> int:
-        return round(GPU_POOL * memory.GPU_USABLE * self.gib * 2**30)
+        return round(GPU_MEMORY_FRACTION * memory.GPU_USABLE * self.gib * 2**30)
 
     def devices(self) -> list[Any]:
         plugins = [plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")]
@@ -87,5 +87,5 @@ def compiles_cudnn_attention(devices: list[Any]) -> bool:
 
 def card(name: str) -> Card:
     if name.lower() not in _CARDS:
-        raise errors.unknown("GPU", name, list(_CARDS))
+        raise errors.unknown_name_error("GPU", name, list(_CARDS))
     return _CARDS[name.lower()]

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from omnistvg_jax.core import compiler_faults, hosts
+from omnistvg_jax.core import hosts, xla_workarounds
 from omnistvg_jax.core.arrays import Batch, Params, pad, stack
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.models.base import Model
@@ -38,24 +38,24 @@ _WIDTH, _HEADS, _TOKENS, _FEW = 64, 2, 128, 10
 Check = dict[str, Any]
 
 
-def of_sums() -> Check:
+def check_reductions() -> Check:
     """A faulty fusion in some releases of XLA gets this wrong on a CPU (jax#39103)."""
     points = np.zeros((2**15 + 1, 3), np.float32)
     points[:, 0] = np.arange(len(points))
     squares = jax.vmap(lambda point: jnp.sum((jnp.eye(3) @ point) ** 2))
-    options = compiler_faults.options(jax.default_backend())
+    options = xla_workarounds.compiler_options(jax.default_backend())
     with jax.default_matmul_precision("highest"):
         found = np.asarray(jax.jit(squares, compiler_options=options)(points))
     error = float(np.abs(found[1:] / points[1:, 0] ** 2 - 1).max())
     return {"passed": error < 1e-5, "largest_error": error}
 
 
-def of_attention() -> Iterator[tuple[str, Callable[[], Check]]]:
+def attention_checks() -> Iterator[tuple[str, Callable[[], Check]]]:
     """Yields a check of each way in which these devices compute attention, in training's type.
 
     Whole models cannot be compared in bfloat16, whose rounding changes the matcher's choices.
     """
-    dtype, rng = precision.choose("auto"), np.random.default_rng(0)
+    dtype, rng = precision.resolve_dtype("auto"), np.random.default_rng(0)
     plain = BlockSpec(_WIDTH, _HEADS, _WIDTH, dropout=0.25, dtype=dtype)
     padding = np.arange(_TOKENS) < np.array([[_TOKENS, 90], [7, 64]])[..., None, None, None]
     windows = {
@@ -103,26 +103,27 @@ def _of_layer(spec: BlockSpec, tokens: int, options: dict[str, Any]) -> Check:
     return _compared(found, expected, np.dtype(spec.dtype).name)
 
 
-def of_model(model: Model, frames: int) -> Check:
+def check_model(model: Model, frames: int) -> Check:
     """Checks the trainer's own step in float32, with a short video and a spare row in its batch."""
-    model, devices = model.changed(dtype="float32"), Devices(fsdp=model.config.parallel.fsdp)
+    model, devices = (
+        model.with_model_fields(dtype="float32"),
+        Devices(fsdp=model.config.parallel.fsdp),
+    )
     config, videos = model.config, 2
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        trained, frozen = states.separate(jax.device_get(model.init(config.seed)), model)
+        trained, frozen = states.split_frozen(jax.device_get(model.init(config.seed)), model)
     trained = _shaken(trained, 0.01)  # A head that starts at zero would hide all before it.
-    [places] = devices.places(videos + 1, 1)
+    [places] = devices.batch_indices(videos + 1, 1)
     batch = _padded_batch(model, frames, np.where(places < videos, places, -1))
     step = TrainStep(model, Optimizer(config.optimizer, 1, videos), devices)
     with jax.default_matmul_precision("highest"):
         params, fixed, first = devices.put((trained, frozen, np.int32(0)))
-        found = step.gradients(params, fixed, first, [step.put(hosts.own_rows(batch))])
-    plain = model.changed(remat=False, fused_attention=False)
+        found = step.gradients(params, fixed, first, [step.put(hosts.local_batch(batch))])
+    plain = model.with_model_fields(remat=False, fused_attention=False)
 
     def reference(trained: Params, frozen: Params, batch: Batch) -> tuple[jax.Array, Params]:
         given = videos, frozen, jnp.int32(0), jnp.uint32(config.seed), batch
-        share = Objective(plain, matching.match_on_host, lambda x: x, *given).differentiate(
-            trained, []
-        )
+        share = Objective(plain, matching.match_on_host, lambda x: x, *given).gradients(trained, [])
         return share.terms["loss"], share.gradients
 
     expected = _reference(reference, trained, frozen, jax.tree.map(lambda x: x[:videos], batch))
@@ -131,9 +132,9 @@ def of_model(model: Model, frames: int) -> Check:
 
 def _padded_batch(model: Model, frames: int, places: np.ndarray) -> Batch:
     rng = np.random.default_rng(0)
-    whole, short = (model.noise(rng, length) for length in (frames, frames - 1))
+    whole, short = (model.fake_example(rng, length) for length in (frames, frames - 1))
     short = jax.tree.map(lambda x, like: pad(np.asarray(x), *np.shape(like)), short, whole)
-    return stack([whole, short], len(places)).replace(place=places)
+    return stack([whole, short], len(places)).replace(index=places)
 
 
 def _shaken(params: Params, scale: float) -> Params:

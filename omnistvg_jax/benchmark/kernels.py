@@ -23,7 +23,7 @@ class Kernel(NamedTuple):
     unbounded: bool  # It is in a loop whose trips depend on the data, and that is counted once.
 
 
-def of(program: str) -> list[Kernel]:
+def parse_kernels(program: str) -> list[Kernel]:
     found = _COMPUTATION.findall(program)
     bodies = {name: body for _, name, body in found}
 

@@ -11,7 +11,7 @@ import psutil
 from packaging.requirements import Requirement
 
 import omnistvg_jax
-from omnistvg_jax.training.memory import Target
+from omnistvg_jax.training.memory import Hardware
 
 _SHOWN = re.compile(
     r"jax.*|libtpu.*|nvidia-(cudnn|nccl|cublas).*|flax|optax|orbax-checkpoint|numpy|scipy|av|grain"
@@ -58,7 +58,7 @@ def devices() -> dict[str, Any]:
         "devices": f"{jax.device_count()} x {first.device_kind}",
         "platform": " ".join(first.client.platform_version.split()),
         "hosts": jax.process_count(),
-        "usable_gib_per_device": Target.here().capacity / 2**30,
+        "usable_gib_per_device": Hardware.detect().capacity / 2**30,
         "host_cores": os.cpu_count(),
         "host_gib": psutil.virtual_memory().total / 2**30,
     }

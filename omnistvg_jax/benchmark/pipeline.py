@@ -14,19 +14,19 @@ _FEWEST_STEPS = 16  # The first few also pay for mapping the prefetch buffers.
 
 
 def measure(task: Task) -> dict[str, Any]:
-    split = sources.open_training(task.data())["train"]
+    split = sources.open_train_and_val(task.data())["train"]
     loader, size = Loader(task.fitted(split), split), task.config.train.batch_size
     steps = max(-(-_SAMPLES // size), _FEWEST_STEPS)
     cpu, wall = time.process_time(), time.perf_counter()
     for _ in loader.batches(0, steps, np.arange(size)[None]):
         pass
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
-    frames = sum(slot.length for step in range(steps) for slot in loader.schedule.step(step)[0])
+    frames = sum(slot.length for step in range(steps) for slot in loader.sampler.step(step)[0])
     return {
         "samples": steps * size,
         "frames_per_sample": frames / (steps * size),
         "cpu_s_per_sample": cpu / (steps * size),
         "samples_per_s": steps * size / wall,
-        "buckets": loader.schedule.buckets,
-        "padding_share": loader.schedule.padding_share(),
+        "buckets": loader.sampler.buckets,
+        "padding_share": loader.sampler.padding_share(),
     }

@@ -12,12 +12,12 @@ import jax
 import tabulate
 from jax.experimental import topologies
 
-from omnistvg_jax.benchmark import gpus, kernels, parts
+from omnistvg_jax.benchmark import gpus, kernels, profiling
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.networks import precision
-from omnistvg_jax.training.fitting import Search
-from omnistvg_jax.training.memory import Program, Setting, Target
+from omnistvg_jax.training.memory import Hardware, MemoryStrategy, StepCandidate
+from omnistvg_jax.training.memory_search import MemorySearch
 from omnistvg_jax.training.optimizer import Optimizer, part_of
 
 # For each kind of chip: its slices' dimensions, and the GiB that the compiler lets a program use.
@@ -31,40 +31,46 @@ def _for_the_host(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
     return cost.argmin(-2) * target_mask
 
 
-def _search(model: Model, target: Target, automatic: Collection[str], frames: int) -> Search:
+def _search(
+    model: Model, target: Hardware, automatic: Collection[str], frames: int
+) -> MemorySearch:
     optimizer = Optimizer(model.config.optimizer, 1, model.config.train.batch_size)
-    return Search(model, optimizer, target, automatic, frames)
+    return MemorySearch(model, optimizer, target, automatic, frames)
 
 
-def _verdict(search: Search, automatic: Collection[str]) -> tuple[Program, dict[str, Any]]:
+def _verdict(
+    search: MemorySearch, automatic: Collection[str]
+) -> tuple[StepCandidate, dict[str, Any]]:
     """Chooses as `train` does."""
-    program = search.program(setting := search.best())
+    program = search.candidate(setting := search.best())
     fits = search.fits(setting) and not isinstance(program.compiled, int)
     return program, {
         **dataclasses.asdict(setting),
-        "videos_per_device": program.videos,
-        "bytes_per_device": search.needs(setting),
+        "videos_per_device": program.videos_per_device,
+        "bytes_per_device": search.required_bytes(setting),
         "capacity_bytes": search.capacity,
         "fits": fits,
         "advice": search.advice(setting) if automatic and not fits else "",
     }
 
 
-def plan(
+def plan_tpu(
     model: Model, tpu: str, frames: int | None = None, automatic: Collection[str] = ()
 ) -> dict[str, Any]:
     config, tpu, frames = model.config, tpu.lower(), frames or model.config.data.max_frames
-    target = Target(_describe(tpu), round(_CHIPS[tpu.partition(":")[0]][1] * 2**30))
+    target = Hardware(_describe(tpu), round(_CHIPS[tpu.partition(":")[0]][1] * 2**30))
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
-    search = _search(model.changed(dtype=dtype, fused_attention=False), target, automatic, frames)
+    search = _search(
+        model.with_model_fields(dtype=dtype, fused_attention=False), target, automatic, frames
+    )
     program, verdict = _verdict(search, automatic)
-    compiled, work = program.compiled, parts.flops(program.traced.jaxpr.jaxpr, ()).total()
+    compiled, work = program.compiled, profiling.flops(program.traced.jaxpr.jaxpr, ()).total()
     return {
         "tpu": tpu,
         "chips": len(target.devices),
         "frames": frames,
         **verdict,
-        "flops_per_step": program.setting.accumulate * work,
+        "flops_per_step": program.strategy.accumulate * work,
         "gathered_shapes": None if isinstance(compiled, int) else _gathered(compiled.as_text()),
     }
 
@@ -75,25 +81,27 @@ def plan_gpu(
     """Also returns the gradients' program."""
     card, frames = gpus.card(gpu), frames or model.config.data.max_frames
     matcher = _for_the_host if model.config.matcher == "host" else None
-    target = Target(card.devices(), card.capacity, gpus.OPTIONS, matcher)
+    target = Hardware(card.devices(), card.capacity, gpus.OPTIONS, matcher)
     with precision.planning_for(card.capability[0]):
         fused = precision.block_spec(model.config.model).fused
         if without_cudnn := fused and not gpus.compiles_cudnn_attention(list(target.devices)):
-            model, fused = model.changed(fused_attention=False), False
+            model, fused = model.with_model_fields(fused_attention=False), False
         program, verdict = _verdict(_search(model, target, automatic, frames), automatic)
-        dtype = precision.choose(model.config.model.dtype)
+        dtype = precision.resolve_dtype(model.config.model.dtype)
     if isinstance(program.compiled, int):
         raise UserError("The GPU compiler refused the step, as far too large.")
     counted = program
-    if fused or program.setting.remat:
-        setting = dataclasses.replace(program.setting, remat=False)
-        counted = _search(parts.plain(model), target, (), frames).program(setting)
+    if fused or program.strategy.remat:
+        setting = dataclasses.replace(program.strategy, remat=False)
+        counted = _search(profiling.plain(model), target, (), frames).candidate(setting)
     names = {*map(part_of, model.shapes), "loss"}
     shares: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for kernel in (launched := kernels.of(listing := program.compiled.as_text())):
+    for kernel in (launched := kernels.parse_kernels(listing := program.compiled.as_text())):
         moved = kernel.launches * kernel.bytes
-        shares[parts.part(kernel.scope, names)].update(kernels=kernel.launches, traffic_bytes=moved)
-    for name, work in parts.flops(counted.traced.jaxpr.jaxpr, names).items():
+        shares[profiling.part(kernel.scope, names)].update(
+            kernels=kernel.launches, traffic_bytes=moved
+        )
+    for name, work in profiling.flops(counted.traced.jaxpr.jaxpr, names).items():
         shares[name]["flops"] = work
     total = {k: sum(own[k] for own in shares.values()) for k in _COLUMNS}
     seconds = max(total["traffic_bytes"] / card.bandwidth, total["flops"] / card.flops)
@@ -113,7 +121,7 @@ def plan_gpu(
     }, listing
 
 
-def text(plan: dict[str, Any]) -> str:
+def format_plan(plan: dict[str, Any]) -> str:
     at_once = f"{plan['videos_per_device']} x {plan['frames']} frames at a time"
     needed, capacity = (plan[name] / 2**30 for name in ("bytes_per_device", "capacity_bytes"))
     if "tpu" in plan:
@@ -142,7 +150,7 @@ def text(plan: dict[str, Any]) -> str:
             "This JAX cannot compile cuDNN's attention without the card, so these figures are for "
             "the plain attention, which needs more. JAX 0.11.2 can."
         )
-    setting = Setting(plan["accumulate"], plan["remat"], plan["fsdp"])
+    setting = MemoryStrategy(plan["accumulate"], plan["remat"], plan["fsdp"])
     advice = plan["advice"] or f"It does not fit with {setting}. Leave those fields at auto."
     return "\n".join([*lines, f"It fits with {setting}." if plan["fits"] else advice])
 

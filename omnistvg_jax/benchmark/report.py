@@ -60,11 +60,11 @@ def _made_up(folder: pathlib.Path, videos: int) -> Evaluation:
     for number in range(videos):
         video, truth = files[number % _FILES]
         truths[key := f"video-{number}"] = dataclasses.replace(truth, video=video)
-        guesses[key] = truth.moved(frames=number % 11)
+        guesses[key] = truth.shifted(frames=number % 11)
     scores = {name: metrics.score(truths, guesses, name) for name in metrics.PROTOCOLS}
     return Evaluation(truths, guesses, scores, {}, "")
 
 
 def _write(path: pathlib.Path, evaluation: Evaluation) -> None:
-    found = tubes.findings(evaluation, document.Context({}), path.parent / "videos", 0)
+    found = tubes.build_content(evaluation, document.ReportContext({}), path.parent / "videos", 0)
     document.write(path, "benchmark", [], found, {}, [])

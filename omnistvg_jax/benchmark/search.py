@@ -12,7 +12,7 @@ from PIL import Image
 
 from omnistvg_jax.benchmark.timing import timed
 from omnistvg_jax.core.devices import peak_host_memory
-from omnistvg_jax.formats.search_index import Entry
+from omnistvg_jax.formats.search_index import IndexEntry
 from omnistvg_jax.inference.library import Library
 
 _VIDEO_SECONDS = 60
@@ -28,7 +28,9 @@ def measure(hours: float, repeats: int, scorer: str | None = None) -> dict[str, 
         for number in range(videos):
             (path := folder / f"{number}.mp4").touch()
             features = rng.standard_normal((_VIDEO_SECONDS, width), np.float32) / width**0.5
-            indexer.index.write(indexer.key(path.name), Entry(features, 25 * edges, 1.0 * edges))
+            indexer.index.write(
+                indexer.key(path.name), IndexEntry(features, 25 * edges, 1.0 * edges)
+            )
         first, *further = (
             timed(functools.partial(library.search, f"a person opens door number {number}"))
             for number in range(repeats + 1)

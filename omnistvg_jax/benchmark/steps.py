@@ -11,15 +11,15 @@ import numpy as np
 import tabulate
 from flax import traverse_util
 
-from omnistvg_jax.benchmark import parts, timing
+from omnistvg_jax.benchmark import profiling, timing
 from omnistvg_jax.core import hosts
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.networks import precision
 from omnistvg_jax.training import state as states
-from omnistvg_jax.training.fitting import Search
-from omnistvg_jax.training.memory import Setting, Target
+from omnistvg_jax.training.memory import Hardware, MemoryStrategy
+from omnistvg_jax.training.memory_search import MemorySearch
 from omnistvg_jax.training.optimizer import Optimizer, part_of
 from omnistvg_jax.training.parallel import TrainStep
 
@@ -33,35 +33,35 @@ class StepBenchmark:
         """`automatic` names the fields that are chosen as in training."""
         config, self._videos = model.config, videos_per_device * jax.device_count()
         self._optimizer = Optimizer(config.optimizer, _SCHEDULE_STEPS, self._videos)
-        search = Search(model, self._optimizer, Target.here(), automatic, frames)
-        setting = dataclasses.replace(Setting.of(config), accumulate=1)
+        search = MemorySearch(model, self._optimizer, Hardware.detect(), automatic, frames)
+        setting = dataclasses.replace(MemoryStrategy.from_config(config), accumulate=1)
         if automatic and not search.fits(setting := search.best()):
             raise UserError(search.advice(setting))
-        program = search.program(setting)
+        program = search.candidate(setting)
         self._model, self._config, self._frames = program.model, program.model.config, frames
         self._step, self._devices = program.step, (devices := program.devices)
         self._batcher = Batcher(model, videos_per_device, devices)
         sizes = np.random.default_rng(config.seed), self._videos, frames
-        self._batch, self._inputs = model.random_batch(*sizes), model.random_inputs(*sizes)
+        self._batch, self._inputs = model.fake_batch(*sizes), model.random_inputs(*sizes)
         with jax.default_device(jax.local_devices(backend="cpu")[0]):  # It compiles faster.
             params = model.init(config.seed)
         params = devices.put(params)
-        trained, self._frozen = states.separate(params, model)
+        trained, self._frozen = states.split_frozen(params, model)
         self._state = states.start(trained, devices)
         self._parts = {*map(part_of, params), "loss", "optimizer"}
 
     def measure(self, repeats: int, *, by_part: bool, trace: pathlib.Path | None) -> dict[str, Any]:
         if (by_part or trace) and self._config.parallel.mode != "jit":
             raise UserError("--parts and --trace need --config.parallel.mode=jit.")
-        batch = self._step.put(hosts.own_rows(self._batch))
+        batch = self._step.put(hosts.local_batch(self._batch))
         first_train, train_seconds = timing.first_and_median(lambda: self._advance(batch), repeats)
         params = self._batcher.localize(self._state.ema | self._frozen)
-        inputs = self._batcher.put(hosts.own_rows(self._inputs))
+        inputs = self._batcher.put(hosts.local_batch(self._inputs))
         first_infer, infer_seconds = timing.first_and_median(
             lambda: self._batcher.infer(params, inputs), repeats
         )
         memory = timing.peak_memory()
-        dtype = precision.choose(self._config.model.dtype)
+        dtype = precision.resolve_dtype(self._config.model.dtype)
         ceiling = timing.ceiling(dtype) * self._devices.count
         train_flops, infer_flops = self._count_flops()
         results: dict[str, Any] = {
@@ -96,10 +96,10 @@ class StepBenchmark:
         return self._state
 
     def _count_flops(self) -> list[Any]:
-        plain = parts.plain(self._model)
+        plain = profiling.plain(self._model)
         gradients = TrainStep(plain, self._optimizer, self._devices).trace(self._batch)
         infer = jax.make_jaxpr(plain.infer)(self._state.ema | self._frozen, self._inputs)
-        return [parts.flops(traced.jaxpr, self._parts) for traced in (gradients.jaxpr, infer)]
+        return [profiling.flops(traced.jaxpr, self._parts) for traced in (gradients.jaxpr, infer)]
 
     def _profile(self, batch: Any, trace: pathlib.Path | None) -> dict[str, float]:
         program = self._step.trace(self._batch).lower().compile().as_text()
@@ -108,10 +108,10 @@ class StepBenchmark:
             folder.mkdir(parents=True, exist_ok=True)
             with jax.profiler.trace(folder):
                 jax.block_until_ready(self._advance(batch))
-            return parts.time_shares(folder, program, self._parts)
+            return profiling.time_shares(folder, program, self._parts)
 
 
-def table(results: dict[str, Any]) -> str:
+def format_results(results: dict[str, Any]) -> str:
     rows = traverse_util.flatten_dict(results, sep=".").items()
     cells = [(name, _number(x) if isinstance(x, float) else x) for name, x in rows]
     return tabulate.tabulate(cells, tablefmt="plain", disable_numparse=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from omnistvg_jax.cli import arguments, commands, platforms, quiet
-from omnistvg_jax.core import compiler_faults
+from omnistvg_jax.core import xla_workarounds
 from omnistvg_jax.core.errors import TerminatedError, UserError
 
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be valid text.
         sys.stdout.reconfigure(errors="backslashreplace")
     quiet.hush_libraries()
-    compiler_faults.avoid_everywhere()
+    xla_workarounds.set_xla_flags()
     args.gpu_fault = platforms.choose()
     try:
         getattr(commands, f"run_{args.command}")(args)

@@ -23,7 +23,7 @@ with epy.lazy_imports():  # Each command waits only for the libraries that it us
     from omnistvg_jax.pipelines import convert, features, sources
     from omnistvg_jax.pipelines.checks import scoring
     from omnistvg_jax.pipelines.synthetic import shapes
-    from omnistvg_jax.report import check, comparison, scored, sheet
+    from omnistvg_jax.report import check, comparison, run_scores, sheet
     from omnistvg_jax.report import sweep as sweeps
     from omnistvg_jax.tasks import published
     from omnistvg_jax.training import evaluation, exporting, reports, run, sweep
@@ -65,44 +65,46 @@ def run_train(args: argparse.Namespace) -> None:
     process.start(args)
     config, (location, _, variant) = _config(args), args.config.partition(":")
     name = "_".join(filter(None, [pathlib.Path(location).stem, variant]))
-    with hosts.together():
+    with hosts.synchronized():
         workdir = workdirs.Workdir(storage.to_path(args.workdir or f"runs/{name}"))
     process.keep_compilations_in(workdir.path)
-    command = run.Command(args.overrides, args.wandb, args.accept_changes, args.words)
+    command = run.TrainOptions(args.overrides, args.wandb, args.accept_changes, args.words)
     task = run.train(config, workdir, command)
     tested = evaluation.after_training(workdir, task, config)
-    said = tested.said if tested else f"Done. To score it: omnistvg eval --workdir={workdir.path}"
-    gains = evaluation.gains(workdir, task, tested)
+    said = (
+        tested.message if tested else f"Done. To score it: omnistvg eval --workdir={workdir.path}"
+    )
+    gains = evaluation.describe_improvement(workdir, task, tested)
     if hosts.is_first():
         print(said, *gains, sep="\n", flush=True)
-    if tested and (beside := evaluation.beside_the_paper(workdir, task)):
+    if tested and (beside := evaluation.evaluate_as_published(workdir, task)):
         print("", beside, sep="\n")
 
 
 def run_eval(args: argparse.Namespace) -> None:
     process.start(args)
-    with hosts.together():
+    with hosts.synchronized():
         workdir = workdirs.Workdir.open(args.workdir)
         workdir.copy_between_hosts()
         config = workdir.read_config(args.overrides, trust_code=args.trust_code)
         task = tasks.for_config(config, workdir.read_assets())
         task = published.PublishedTask(task.model) if args.as_published else task
     asked = args.split, args.checkpoint, args.swap_sentences, args.long_videos
-    job = evaluation.Job(workdir, task, *asked, with_trained=args.with_trained_videos)
-    if said := job.run().said:
+    job = evaluation.EvaluationJob(workdir, task, *asked, with_trained=args.with_trained_videos)
+    if said := job.run().message:
         print(said)
 
 
 def run_report(args: argparse.Namespace) -> None:
     process.without_accelerators()
     workdir = workdirs.Workdir(storage.to_path(args.workdir))
-    place = reports.folder(workdir, args.swap_sentences, args.as_published)
+    place = reports.evaluation_folder(workdir, args.swap_sentences, args.as_published)
     page = reports.rebuild(workdir, args.overrides, place, args.show, args.trust_code)
     print(f"Report: {page}")
 
 
 def run_compare(args: argparse.Namespace) -> None:
-    runs = [scored.read(name, args.annotations, args.protocol) for name in args.runs]
+    runs = [run_scores.read(name, args.annotations, args.protocol) for name in args.runs]
     rows = comparison.rows(runs)
     print(comparison.table(rows, args.format))
     beside = sys.stdout if args.format in ("text", "markdown") else sys.stderr
@@ -111,10 +113,10 @@ def run_compare(args: argparse.Namespace) -> None:
 
 def run_export(args: argparse.Namespace) -> None:
     if args.config:
-        exporting.of_pretrained(_config(args), args.folder)
+        exporting.export_pretrained(_config(args), args.folder)
         print(f"Wrote the pretrained weights to {args.folder}.")
         return
-    step = exporting.of_run(
+    step = exporting.export_run(
         args.workdir, args.folder, args.checkpoint, args.overrides, args.trust_code
     )
     print(f"Wrote the weights of step {step} to {args.folder}.")
@@ -132,7 +134,7 @@ def run_sweep(args: argparse.Namespace) -> None:
             raise UserError(f"--vary {field} needs values, as in --vary train.batch_size 8 16 32.")
         axes.append([(f"{field}={value}", fields([f"{field}={value}"])) for value in values])
     process.start(args)
-    with hosts.together():
+    with hosts.synchronized():
         folder = storage.to_path(args.workdir)
         configs = sweep.plan(args.config, args.overrides, axes, args.seeds)
     process.keep_compilations_in(folder)
@@ -143,14 +145,14 @@ def run_sweep(args: argparse.Namespace) -> None:
 
 def run_plan(args: argparse.Namespace) -> None:
     process.without_accelerators()
-    model, automatic = tasks.for_config(config := _config(args)).model, settings.automatic(config)
+    model, automatic = tasks.for_config(config := _config(args)).model, settings.auto_fields(config)
     if args.tpu:
-        plan = planning.plan(model, args.tpu, args.frames, automatic)
+        plan = planning.plan_tpu(model, args.tpu, args.frames, automatic)
     else:
         plan, program = planning.plan_gpu(model, args.gpu, args.frames, automatic)
         if args.dump:
             outputs.write(args.dump, program.encode())
-    _show(args, plan, planning.text(plan))
+    _show(args, plan, planning.format_plan(plan))
 
 
 def run_bench(args: argparse.Namespace) -> None:
@@ -167,7 +169,7 @@ def run_bench(args: argparse.Namespace) -> None:
         model = tasks.for_config(_config(args)).model
         benchmark = steps.StepBenchmark(model, frames=args.frames, videos_per_device=args.batch)
         results = benchmark.measure(args.repeats, by_part=args.parts, trace=args.trace)
-    _show(args, results, steps.table(results))
+    _show(args, results, steps.format_results(results))
 
 
 def run_check(args: argparse.Namespace) -> None:
@@ -194,14 +196,14 @@ def run_convert(args: argparse.Namespace) -> None:
 def run_prepare(args: argparse.Namespace) -> None:
     data = (task := tasks.for_config(_config(args))).data()
     sources.download(data)
-    if not (present := (builder := sources.builder_type(data)).split_names(data)):
+    if not (present := (builder := sources.builder_class(data)).split_names(data)):
         builder.locate(data, "train")  # It says how to get the data.
     for name in (names := [args.split] if args.split else present):
         if name in ("train", "val"):  # Training sees them thinned.
             sources.open_split(data, name)
         if name not in ("train", "val") or args.long_videos:
             task.open(name, args.long_videos or task.LONG_VIDEOS)
-    if "test" in names and published.has_a_row(task):
+    if "test" in names and published.has_paper_scores(task):
         sources.open_split(published.PublishedTask(task.model).data(), "test")
 
 
@@ -212,10 +214,10 @@ def run_features(args: argparse.Namespace) -> None:
 
 
 def run_score(args: argparse.Namespace) -> None:
-    _show(args, *scoring.of_files(args.annotations, args.predictions, args.protocol))
+    _show(args, *scoring.score_files(args.annotations, args.predictions, args.protocol))
 
 
 def run_generate(args: argparse.Namespace) -> None:
-    annotations.refuse_labelled(args.folder)
+    annotations.check_no_dataset_or_model(args.folder)
     shapes.generate(args.folder, dict.fromkeys(("train", "test"), args.videos), args.seed)
     print(f"Wrote {args.videos} training and {args.videos} test videos to {args.folder}.")

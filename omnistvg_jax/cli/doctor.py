@@ -28,13 +28,15 @@ def run(args: argparse.Namespace) -> None:
     def keep(name: str, result: dict[str, Any]) -> None:
         results[name] = result
         write(finished=False)
-        details = steps.table({key: value for key, value in result.items() if key != "passed"})
+        details = steps.format_results(
+            {key: value for key, value in result.items() if key != "passed"}
+        )
         if speaks:
             verdict = "ok" if result["passed"] else "FAILED"
             print(f"{verdict}: {name}", textwrap.indent(details, "    "), sep="\n", flush=True)
 
     write(finished=False)
-    doctor.examine(args.quick, config, args.frames, args.gpu_fault, keep)
+    doctor.run_checks(args.quick, config, args.frames, args.gpu_fault, keep)
     write(finished=True)
     if failed := [name for name, result in results.items() if not result["passed"]]:
         raise UserError(f"{len(failed)} of {len(results)} checks failed: {'; '.join(failed)}.")

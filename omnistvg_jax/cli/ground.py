@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from omnistvg_jax.cli import process
 from omnistvg_jax.core import outputs
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import within
+from omnistvg_jax.core.fields import error_context
 from omnistvg_jax.formats import annotations, coco
 from omnistvg_jax.inference import batch
 from omnistvg_jax.inference.grounder import Grounder, load_runner
@@ -15,8 +15,8 @@ from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media import cutting, images
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Wanted
-from omnistvg_jax.models.zero_shot import fitting
+from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.models.zero_shot import fit_weights
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector, scorer
 
@@ -32,7 +32,7 @@ def load(args: argparse.Namespace) -> Runner:
 
 def one_video(args: argparse.Namespace) -> None:
     _check_outputs(args, [args.source])
-    with within(str(args.source)):  # Before the model takes its time to load.
+    with error_context(str(args.source)):  # Before the model takes its time to load.
         phrases.check_sentence(args.sentence)
     Video.open(args.source, args.image_fps).frames_between(args.start, args.end)
     if args.clip:
@@ -70,7 +70,7 @@ def every_record(args: argparse.Namespace) -> None:
     job = batch.read(args.annotations, args.videos, args.json)
     _check_outputs(args, [*job.inputs, *map(job.video, job.requests)])
     runner = load(args)
-    runner.wanted = Wanted(args.subject, args.threshold)
+    runner.options = DecodeOptions(args.subject, args.threshold)
     with process.stoppable("Stopped by SIGTERM. The same command goes on from here."):
         records = batch.ground_all(runner, job, args.image_fps)
     if records:
@@ -87,5 +87,5 @@ def refit(args: argparse.Namespace) -> None:
     _check_outputs(args, [args.annotations, *videos])
     process.start(args)
     models = detector.Detector(args.detector), scorer.Scorer(args.scorer or scorer.DEFAULT)
-    count = fitting.refit(ZeroShot(args.fps, *models), records, args.videos, args.json)
+    count = fit_weights.refit(ZeroShot(args.fps, *models), records, args.videos, args.json)
     print(f"Wrote the weights that fit {count} sentences to {args.json}.")

@@ -29,7 +29,7 @@ def start(args: argparse.Namespace) -> None:
     """Readies the process for a command that runs a model. It must precede any use of a device."""
     reuse_memory()
     if args.command in _TRAINING and "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(devices.GPU_POOL))
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(devices.GPU_MEMORY_FRACTION))
     if "coordinator" in args:
         clusters.join(args)
     if not is_first():
@@ -73,7 +73,7 @@ def _keep_compilations() -> None:
     if jax.distributed.is_initialized():  # See `keep_compilations_in`.
         return
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(storage.cache()))
+        jax.config.update("jax_compilation_cache_dir", str(storage.cache_dir()))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 
@@ -89,7 +89,7 @@ def keep_compilations_in(workdir: storage.Path) -> None:
     ):
         return
     if not remote:
-        disks.fill_folder(pathlib.Path(folder), disks.is_keeper(workdir))
+        disks.sync_folder(pathlib.Path(folder), disks.is_writer(workdir))
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", -1)
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # Their path is in the key.

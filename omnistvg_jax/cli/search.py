@@ -49,7 +49,7 @@ def _write_clips(hits: list[Hit], folder: pathlib.Path, digits: int) -> None:
         hit.save_clip(path)
     for path in sorted(set(folder.glob("[0-9]*_*s.mp4")) - clips.keys()):
         if origins.read(path):
-            outputs.keep(path)
+            outputs.back_up(path)
 
 
 def _check_outputs(args: argparse.Namespace) -> None:

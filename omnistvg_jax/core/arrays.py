@@ -32,7 +32,7 @@ class Batch(struct.PyTreeNode):
 
     inputs: Any
     targets: Any
-    place: Array = None  # [B] each video's index in the step's global batch; -1 for padding
+    index: Array = None  # [B] each video's index in the step's global batch; -1 for padding
 
 
 def stack(examples: Sequence[Any], rows: int) -> Any:

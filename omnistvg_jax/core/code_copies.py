@@ -11,7 +11,7 @@ import sysconfig
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from omnistvg_jax.core import own_code, storage
+from omnistvg_jax.core import storage, user_code
 
 _LIBRARIES = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
@@ -25,19 +25,19 @@ class Source(NamedTuple):
 
 def copy_name(code: Mapping[str, str], slot: str) -> str:
     """Returns the name of the copy of that field's file."""
-    files = {file for name in code.values() if (file := own_code.file_of(name))}
-    own: Any = own_code.file_of(code[slot])
+    files = {file for name in code.values() if (file := user_code.file_of(name))}
+    own: Any = user_code.file_of(code[slot])
     return own.name if sum(file.name == own.name for file in files) == 1 else f"{slot}/{own.name}"
 
 
-def named(code: Mapping[str, str], slot: str) -> Source:
+def read_source(code: Mapping[str, str], slot: str) -> Source:
     """Reads that field's file, without running it."""
-    file: Any = own_code.file_of(code[slot])
-    used = [name.rpartition(":")[2] for name in code.values() if own_code.file_of(name) == file]
-    return _read(own_code.source(file), used, file)[0]
+    file: Any = user_code.file_of(code[slot])
+    used = [name.rpartition(":")[2] for name in code.values() if user_code.file_of(name) == file]
+    return _read(user_code.source(file), used, file)[0]
 
 
-def collect(code: Mapping[str, str]) -> dict[str, Source]:
+def collect_sources(code: Mapping[str, str]) -> dict[str, Source]:
     """Returns, by their copies' names, the named files and the user's modules that they import.
 
     The code must have been loaded.
@@ -45,12 +45,12 @@ def collect(code: Mapping[str, str]) -> dict[str, Source]:
     places, found = collections.defaultdict(list), {}
     waiting: list[str] = []
     for slot, name in code.items():
-        if name in own_code.foreign(code):
+        if name in user_code.foreign(code):
             places[name.rpartition(":")[0]].append((slot, name.rpartition(":")[2]))
     for place, own in places.items():
         slot, used = own[0][0], [attribute for _, attribute in own]
-        if file := own_code.file_of(code[slot]):
-            found[copy_name(code, slot)], imports = _read(own_code.source(file), used, file)
+        if file := user_code.file_of(code[slot]):
+            found[copy_name(code, slot)], imports = _read(user_code.source(file), used, file)
         elif place == "__main__":
             found["__main__.py"], imports = _read(_main(used), used, None)
         else:

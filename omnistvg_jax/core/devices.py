@@ -12,7 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from omnistvg_jax.core.errors import UserError
 
-GPU_POOL = 0.9  # The share of a card that commands that train let JAX take. Its own is 0.75.
+GPU_MEMORY_FRACTION = (
+    0.9  # The share of a card that commands that train let JAX take. Its own is 0.75.
+)
 # Smaller arrays, such as biases, cost more to gather than they take to keep whole.
 _SMALLEST_SHARDED = 1024
 
@@ -34,12 +36,12 @@ class Devices:
             grid = mesh_utils.create_device_mesh(shape, self.all, allow_split_physical_axes=True)
         self.mesh = Mesh(grid, ("data", "fsdp"))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.by_video = NamedSharding(self.mesh, PartitionSpec(("data", "fsdp")))
+        self.batch_sharding = NamedSharding(self.mesh, PartitionSpec(("data", "fsdp")))
 
     def __str__(self) -> str:
         return f"{self.count} x {self.all[0].device_kind}"
 
-    def places(self, batch_size: int, accumulate: int) -> np.ndarray:
+    def batch_indices(self, batch_size: int, accumulate: int) -> np.ndarray:
         """Returns [accumulate, rows]: each row's place in the step's batch, or -1 for padding."""
         rows = -(-batch_size // (accumulate * self.count)) * self.count
         parts = np.array_split(np.arange(batch_size, dtype=np.int32), accumulate)
@@ -66,7 +68,7 @@ class Devices:
 
         return jax.tree.map(put, tree)
 
-    def adopt(self, tree: Any) -> Any:
+    def as_replicated(self, tree: Any) -> Any:
         """Gives this mesh arrays of which each of its local devices holds a copy already."""
 
         def adopt(x: jax.Array) -> jax.Array:

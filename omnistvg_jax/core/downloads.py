@@ -42,13 +42,13 @@ class Download:
         """Its name keeps it from being continued with another version of the file."""
         return self.target.with_name(f".{self.target.name}.{self.sha256[:8]}{self.size}.partial")
 
-    def arrived(self) -> int:
+    def bytes_on_disk(self) -> int:
         return next(
             (path.stat().st_size for path in (self.target, self.partial) if path.exists()), 0
         )
 
 
-def size_of(url: str, headers: Mapping[str, str] | None = None) -> int:
+def remote_size(url: str, headers: Mapping[str, str] | None = None) -> int:
     """Asks for the first byte, which also shows whether the source lets us in."""
     try:
         with _request(url, headers or {}, 0, 1) as response:
@@ -59,22 +59,22 @@ def size_of(url: str, headers: Mapping[str, str] | None = None) -> int:
         raise DownloadError(f"Cannot download {url}: {first_line(error)}.") from error
 
 
-def check_room(folder: pathlib.Path, needed: int, purpose: str, remedy: str) -> None:
+def check_free_space(folder: pathlib.Path, needed: int, purpose: str, remedy: str) -> None:
     disk = next(place for place in (folder, *folder.absolute().parents) if place.exists())
     if needed > (free := shutil.disk_usage(disk).free):
         raise UserError(
-            f"{purpose} needs {amount(needed)} in {folder}, where {amount(free)} are free. {remedy}"
+            f"{purpose} needs {format_size(needed)} in {folder}, where {format_size(free)} are free. {remedy}"
         )
 
 
-def amount(size: int) -> str:
+def format_size(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
-def run(downloads: Sequence[Download], label: str) -> None:
+def download_all(downloads: Sequence[Download], label: str) -> None:
     sizes = {
         "total": sum(d.size for d in downloads),
-        "initial": sum(d.arrived() for d in downloads),
+        "initial": sum(d.bytes_on_disk() for d in downloads),
     }
     stopped, pool = threading.Event(), concurrent.futures.ThreadPoolExecutor(_AT_ONCE)
     with progress.bar(None, label, unit="B", unit_scale=True, **sizes) as bar:

@@ -31,7 +31,7 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def own_rows(batch: T) -> T:
+def local_batch(batch: T) -> T:
     """Returns this host's part of arrays that hold every host's videos."""
     return jax.tree.map(lambda x: np.split(x, jax.process_count())[jax.process_index()], batch)
 
@@ -58,7 +58,7 @@ def check_same(value: object, fault: str) -> None:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def synchronized() -> Iterator[None]:
     """Waits for all hosts to finish the block. A fault on one stops all, so that none hangs.
 
     The block may gather, broadcast and hold such blocks, but not run a program over all hosts.

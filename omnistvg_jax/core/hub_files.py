@@ -64,7 +64,9 @@ def _download(name: str, file: str) -> pathlib.Path | None:
             about = huggingface_hub.hf_hub_download(name, file, revision=revision, dry_run=True)
             if (size := about.file_size or 0) >= _WORTH_SAYING:
                 place = huggingface_hub.constants.HF_HUB_CACHE
-                _log.warning("Downloading %s (%s) into %s.", name, downloads.amount(size), place)
+                _log.warning(
+                    "Downloading %s (%s) into %s.", name, downloads.format_size(size), place
+                )
         return pathlib.Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
     except (OSError, EntryNotFoundError) as error:
         # A mirror may answer 404 without the hub's own error code.

@@ -35,7 +35,7 @@ class Journal:
     @classmethod
     def cached(cls, job: object) -> "Journal":
         """For a job that has no folder of its own to write to."""
-        return cls(storage.cache("journals") / storage.digest(job), needed=False)
+        return cls(storage.cache_dir("journals") / storage.digest(job), needed=False)
 
     def get(self, work: object) -> Any:
         """Returns None for work that is not finished."""

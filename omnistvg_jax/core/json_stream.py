@@ -16,7 +16,7 @@ _MARK = re.compile(r"[ \t\r\n]*([{}:,])[ \t\r\n]*")
 
 def members(path: storage.Path, expected: str) -> Iterator[tuple[str, Any]]:
     """Yields each key, a repeated one too, with its value. `expected` says what they are."""
-    decoder, pieces = storage.json_decoder(path), storage.read_pieces(path)
+    decoder, pieces = storage.json_decoder(path), storage.read_text_chunks(path)
     text, at, before = "", 0, "{"
 
     def mark(place: int, choices: str) -> tuple[str, int]:

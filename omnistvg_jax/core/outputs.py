@@ -55,14 +55,14 @@ def writing(path: storage.Path, *, remember: bool = True) -> Iterator[pathlib.Pa
             partial = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()), "output")
         else:
             path = pathlib.Path(path).resolve() if pathlib.Path(path).is_symlink() else path
-            partial = stack.enter_context(storage.replacing(pathlib.Path(path)))
+            partial = stack.enter_context(storage.atomic_path(pathlib.Path(path)))
         yield partial
         written = _content(partial)
         if path.exists():
             if not path.is_file():
                 raise UserError(f"{path} is not a file; choose another name.")
             if _content(path) not in (written, _last_written(path)):
-                keep(path)
+                back_up(path)
         if remote:
             path.write_bytes(partial.read_bytes())
     if remember:
@@ -75,13 +75,13 @@ def write(path: storage.Path, content: bytes, *, remember: bool = True) -> None:
         partial.write_bytes(content)
 
 
-def withdraw(path: pathlib.Path, inputs: Iterable[pathlib.Path]) -> None:
+def remove_stale(path: pathlib.Path, inputs: Iterable[pathlib.Path]) -> None:
     """Removes an unchanged earlier output, which would pass for a part of the present one."""
     if _content(path) == _last_written(path) and not any(map(path.samefile, inputs)):
         path.unlink()
 
 
-def keep(path: storage.Path) -> None:
+def back_up(path: storage.Path) -> None:
     """Moves a file or a folder to a name that no command reads, and says where."""
     names = (path.parent / f"{path.name}.{number}.bak" for number in itertools.count(1))
     storage.move(path, kept := next(name for name in names if not name.exists()))
@@ -89,7 +89,7 @@ def keep(path: storage.Path) -> None:
 
 
 def _note(path: storage.Path) -> pathlib.Path:
-    return storage.cache("outputs") / storage.digest(str(storage.absolute(path)))
+    return storage.cache_dir("outputs") / storage.digest(str(storage.absolute(path)))
 
 
 def _last_written(path: storage.Path) -> bytes:

@@ -26,7 +26,7 @@ def bar(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm.tqdm:
     return tqdm.tqdm(items, label, **options)
 
 
-def unseen(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
+def without_bar(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
     """Marks steps that an observer follows, but that get no bar."""
     return bar(items, label, total=total) if observer.get() else items
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from omnistvg_jax.core import typed
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.typed import BelowOne, Count, Record, Share, Weight, between
+from omnistvg_jax.core.typed import BelowOne, Count, Fraction, Record, Weight, between
 
-FOLDERS = "source", "features", "prepared_dir"  # The fields of `Data` that hold paths.
+PATH_FIELDS = "source", "features", "prepared_dir"  # The fields of `DataConfig` that hold paths.
 _LOCAL = typed.Rule(
     lambda value: "://" not in value, "a folder on the machine that prepares the data"
 )
@@ -17,37 +17,37 @@ _RATES = typed.Rule(
 )
 
 
-class Data(Record):
+class DataConfig(Record):
     builder: str
     source: Annotated[str, _LOCAL]
     generated_videos: Annotated[int, between(0, 100_000)]
     prepared_dir: str
     val_fraction: BelowOne
     held_out: BelowOne = 0.0  # The `val_fraction` of a source that has no validation split.
-    max_skipped: Share
+    max_skipped: Fraction
     max_frames: Annotated[int, between(1, 4096)]
     buckets: Annotated[int, between(1, 32)]
     fill_buckets: bool
 
 
-class TubeData(Data):
+class TubeDataConfig(DataConfig):
     fps: typed.Positive
     max_frames: Annotated[int, between(2, 4096)]
     position_base: Literal["auto", 0, 1]
 
 
-class VideoData(TubeData):
+class VideoDataConfig(TubeDataConfig):
     canvas: Annotated[tuple[int, int], typed.sizes(2, 2)]
 
 
-class CandidateData(TubeData):
+class CandidateDataConfig(TubeDataConfig):
     detector: str
     scorer: str
     candidates: Annotated[int, between(1, 64)]
     labelled: Literal["auto", "subject", "all"]
 
 
-class FeatureData(Data):
+class FeatureDataConfig(DataConfig):
     features: Annotated[str, _LOCAL]
     resplit: Literal["", "len", "mom", "cd"]
     video_features: tuple[str, ...]
@@ -63,11 +63,11 @@ class FeatureData(Data):
             raise UserError("config.data.video_widths needs one number for each of video_features.")
 
 
-class Augment(Record):
-    temporal_crop: Share
+class AugmentConfig(Record):
+    temporal_crop: Fraction
 
 
-class Compute(Record):
+class NetworkConfig(Record):
     dtype: Literal["auto", "float32", "bfloat16"]
     fused_attention: bool
     remat: Literal[False, True]
@@ -77,7 +77,7 @@ class Compute(Record):
     dropout: BelowOne
 
 
-class Parallel(Record):
+class ParallelConfig(Record):
     mode: Literal["jit", "pmap"]
     fsdp: Count
     memory_gib: Weight = 0.0  # What training may use on each device; 0 asks the devices.
@@ -89,7 +89,7 @@ class Parallel(Record):
             )
 
 
-class Updates(Record):
+class OptimizerConfig(Record):
     name: Literal["adamw", "lamb"]
     scaling: Literal["none", "linear", "sqrt"]
     base_batch_size: Count
@@ -100,12 +100,12 @@ class Updates(Record):
     clip_norm: typed.Positive
     linear_parts: tuple[str, ...]
     warmup: BelowOne
-    drop_after: Share
+    drop_after: Fraction
     drops: Count = 1
     ema_decay: BelowOne
 
 
-class Train(Record):
+class TrainConfig(Record):
     batch_size: Annotated[int, between(1, 65536)]
     accumulate: Count
     epochs: Annotated[int, between(1, 100_000)]
@@ -127,7 +127,7 @@ class Train(Record):
         return self.steps or max(-int(-self.epochs * videos // self.batch_size), self.min_steps)
 
 
-class Inference(Record):
+class InferenceConfig(Record):
     videos_per_device: Annotated[int, between(1, 4096)]
     use_ema: bool
     scoring: Literal["product", "sum", "confidence"] = "product"
@@ -137,14 +137,14 @@ class Recipe(Record):
     seed: Annotated[int, between(0, 2**31 - 1)]
     init_from: str
     matcher: Literal["host", "device"]
-    parallel: Parallel
-    data: Data
-    augment: Augment
-    model: Compute
+    parallel: ParallelConfig
+    data: DataConfig
+    augment: AugmentConfig
+    model: NetworkConfig
     loss: Callable[..., Any]  # Maps outputs, their batch, a matcher and a gather to the terms.
-    optimizer: Updates
-    train: Train
-    inference: Inference
+    optimizer: OptimizerConfig
+    train: TrainConfig
+    inference: InferenceConfig
     # The names of a user's code, and its keyword arguments, by what it stands in for.
     code: Mapping[str, str] = dataclasses.field(default_factory=dict)
     options: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)

@@ -20,7 +20,7 @@ from etils import epath
 
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import within
+from omnistvg_jax.core.fields import error_context
 
 Path: TypeAlias = pathlib.Path | epath.Path
 _CHUNK = 2**20
@@ -65,7 +65,7 @@ def absolute(path: Path) -> Path:
     return path if is_remote(path) else path.resolve()
 
 
-def cache(name: str = "") -> pathlib.Path:
+def cache_dir(name: str = "") -> pathlib.Path:
     """Returns a folder for what may be lost at no cost but time."""
     caches = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
     return caches / "omnistvg_jax" / name
@@ -76,7 +76,7 @@ def exists(path: pathlib.Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
-def as_stored(folder: pathlib.Path, name: str) -> str:
+def name_on_disk(folder: pathlib.Path, name: str) -> str:
     """Returns a file's name as the disk has it. macOS writes "é" as two characters."""
     if name.isascii():
         return name
@@ -93,7 +93,9 @@ def sha256(path: Path) -> str:
     return found.hexdigest()
 
 
-def stamp(paths: Iterable[pathlib.Path], *, dated: bool = True, named: bool = True) -> str:
+def fingerprint_files(
+    paths: Iterable[pathlib.Path], *, dated: bool = True, named: bool = True
+) -> str:
     """Tells files from others of their names, even of one size and date, by sampling them."""
     found = hashlib.sha256()
     for path in paths:
@@ -144,13 +146,13 @@ def digest(value: object) -> str:
 
 def read_text(path: Path | zipfile.Path) -> str:
     """Reads UTF-8, from a gzipped file too."""
-    return "".join(read_pieces(path))
+    return "".join(read_text_chunks(path))
 
 
-def read_pieces(path: Path | zipfile.Path) -> Iterator[str]:
+def read_text_chunks(path: Path | zipfile.Path) -> Iterator[str]:
     """Yields what `read_text` returns, a megabyte at a time."""
     try:
-        with within(str(path)):
+        with error_context(str(path)):
             _check_size(path)
         with path.open("rb") as file:
             source = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
@@ -226,12 +228,12 @@ def write_atomically(path: Path, content: bytes) -> None:
     if is_remote(path):  # An object appears whole or not at all.
         path.write_bytes(content)
         return
-    with replacing(pathlib.Path(path)) as partial:
+    with atomic_path(pathlib.Path(path)) as partial:
         partial.write_bytes(content)
 
 
 @contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
+def atomic_path(path: pathlib.Path) -> Iterator[pathlib.Path]:
     """Gives a file to write, which takes the place of `path` once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{digest(path.name)}.partial")

@@ -45,7 +45,7 @@ Count = Annotated[int, between(1)]
 Width = Annotated[int, between(1, 16384)]
 Layers = Annotated[int, between(1, 256)]
 Weight = Annotated[float, between(0)]
-Share = Annotated[float, between(0, 1)]
+Fraction = Annotated[float, between(0, 1)]
 Positive = Annotated[float, Rule(lambda value: 0 < value < math.inf, "above 0")]
 BelowOne = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
 

@@ -13,7 +13,7 @@ _MODEL_FOLDERS = "models", "networks", "ops"
 _LIBRARIES = "omnistvg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "av"
 
 
-def of_libraries() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -22,22 +22,22 @@ def of_libraries() -> dict[str, str]:
 
 
 @functools.cache
-def of_models() -> str:
+def model_source_digest() -> str:
     """Returns a digest of the shipped models' source."""
     files = sorted(path for name in _MODEL_FOLDERS for path in (_PACKAGE / name).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
-def commit(file: pathlib.Path = _PACKAGE / "__init__.py") -> str | None:
+def git_commit(file: pathlib.Path = _PACKAGE / "__init__.py") -> str | None:
     """Returns the commit of the repository that tracks the file, if one does."""
     tracked = _git(file.parent, "ls-files", "--", file.name)
     return _git(file.parent, "rev-parse", "HEAD").strip() or None if tracked else None
 
 
-def edits() -> str:
+def uncommitted_diff() -> str:
     """Returns what has not been committed of the shipped models' source, as a patch."""
     flags = "--no-ext-diff", "--no-textconv", "--no-color"
-    return _git(_PACKAGE, "diff", *flags, "HEAD", "--", *_MODEL_FOLDERS) if commit() else ""
+    return _git(_PACKAGE, "diff", *flags, "HEAD", "--", *_MODEL_FOLDERS) if git_commit() else ""
 
 
 def _git(folder: pathlib.Path, *words: str) -> str:

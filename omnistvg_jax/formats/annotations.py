@@ -12,11 +12,13 @@ import numpy as np
 
 from omnistvg_jax.core import fields, json_stream, limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import field, number, table, whole, within
+from omnistvg_jax.core.fields import error_context, field, number, number_table, whole_number
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 
 FORMAT_VERSION = 1
-PREPARED = "_groundings.json"  # Any data set's readable records, kept with its prepared data.
+PREPARED_LABELS_FILE = (
+    "_groundings.json"  # Any data set's readable records, kept with its prepared data.
+)
 _OPTIONAL = ("used_labels", "video", "segment", "sentence_type")
 _SPAN = ("st_frame", "end_frame", "st_time", "ed_time")
 _FIELDS = (*_OPTIONAL, "moments", "other_occurrences", "caption", "img_num", "fps", *_SPAN)
@@ -42,7 +44,7 @@ def read_records(
     path: storage.Path, parse: Callable[[str, Any, Records], Grounding] | None = None
 ) -> Records:
     records = Records()
-    for key, record in members(path):
+    for key, record in iter_raw_records(path):
         if records.groundings.pop(key, None) or key in records.faults:
             records.faults[key] = ["The key is a duplicate: it appears more than once. Keep one."]
             continue
@@ -53,7 +55,7 @@ def read_records(
     return records
 
 
-def members(path: storage.Path) -> Iterator[tuple[str, Any]]:
+def iter_raw_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
     return json_stream.members(path, "video names to records")
 
 
@@ -78,7 +80,7 @@ def write_splits(folder: pathlib.Path, splits: Mapping[str, Mapping[str, Groundi
             dump(stack.enter_context(writing), groundings)
 
 
-def refuse_labelled(folder: pathlib.Path) -> None:
+def check_no_dataset_or_model(folder: pathlib.Path) -> None:
     if any(folder.glob("annos/[!.]*")) or any(folder.glob("[!.]*.jsonl*")):
         raise UserError(f"{folder} already holds annotations; choose another folder.")
     if (folder / "assets.json").exists() or any(folder.glob("*.safetensors")):
@@ -145,15 +147,15 @@ def _tube_record(tube: Tube) -> dict[str, Any]:
 def parse_request(key: str, record: Any) -> Grounding:
     """Reads what a record asks for: all of it that is not a label."""
     mended: list[str] = []
-    caption = fields.text(field(record, "caption", str), "caption", mended)
+    caption = fields.clean_text(field(record, "caption", str), "caption", mended)
     video = field(record, "video", str) if record.get("video") else None
     segment = _range(record, "segment") if record.get("segment") else None
     if segment and segment[1] <= segment[0]:
         raise UserError(f"'segment' {list(segment)} must end after it starts.")
     if fields.leaves_folder(video or key):
         mended.append("the video is read from outside the data set's folder of videos")
-    count = None if record.get("img_num") is None else whole(record["img_num"], "img_num")
-    mended += fields.unread(record, _FIELDS)
+    count = None if record.get("img_num") is None else whole_number(record["img_num"], "img_num")
+    mended += fields.misspelling_warnings(record, _FIELDS)
     return Grounding(caption, num_frames=count, video=video, segment=segment, mended=tuple(mended))
 
 
@@ -165,23 +167,23 @@ def _parse_record(key: str, record: Any, records: Records) -> Grounding:
     limits.check(len(caption), limits.SENTENCE_CHARACTERS, "The caption has {} characters")
     limits.check(len(items), limits.OBJECTS, "There are too many objects, {}")
     for index, item in enumerate(items):
-        with records.collecting(key), within(f"object {index}"):
+        with records.collecting(key), error_context(f"object {index}"):
             tubes.append(_parse_tube(item))
-            mended += fields.unread(item, _TUBE_FIELDS)
-    fps, first = record.get("fps"), whole(field(record, "st_frame"), "st_frame")
+            mended += fields.misspelling_warnings(item, _TUBE_FIELDS)
+    fps, first = record.get("fps"), whole_number(field(record, "st_frame"), "st_frame")
     if not first:
         mended.append("'st_frame' 0 was read as 1, the first frame")
     kind = field(record, "sentence_type", str) if record.get("sentence_type") else ""
     return dataclasses.replace(
         request,
-        width=whole(field(record, "width"), "width", minimum=1),
-        height=whole(field(record, "height"), "height", minimum=1),
+        width=whole_number(field(record, "width"), "width", minimum=1),
+        height=whole_number(field(record, "height"), "height", minimum=1),
         fps=None if fps is None else number(fps, "fps"),
         start=max(first - 1, 0),
-        end=whole(field(record, "end_frame"), "end_frame"),
+        end=whole_number(field(record, "end_frame"), "end_frame"),
         tubes=tuple(tubes),
         used_labels=record.get("used_labels") is True,
-        sentence_type=fields.text(kind, "sentence_type", mended) or None,
+        sentence_type=fields.clean_text(kind, "sentence_type", mended) or None,
         mended=tuple(dict.fromkeys(mended)),
     )
 
@@ -189,7 +191,7 @@ def _parse_record(key: str, record: Any, records: Records) -> Grounding:
 def _range(record: Any, name: str) -> tuple[int, int]:
     if len(ends := field(record, name, list)) != 2:
         raise UserError(f"{name!r} must be [first frame, last frame + 1], not {ends!r:.60}.")
-    return whole(ends[0], name), whole(ends[1], name)
+    return whole_number(ends[0], name), whole_number(ends[1], name)
 
 
 def _parse_tube(item: Any) -> Tube:
@@ -200,12 +202,12 @@ def _parse_tube(item: Any) -> Tube:
             f"'temp' {[start, end]} covers {end - start} frames but has {len(rows)} boxes. Give "
             "one box for each frame."
         )
-    boxes = table(rows, 4, "every box must be four finite numbers: x1, y1, x2, y2.")
+    boxes = number_table(rows, 4, "every box must be four finite numbers: x1, y1, x2, y2.")
     category, phrase = (
         None if item.get(name) is None else str(item[name]) for name in ("category", "phrase")
     )
     return Tube(
-        position_id=whole(field(item, "position_id"), "position_id"),
+        position_id=whole_number(field(item, "position_id"), "position_id"),
         start=start,
         boxes_xyxy=boxes,
         category=category,

@@ -11,7 +11,7 @@ from omnistvg_jax.core import outputs
 _FORMULA = tuple("=+-@")
 
 
-class Row(NamedTuple):
+class BoxRow(NamedTuple):
     """A box or, without an object and its corners, a moment. The fields are the columns."""
 
     video: str
@@ -29,21 +29,21 @@ class Row(NamedTuple):
     occurrence: int = 1  # Its rank.
 
 
-def write(path: pathlib.Path, rows: Iterable[Row]) -> None:
+def write(path: pathlib.Path, rows: Iterable[BoxRow]) -> None:
     """Excel needs the byte order mark to read UTF-8, and other readers are better off without."""
     writer = csv.writer(table := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(Row._fields)
+    writer.writerow(BoxRow._fields)
     writer.writerows(map(_cell, row) for row in rows)
     text = table.getvalue()
     outputs.write(path, text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
 
-def as_text(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """Keeps a spreadsheet from taking the cell for a formula."""
     return f"'{cell}" if cell.lstrip().startswith(_FORMULA) else cell
 
 
 def _cell(value: object) -> object:
     if isinstance(value, str):
-        return as_text(value)
+        return escape_formula(value)
     return float(f"{value:.10g}") if isinstance(value, float) else value

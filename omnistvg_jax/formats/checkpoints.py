@@ -24,7 +24,7 @@ _STEP = re.compile("0|[1-9][0-9]*")
 _log = logging.getLogger(__name__)
 
 
-class DamagedError(UserError):
+class CorruptCheckpointError(UserError):
     """A checkpoint cannot be read, whatever the config."""
 
 
@@ -84,10 +84,10 @@ class Checkpoints:
         damaged: dict[int, str] = {}
         for step in reversed(self.steps()):
             fault = ""
-            with hosts.together():
+            with hosts.synchronized():
                 try:
                     items = self.restore(step, **expected)
-                except DamagedError as error:
+                except CorruptCheckpointError as error:
                     fault = str(error).splitlines()[0]
             if not (fault := max(hosts.gather(fault))):
                 break
@@ -95,11 +95,11 @@ class Checkpoints:
         else:
             faults = "".join(f"\n  {fault}" for fault in damaged.values())
             raise UserError(f"No checkpoint is whole. Move them away to start again.{faults}")
-        writes = disks.is_keeper(self._folder)
-        with hosts.together():
+        writes = disks.is_writer(self._folder)
+        with hosts.synchronized():
             for later, fault in damaged.items() if writes else ():
                 _log.warning("%s Continuing from step %d.", fault, step)
-                outputs.keep(self._path(later))
+                outputs.back_up(self._path(later))
         return step, items
 
     def copy_between_hosts(self, writes: bool) -> None:
@@ -109,14 +109,16 @@ class Checkpoints:
             receives, whole = writes and step not in own, pathlib.Path(self._path(step))
             partial = whole.with_name(f"{step}{ocp.utils.TMP_DIR_SUFFIX}")
             holder = next(host for host, steps in enumerate(known) if step in steps)
-            with hosts.together():
+            with hosts.synchronized():
                 if receives and partial.exists():
                     epath.Path(partial).rmtree()
             files = [str(path.relative_to(whole)) for path in whole.rglob("*") if path.is_file()]
             names, sends = hosts.gather(files)[holder], jax.process_index() == holder
             folder = whole if sends else partial
-            disks.fill({name: folder / name for name in names if sends or receives}, receives)
-            with hosts.together():
+            disks.copy_missing_files(
+                {name: folder / name for name in names if sends or receives}, receives
+            )
+            with hosts.synchronized():
                 if receives:
                     partial.rename(whole)
 
@@ -146,7 +148,7 @@ class Checkpoints:
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds, this one among them.
             cause = f"{error}\n".splitlines()[0].partition(" [")[0].rstrip(".")
-            raise DamagedError(
+            raise CorruptCheckpointError(
                 f"{self._path(step)} is damaged: {cause}.\nThe training command sets it aside and "
                 "continues from an earlier one, which --checkpoint=STEP reads."
             ) from error
@@ -166,7 +168,7 @@ class CheckpointWriter(Checkpoints):
     def __init__(self, folder: storage.Path, kept_up_to: int = -1) -> None:
         super().__init__(folder)
         self._kept_up_to = kept_up_to
-        keepers = disks.keepers(self._folder)
+        keepers = disks.writer_hosts(self._folder)
         self._is_shared, self._is_keeper = not any(keepers), jax.process_index() in keepers
         options = ocp.options.MultiprocessingOptions()
         own = ocp.multihost.process_index()  # On a TPU pod, it need not be JAX's.
@@ -184,7 +186,7 @@ class CheckpointWriter(Checkpoints):
             handler_registry=handlers, composite_options=ocp.CompositeOptions(options)
         )
         self._writer = ocp.AsyncCheckpointer(composite, multiprocessing_options=options)
-        with hosts.together():
+        with hosts.synchronized():
             if self._is_keeper:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._prune()
@@ -220,11 +222,11 @@ class CheckpointWriter(Checkpoints):
 
     def finish(self) -> None:
         """Waits for the last save to be whole on every disk."""
-        with hosts.together(), self._reporting():
+        with hosts.synchronized(), self._reporting():
             self._writer.wait_until_finished()
         if not self._is_shared:
             self.copy_between_hosts(self._is_keeper)
-        with hosts.together():
+        with hosts.synchronized():
             if self._is_keeper:
                 self._prune()
 

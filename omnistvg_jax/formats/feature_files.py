@@ -9,21 +9,21 @@ import numpy as np
 
 from omnistvg_jax.core import outputs, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import FeatureData
+from omnistvg_jax.core.recipe import FeatureDataConfig
 from omnistvg_jax.formats.queries import Query
 
 FORMAT_VERSION = 1
 _NOTE = "extractor.json"
 
 
-def read_note(folder: pathlib.Path) -> dict[str, Any]:
+def read_extractor_info(folder: pathlib.Path) -> dict[str, Any]:
     """Returns the `extractor` and `clip_seconds` of a folder that `omnistvg features` wrote."""
     if not (folder / _NOTE).is_file():
         return {}
     return storage.read_object(folder / _NOTE, FORMAT_VERSION)
 
 
-def write_note(folder: pathlib.Path, note: dict[str, Any]) -> None:
+def write_extractor_info(folder: pathlib.Path, note: dict[str, Any]) -> None:
     outputs.write(folder / _NOTE, storage.to_json({"format_version": FORMAT_VERSION, **note}))
 
 
@@ -51,7 +51,7 @@ def read(path: pathlib.Path, key: str) -> np.ndarray:
     return features
 
 
-def source(path: pathlib.Path) -> str:
+def source_fingerprint(path: pathlib.Path) -> str:
     """Returns the stamp of the video that a file was made from, if it says."""
     with np.load(path) as stored:
         return str(stored.get("source", ""))
@@ -63,11 +63,11 @@ def normalized(features: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Folders:
+class FeatureFolders:
     """The features that a config's data fields name, under `root`."""
 
     root: pathlib.Path
-    data: FeatureData
+    data: FeatureDataConfig
 
     def folder(self, name: str) -> pathlib.Path:
         """Lighthouse leaves "_features" off the names that Moment-DETR gave."""
@@ -80,7 +80,7 @@ class Folders:
 
     def video_paths(self, vid: str) -> list[pathlib.Path]:
         folders = map(self.folder, self.data.video_features)
-        return [folder / storage.as_stored(folder, f"{vid}.npz") for folder in folders]
+        return [folder / storage.name_on_disk(folder, f"{vid}.npz") for folder in folders]
 
     def sentence_path(self, query: Query) -> pathlib.Path:
         name = query.qid if isinstance(query.qid, str) else f"qid{query.qid}"

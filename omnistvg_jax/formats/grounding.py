@@ -73,7 +73,7 @@ class Grounding:
         return None if self.segment else self.num_frames
 
     @property
-    def every_tube(self) -> tuple[Tube, ...]:
+    def all_tubes(self) -> tuple[Tube, ...]:
         """The tubes of the best occurrence, and then those of the others."""
         return *self.tubes, *(tube for one in self.occurrences[1:] for tube in one.tubes)
 
@@ -85,7 +85,7 @@ class Grounding:
             self, occurrences=ranked, start=best.start, end=best.end, tubes=best.tubes
         )
 
-    def moved(self, *, frames: int = 0, words: int = 0) -> "Grounding":
+    def shifted(self, *, frames: int = 0, words: int = 0) -> "Grounding":
         """Counts the frames or the words from elsewhere. The tubes come in their words' order."""
 
         def shifted(tubes: Iterable[Tube]) -> tuple[Tube, ...]:

@@ -15,11 +15,11 @@ import numpy as np
 
 from omnistvg_jax.core import limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import number, whole, within
+from omnistvg_jax.core.fields import error_context, number, whole_number
 from omnistvg_jax.formats import track_columns
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.formats.track_columns import Columns
-from omnistvg_jax.language.words import bare_words
+from omnistvg_jax.language.words import split_words
 
 _log = logging.getLogger(__name__)
 _COLUMNS = ", ".join(track_columns.STANDARD[:6])
@@ -28,7 +28,7 @@ _Line = tuple[int, list[str]]  # Its number and its cells.
 
 
 @dataclasses.dataclass(frozen=True)
-class Track:
+class MotTrack:
     identity: int
     label: int | None  # Counted from 0.
     frames: np.ndarray  # [N] rising, counted from 0.
@@ -38,17 +38,17 @@ class Track:
 
 def write(path: pathlib.Path, grounding: Grounding, named: Sequence[int]) -> None:
     """Class n is the nth of the words at the positions `named`, and then of any others."""
-    positions = list(dict.fromkeys([*named, *(tube.position_id for tube in grounding.every_tube)]))
+    positions = list(dict.fromkeys([*named, *(tube.position_id for tube in grounding.all_tubes)]))
     rows = sorted(
         (frame + 1, identity, *box[:2], *box[2:] - box[:2], positions.index(tube.position_id) + 1)
-        for identity, tube in enumerate(grounding.every_tube, 1)
+        for identity, tube in enumerate(grounding.all_tubes, 1)
         for frame, box in enumerate(tube.boxes_xyxy, tube.start)
     )
     text = "".join("{},{},{:.2f},{:.2f},{:.2f},{:.2f},1,{},1\n".format(*row) for row in rows)
     if path.suffix.lower() != ".zip":
         outputs.write(path, text.encode())
         return
-    words, labels = bare_words(grounding.caption), {}
+    words, labels = split_words(grounding.caption), {}
     seen = collections.Counter[str]()
     for position in sorted(positions):  # CVAT refuses a label that comes twice.
         seen[(word := words[position]).lower()] += 1
@@ -58,7 +58,7 @@ def write(path: pathlib.Path, grounding: Grounding, named: Sequence[int]) -> Non
         archive.writestr("gt/labels.txt", "".join(f"{labels[n]}\n" for n in positions))
 
 
-def read(path: pathlib.Path) -> tuple[list[Track], list[str]]:
+def read(path: pathlib.Path) -> tuple[list[MotTrack], list[str]]:
     """Reads a text file, or a folder or archive with a gt.txt. Returns tracks and label names."""
     try:
         file: Any = path if path.is_file() and path.suffix.lower() != ".zip" else _find(path)
@@ -85,7 +85,7 @@ def _find(path: pathlib.Path) -> pathlib.Path | zipfile.Path:
     return path / names[0] if path.is_dir() else zipfile.Path(path, names[0])
 
 
-def _parse(text: str, path: pathlib.Path) -> tuple[list[Track], list[str]]:
+def _parse(text: str, path: pathlib.Path) -> tuple[list[MotTrack], list[str]]:
     """Also returns the classes' names, if the file has names in place of numbers."""
     header, lines = _lines(text, path)
     if not lines:
@@ -95,13 +95,13 @@ def _parse(text: str, path: pathlib.Path) -> tuple[list[Track], list[str]]:
     columns = header or {role: column for column, role in enumerate(track_columns.STANDARD)}
     rows = np.array([_numbers(line, columns, path) for line in lines])
     xyxy, (labels, names) = (
-        track_columns.corners(columns, rows[:, 2:6]),
+        track_columns.boxes_xyxy(columns, rows[:, 2:6]),
         _labels(lines, header, path),
     )
     by_track: dict[tuple[int, int], dict[int, int]] = collections.defaultdict(dict)
     unused = collections.defaultdict(set)
     for row, (frame, identity, used) in enumerate(rows[:, [0, 1, 6]].astype(int).tolist()):
-        with within(f"{path}, line {lines[row][0]}"):
+        with error_context(f"{path}, line {lines[row][0]}"):
             if not used:
                 unused[identity].add(frame - 1)
             elif identity < 0:
@@ -118,10 +118,10 @@ def _parse(text: str, path: pathlib.Path) -> tuple[list[Track], list[str]]:
     if mixed := [identity for identity, count in classes.items() if count > 1]:
         _log.warning("%s: the id %d has several classes, and a tube for each.", path, mixed[0])
 
-    def track(identity: int, label: int) -> Track:
+    def track(identity: int, label: int) -> MotTrack:
         frames, own = map(list, zip(*sorted(by_track[identity, label].items()), strict=True))
         named = identity, None if label < 0 else label
-        return Track(*named, np.array(frames), xyxy[own], frozenset(unused[identity]))
+        return MotTrack(*named, np.array(frames), xyxy[own], frozenset(unused[identity]))
 
     return [track(*key) for key in sorted(by_track)], names
 
@@ -140,8 +140,8 @@ def _lines(text: str, path: pathlib.Path) -> tuple[Columns | None, list[_Line]]:
             continue
         numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
         if not lines and not _NUMBER.fullmatch(cells[0]) and numbers < 5:  # A title or the header.
-            with within(f"{path}, line {count}"):
-                header = track_columns.named(cells) or header
+            with error_context(f"{path}, line {count}"):
+                header = track_columns.parse_header(cells) or header
         else:
             lines.append((count, cells))
     return header, lines
@@ -154,13 +154,13 @@ def _cell(cells: list[str], column: int | None) -> str:
 def _numbers(line: _Line, columns: Columns, path: pathlib.Path) -> list[float]:
     """Returns the frame, the id, the box's four values, and 1 or 0 for whether it is used."""
     count, cells = line
-    with within(f"{path}, line {count}"):
+    with error_context(f"{path}, line {count}"):
         roles = "frame", "id", *track_columns.box_roles(columns)
         if not all(given := [_cell(cells, columns[role]) for role in roles]):
             raise UserError(f"expected {_COLUMNS}.")
         values = [number(cell, "each value", -np.inf) for cell in given]
-        whole(values[0], "frame", 1)
-        whole(abs(values[1]), "id")
+        whole_number(values[0], "frame", 1)
+        whole_number(abs(values[1]), "id")
         used = number(_cell(cells, columns.get("used")) or 1, "used", -np.inf)
         outside = number(_cell(cells, columns.get("outside")) or 0, "outside")
     return [*values, bool(used and not outside)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from omnistvg_jax.core import fields, limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import field, number, table, whole, within
+from omnistvg_jax.core.fields import error_context, field, number, number_table, whole_number
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.formats.grounding import Grounding
 
@@ -32,7 +32,7 @@ class Query:
     windows: np.ndarray  # [N, 2] seconds; none if unlabelled.
     clip_ids: np.ndarray | None = None  # [C]
     ratings: np.ndarray | None = None  # [C, annotators]
-    overran: bool = False
+    exceeds_duration: bool = False
     mended: tuple[str, ...] = ()  # The kinds of fault that its reader put right or passed over.
 
 
@@ -44,7 +44,7 @@ def holds_queries(path: storage.Path) -> bool:
     """Tells them from annotations of tubes, which share the ending .json."""
     if _suffix(path) != "json":
         return _suffix(path) in ("jsonl", "txt")
-    _, first = next(annotations.members(path), (None, None))
+    _, first = next(annotations.iter_raw_records(path), (None, None))
     return isinstance(first, dict) and "sentences" in first and "caption" not in first
 
 
@@ -84,15 +84,17 @@ def _parse_query(record: Any) -> Query:
     duration = number(field(record, "duration"), "duration", minimum=0.001)
     if duration > limits.SECONDS:
         raise UserError(f"'duration' is {duration:g} s; the limit is {limits.SECONDS:,}.")
-    if slip := fields.slips(record, _FIELDS).get("relevant_windows"):
+    if slip := fields.misspelled_fields(record, _FIELDS).get("relevant_windows"):
         raise UserError(f"the field {slip!r} is not read; did you mean 'relevant_windows'?")
     listed = field(record, "relevant_windows", list) if "relevant_windows" in record else []
-    windows = table(listed, 2, "'relevant_windows' must be a list of [start, end] in seconds.")
+    windows = number_table(
+        listed, 2, "'relevant_windows' must be a list of [start, end] in seconds."
+    )
     clip_ids = ratings = None
     if record.get("saliency_scores"):
         rows, ids = field(record, "saliency_scores", list), field(record, "relevant_clip_ids", list)
-        ratings = table(rows, 3, "'saliency_scores' must hold three ratings for each clip.")
-        clip_ids = np.array([whole(value, "relevant_clip_ids") for value in ids])
+        ratings = number_table(rows, 3, "'saliency_scores' must hold three ratings for each clip.")
+        clip_ids = np.array([whole_number(value, "relevant_clip_ids") for value in ids])
         if clip_ids.max(initial=0) > 100 * duration:
             raise UserError(f"the clip {clip_ids.max()} is beyond the video's {duration:g} s.")
         if len(clip_ids) != len(ratings):
@@ -102,8 +104,8 @@ def _parse_query(record: Any) -> Query:
         windows[:, 1] = windows[:, 1].clip(max=duration)
     sentence, vid = field(record, "query", str), str(field(record, "vid"))
     limits.check(len(sentence), limits.SENTENCE_CHARACTERS, "The sentence has {} characters")
-    mended = fields.unread(record, _FIELDS)
-    sentence = fields.text(sentence, "query", mended)
+    mended = fields.misspelling_warnings(record, _FIELDS)
+    sentence = fields.clean_text(sentence, "query", mended)
     if fields.leaves_folder(vid) or fields.leaves_folder(str(_qid(record))):
         mended.append("its features are read from outside their folder")
     labels = windows, clip_ids, ratings, overran
@@ -112,7 +114,7 @@ def _parse_query(record: Any) -> Query:
 
 def _qid(record: Any) -> int | str:
     qid = field(record, "qid")
-    return qid if type(qid) in (int, str) else whole(qid, "qid")
+    return qid if type(qid) in (int, str) else whole_number(qid, "qid")
 
 
 def write_answers(
@@ -161,9 +163,13 @@ def _parse_answer(record: dict[str, Any]) -> Grounding:
     return Grounding(
         caption=str(record.get("query") or ""),
         video=str(record.get("vid") or "") or None,
-        moments=table(windows, 3, "'pred_relevant_windows' must be a list of [start, end, score]."),
-        saliency=table(saliency, 1, "'pred_saliency_scores' must be a list of numbers.")[:, 0],
-        mended=tuple(fields.unread(record, _ANSWER_FIELDS)),
+        moments=number_table(
+            windows, 3, "'pred_relevant_windows' must be a list of [start, end, score]."
+        ),
+        saliency=number_table(saliency, 1, "'pred_saliency_scores' must be a list of numbers.")[
+            :, 0
+        ],
+        mended=tuple(fields.misspelling_warnings(record, _ANSWER_FIELDS)),
     )
 
 
@@ -185,7 +191,7 @@ def _json_lines(path: storage.Path) -> Iterator[tuple[str, Any]]:
             yield place, error
 
 
-def companions(path: storage.Path) -> list[storage.Path]:
+def companion_files(path: storage.Path) -> list[storage.Path]:
     """Returns the other files that reading this one needs: the durations of Charades-STA."""
     if _suffix(path) != "txt":
         return []
@@ -197,7 +203,7 @@ def companions(path: storage.Path) -> list[storage.Path]:
 
 def _sta_lines(path: storage.Path) -> Iterator[tuple[str, Any]]:
     """Charades-STA."""
-    videos = storage.read_object(companions(path)[0])
+    videos = storage.read_object(companion_files(path)[0])
     for qid, (place, line) in enumerate(_lines(path)):
         if not (match := _STA_LINE.fullmatch(line)):
             yield place, UserError("expected 'VIDEO START END##sentence'.")
@@ -214,7 +220,7 @@ def _by_video(path: storage.Path) -> Iterator[tuple[str, Any]]:
     if not isinstance(videos, dict):
         raise UserError(f"{path} must map each video to its 'sentences' and 'timestamps'.")
     for name, video in videos.items():
-        with within(place := f"{path}, video {name!r}"):
+        with error_context(place := f"{path}, video {name!r}"):
             sentences, times = field(video, "sentences", list), field(video, "timestamps", list)
             if len(sentences) != len(times):
                 raise UserError(f"{len(sentences)} sentences have {len(times)} timestamps.")
@@ -222,7 +228,7 @@ def _by_video(path: storage.Path) -> Iterator[tuple[str, Any]]:
             if length is None:
                 rate, length = number(field(video, "fps"), "fps", 0.001), field(video, "num_frames")
             duration = number(length, "duration") / rate
-            windows = table(times, 2, "'timestamps' must be a list of [start, end].") / rate
+            windows = number_table(times, 2, "'timestamps' must be a list of [start, end].") / rate
         vid = name.removesuffix(".avi")
         for index, sentence in enumerate(sentences):
             yield place, _record(f"{vid}_{index}", sentence, vid, duration, windows[index].tolist())

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 _OWN_FILE = re.compile(r"[0-9a-f]{16}/[0-9a-f]{16}\.(npz|journal)")
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     """A video's N samples, or why it has none."""
 
     features: np.ndarray = np.zeros((0, 0))  # [N, D], stored as float16.
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 def locate(folder: pathlib.Path, asked: pathlib.Path | None) -> pathlib.Path:
     """Returns where the folder's index is to be, unless something else is there."""
     folder = folder.resolve()
-    place = (asked or storage.cache("search") / storage.digest(str(folder))).resolve()
+    place = (asked or storage.cache_dir("search") / storage.digest(str(folder))).resolve()
     if asked and place.is_relative_to(folder):
         raise UserError(f"The index must be outside the videos' folder, which {asked} is not.")
     if (header := place / "index.json").exists():
@@ -60,7 +60,7 @@ def locate(folder: pathlib.Path, asked: pathlib.Path | None) -> pathlib.Path:
     return place
 
 
-class Index:
+class SearchIndex:
     def __init__(self, place: pathlib.Path, folder: pathlib.Path, setting: object) -> None:
         self._place, self._shelf = place, place / storage.digest(setting)
         self._header = {"format_version": FORMAT_VERSION, "folder": str(folder.resolve())}
@@ -68,7 +68,7 @@ class Index:
         self._is_writable = not place.exists() or os.access(place, os.W_OK)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Keeps other searches of the folder from doing the same work."""
         if not self._is_writable:
             yield
@@ -84,7 +84,7 @@ class Index:
             storage.write_json(self._place / "index.json", self._header)
             yield
 
-    def read(self, key: str) -> Entry | None:
+    def read(self, key: str) -> IndexEntry | None:
         """A damaged file counts as none, since it can be made again."""
         try:
             with (self._shelf / f"{key}.npz").open("rb") as file, np.load(file) as held:
@@ -92,7 +92,7 @@ class Index:
                     return None
                 features = held["features"].astype(np.float32)
                 about = str(held["fault"]), str(held.get("origin", ""))
-                return Entry(features, held["frames"], held["seconds"], *about)
+                return IndexEntry(features, held["frames"], held["seconds"], *about)
         except MemoryError:
             raise
         except Exception:  # zipfile, zlib and NumPy's parser each raise their own kinds.
@@ -101,16 +101,16 @@ class Index:
     def has(self, key: str) -> bool:
         return (self._shelf / f"{key}.npz").exists()
 
-    def unfinished(self, key: str) -> Journal:
+    def journal_for(self, key: str) -> Journal:
         path = self._shelf / f"{key}.journal"
         return Journal(path) if self._is_writable else Journal.cached(str(path))
 
-    def write(self, key: str, entry: Entry) -> None:
+    def write(self, key: str, entry: IndexEntry) -> None:
         stored = entry._replace(features=entry.features.astype(np.float16))
         if self._is_writable:
-            with storage.replacing(self._shelf / f"{key}.npz") as path, path.open("wb") as file:
+            with storage.atomic_path(self._shelf / f"{key}.npz") as path, path.open("wb") as file:
                 np.savez(file, **stored._asdict())
-        self.unfinished(key).finish()
+        self.journal_for(key).finish()
 
     def keep_only(self, keys: Collection[str]) -> None:
         """Forgets every other video, in every setting."""

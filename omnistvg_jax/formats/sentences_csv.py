@@ -7,7 +7,7 @@ import pathlib
 import re
 
 from omnistvg_jax.core import storage
-from omnistvg_jax.core.errors import UserError, nearest
+from omnistvg_jax.core.errors import UserError, closest_name
 
 _log = logging.getLogger(__name__)
 COLUMNS = ("video", "sentence", "split", "tracks", "labels", "st_frame", "end_frame")
@@ -59,7 +59,7 @@ def _swallows_rows(lines: list[str], separator: str, video_column: int) -> bool:
 
 
 def _name_unread(name: str, absent: list[str], path: pathlib.Path) -> None:
-    if meant := nearest(name, absent):
+    if meant := closest_name(name, absent):
         counting = " Frames there count from 1." * meant.endswith("_frame")
         raise UserError(
             f"{path} has a column {name!r}, which is not read. Call it {meant!r}, or remove it."

@@ -89,7 +89,7 @@ class _Unpickler(pickle.Unpickler):
         return key
 
 
-def looks_like_one(path: pathlib.Path) -> bool:
+def is_torch_checkpoint(path: pathlib.Path) -> bool:
     with path.open("rb") as file:
         return (start := file.read(32)).startswith(_ZIP) or _LEGACY in start
 
@@ -120,7 +120,7 @@ def _from_zip(file: IO[bytes], path: pathlib.Path) -> dict[str, np.ndarray]:
 
 
 def _from_legacy(file: IO[bytes], path: pathlib.Path) -> dict[str, np.ndarray]:
-    if not looks_like_one(path):
+    if not is_torch_checkpoint(path):
         raise ValueError
     parts = [_Unpickler(file, path) for _ in ("magic", "protocol", "system", "content", "keys")]
     *_, content, keys = (part.load() for part in parts)

@@ -33,7 +33,7 @@ _BOXES = (
 )
 
 
-def named(cells: Sequence[str]) -> Columns | None:
+def parse_header(cells: Sequence[str]) -> Columns | None:
     """Reads a header. A title, or a header with no known name, gives None."""
     names = [re.sub(r"\(.*\)|[\W_]", "", cell.lower()) for cell in cells]
     if any(re.fullmatch(f"{_BOX}x0", name) for name in names):  # Then x1 is the second corner.
@@ -65,7 +65,7 @@ def box_roles(columns: Columns) -> tuple[str, ...]:
     return next((roles for roles in _BOXES if columns.keys() >= set(roles)), ())
 
 
-def corners(columns: Columns, values: np.ndarray) -> np.ndarray:
+def boxes_xyxy(columns: Columns, values: np.ndarray) -> np.ndarray:
     """Takes [N, 4] in the order of `box_roles`."""
     first, second, roles = values[:, :2], values[:, 2:], box_roles(columns)
     first = first - second / 2 if "centre x" in roles else first

@@ -34,7 +34,7 @@ def locate(source: str) -> pathlib.Path:
     if path.is_dir():
         raise UserError(f"{source} holds neither {' nor '.join(_NAMES)}.")
     if source in _PUBLISHED:
-        return _from_its_authors(_PUBLISHED[source], storage.cache("weights") / path.name)
+        return _from_its_authors(_PUBLISHED[source], storage.cache_dir("weights") / path.name)
     if path.suffix in _SUFFIXES or path.is_absolute():
         raise UserError(f"There is no file {source}.")
     try:
@@ -46,19 +46,21 @@ def locate(source: str) -> pathlib.Path:
 
 
 def _from_its_authors(url: str, target: pathlib.Path) -> pathlib.Path:
-    if target.exists() and torch_files.looks_like_one(target):
+    if target.exists() and torch_files.is_torch_checkpoint(target):
         return target
     target.unlink(missing_ok=True)
     if mirror := os.environ.get("OMNISTVG_WEIGHTS_MIRROR"):
         url = f"{mirror.rstrip('/')}/{target.name}"
-    download = downloads.Download(url, target, downloads.size_of(url))
+    download = downloads.Download(url, target, downloads.remote_size(url))
     elsewhere = "XDG_CACHE_HOME chooses another disk."
-    downloads.check_room(target.parent, download.size - download.arrived(), target.name, elsewhere)
-    _log.warning(
-        "Downloading %s (%s) into %s.", url, downloads.amount(download.size), target.parent
+    downloads.check_free_space(
+        target.parent, download.size - download.bytes_on_disk(), target.name, elsewhere
     )
-    downloads.run([download], "Downloading")
-    if not torch_files.looks_like_one(target):  # A proxy's page, say.
+    _log.warning(
+        "Downloading %s (%s) into %s.", url, downloads.format_size(download.size), target.parent
+    )
+    downloads.download_all([download], "Downloading")
+    if not torch_files.is_torch_checkpoint(target):  # A proxy's page, say.
         target.unlink()
         raise downloads.DownloadError(f"{url} gave something that is no PyTorch checkpoint.")
     return target

@@ -19,7 +19,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings
-from omnistvg_jax.core import code_copies, disks, fields, hosts, outputs, own_code, storage
+from omnistvg_jax.core import code_copies, disks, fields, hosts, outputs, storage, user_code
 from omnistvg_jax.core.arrays import Params, matches
 from omnistvg_jax.core.errors import UserError, first_line
 from omnistvg_jax.core.recipe import Recipe
@@ -81,14 +81,16 @@ class Workdir:
         if all(steps == reached[0] for steps in reached):
             return
         newest, own = max(reached, key=lambda steps: steps[-1:]), reached[jax.process_index()]
-        writes = disks.is_keeper(self.path)
-        with hosts.together():
+        writes = disks.is_writer(self.path)
+        with hosts.synchronized():
             if writes and not set(own[-1:]) & set(newest):  # It had no part in the latest steps.
                 for name in _BESIDE_CHECKPOINTS:
                     if (path := self.path / name).exists():
-                        outputs.keep(path)
-        disks.fill({name: pathlib.Path(self.path / name) for name in _BESIDE_CHECKPOINTS}, writes)
-        disks.fill_folder(pathlib.Path(self.code), writes)
+                        outputs.back_up(path)
+        disks.copy_missing_files(
+            {name: pathlib.Path(self.path / name) for name in _BESIDE_CHECKPOINTS}, writes
+        )
+        disks.sync_folder(pathlib.Path(self.code), writes)
         Checkpoints(self.checkpoints).copy_between_hosts(writes)
 
     def stored_config(self) -> ConfigDict:
@@ -104,36 +106,38 @@ class Workdir:
     ) -> ConfigDict:
         config = self.stored_config()
         for slot, name in config.get("code", {}).items():
-            config.code[slot] = own_code.within(pathlib.Path(self.path), str(name))
+            config.code[slot] = user_code.resolve_against(pathlib.Path(self.path), str(name))
         settings.override(config, overrides or {})
-        if not trust_code and (names := own_code.foreign(config.get("code", {}))):
+        if not trust_code and (names := user_code.foreign(config.get("code", {}))):
             raise UserError(
                 f"Opening {self.path} would run the code {', '.join(names)}. If you trust it, pass "
                 "--trust-code, or trust_code=True in Python."
             )
-        return self.with_its_code(config)
+        return self.with_stored_code(config)
 
-    def with_its_code(self, config: ConfigDict) -> ConfigDict:
+    def with_stored_code(self, config: ConfigDict) -> ConfigDict:
         """Loads the code, and names the run's copy of each file that has changed or is gone.
 
         A config that names other code than the run's is left as it is.
         """
         code, stored = dict(config.get("code", {})), dict(self.stored_config().get("code", {}))
-        names = ({slot: own_code.portable(x) for slot, x in own.items()} for own in (code, stored))
+        names = (
+            {slot: user_code.without_folder(x) for slot, x in own.items()} for own in (code, stored)
+        )
         if not (code and (record := self.record()) and record.code) or operator.ne(*names):
             return config
-        in_files = (slot for slot, name in stored.items() if own_code.file_of(name))
+        in_files = (slot for slot, name in stored.items() if user_code.file_of(name))
         copies = {slot: code_copies.copy_name(stored, slot) for slot in in_files}
         if not record.code.keys() >= set(copies.values()):  # config.json was given other code.
             return config
         for slot, copy in copies.items():
             with contextlib.suppress(OSError, SyntaxError, ValueError):
-                if code_copies.named(code, slot).digest == record.code[copy]:
+                if code_copies.read_source(code, slot).digest == record.code[copy]:
                     continue
             _log.info("Using the run's copy of %s, which has changed or is gone.", copy)
             config.code[slot] = f"{self._local_code() / copy}:{code[slot].rpartition(':')[2]}"
         for slot, name in config.code.items():
-            own_code.load(slot, name)
+            user_code.load(slot, name)
         if edited := changed_code(record, dict(config.code)):
             raise UserError(
                 f"{edited[0]} has changed since {self.path} was trained with it. Put back the copy "
@@ -144,7 +148,7 @@ class Workdir:
     def _local_code(self) -> pathlib.Path:
         if not storage.is_remote(self.path):
             return pathlib.Path(self.code).resolve()
-        folder = storage.cache("code") / storage.digest(str(self.path))
+        folder = storage.cache_dir("code") / storage.digest(str(self.path))
         for name in (record.code or ()) if (record := self.record()) else ():
             if not fields.leaves_folder(name):
                 storage.write_atomically(folder / name, (self.code / name).read_bytes())
@@ -235,19 +239,19 @@ def _from_the_hub(source: str) -> pathlib.Path:
 
 def changed_code(record: RunRecord, code: Mapping[str, str]) -> list[str]:
     """Returns the user's files that are not as the run had them. The code must be loaded."""
-    now = {name: source.digest for name, source in code_copies.collect(code).items()}
+    now = {name: source.digest for name, source in code_copies.collect_sources(code).items()}
     return [name for name, digest in (record.code or {}).items() if now.get(name) != digest]
 
 
 def comparable(config: ConfigDict) -> dict[str, Any]:
     """Returns every field, with code by its file's name alone, since a checkout may move."""
     return {
-        name: own_code.portable(value) if name.startswith("code.") else value
+        name: user_code.without_folder(value) if name.startswith("code.") else value
         for name, value in settings.flatten(config).items()
     }
 
 
-def origin(init_from: str) -> tuple[Workdir, str]:
+def parse_init_from(init_from: str) -> tuple[Workdir, str]:
     """Reads `WORKDIR`, which stands for its best checkpoint, or `WORKDIR/checkpoints/STEP`."""
     if init_from.startswith(_HUB):
         return Workdir.open(init_from), "best"

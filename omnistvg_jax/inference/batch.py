@@ -9,20 +9,20 @@ import numpy as np
 
 from omnistvg_jax.core import json_stream, outputs, progress, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import within
+from omnistvg_jax.core.fields import error_context
 from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.media import images
-from omnistvg_jax.media.video import Video, stamp
+from omnistvg_jax.media.video import Video, video_fingerprint
 
 Record = dict[str, Any]
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class AnnotationJob:
     """Captions that are to be answered in BOSTVG's format."""
 
     requests: dict[str, Grounding]
@@ -31,7 +31,7 @@ class Job:
     output: pathlib.Path
 
     def video(self, key: str) -> pathlib.Path:
-        return self.videos / storage.as_stored(self.videos, self.requests[key].video or key)
+        return self.videos / storage.name_on_disk(self.videos, self.requests[key].video or key)
 
     def record(self, key: str, video: Video, found: Grounding) -> Record:
         request = self.requests[key]
@@ -47,7 +47,7 @@ class Job:
 
 
 @dataclasses.dataclass(frozen=True)
-class _MomentJob(Job):
+class _MomentJob(AnnotationJob):
     """Queries that are to be answered with ranked moments."""
 
     asked: dict[str, queries.Query]
@@ -68,16 +68,16 @@ class _MomentJob(Job):
         queries.write_answers(self.output, self.asked, found)
 
 
-def read(path: pathlib.Path, videos: pathlib.Path, output: pathlib.Path) -> Job:
+def read(path: pathlib.Path, videos: pathlib.Path, output: pathlib.Path) -> AnnotationJob:
     if not queries.holds_queries(path):
-        return Job(_read_requests(path), [path], videos, output)
+        return AnnotationJob(_read_requests(path), [path], videos, output)
     if not queries.is_json_lines(output):
         raise UserError(f"{path} holds queries, so their moments need a name ending in .jsonl.")
     if not (asked := queries.read_queries(path)):
         raise UserError(f"{path} holds no query.")
     names = _file_names(videos, {query.vid for query in asked.values()})
     requests = {key: Grounding(q.sentence, video=names[q.vid]) for key, q in asked.items()}
-    return _MomentJob(requests, [path, *queries.companions(path)], videos, output, asked)
+    return _MomentJob(requests, [path, *queries.companion_files(path)], videos, output, asked)
 
 
 def _file_names(videos: pathlib.Path, vids: set[str]) -> dict[str, str]:
@@ -94,7 +94,7 @@ def _read_requests(path: pathlib.Path) -> dict[str, Grounding]:
     requests: dict[str, Grounding] = {}
     expected = 'video names to {"caption": ...}'
     for key, record in json_stream.members(path, expected):
-        with within(f"{path}, video {key!r}"):
+        with error_context(f"{path}, video {key!r}"):
             if key in requests:
                 raise UserError("it appears more than once; keep one.")
             requests[key] = annotations.parse_request(key, record)
@@ -105,14 +105,14 @@ def _read_requests(path: pathlib.Path) -> dict[str, Grounding]:
     return requests
 
 
-def ground_all(runner: Runner, job: Job, image_fps: float) -> dict[str, Record]:
+def ground_all(runner: Runner, job: AnnotationJob, image_fps: float) -> dict[str, Record]:
     """Writes the records, also when stopped, and returns them."""
     requests, output = job.requests, job.output
     journal, engine = Journal.beside(output), storage.digest(runner.identity())
 
     def work(key: str) -> object:
         asked = type(job).__name__, key, annotations.to_record(requests[key])
-        return [engine, *asked, stamp(job.video(key)), image_fps]
+        return [engine, *asked, video_fingerprint(job.video(key)), image_fps]
 
     def ground(key: str, request: Grounding) -> Record:
         path, count, segment = job.video(key), request.file_frames, request.segment
@@ -143,7 +143,7 @@ def ground_all(runner: Runner, job: Job, image_fps: float) -> dict[str, Record]:
         records = {key: done[key] for key in requests if key in done}
         if records:
             if not resumed and len(records) < len(requests) and output.exists():
-                outputs.keep(output)  # Part of one job does not replace the whole of another.
+                outputs.back_up(output)  # Part of one job does not replace the whole of another.
             job.write(records)
     if len(records) == len(requests):
         journal.finish()

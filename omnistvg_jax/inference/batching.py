@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from omnistvg_jax.core import compiler_faults
+from omnistvg_jax.core import xla_workarounds
 from omnistvg_jax.core.arrays import Params, stack
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.models.base import Model
@@ -22,20 +22,20 @@ class Batcher:
         self._rows = videos_per_device * self._local.count
         self._whole = devices.mesh.shape["fsdp"] == 1
         self._replicate = jax.jit(lambda params: params, out_shardings=devices.replicated)
-        shardings = self._local.replicated, self._local.by_video
+        shardings = self._local.replicated, self._local.batch_sharding
         self.infer = jax.jit(
             model.infer,
             in_shardings=shardings,
             out_shardings=shardings[1],
-            compiler_options=compiler_faults.options(devices.all[0].platform),
+            compiler_options=xla_workarounds.compiler_options(devices.all[0].platform),
         )
 
     def localize(self, params: Params) -> Params:
         """Returns whole copies on this host's devices."""
-        return self._local.adopt(params if self._whole else self._replicate(params))
+        return self._local.as_replicated(params if self._whole else self._replicate(params))
 
     def put(self, inputs: Any) -> Any:
-        return jax.device_put(inputs, self._local.by_video)
+        return jax.device_put(inputs, self._local.batch_sharding)
 
     def __call__(self, params: Params, examples: Iterable[Tagged]) -> Iterator[Tagged]:
         """Maps (tag, one example's inputs) to (tag, outputs). Each shape keeps its order."""

@@ -14,9 +14,9 @@ from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.typed import between, one_of
 from omnistvg_jax.inference.batching import Batcher
-from omnistvg_jax.inference.result import Result, describe
+from omnistvg_jax.inference.result import Result, build_result
 from omnistvg_jax.inference.runner import Runner
-from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector as detectors
 from omnistvg_jax.pretrained import scorer as scorers
@@ -91,10 +91,10 @@ class Grounder:
         """
         if threshold is not None:
             between(0, 1).apply("threshold", threshold)
-        self._runner.wanted = Wanted(subject, threshold)
+        self._runner.options = DecodeOptions(subject, threshold)
         path = pathlib.Path(video).expanduser()
         found = self._runner.on_video(path, sentence, (start, end), image_fps=image_fps)
-        return describe(*found, sentence, self._runner.engine.NAME)
+        return build_result(*found, sentence, self._runner.engine.NAME)
 
 
 def load_runner(

@@ -15,7 +15,7 @@ from scipy.special import expit
 from omnistvg_jax.core import limits, outputs
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import box_table, search_index
-from omnistvg_jax.formats.search_index import Entry
+from omnistvg_jax.formats.search_index import IndexEntry
 from omnistvg_jax.inference import exports
 from omnistvg_jax.inference.grounder import DEFAULT_FPS, Grounder
 from omnistvg_jax.inference.indexing import Indexer
@@ -24,7 +24,7 @@ from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media import cutting
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.models.zero_shot import spans
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector as detectors
@@ -91,8 +91,8 @@ class Library:
         if not isinstance(top, int | np.integer) or not 1 <= top <= limits.HITS:
             raise UserError(f"top must be a whole number from 1 to {limits.HITS:,}, not {top!r}.")
         if tubes:
-            self._engine.check(sentence, Wanted())
-        entries, said = self._entries(), " ".join(phrases.unmarked(sentence).split())
+            self._engine.check_sentence(sentence, DecodeOptions())
+        entries, said = self._entries(), " ".join(phrases.strip_brackets(sentence).split())
         logits = {name: self._scorer.logits(own.features, said) for name, own in entries.items()}
         # A video's first moment holds its best frame, so no other video can have a place.
         names = heapq.nlargest(top, logits, key=lambda name: logits[name].max())
@@ -100,7 +100,7 @@ class Library:
         hits = itertools.islice(heapq.merge(*each, key=lambda hit: -hit.score), top)
         return [self._grounded(hit, sentence) if tubes else hit for hit in hits]
 
-    def _entries(self) -> dict[str, Entry]:
+    def _entries(self) -> dict[str, IndexEntry]:
         return self._indexer.update()
 
     @functools.cached_property
@@ -116,8 +116,8 @@ class Library:
         fps = max(self._fps, DEFAULT_FPS)
         return ZeroShot(fps, detectors.Detector(self._sources[1]), self._scorer)
 
-    def _hits(self, name: str, entry: Entry, logits: np.ndarray) -> Iterator[Hit]:
-        for samples, peak in spans.around_peaks(logits, round(_REACH * self._fps)):
+    def _hits(self, name: str, entry: IndexEntry, logits: np.ndarray) -> Iterator[Hit]:
+        for samples, peak in spans.peak_spans(logits, round(_REACH * self._fps)):
             ends = [samples.start, samples.stop]
             (start, end), (first, stop) = entry.seconds[ends].tolist(), entry.frames[ends].tolist()
             yield Hit(self._folder / name, start, end, first, stop, float(expit(peak)))
@@ -134,16 +134,16 @@ class Library:
         return dataclasses.replace(hit, result=result)
 
 
-def hit_rows(hits: list[Hit], sentence: str) -> Iterator[box_table.Row]:
+def hit_rows(hits: list[Hit], sentence: str) -> Iterator[box_table.BoxRow]:
     objects = 1
     for rank, hit in enumerate(hits, 1):
         name, start, result = str(hit.video), hit.start_seconds, hit.result
         if result and result.objects:
             rows = exports.rows(name, result._video, result._grounding, objects)
             yield from (row._replace(occurrence=rank) for row in rows)
-            objects += len(result._grounding.every_tube)
+            objects += len(result._grounding.all_tubes)
         else:
             span = start, hit.end_seconds
-            yield box_table.Row(
+            yield box_table.BoxRow(
                 name, start, hit.start_frame, sentence, hit.score, *span, occurrence=rank
             )

@@ -108,7 +108,7 @@ class Result:
         for one, target in zip(self.occurrences, targets, strict=True):
             self._cut(one, target)
         for stale in itertools.takewhile(pathlib.Path.is_file, later):
-            outputs.withdraw(stale, images.files_of(self._video.path))
+            outputs.remove_stale(stale, images.files_of(self._video.path))
         return targets
 
     def _cut(self, one: Occurrence, path: pathlib.Path) -> None:
@@ -155,7 +155,7 @@ class Result:
         return f"{player}<pre>{html.escape(str(self))}</pre>"
 
 
-def describe(video: Video, found: Grounding, sentence: str, engine: str) -> Result:
+def build_result(video: Video, found: Grounding, sentence: str, engine: str) -> Result:
     def span(start: int, end: int) -> Span:
         return Span(float(video.times[start]), float(video.times[end]), int(start), int(end))
 

@@ -27,7 +27,7 @@ class Phrase:
 
 
 @dataclasses.dataclass(frozen=True)
-class Chunk:
+class NounChunk:
     """A noun phrase, whether or not it names an object."""
 
     tokens: list[Token]
@@ -48,7 +48,7 @@ class Chunk:
         return "person" if word in words.PERSONS else _singular(self.head)
 
 
-def unmarked(sentence: str) -> str:
+def strip_brackets(sentence: str) -> str:
     """Returns the sentence without the brackets that mark its objects."""
     return _MARKED.sub(r"\1", sentence)
 
@@ -57,7 +57,7 @@ def check_sentence(sentence: str) -> None:
     limits.check(len(sentence), limits.SENTENCE_CHARACTERS, "The sentence has {} characters")
     if re.search("[\ud800-\udfff]", sentence):
         raise UserError("The sentence is not UTF-8 text.")
-    if not unmarked(sentence).strip():
+    if not strip_brackets(sentence).strip():
         raise UserError("The sentence is empty.")
 
 
@@ -73,29 +73,29 @@ def language_notes(sentence: str) -> tuple[str, ...]:
 
 def find_phrases(sentence: str) -> list[Phrase]:
     """Returns the object phrases of an English sentence, or those marked `[like this]`."""
-    return [chunk.phrase for chunk in chunks(sentence) if chunk.is_object]
+    return [chunk.phrase for chunk in noun_chunks(sentence) if chunk.is_object]
 
 
-def chunks(sentence: str) -> list[Chunk]:
+def noun_chunks(sentence: str) -> list[NounChunk]:
     limits.check(len(sentence), limits.SENTENCE_CHARACTERS, "The sentence has {} characters")
     if not _MARKED.search(sentence):
         return list(_chunks(tagger.tag(sentence.encode(errors="replace").decode())))
     found = []
     for mark in _MARKED.finditer(sentence):
-        before = unmarked(sentence[: mark.start()])
+        before = strip_brackets(sentence[: mark.start()])
         first = (
             len((before + "x").split()) - 1 + bool(mark[1][:1].isspace() and before[-1:].strip())
         )
         if tokens := [token for token in tagger.tag(mark[1], first) if token.word[0].isalnum()]:
-            own = next(_chunks(tokens), Chunk(tokens, tokens[-1], _count(tokens), True))
-            found.append(Chunk(tokens, own.head, own.count, True, mark[1].strip()))
+            own = next(_chunks(tokens), NounChunk(tokens, tokens[-1], _count(tokens), True))
+            found.append(NounChunk(tokens, own.head, own.count, True, mark[1].strip()))
     return found
 
 
-def plain_phrases(sentence: str) -> list[Phrase]:
+def unambiguous_phrases(sentence: str) -> list[Phrase]:
     """Returns the first phrases, as far as they are too simple for a finder to count otherwise."""
     plain, tokens, done = [], tagger.tag(sentence), -1
-    for chunk in chunks(sentence):
+    for chunk in noun_chunks(sentence):
         first, *_ = chunk.tokens
         between = " ".join(t.tag for t in tokens if done < t.position < first.position)
         described = {t.word for t in chunk.tokens[:-1] if t.tag not in _OPENERS} - words.COLOURS
@@ -110,17 +110,20 @@ def plain_phrases(sentence: str) -> list[Phrase]:
 
 def positions_of(label: str, sentence: str) -> list[int]:
     """Returns the head nouns that a label names or, if none, the words that it equals."""
-    said, name = words.bare_words(unmarked(sentence).lower()), words.bare(label.lower())
+    said, name = (
+        words.split_words(strip_brackets(sentence).lower()),
+        words.strip_punctuation(label.lower()),
+    )
     heads = [
         chunk.head.position
-        for chunk in chunks(sentence)
+        for chunk in noun_chunks(sentence)
         if chunk.is_object
         and name in (said[chunk.head.position], chunk.noun, chunk.phrase.text.lower())
     ]
     return heads or [position for position, word in enumerate(said) if word == name]
 
 
-def _chunks(tokens: list[Token]) -> Iterator[Chunk]:
+def _chunks(tokens: list[Token]) -> Iterator[NounChunk]:
     done, group, lead = 0, None, ""
     for start, stop in _extents(tokens):
         stop = _before_places(tokens, start, stop)
@@ -137,7 +140,7 @@ def _chunks(tokens: list[Token]) -> Iterator[Chunk]:
         elif len(run) > 1 and run[-1].tag == Tag.NUMBER:
             named = run[:-1]
         is_object = _names_object(named, lead, bool(between) and between[-1].tag == Tag.PREPOSITION)
-        yield Chunk(run, named[-1], _count(named, group), is_object)
+        yield NounChunk(run, named[-1], _count(named, group), is_object)
         group = None
 
 

@@ -8,7 +8,9 @@ from typing import Self
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.language import tagger
 
-Labelled = tuple[str, Sequence[int]]  # A caption, and the `position_id` of each of its objects.
+LabelledCaption = tuple[
+    str, Sequence[int]
+]  # A caption, and the `position_id` of each of its objects.
 _MOST_CAPTIONS = 2000
 _NAMES = tagger.Tag.HEAD, tagger.Tag.PRONOUN
 _MAJORITY = 0.8  # Of the labels that tell the two apart.
@@ -16,13 +18,13 @@ _TELLING = 1 / 3  # The least share of the labels that have to.
 
 
 @dataclasses.dataclass(frozen=True)
-class Votes:
+class PositionBaseVotes:
     labels: int = 0
     for_zero: int = 0
     for_one: int = 0
 
     @classmethod
-    def count(cls, records: Sequence[Labelled]) -> Self:
+    def count(cls, records: Sequence[LabelledCaption]) -> Self:
         sample = records[:: max(len(records) // _MOST_CAPTIONS, 1)]
         votes = collections.Counter(vote for record in sample for vote in _votes(*record))
         return cls(votes.total(), votes[0], votes[1])
@@ -57,11 +59,11 @@ def _votes(caption: str, positions: Sequence[int]) -> Iterable[int | None]:
         yield None if zero == one else int(one > zero)
 
 
-def check(records: Sequence[Labelled], base: int) -> None:
+def check(records: Sequence[LabelledCaption], base: int) -> None:
     """Refuses a base that the labels contradict."""
     if all(list(positions) in ([], [base]) for _, positions in records):
         return  # Data sets that label only the subject give it the first word.
-    if (votes := Votes.count(records)).base not in (None, base):
+    if (votes := PositionBaseVotes.count(records)).base not in (None, base):
         raise UserError(
             f"data.position_base is {base}, but {votes}. Pass --config.data.position_base="
             f"{1 - base}, or auto."

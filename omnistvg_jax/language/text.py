@@ -39,7 +39,7 @@ def fit_tokenizer(sentences: Iterable[str]) -> str:
     return tokenizer.to_str()
 
 
-def with_new_words(stored: str, sentences: Iterable[str], room: int) -> str:
+def extend_vocabulary(stored: str, sentences: Iterable[str], room: int) -> str:
     """Gives the words that a tokenizer from `fit_tokenizer` lacks the tokens that it has spare."""
     if (content := json.loads(stored))["model"]["type"] != "WordLevel":
         return stored

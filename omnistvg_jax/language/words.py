@@ -6,13 +6,13 @@ import string
 _SIDES = re.compile(r"\b(left|right)\b", re.IGNORECASE)
 
 
-def bare(word: str) -> str:
+def strip_punctuation(word: str) -> str:
     return word.strip(string.punctuation) or word
 
 
-def bare_words(sentence: str) -> list[str]:
+def split_words(sentence: str) -> list[str]:
     """A word's position, everywhere, is its place in this list."""
-    return list(map(bare, sentence.split()))
+    return list(map(strip_punctuation, sentence.split()))
 
 
 def mirror_sentence(sentence: str) -> str:

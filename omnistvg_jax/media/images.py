@@ -16,7 +16,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from omnistvg_jax.core import limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import within
+from omnistvg_jax.core.fields import error_context
 
 _log = logging.getLogger(__name__)
 _IMAGES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
@@ -69,27 +69,27 @@ def find_videos(folder: pathlib.Path) -> list[pathlib.Path]:
 
 
 @dataclasses.dataclass
-class Listing:
+class VideoListing:
     # Each video's size and dates, by its path within the folder.
     videos: dict[str, tuple[int, int, int]] = dataclasses.field(default_factory=dict)
     skipped: list[str] = dataclasses.field(default_factory=list)  # What to tell the user.
     # A link to a disk that is away is broken, and the folder where one is mounted is empty.
-    may_lack_a_disk: bool = False
+    may_be_incomplete: bool = False
 
     def skip(self, error: OSError) -> None:
         self.skipped.append(f"{error.filename} cannot be read: {error.strerror}.")
-        self.may_lack_a_disk = True
+        self.may_be_incomplete = True
 
 
-def walk_videos(folder: pathlib.Path) -> Listing:
+def walk_videos(folder: pathlib.Path) -> VideoListing:
     """Links are followed."""
-    found, others, seen = Listing(), [], set()
+    found, others, seen = VideoListing(), [], set()
     for root, folders, files in os.walk(folder, onerror=found.skip, followlinks=True):
         if (place := pathlib.Path(root).resolve()) in seen:
             folders.clear()
             continue
         seen.add(place)
-        found.may_lack_a_disk |= not (folders or files)
+        found.may_be_incomplete |= not (folders or files)
         folders[:] = sorted(n for n in folders if n[0] != "." and n.lower() not in _SYSTEM_FOLDERS)
         inner = pathlib.Path(root).relative_to(folder)
         for name in sorted(name for name in files if not name.startswith(".")):
@@ -144,7 +144,7 @@ def _as_decimal(number: re.Match[str]) -> str:
 
 
 def check_side(path: pathlib.Path, pixels: int) -> None:
-    with within(str(path)):
+    with error_context(str(path)):
         limits.check(pixels, limits.SIDE_PIXELS, "a side has {} pixels")
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError
 
-SLACK_FRAMES = 2  # By which two programs' counts of one video may differ.
+FRAME_COUNT_TOLERANCE = 2  # By which two programs' counts of one video may differ.
 _DRIFT = 1.1  # Frames by which FFmpeg lets its output run ahead or behind.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Clock:
+class FrameTiming:
     starts: np.ndarray  # The seconds at which each of the file's frames appears.
     last: float  # For how long the last one stays.
     rate: float
@@ -37,7 +37,7 @@ class Clock:
         rate: float,
         count: int | None,
         segment: tuple[int, int] | None,
-    ) -> "Clock":
+    ) -> "FrameTiming":
         starts = np.sort(starts)
         if not (stamped := bool((np.diff(starts) > 0).all() and not np.isnan(starts).any())):
             starts = np.arange(len(starts)) * last
@@ -57,13 +57,13 @@ class Clock:
         times.flags.writeable = False
         return cls(starts, last, rate, count, segment, stamped, late, fps, stored, times)
 
-    def part(self, frames: range) -> "Clock":
+    def part(self, frames: range) -> "FrameTiming":
         first, end = frames.start, frames.stop
         stored, times = self.stored[first:end], self.times[first : end + 1] - self.times[first]
         return dataclasses.replace(self, segment=(first, end), stored=stored, times=times)
 
-    def restarted(self, starts: np.ndarray) -> "Clock":
-        return Clock.of(starts, self.last, self.rate, self.count, self.segment)
+    def restarted(self, starts: np.ndarray) -> "FrameTiming":
+        return FrameTiming.of(starts, self.last, self.rate, self.count, self.segment)
 
 
 def at_constant_rate(times: np.ndarray, rate: float, count: int) -> np.ndarray | None:
@@ -88,6 +88,6 @@ def at_constant_rate(times: np.ndarray, rate: float, count: int) -> np.ndarray |
     # How long the last frame is held depends on FFmpeg's version.
     ends = put_out + sorted(held)[1], round(times[-1] * rate)
     nearest = int(np.clip(count, min(ends), max(ends)))
-    if abs(count - nearest) > SLACK_FRAMES or abs(count - nearest) >= abs(count - decoded):
+    if abs(count - nearest) > FRAME_COUNT_TOLERANCE or abs(count - nearest) >= abs(count - decoded):
         return None
     return np.searchsorted(copies.cumsum(), np.arange(nearest), "right").clip(max=decoded - 1)

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from omnistvg_jax.core import progress
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 from omnistvg_jax.language.phrases import singular
-from omnistvg_jax.language.words import bare_words
+from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media import mp4, origins
 from omnistvg_jax.media.video import Video
 
@@ -30,7 +30,7 @@ def word_colours(positions: Iterable[int]) -> dict[int, str]:
 
 def tube_names(caption: str, tubes: Sequence[Tube]) -> list[str]:
     """Returns each tube's word or, for several of one word, the like of "dog 1" and "dog 2"."""
-    words, totals = bare_words(caption), collections.Counter(tube.position_id for tube in tubes)
+    words, totals = split_words(caption), collections.Counter(tube.position_id for tube in tubes)
     names, seen = [], collections.Counter[int]()
     for position in (tube.position_id for tube in tubes):
         word = words[position][:30] if 0 <= position < len(words) else "object"
@@ -41,7 +41,7 @@ def tube_names(caption: str, tubes: Sequence[Tube]) -> list[str]:
 
 def write(target: IO[bytes], video: Video, grounding: Grounding, frames: range) -> None:
     times = video.times[frames.start :] - video.times[frames.start]
-    painted = progress.unseen(Painter(video, grounding).frames(frames), "Drawing", len(frames))
+    painted = progress.without_bar(Painter(video, grounding).frames(frames), "Drawing", len(frames))
     mp4.write(target, painted, video.fps, times=times, comment=origins.comment(video.path))
 
 

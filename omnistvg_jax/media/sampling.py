@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from omnistvg_jax.core import progress
-from omnistvg_jax.core.spool import Spool
+from omnistvg_jax.core.disk_list import DiskBackedList
 from omnistvg_jax.media import jpeg
 from omnistvg_jax.media.video import Video
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampled:
+class SampledFrames:
     video: Video  # As decoding has shown it to be.
     frame_ids: np.ndarray
-    samples: Spool[Any]  # What was kept of each of those frames.
+    samples: DiskBackedList[Any]  # What was kept of each of those frames.
 
 
 def sample(
@@ -25,7 +25,7 @@ def sample(
     keep: Callable[[Iterator[np.ndarray]], Iterable[Any]] = iter,
     size: Sequence[int] | None = None,
     label: str = "",
-) -> Sampled:
+) -> SampledFrames:
     """Keeps `keep(frames)` of the chosen frames. If the packets had misled, it chooses again.
 
     With a `label` it shows a bar.
@@ -40,20 +40,20 @@ def sample(
     counted = (
         progress.bar(frames(), label, total=total, leave=False, unit="frame")
         if label
-        else progress.unseen(frames(), "Reading", total)
+        else progress.without_bar(frames(), "Reading", total)
     )
-    samples = Spool(keep(iter(counted)))
+    samples = DiskBackedList(keep(iter(counted)))
     if seen.clock is not video.clock and len(frame_ids):
         return sample(seen, choose, keep, size, label)
-    return Sampled(seen, frame_ids, samples)
+    return SampledFrames(seen, frame_ids, samples)
 
 
-def scanned(video: Video) -> Video:
+def verify_by_decoding(video: Video) -> Video:
     """Decodes every frame, and returns the video as that shows it to be."""
     return sample(video, lambda _: np.arange(len(video.images)), size=(1, 1)).video
 
 
-def evenly(rate: float, most: int) -> Callable[[Video], np.ndarray]:
+def uniform_sampler(rate: float, most: int) -> Callable[[Video], np.ndarray]:
     """Chooses about `rate` frames a second, evenly spaced from the first frame to the last."""
 
     def choose(video: Video) -> np.ndarray:
@@ -64,17 +64,17 @@ def evenly(rate: float, most: int) -> Callable[[Video], np.ndarray]:
     return choose
 
 
-def middles(video: Video, count: int, seconds: float) -> np.ndarray:
+def clip_center_frames(video: Video, count: int, seconds: float) -> np.ndarray:
     """Returns the frame in the middle of each of the first `count` clips of that length."""
     return video.frame_at((np.arange(count) + 0.5) * seconds)
 
 
-def at_rate(video: Video, fps: float) -> np.ndarray:
+def frames_at_rate(video: Video, fps: float) -> np.ndarray:
     """Returns the middle frames of equal clips, about `fps` to a second, that fill the video."""
     count = int(np.clip(round(video.duration * fps), 1, 100 * video.num_frames))
-    return np.unique(middles(video, count, video.duration / count))
+    return np.unique(clip_center_frames(video, count, video.duration / count))
 
 
-def as_jpegs(video: Video, *, rate: float, most: int, size: Sequence[int]) -> Sampled:
+def sample_jpegs(video: Video, *, rate: float, most: int, size: Sequence[int]) -> SampledFrames:
     """Samples a video as prepared data holds it."""
-    return sample(video, evenly(rate, most), lambda frames: map(jpeg.encode, frames), size)
+    return sample(video, uniform_sampler(rate, most), lambda frames: map(jpeg.encode, frames), size)

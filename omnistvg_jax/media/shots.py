@@ -16,25 +16,27 @@ _REPLACED = 10  # The levels by which half of the picture changes at a cut.
 _STEADY = 3  # Those by which half of it changes under a still camera, at most.
 
 
-class Breaks(NamedTuple):
+class ShotBoundaries(NamedTuple):
     """Each holds the frames that follow one."""
 
     jumps: np.ndarray  # Something changes at once.
     cuts: np.ndarray  # Most of the picture does.
 
 
-def find_breaks(video: Video) -> Breaks:
+def find_shot_boundaries(video: Video) -> ShotBoundaries:
     frames = video.frames(range(video.num_frames), _SMALL)
-    small = progress.unseen(frames, "Finding cuts", video.num_frames)
+    small = progress.without_bar(frames, "Finding cuts", video.num_frames)
     steps = (np.abs(a.astype(int) - b).max(-1) for a, b in itertools.pairwise(small))
     mean, median = np.fromiter(((s.mean(), np.median(s)) for s in steps), "2f").reshape(-1, 2).T
     # The usual change is a high one, since some videos show each picture several times.
     usual = ndimage.rank_filter(mean, -3, size=13, mode="constant")
     jumps = mean > _JUMP * (usual + _NOISE)
-    return Breaks(np.flatnonzero(jumps) + 1, np.flatnonzero(jumps & (median > _REPLACED)) + 1)
+    return ShotBoundaries(
+        np.flatnonzero(jumps) + 1, np.flatnonzero(jumps & (median > _REPLACED)) + 1
+    )
 
 
-def shift(before: np.ndarray, after: np.ndarray) -> np.ndarray | None:
+def camera_shift(before: np.ndarray, after: np.ndarray) -> np.ndarray | None:
     """Returns how far a grey square has slid, as x and y in its sides; None for a still camera."""
     if np.median(np.abs(after - before)) <= _STEADY:
         return None

@@ -12,29 +12,29 @@ import numpy as np
 
 from omnistvg_jax.core import limits, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import within
+from omnistvg_jax.core.fields import error_context
 from omnistvg_jax.media import ffmpeg, images
-from omnistvg_jax.media.numbering import Clock
+from omnistvg_jax.media.numbering import FrameTiming
 
 _log = logging.getLogger(__name__)
 _DEFAULT_FPS = 25.0
 
 
-def stamp(path: pathlib.Path) -> str:
+def video_fingerprint(path: pathlib.Path) -> str:
     """Changes when the video is replaced. Whatever is kept from a video is kept under it."""
-    return storage.stamp(images.files_of(path) if storage.exists(path) else [])
+    return storage.fingerprint_files(images.files_of(path) if storage.exists(path) else [])
 
 
-def is_plain(path: pathlib.Path) -> bool:
+def matches_v1_decoding(path: pathlib.Path) -> bool:
     """Tells whether version 1 of the stored formats, which corrected less, read a video rightly."""
     try:
-        return Video.open(path).is_plain
+        return Video.open(path).matches_v1_decoding
     except UserError:
         return False
 
 
 @dataclasses.dataclass(frozen=True)
-class Facts:
+class VideoMetadata:
     """What an annotation can be checked against."""
 
     size: tuple[int, int]  # As shown, width first.
@@ -42,7 +42,7 @@ class Facts:
     num_frames: int
     bad_packets: int = 0
 
-    def of_segment(self, segment: tuple[int, int] | None) -> "Facts":
+    def of_segment(self, segment: tuple[int, int] | None) -> "VideoMetadata":
         first, end = segment or (0, self.num_frames)
         return dataclasses.replace(self, num_frames=max(min(end, self.num_frames) - first, 0))
 
@@ -52,14 +52,14 @@ class Video:
     """A description that never changes. Frames count from 0, in the order they are shown."""
 
     path: pathlib.Path
-    stamp: str
+    fingerprint: str
     width: int
     height: int
     stored_size: tuple[int, int]
-    clock: Clock
+    clock: FrameTiming
     images: Sequence[pathlib.Path] = ()
     orientation: tuple[bool, int, int] = (False, 1, 1)
-    is_plain: bool = False
+    matches_v1_decoding: bool = False
     is_indexed: bool = False
     bad_packets: int = 0
     is_part: bool = False
@@ -83,9 +83,11 @@ class Video:
         if not path.is_dir():
             return _probe(path, count, segment)
         size = images.read((files := images.find_frames(path))[0]).size
-        with within(str(path)):
-            clock = Clock.of(np.arange(len(files)) / image_fps, 1 / image_fps, 0, None, segment)
-        return cls(path, stamp(path), *size, size, clock, files)
+        with error_context(str(path)):
+            clock = FrameTiming.of(
+                np.arange(len(files)) / image_fps, 1 / image_fps, 0, None, segment
+            )
+        return cls(path, video_fingerprint(path), *size, size, clock, files)
 
     @property
     def times(self) -> np.ndarray:
@@ -105,8 +107,10 @@ class Video:
         return float(self.times[-1])
 
     @property
-    def facts(self) -> Facts:
-        return Facts((self.width, self.height), self.stored_size, self.num_frames, self.bad_packets)
+    def metadata(self) -> VideoMetadata:
+        return VideoMetadata(
+            (self.width, self.height), self.stored_size, self.num_frames, self.bad_packets
+        )
 
     def frame_at(self, seconds: np.ndarray) -> np.ndarray:
         return (np.searchsorted(self.times, seconds + 1e-6) - 1).clip(0, self.num_frames - 1)
@@ -146,7 +150,7 @@ class Video:
         `as_played` is for a new video that people will watch: it removes interlacing, and reads HD
         with no colour tag as BT.709. Models see FFmpeg's defaults, as their training data did.
         """
-        if stamp(self.path) != self.stamp:
+        if video_fingerprint(self.path) != self.fingerprint:
             raise UserError(f"{self.path} has been changed or removed since it was opened.")
         height, width = size or (self.height, self.width)
         ids = map(self.clock.stored.__getitem__, frame_ids)
@@ -181,7 +185,7 @@ class Video:
                 if scan:
                     reader.check_whole()
                 if scan and len(times) != len(clock.starts):
-                    with within(str(self.path)):
+                    with error_context(str(self.path)):
                         clock = clock.restarted(np.array(times))
             while wanted is not None:
                 yield picture(held)
@@ -201,7 +205,7 @@ class Video:
 
 def _probe(path: pathlib.Path, count: int | None, segment: tuple[int, int] | None) -> Video:
     """Headers miss or misstate the frames. The packets are quick to read, and seldom wrong."""
-    source, starts, reached, last = stamp(path), array.array("d"), 0.0, 0.0
+    source, starts, reached, last = video_fingerprint(path), array.array("d"), 0.0, 0.0
     with ffmpeg.read(path) as reader:
         stream, indexed = reader.stream, reader.is_indexed
         for packet in reader.packets():
@@ -227,7 +231,7 @@ def _probe(path: pathlib.Path, count: int | None, segment: tuple[int, int] | Non
     if exchanged:
         stored, shown = stored[::-1], shown[::-1]
     images.check_side(path, max(shown))
-    with within(str(path)):
-        clock = Clock.of(np.array(starts), last or usual, rate, count, segment)
+    with error_context(str(path)):
+        clock = FrameTiming.of(np.array(starts), last or usual, rate, count, segment)
     plain = not ((y * x < 0) != exchanged or jumps or clock.late or ffmpeg.is_hdr(first))
     return Video(path, source, *shown, stored, clock, (), orientation, plain, indexed)

@@ -9,19 +9,21 @@ from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.ops import boxes
 
-KEPT = "scored", "scored, with wrong words"
-TUBE_CAUSES = *KEPT, "the span", "missed objects", "spare tubes", "loose boxes"
-MOMENT_CAUSES = KEPT[0], "another time", "too short", "too long"
+CREDITED_CAUSES = "scored", "scored, with wrong words"
+TUBE_CAUSES = *CREDITED_CAUSES, "the span", "missed objects", "spare tubes", "loose boxes"
+MOMENT_CAUSES = CREDITED_CAUSES[0], "another time", "too short", "too long"
 
 
-class Pair(NamedTuple):
-    true: int
-    guess: int
+class MatchedPair(NamedTuple):
+    gt_index: int
+    pred_index: int
     viou: float  # Its IoU, summed over the frames, over the length of the two spans together.
-    is_misnamed: bool
+    has_wrong_word: bool
 
 
-def of_tubes(truth: Grounding, guess: Grounding) -> tuple[dict[str, float], list[Pair]]:
+def tube_breakdown(
+    truth: Grounding, guess: Grounding
+) -> tuple[dict[str, float], list[MatchedPair]]:
     """Divides up the strict protocol's 1. A wrong word costs nothing there, so it is `KEPT`."""
     shares = dict.fromkeys(TUBE_CAUSES, 0.0)
     start, end = max(truth.start, guess.start), min(truth.end, guess.end)
@@ -40,10 +42,10 @@ def of_tubes(truth: Grounding, guess: Grounding) -> tuple[dict[str, float], list
             truth.tubes[row].position_id != guess.tubes[column].position_id
         )
         both[frames := frames - start] += 1
-        overlaps.append((Pair(row, column, total / union, wrong), frames, iou))
+        overlaps.append((MatchedPair(row, column, total / union, wrong), frames, iou))
     weights = 1 / (objects + tubes - both).clip(min=1) / union
     for pair, frames, iou in overlaps:
-        shares[KEPT[pair.is_misnamed]] += float(weights[frames] @ iou)
+        shares[CREDITED_CAUSES[pair.has_wrong_word]] += float(weights[frames] @ iou)
         shares["loose boxes"] += float(weights[frames] @ (1 - iou))
     shares["missed objects"] = float(weights @ (objects - both))
     shares["spare tubes"] = float(weights @ (tubes - both))
@@ -60,10 +62,12 @@ def _overlap(
     first, stop = max(side.start for side in sides), min(side.end for side in sides)
     a, b = (tube.boxes_xyxy[first - tube.start : stop - tube.start] for tube in (true, found))
     both = a.any(1) & b.any(1)
-    return first + np.flatnonzero(both), boxes.iou(a[both], b[both] * metrics.scale(truth, guess))
+    return first + np.flatnonzero(both), boxes.iou(
+        a[both], b[both] * metrics.box_scale(truth, guess)
+    )
 
 
-def of_moment(query: Query, answer: Grounding) -> dict[str, float]:
+def moment_breakdown(query: Query, answer: Grounding) -> dict[str, float]:
     """Divides up the first moment's IoU with the window that it fits best."""
     ious = boxes.iou(answer.moments[:1, None, :2], query.windows).ravel()
     if not ious.any():

@@ -109,7 +109,7 @@ def names_several(truth: Grounding) -> bool:
     return len({tube.position_id for tube in truth.tubes}) > 1
 
 
-def scale(truth: Grounding, guess: Grounding) -> np.ndarray:
+def box_scale(truth: Grounding, guess: Grounding) -> np.ndarray:
     """Takes predicted boxes to the annotation's pixels."""
     return np.tile([truth.width / guess.width, truth.height / guess.height], 2)
 
@@ -136,7 +136,7 @@ def _stretches(
     truth: Grounding, guess: Grounding, start: int, end: int, *, gaps: bool = True
 ) -> Iterator[_Stretch]:
     """Leaves out the frames that lack either, which score 0. With `gaps`, zeros are no box."""
-    factors, runs = scale(truth, guess), [_runs(side, gaps) for side in (truth, guess)]
+    factors, runs = box_scale(truth, guess), [_runs(side, gaps) for side in (truth, guess)]
     for first, last in itertools.pairwise(np.unique(np.concatenate(runs)[:, :2].clip(start, end))):
         objects, tubes = (r[(r[:, 0] <= first) & (first < r[:, 1]), 2] for r in runs)
         if not (pairs := len(objects) * len(tubes)):
@@ -177,7 +177,7 @@ def _official_total(stretches: Iterator[_Stretch]) -> float:
     total = 0.0
     for part in stretches:
         # The authors' matcher reads corner coordinates as if they were centres and sizes.
-        costs = boxes.distance(part.guess[:, :, None], part.true[:, None])
+        costs = boxes.matching_cost(part.guess[:, :, None], part.true[:, None])
         for cost, guess, true in zip(costs, part.guess, part.true, strict=True):
             rows, columns = linear_sum_assignment(cost)
             total += boxes.iou(guess[rows], true[columns]).mean()

@@ -15,27 +15,29 @@ import numpy as np
 from flax import traverse_util
 from jax.interpreters import partial_eval
 
-from omnistvg_jax.core import errors, own_code
+from omnistvg_jax.core import errors, user_code
 from omnistvg_jax.core.arrays import Batch, Gather, Params, stack
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import Recipe
 from omnistvg_jax.core.typed import Record
 from omnistvg_jax.formats.grounding import Grounding
-from omnistvg_jax.media.sampling import Sampled
+from omnistvg_jax.media.sampling import SampledFrames
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models import sown
+from omnistvg_jax.models import mutable
 from omnistvg_jax.models.calibration import Calibration
 from omnistvg_jax.ops.matching import Matcher
-from omnistvg_jax.pipelines.checks.findings import Problem
+from omnistvg_jax.pipelines.checks.diagnostics import Problem
 from omnistvg_jax.pipelines.splits import Split
 
-Question = Any  # A task's own kind, from `pipelines/records.py`. Its length is that of its video.
-Passes = Iterable[tuple[slice, Any]]  # The samples that each pass saw, and `infer`'s outputs.
+Sample = Any  # A task's own kind, from `pipelines/records.py`. Its length is that of its video.
+WindowOutputs = Iterable[
+    tuple[slice, Any]
+]  # The samples that each pass saw, and `infer`'s outputs.
 Rng = np.random.Generator
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
+class DecodeOptions:
     """What a user asks of the answer."""
 
     subject: bool = False  # Only the one best tube for the sentence's subject, however poor.
@@ -52,18 +54,20 @@ class Engine(abc.ABC):
         """Returns JSON that differs between engines whose answers may, trained weights apart."""
 
     @abc.abstractmethod
-    def check(self, sentence: str, wanted: Wanted) -> None:
+    def check_sentence(self, sentence: str, wanted: DecodeOptions) -> None:
         """Refuses a sentence before any frame is read."""
 
     @abc.abstractmethod
-    def watch(self, video: Video, most: int) -> Sampled:
+    def encode_video(self, video: Video, most: int) -> SampledFrames:
         """Does all the work that does not depend on the sentence, on at most `most` samples."""
 
     @abc.abstractmethod
-    def ask(self, watched: Sampled, sentence: str, wanted: Wanted) -> Question: ...
+    def build_query(
+        self, watched: SampledFrames, sentence: str, wanted: DecodeOptions
+    ) -> Sample: ...
 
     @abc.abstractmethod
-    def decode(self, question: Question, passes: Passes, wanted: Wanted) -> Grounding:
+    def decode(self, question: Sample, passes: WindowOutputs, wanted: DecodeOptions) -> Grounding:
         """Its words count from 0."""
 
 
@@ -85,7 +89,7 @@ class Model(Engine):
         model = cls(kinds["config"].read(config), kinds["assets"].read(assets, "assets"))
         for slot in model.config.code:
             if slot not in cls.SLOTS:
-                raise errors.unknown("field of config.code", slot, cls.SLOTS)
+                raise errors.unknown_name_error("field of config.code", slot, cls.SLOTS)
             model.own_code(slot)
         if idle := model.config.options.keys() - (model.config.code.keys() - {"model"}):
             raise UserError(
@@ -97,14 +101,14 @@ class Model(Engine):
         """Returns what `config.code` names for it, with its options."""
         if not (name := self.config.code.get(slot)):
             return None
-        code, options = own_code.load(slot, name), self.config.options.get(slot, {})
+        code, options = user_code.load(slot, name), self.config.options.get(slot, {})
         try:
             inspect.signature(code).bind_partial(**options)
         except TypeError as error:
             raise UserError(f"{name} cannot take config.options.{slot}: {error}.") from error
         return functools.partial(code, **options)
 
-    def changed(self, **fields: Any) -> Self:
+    def with_model_fields(self, **fields: Any) -> Self:
         """Returns the same model with other values in `config.model`."""
         model = dataclasses.replace(self.config.model, **fields)
         return dataclasses.replace(self, config=dataclasses.replace(self.config, model=model))
@@ -158,9 +162,9 @@ class Model(Engine):
         if key is None:
             return network.apply(variables, inputs, train=False)
         outputs, collections = network.apply(
-            variables, inputs, train=True, rngs={"dropout": key}, mutable=sown.COLLECTIONS
+            variables, inputs, train=True, rngs={"dropout": key}, mutable=mutable.COLLECTIONS
         )
-        sown.add(collections)
+        mutable.add(collections)
         return outputs
 
     def locate_weights(self) -> dict[str, pathlib.Path]:
@@ -184,7 +188,7 @@ class Model(Engine):
         raise UserError("This model is fitted to its data, so only a trained run can be exported.")
 
     @abc.abstractmethod
-    def fit(self, train: Split, read: Callable[[Any], Question], *, inherit: bool) -> Self:
+    def fit(self, train: Split, read: Callable[[Any], Sample], *, inherit: bool) -> Self:
         """Returns the model with its assets. One that starts from a run has to `inherit` them."""
 
     def problems(self, truth: Grounding) -> Iterable[Problem]:
@@ -195,7 +199,7 @@ class Model(Engine):
         """Refuses to go on if it can read only prepared data."""
 
     @abc.abstractmethod
-    def accept(self, split: Split) -> int:
+    def max_tokens(self, split: Split) -> int:
         """Refuses a split that it cannot take, or returns its longest sentence's tokens."""
 
     @property
@@ -208,23 +212,23 @@ class Model(Engine):
         return [slice(0, length)]
 
     @abc.abstractmethod
-    def inputs(self, question: Question, part: slice, frames: int, tokens: int) -> Any:
+    def inputs(self, question: Sample, part: slice, frames: int, tokens: int) -> Any:
         """Returns one example's inputs, padded to `frames` and to at least `tokens`."""
 
     @abc.abstractmethod
-    def example(self, question: Question, labels: Any, rng: Rng, frames: int, tokens: int) -> Batch:
+    def example(self, question: Sample, labels: Any, rng: Rng, frames: int, tokens: int) -> Batch:
         """Returns the same with its targets, augmented."""
 
     @abc.abstractmethod
-    def noise(self, rng: Rng, frames: int) -> Batch:
+    def fake_example(self, rng: Rng, frames: int) -> Batch:
         """Returns a random example."""
 
-    def random_batch(self, rng: Rng, videos: int, frames: int) -> Batch:
-        batch = stack([self.noise(rng, frames) for _ in range(videos)], videos)
-        return batch.replace(place=np.arange(videos, dtype=np.int32))
+    def fake_batch(self, rng: Rng, videos: int, frames: int) -> Batch:
+        batch = stack([self.fake_example(rng, frames) for _ in range(videos)], videos)
+        return batch.replace(index=np.arange(videos, dtype=np.int32))
 
     def random_inputs(self, rng: Rng, videos: int, frames: int) -> Any:
-        return self.random_batch(rng, videos, frames).inputs
+        return self.fake_batch(rng, videos, frames).inputs
 
     def loss(
         self, params: Params, batch: Batch, key: jax.Array, matcher: Matcher, gather: Gather
@@ -236,10 +240,10 @@ class Model(Engine):
             if own := self.own_code("loss"):
                 terms |= own(outputs, batch, matcher)
         for name, term in terms.items():
-            if np.shape(term) != batch.place.shape:
+            if np.shape(term) != batch.index.shape:
                 raise UserError(
                     f"The loss term {name!r} must have one value for each video, "
-                    f"{batch.place.shape}, not the shape {np.shape(term)}."
+                    f"{batch.index.shape}, not the shape {np.shape(term)}."
                 )
         return terms
 

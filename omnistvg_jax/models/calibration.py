@@ -8,7 +8,7 @@ import numpy as np
 from scipy import optimize
 from scipy.special import expit, log_expit, logit
 
-from omnistvg_jax.core.typed import Record, Share
+from omnistvg_jax.core.typed import Fraction, Record
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.ops import boxes
@@ -24,7 +24,7 @@ class Calibration(Record):
 
     slope: float
     offset: float
-    least_score: Share  # Of a tube that is kept, before the scaling.
+    least_score: Fraction  # Of a tube that is kept, before the scaling.
 
     @classmethod
     def prior(cls, no_object_weight: float) -> Self:
@@ -49,7 +49,7 @@ class Calibration(Record):
         objects = sum(len(truths[key].tubes) for key in found)
         return type(self)(slope=slope, offset=offset, least_score=_cut(scores, objects))
 
-    def chance(self, score: float) -> float:
+    def probability(self, score: float) -> float:
         return round(float(expit(self.slope * _logit(np.array(score)) + self.offset)), 4)
 
     def __call__(self, found: Grounding, least_chance: float | None = None) -> Grounding:
@@ -58,13 +58,15 @@ class Calibration(Record):
         def is_kept(score: float) -> bool:
             if least_chance is None:
                 return score > self.least_score
-            return self.chance(score) >= least_chance
+            return self.probability(score) >= least_chance
 
         def calibrated(one: Occurrence) -> Occurrence:
             kept = [(tube, tube.score or 0) for tube in one.tubes if is_kept(tube.score or 0)]
-            tubes = tuple(dataclasses.replace(t, score=self.chance(score)) for t, score in kept)
+            tubes = tuple(
+                dataclasses.replace(t, score=self.probability(score)) for t, score in kept
+            )
             best = max((score for _, score in kept), default=0)
-            score = best and one.score * self.chance(best) / best
+            score = best and one.score * self.probability(best) / best
             return dataclasses.replace(one, score=score, tubes=tubes)
 
         given = found.occurrences or [Occurrence(found.start, found.end, 1, found.tubes)]
@@ -88,7 +90,7 @@ def _cut(scores: np.ndarray, count: int) -> float:
 
 def _judged(truth: Grounding, found: Grounding) -> Iterator[tuple[float, bool]]:
     """Yields each tube's score, and whether it follows an object that no surer tube follows."""
-    free, scale = list(truth.tubes), metrics.scale(truth, found)
+    free, scale = list(truth.tubes), metrics.box_scale(truth, found)
     for tube in sorted(found.tubes, key=lambda tube: -(tube.score or 0)):
         overlaps = [mean_iou(tube, other, scale) for other in free]
         if follows := max(overlaps, default=0) > _FOLLOWS:

@@ -30,7 +30,9 @@ class BlockSpec:
     fused: bool = False  # Use cuDNN's kernel wherever it fits.
     kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
     spelled_out: bool = False  # Attention uses no matrix products.
-    halved: bool = False  # Products take bfloat16 and give float32, which some CPUs do faster.
+    bfloat16_matmuls: bool = (
+        False  # Products take bfloat16 and give float32, which some CPUs do faster.
+    )
 
     def for_few_tokens(self) -> "BlockSpec":
         """Rounding the weights to bfloat16 and back would take more kernels than the products."""
@@ -38,7 +40,7 @@ class BlockSpec:
 
     @property
     def product(self) -> Callable[..., jax.Array]:
-        return _halved_product if self.halved else _full_product
+        return _halved_product if self.bfloat16_matmuls else _full_product
 
     def dense(self, features: int, name: str) -> nn.Dense:
         return nn.Dense(
@@ -114,7 +116,10 @@ class Attention(nn.Module):
         groups: jax.Array | None,
         dropout: jax.Array | None,
     ) -> jax.Array:
-        (query, key, value), dtype = heads, jnp.bfloat16 if self.spec.halved else self.spec.dtype
+        (query, key, value), dtype = (
+            heads,
+            jnp.bfloat16 if self.spec.bfloat16_matmuls else self.spec.dtype,
+        )
         query, key, value = (x.astype(dtype) for x in (query * query.shape[-1] ** -0.5, key, value))
         if groups is not None and mask is None and dropout is None:
             return kernels.in_turns(query, key, value, bias, groups)

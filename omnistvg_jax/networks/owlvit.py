@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from omnistvg_jax.networks.backbones.clip import TextTower, VisionTower
 from omnistvg_jax.networks.layers import LayerNorm
-from omnistvg_jax.ops.vectors import unit
+from omnistvg_jax.ops.vectors import l2_normalize
 
 
 class PatchEncoder(nn.Module):
@@ -21,7 +21,7 @@ class PatchEncoder(nn.Module):
         """
         tokens = self.vision(pixels)
         x = LayerNorm(jnp.float32, name="norm")(tokens[:, 1:] * tokens[:, :1])
-        keys = unit(nn.Dense(self.width, name="class_head_dense0")(x))
+        keys = l2_normalize(nn.Dense(self.width, name="class_head_dense0")(x))
         shift = nn.Dense(1, name="class_head_logit_shift")(x)
         scale = nn.elu(nn.Dense(1, name="class_head_logit_scale")(x)) + 1
         for index in range(2):
@@ -42,4 +42,4 @@ class QueryEncoder(nn.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Maps ids [B, L] to unit vectors [B, width], read at the end token, the highest id."""
         end = self.text(tokens)[jnp.arange(len(tokens)), tokens.argmax(-1)]
-        return unit(nn.Dense(self.width, use_bias=False, name="text_projection")(end))
+        return l2_normalize(nn.Dense(self.width, use_bias=False, name="text_projection")(end))

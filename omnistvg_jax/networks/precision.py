@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.core.recipe import Compute
-from omnistvg_jax.networks import fusing
+from omnistvg_jax.core.recipe import NetworkConfig
+from omnistvg_jax.networks import cudnn_check
 from omnistvg_jax.networks.attention import BlockSpec
 
 _CPU = pathlib.Path("/proc/cpuinfo")
@@ -36,13 +36,13 @@ def is_recent_nvidia() -> bool:
     return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
 
 
-def choose(name: str) -> jnp.dtype:
+def resolve_dtype(name: str) -> jnp.dtype:
     """Reads `model.dtype`. CPUs and older GPUs, such as Colab's T4, only emulate bfloat16."""
     native = jax.default_backend() == "tpu" or is_recent_nvidia()
     return jnp.dtype(("bfloat16" if native else "float32") if name == "auto" else name)
 
 
-def halves_products() -> bool:
+def use_cpu_bfloat16() -> bool:
     """Tells whether frozen image towers should multiply in bfloat16 on this CPU."""
     if (
         jax.default_backend() != "cpu"
@@ -52,9 +52,12 @@ def halves_products() -> bool:
     return _CPU.exists() and "avx512_bf16" in _CPU.read_text()
 
 
-def block_spec(model: Compute, **options: Any) -> BlockSpec:
+def block_spec(model: NetworkConfig, **options: Any) -> BlockSpec:
     """Reads the sizes and the precision from a config's `model`."""
-    dtype, sizes = choose(model.dtype), (model.width, model.heads, model.feedforward, model.dropout)
+    dtype, sizes = (
+        resolve_dtype(model.dtype),
+        (model.width, model.heads, model.feedforward, model.dropout),
+    )
     fused = model.fused_attention and dtype == jnp.bfloat16 and is_recent_nvidia()
-    fused = fused and bool(_PLANNED.get() or fusing.agrees())
+    fused = fused and bool(_PLANNED.get() or cudnn_check.agrees())
     return BlockSpec(*sizes, dtype=dtype, fused=fused, **options)

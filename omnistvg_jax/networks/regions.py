@@ -38,7 +38,7 @@ def cluster_anchors(spans: np.ndarray, count: int, seed: int) -> np.ndarray:
     return np.concatenate([centres, grid_anchors(count)])[:count].astype(np.float32)
 
 
-class Regions(Record):
+class RegionDecoderConfig(Record):
     layers: Layers
     count: Annotated[int, between(1, 1000)]
     anchors: Literal["kmeans", "grid", "random"]  # Only the last are learned.
@@ -53,7 +53,7 @@ class Regions(Record):
         return cluster_anchors(boxes.to_cxcywh(spans), self.count, seed).tolist()
 
 
-def rank(outputs: SpanOutputs, scoring: str) -> tuple[jax.Array, jax.Array]:
+def scored_spans(outputs: SpanOutputs, scoring: str) -> tuple[jax.Array, jax.Array]:
     """Returns the last layer's starts and ends [B, Q, 2], and their scores [B, Q] from 0 to 1."""
     spans, confidence = boxes.to_xyxy(outputs.spans[:, -1]), nn.sigmoid(outputs.logits[:, -1])
     if outputs.iou_logits is None or scoring == "confidence":
@@ -66,7 +66,7 @@ class RegionDecoder(nn.Module):
     """Each query has a static anchor, which keeps it to its region, and one that is refined."""
 
     spec: BlockSpec
-    config: Regions
+    config: RegionDecoderConfig
 
     @nn.compact
     def __call__(self, memory: jax.Array, mask: jax.Array, *, train: bool) -> SpanOutputs:

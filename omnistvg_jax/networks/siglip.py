@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from omnistvg_jax.networks.attention import Attention
 from omnistvg_jax.networks.backbones.clip import TextTower, VisionTower, feed_forward
-from omnistvg_jax.ops.vectors import unit
+from omnistvg_jax.ops.vectors import l2_normalize
 
 
-class PictureEncoder(nn.Module):
+class SiglipImageEncoder(nn.Module):
     vision: VisionTower
 
     @nn.compact
@@ -22,17 +22,17 @@ class PictureEncoder(nn.Module):
         probe = self.param("probe", nn.initializers.normal(0.02), (1, 1, spec.block.width))
         probes = jnp.repeat(probe, len(tokens), axis=0)
         pooled = Attention(spec.block, name="attention")(probes, tokens, tokens)
-        return unit(feed_forward(spec, pooled)[:, 0])
+        return l2_normalize(feed_forward(spec, pooled)[:, 0])
 
 
-class TextEncoder(nn.Module):
+class SiglipTextEncoder(nn.Module):
     text: TextTower
     width: int
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Maps ids [B, L], padded to the full length, to embeddings [B, width] and offsets [B]."""
-        direction = unit(nn.Dense(self.width, name="head")(self.text(tokens)[:, -1]))
+        direction = l2_normalize(nn.Dense(self.width, name="head")(self.text(tokens)[:, -1]))
         scale = self.param("logit_scale", nn.initializers.zeros, (1,))
         offset = self.param("logit_bias", nn.initializers.zeros, (1,))
         return direction * jnp.exp(scale), jnp.repeat(offset, len(tokens))

@@ -26,7 +26,7 @@ class TubeTargets(struct.PyTreeNode):
 
 
 class CandidateTargets(TubeTargets):
-    judged_words: Array  # [B, L] false where the labels do not tell which tubes a word names
+    supervised_words: Array  # [B, L] false where the labels do not tell which tubes a word names
 
 
 class Proposals(struct.PyTreeNode):
@@ -63,13 +63,13 @@ class CandidateInputs(struct.PyTreeNode):
     boxes_cxcywh: Array  # [B, T, Q, 4]
     box_mask: Array  # [B, T, Q]
     scenes: Array  # [B, T, D] float16
-    frame_evidence: Array  # [B, T, D]
+    frame_features: Array  # [B, T, D]
     frame_mask: Array  # [B, T]
     words: Array  # [B, L, D] float16
     roles: Array  # [B, L, 3] a phrase's head; in a phrase; in the subject's
     phrases: Array  # [B, L] a number that the words of one phrase share
     word_mask: Array  # [B, L]
-    evidence: Array  # [B, Q, L, D]
+    tube_features: Array  # [B, Q, L, D]
     presence: Array  # [B, Q, L] the engine's logits, to which `Corrections` are added
     choice: Array  # [B, Q, L]
     inside: Array  # [B, T]

@@ -18,7 +18,7 @@ def crop_in_time(length: int, span: Sequence[int], rng: np.random.Generator) -> 
     return slice(int(rng.integers(span[0] + 1)), int(rng.integers(span[1], length)) + 1)
 
 
-def draw_view(
+def sample_view(
     boxes_cxcywh: np.ndarray, rng: np.random.Generator, *, min_crop: float, flip: float
 ) -> np.ndarray:
     """Returns a view that holds all of the boxes [n, 4], with sides of at least `min_crop`."""

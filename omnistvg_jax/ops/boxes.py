@@ -19,7 +19,7 @@ def to_cxcywh(xyxy: Boxes) -> Boxes:
     return xyxy.__array_namespace__().concat([(low + high) / 2, high - low], axis=-1)
 
 
-def corrected(cxcywh: Boxes, change: Boxes) -> Boxes:
+def apply_deltas(cxcywh: Boxes, change: Boxes) -> Boxes:
     """Moves the centre by shares of the size, and adds to the size's logarithm. Zero is exact."""
     (centre, size), (shift, growth) = _halves(cxcywh), _halves(change)
     xp = change.__array_namespace__()
@@ -40,13 +40,13 @@ def generalized_iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Any:
     return overlap / union - (hull - union) / hull
 
 
-def distance(a_cxcywh: Boxes, b_cxcywh: Boxes) -> Any:
+def matching_cost(a_cxcywh: Boxes, b_cxcywh: Boxes) -> Any:
     """L1 distance minus GIoU: DETR's matching cost with unit weights."""
     l1 = abs(a_cxcywh - b_cxcywh).sum(-1)
     return l1 - generalized_iou(to_xyxy(a_cxcywh), to_xyxy(b_cxcywh))
 
 
-def suppress(xyxy: Boxes, threshold: float, most: int) -> list[int]:
+def non_maximum_suppression(xyxy: Boxes, threshold: float, most: int) -> list[int]:
     """Non-maximum suppression of boxes that come best first. Returns the indices kept."""
     kept: list[int] = []
     for index, box in enumerate(xyxy):

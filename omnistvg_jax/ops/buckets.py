@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def choose(lengths: Sequence[int], most: int) -> list[int]:
+def optimal_lengths(lengths: Sequence[int], most: int) -> list[int]:
     """Returns at most `most` rising lengths that hold `lengths` with the least padding."""
     values, counts = np.unique(lengths, return_counts=True)
     below = np.concatenate([[0], counts.cumsum()])
@@ -24,10 +24,10 @@ def choose(lengths: Sequence[int], most: int) -> list[int]:
     return edges[-1]
 
 
-def fit(length: int, buckets: Sequence[int]) -> int:
+def padded_length(length: int, buckets: Sequence[int]) -> int:
     return buckets[bisect.bisect_left(buckets, length)]
 
 
-def rounded(length: int) -> int:
+def round_up(length: int) -> int:
     """Pads a length that is not known in advance, so that similar ones share a program."""
     return -(-length // 8) * 8

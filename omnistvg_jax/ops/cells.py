@@ -21,7 +21,7 @@ def nearest(points_xy: jax.Array, rows: int, columns: int) -> jax.Array:
     return cell[..., 1] * columns + cell[..., 0]
 
 
-def closeness(
+def gaussian_logits(
     points_xy: jax.Array, deviations_xy: jax.Array | float, rows: int, columns: int
 ) -> jax.Array:
     """Maps fractions [..., 2] to [..., rows * columns]: a Gaussian's exponent at each cell."""

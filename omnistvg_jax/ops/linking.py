@@ -19,7 +19,7 @@ def best_span(boundary_logits: np.ndarray, frame_scores: np.ndarray) -> tuple[in
     return int(np.argmax(starts[: last + 1])), last
 
 
-def link(boxes_cxcywh: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+def link_queries(boxes_cxcywh: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     """Chains queries from frame to frame by Hungarian matching on box and class.
 
     Args:
@@ -32,7 +32,7 @@ def link(boxes_cxcywh: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     order = [np.arange(boxes_cxcywh.shape[1])]
     for now in range(1, len(boxes_cxcywh)):
         tails = now - 1, order[-1]
-        cost = boxes.distance(boxes_cxcywh[tails][:, None], boxes_cxcywh[now])
+        cost = boxes.matching_cost(boxes_cxcywh[tails][:, None], boxes_cxcywh[now])
         cost += np.abs(probabilities[tails][:, None] - probabilities[now]).sum(-1)
         order.append(linear_sum_assignment(cost)[1])
     return np.stack(order)

@@ -16,7 +16,9 @@ _LONGEST_GAP = 2.0  # Seconds for which a hidden object is remembered.
 class Detections(NamedTuple):
     seconds: float
     boxes_cxcywh: np.ndarray  # [N, 4]
-    strengths: np.ndarray  # [N] scores over the threshold. Below 1, they only continue a track.
+    relative_scores: (
+        np.ndarray
+    )  # [N] scores over the threshold. Below 1, they only continue a track.
     looks: np.ndarray  # [N, D] unit vectors
     logits: np.ndarray  # [N, K] which the tracks carry along
 
@@ -25,10 +27,10 @@ class Detections(NamedTuple):
 class Track:
     samples: list[int]
     boxes_cxcywh: list[np.ndarray]
-    strengths: list[float]
+    relative_scores: list[float]
     logits: list[np.ndarray]
 
-    def detections(self) -> Iterator[tuple[int, bytes]]:
+    def detection_ids(self) -> Iterator[tuple[int, bytes]]:
         """Yields a name for each of its boxes, which is the same in any track that has it."""
         return zip(self.samples, (box.tobytes() for box in self.boxes_cxcywh), strict=True)
 
@@ -48,7 +50,7 @@ class _Live:
         moved = np.linalg.norm(found.boxes_cxcywh[:, :2] - centre, axis=1) / reach
         resized = np.abs(np.log(found.boxes_cxcywh[:, 2:] / box[2:])).sum(1)
         changed = 1 - found.looks @ self.look
-        weak = -np.log(found.strengths.clip(max=3) / 3)
+        weak = -np.log(found.relative_scores.clip(max=3) / 3)
         return moved + 0.8 * resized + 4 * changed + 0.3 * weak + 0.2 * elapsed
 
     def follow(self, found: Detections, index: int) -> None:
@@ -59,14 +61,14 @@ class _Live:
         self.seconds, self.look = found.seconds, look / np.linalg.norm(look)
 
 
-def link(frames: Iterable[Detections]) -> list[Track]:
+def link_detections(frames: Iterable[Detections]) -> list[Track]:
     """Matches each frame's detections to the live tracks by motion, size and look."""
     tracks: list[Track] = []
     live: list[_Live] = []
     previous = -np.inf
     for sample, found in enumerate(frames):
         live = [o for o in live if o.seconds >= min(found.seconds - _LONGEST_GAP, previous)]
-        previous, count = found.seconds, len(found.strengths)
+        previous, count = found.seconds, len(found.relative_scores)
         costs = np.reshape([one.costs(found) for one in live], (len(live), count))
         pairs = zip(*linear_sum_assignment(costs.clip(max=_WORST_COST)), strict=True)
         owners = {index: live[row] for row, index in pairs if costs[row, index] < _WORST_COST}
@@ -74,19 +76,19 @@ def link(frames: Iterable[Detections]) -> list[Track]:
             if index in owners:
                 owners[index].follow(found, index)
                 track = owners[index].track
-            elif found.strengths[index] >= 1:
+            elif found.relative_scores[index] >= 1:
                 tracks.append(track := Track([], [], [], []))
                 live.append(_Live(track, found.seconds, found.looks[index].copy()))
             else:
                 continue
             track.samples.append(sample)
             track.boxes_cxcywh.append(found.boxes_cxcywh[index].copy())
-            track.strengths.append(float(found.strengths[index]))
+            track.relative_scores.append(float(found.relative_scores[index]))
             track.logits.append(found.logits[index].copy())
     return tracks
 
 
-def join(tracks: list[Track], count: int) -> list[Track]:
+def merge_tracks(tracks: list[Track], count: int) -> list[Track]:
     """Makes at most `count` tracks: the first, continued by others where they were lost."""
     joined: list[Track] = []
     for track in tracks:
@@ -104,7 +106,7 @@ def join(tracks: list[Track], count: int) -> list[Track]:
     return joined
 
 
-def within(track: Track, samples: range) -> Track | None:
+def slice_track(track: Track, samples: range) -> Track | None:
     rows = [row for row in _rows(track) if row[0] in samples]
     return Track(*map(list, zip(*rows, strict=True))) if rows else None
 
@@ -124,4 +126,4 @@ def _apart(a: Track, b: Track) -> bool:
 def _gap(a: Track, b: Track) -> float:
     """Returns how far the later track starts from the earlier's end; below 0 if they overlap."""
     earlier, later = sorted((a, b), key=lambda track: track.samples[0])
-    return float(boxes.distance(earlier.boxes_cxcywh[-1], later.boxes_cxcywh[0]))
+    return float(boxes.matching_cost(earlier.boxes_cxcywh[-1], later.boxes_cxcywh[0]))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 
-def unit(x: jax.Array) -> jax.Array:
+def l2_normalize(x: jax.Array) -> jax.Array:
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-12)
 
@@ -15,6 +15,8 @@ def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
     return total / jnp.maximum(mask.sum(1, keepdims=True), 1)
 
 
-def likeness(clips: jax.Array, words: jax.Array, word_mask: jax.Array) -> jax.Array:
+def clip_word_similarity(clips: jax.Array, words: jax.Array, word_mask: jax.Array) -> jax.Array:
     """Returns [B, T]: each clip's mean cosine with the words."""
-    return jnp.einsum("btd,bd->bt", unit(clips), masked_mean(unit(words), word_mask))
+    return jnp.einsum(
+        "btd,bd->bt", l2_normalize(clips), masked_mean(l2_normalize(words), word_mask)
+    )

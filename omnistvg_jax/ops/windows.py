@@ -10,7 +10,7 @@ _EDGE = 0.05  # The share of a window within which a span reaches its edge.
 _AGREES = 0.5  # The IoU of two windows' spans, within the stretch that both see.
 
 
-def chains(seen: np.ndarray, scores: Sequence[float]) -> list[list[int]]:
+def group_by_event(seen: np.ndarray, scores: Sequence[float]) -> list[list[int]]:
     """Groups the windows, beginning with the group of the surest.
 
     An event goes on in the next window if it reaches its own window's edge, and the two agree.

@@ -15,36 +15,36 @@ import tensorflow_datasets as tfds
 
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import Data
+from omnistvg_jax.core.recipe import DataConfig
 from omnistvg_jax.core.storage import digest
 from omnistvg_jax.pipelines import prepared
-from omnistvg_jax.pipelines.checks.findings import Inspection, Judge
-from omnistvg_jax.pipelines.prepared import FIRST_VERSION, Index
-from omnistvg_jax.pipelines.records import Summary
+from omnistvg_jax.pipelines.checks.diagnostics import AnnotationCheck, ModelCheck
+from omnistvg_jax.pipelines.prepared import FIRST_VERSION, SplitIndex
+from omnistvg_jax.pipelines.records import RecordSummary
 
 _log = logging.getLogger(__name__)
-D = TypeVar("D", bound=Data)
+D = TypeVar("D", bound=DataConfig)
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class PreparedRecord:
     key: str
     features: dict[str, Any]
     summary: dict[str, Any] | None  # The fields of `SUMMARY`; None for a row that others share.
 
 
 @dataclasses.dataclass(frozen=True)
-class Skipped:
+class SkippedRecord:
     key: str
     reason: str
 
 
-def prepared_dir(data: Data) -> storage.Path:
+def prepared_dir(data: DataConfig) -> storage.Path:
     folder = data.prepared_dir or tfds.core.constants.get_default_data_dir()
     return storage.absolute(storage.to_path(str(folder)))
 
 
-def local_dir(data: Data) -> pathlib.Path:
+def local_dir(data: DataConfig) -> pathlib.Path:
     """Returns where data is built. ArrayRecord reads from a bucket, but cannot write to one."""
     if storage.is_remote(folder := prepared_dir(data)):
         return pathlib.Path.home() / "tensorflow_datasets"
@@ -66,7 +66,7 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
 
     # The fields of `config.data`, besides `source`, that shape the records.
     SETTINGS: tuple[str, ...]
-    SUMMARY: type[Summary]
+    SUMMARY: type[RecordSummary]
     HOW_TO_GET_IT: str
     SHARES_VIDEOS = False  # Whether a video may be in several splits.
 
@@ -87,10 +87,10 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
         super().__init__(data_dir=root, config=tfds.core.BuilderConfig(name=name))
 
     @classmethod
-    def index(cls, data: D) -> Index:
+    def index(cls, data: D) -> SplitIndex:
         source = data.source and str(pathlib.Path(data.source).expanduser().resolve())
         name = digest([source, FIRST_VERSION, *(getattr(data, field) for field in cls.SETTINGS)])
-        return Index(prepared_dir(data) / cls.name, name)
+        return SplitIndex(prepared_dir(data) / cls.name, name)
 
     @classmethod
     def _files(cls, data: D) -> dict[str, pathlib.Path]:
@@ -148,7 +148,9 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
 
     @classmethod
     @abc.abstractmethod
-    def inspect(cls, data: D, path: pathlib.Path, decode: bool, for_model: Judge) -> Inspection:
+    def inspect(
+        cls, data: D, path: pathlib.Path, decode: bool, for_model: ModelCheck
+    ) -> AnnotationCheck:
         """Finds every problem of one annotation file, by the rules that `records` applies."""
 
     @abc.abstractmethod
@@ -168,7 +170,7 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
         return True
 
     @abc.abstractmethod
-    def records(self) -> Iterator[Record | Skipped]:
+    def records(self) -> Iterator[PreparedRecord | SkippedRecord]:
         """Yields an item for each annotation. A summary's `mended` lists its mended faults."""
 
     def decode_share(self, index: int, count: int) -> dict[str, pathlib.Path]:
@@ -219,7 +221,7 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
         index.note_contents(relative, self.files_by_video)
         index.add(self.split, relative, self.annotation_path.absolute())
 
-    def _adopt(self, index: Index, data_dir: str) -> bool:
+    def _adopt(self, index: SplitIndex, data_dir: str) -> bool:
         """Data of the first version does not name its videos' stamp, so it gets it on first use."""
         if (note := index.root / data_dir / "source" / "_stamp").exists():
             return note.read_text() == self._stamp
@@ -255,7 +257,7 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
         summaries: list[dict[str, Any]] = []
         skipped, rows = {}, itertools.count()
         for item in self.records():
-            if isinstance(item, Skipped):
+            if isinstance(item, SkippedRecord):
                 skipped[item.key] = item.reason
             else:
                 yield (row := next(rows)), item.features

@@ -18,18 +18,18 @@ from omnistvg_jax.core import progress, storage
 from omnistvg_jax.media import sampling, video
 
 # A file's name, the segment of it if not the whole, and the frames that its record says it has.
-Source = tuple[str, tuple[int, int] | None, int | None]
+VideoKey = tuple[str, tuple[int, int] | None, int | None]
 Pending = concurrent.futures.Future[Any]
 
 
 def in_order(
-    work: Callable[[Source], Any], keys: Collection[Source], workers: int, label: str
-) -> Generator[tuple[Source, Pending], None, None]:
+    work: Callable[[VideoKey], Any], keys: Collection[VideoKey], workers: int, label: str
+) -> Generator[tuple[VideoKey, Pending], None, None]:
     """Works on several videos at once. An unreadable one's future raises a `UserError`.
 
     Closing it stops the work at its next step.
     """
-    queue: collections.deque[tuple[Source, Pending]] = collections.deque()
+    queue: collections.deque[tuple[VideoKey, Pending]] = collections.deque()
     closed = threading.Event()
 
     def check(*_: object) -> None:
@@ -51,7 +51,7 @@ def in_order(
             pool.shutdown(cancel_futures=True)
 
 
-def identity(folder: pathlib.Path, key: Source, sampling: Sequence[object]) -> str:
+def identity(folder: pathlib.Path, key: VideoKey, sampling: Sequence[object]) -> str:
     """Changes with the file's size and date, and with the way it is sampled."""
     path, stamp = folder / key[0], None
     if storage.exists(path):
@@ -61,32 +61,39 @@ def identity(folder: pathlib.Path, key: Source, sampling: Sequence[object]) -> s
 
 
 @dataclasses.dataclass(frozen=True)
-class Decoder:
+class CachingDecoder:
     folder: pathlib.Path
     rate: float
     max_frames: int
     canvas: tuple[int, int]
 
     def decode_all(
-        self, keys: Collection[Source], scratch: pathlib.Path
-    ) -> Generator[tuple[Source, Pending], None, None]:
+        self, keys: Collection[VideoKey], scratch: pathlib.Path
+    ) -> Generator[tuple[VideoKey, Pending], None, None]:
         work = functools.partial(self._decode, scratch=scratch)
         return in_order(work, keys, os.cpu_count() or 1, "Decoding")
 
-    def kept(self, key: Source, scratch: pathlib.Path) -> pathlib.Path:
+    def kept(self, key: VideoKey, scratch: pathlib.Path) -> pathlib.Path:
         """Returns the file that holds a video once it is decoded."""
         name = identity(self.folder, key, (self.rate, self.max_frames, self.canvas))
-        return scratch / f"{storage.digest([name, key[2], video.stamp(self.folder / key[0])])}.npz"
+        return (
+            scratch
+            / f"{storage.digest([name, key[2], video.video_fingerprint(self.folder / key[0])])}.npz"
+        )
 
-    def _decode(self, key: Source, scratch: pathlib.Path) -> dict[str, Any]:
+    def _decode(self, key: VideoKey, scratch: pathlib.Path) -> dict[str, Any]:
         path, kept = self.folder / key[0], self.kept(key, scratch)
         with contextlib.suppress(FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
             return _load(kept)
         opened = video.Video.open(path, segment=key[1], count=key[2])
-        sampled = sampling.as_jpegs(opened, rate=self.rate, most=self.max_frames, size=self.canvas)
+        sampled = sampling.sample_jpegs(
+            opened, rate=self.rate, most=self.max_frames, size=self.canvas
+        )
         about: dict[str, Any] = {"frame_ids": sampled.frame_ids, "fps": sampled.video.fps}
-        with storage.replacing(kept) as partial, partial.open("wb") as file:
-            np.savez(file, frames=np.array(sampled.samples[:]), **about | vars(sampled.video.facts))
+        with storage.atomic_path(kept) as partial, partial.open("wb") as file:
+            np.savez(
+                file, frames=np.array(sampled.samples[:]), **about | vars(sampled.video.metadata)
+            )
         return _load(kept)
 
 

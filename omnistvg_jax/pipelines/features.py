@@ -21,27 +21,29 @@ def extract(videos: pathlib.Path, output: pathlib.Path, model: str, clip_seconds
     [(stem, count)] = collections.Counter(path.stem for path in paths).most_common(1)
     if count > 1:
         raise UserError(f"{count} videos would share the file {stem}.npz; rename them.")
-    note = {"extractor": hub.canonical(model), "clip_seconds": clip_seconds}
-    before = feature_files.read_note(output)
+    note = {"extractor": hub.canonical_name(model), "clip_seconds": clip_seconds}
+    before = feature_files.read_extractor_info(output)
     if before != note and any(output.glob("[!.]*.npz")):
         raise UserError(
             f"{output} holds features made in another way ({before or 'unknown'}). Choose "
             "another folder."
         )
     encode, faults = clips.ClipEncoder(model), 0
-    feature_files.write_note(output, note)
+    feature_files.write_extractor_info(output, note)
     for path in progress.bar(paths, "Extracting", unit="video"):
         target = output / f"{path.stem}.npz"
         try:
             if not _is_current(target, path, clip_seconds):
                 opened = video.Video.open(path)
                 features = np.stack(encode(opened, clip_seconds).samples[:])
-                outputs.write(target, feature_files.pack(features=features, source=opened.stamp))
+                outputs.write(
+                    target, feature_files.pack(features=features, source=opened.fingerprint)
+                )
         except UserError as error:
             _log.warning("%s", error)
             faults += 1
             if storage.exists(target):  # It is of the video that was there before.
-                outputs.keep(target)
+                outputs.back_up(target)
     if faults:
         raise UserError(f"{faults} of {len(paths)} videos could not be read; the others are done.")
     return len(paths)
@@ -52,10 +54,10 @@ def _is_current(target: pathlib.Path, path: pathlib.Path, clip_seconds: float) -
         rows = len(feature_files.read(target, "features"))
     except UserError:
         return False
-    if source := feature_files.source(target):
-        return source == video.stamp(path)
+    if source := feature_files.source_fingerprint(target):
+        return source == video.video_fingerprint(path)
     # Older files do not say what they were made from.
     if target.stat().st_mtime < path.stat().st_mtime:
         return False
     opened = video.Video.open(path)
-    return opened.is_plain and rows == clips.count(opened, clip_seconds)
+    return opened.matches_v1_decoding and rows == clips.count_clips(opened, clip_seconds)

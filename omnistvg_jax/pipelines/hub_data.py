@@ -28,7 +28,7 @@ _MOST_NESTED = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Listing:
+class HubListing:
     name: str
     licence: str
     files: dict[str, Download]
@@ -38,7 +38,7 @@ def is_complete(folder: pathlib.Path) -> bool:
     return (folder / STAGING / "complete").exists()
 
 
-def list_files(name: str, folder: pathlib.Path) -> Listing:
+def list_files(name: str, folder: pathlib.Path) -> HubListing:
     """Refuses a source that cannot be read, and a disk that is too small."""
     try:
         found = huggingface_hub.HfApi().dataset_info(name, files_metadata=True, timeout=60)
@@ -55,38 +55,40 @@ def list_files(name: str, folder: pathlib.Path) -> Listing:
             files[file.rfilename] = Download(url, target, file.size, headers, sha256)
     if not files:
         raise DownloadError(f"The data set {name} holds no files.")
-    downloads.size_of(max(files.values(), key=lambda file: file.size).url, headers)  # Is it gated?
+    downloads.remote_size(
+        max(files.values(), key=lambda file: file.size).url, headers
+    )  # Is it gated?
     licence = getattr(found.card_data, "license", None) or "not stated there"
     # Videos hardly compress, so an archive needs its own size again.
     packed = sum(x.size for n, x in files.items() if _ARCHIVE.search(n) or _PIECE.fullmatch(n))
     held = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     needed = sum(file.size for file in files.values()) + packed - held
     remedy = f"Pass --config.data.source=FOLDER/{folder.name} to use another disk."
-    downloads.check_room(folder, needed, f"Downloading and unpacking {name}", remedy)
-    return Listing(name, licence if isinstance(licence, str) else ", ".join(licence), files)
+    downloads.check_free_space(folder, needed, f"Downloading and unpacking {name}", remedy)
+    return HubListing(name, licence if isinstance(licence, str) else ", ".join(licence), files)
 
 
 def download(name: str, folder: pathlib.Path, writes: bool) -> None:
     """Leaves every file under `STAGING`. Each disk downloads its share, and gets the others'."""
     if not any(wanting := hosts.gather(wanted := writes and not is_complete(folder))):
         return
-    with hosts.together():
+    with hosts.synchronized():
         files = (listing := list_files(name, folder)).files if wanted else {}
     if wanted:
-        size = downloads.amount(sum(file.size for file in files.values()))
+        size = downloads.format_size(sum(file.size for file in files.values()))
         said = f"Downloading {name} ({size}; licence: {listing.licence}) into {folder.absolute()}."
         (_log.warning if hosts.is_first() else _log.info)(said)
     versions = hosts.gather([(key, file.size, file.sha256) for key, file in files.items()])
     if any(own and own != max(versions) for own in versions):
         raise UserError(f"{name} changed while the hosts listed it. Run the same command again.")
     held = set().union(*hosts.gather({key for key, x in files.items() if x.target.exists()}))
-    with hosts.together():
+    with hosts.synchronized():
         if wanted:
             by_size = sorted(files, key=lambda key: (-files[key].size, key))
             own = by_size[sum(wanting[: jax.process_index()]) :: sum(wanting)]
-            downloads.run([files[key] for key in own if key not in held], "Downloading")
-    disks.fill({key: file.target for key, file in files.items()}, wanted)
-    with hosts.together():
+            downloads.download_all([files[key] for key in own if key not in held], "Downloading")
+    disks.copy_missing_files({key: file.target for key, file in files.items()}, wanted)
+    with hosts.synchronized():
         if wanted:
             _unpack_all([file.target for file in files.values()], _MOST_NESTED)
             (folder / STAGING / "complete").touch()
@@ -137,7 +139,7 @@ def _unpack_all(paths: list[pathlib.Path], depth: int) -> None:
 
 def _join(pieces: list[pathlib.Path], archive: pathlib.Path) -> None:
     """`split` and 7-Zip cut an archive into pieces that only have to be put end to end."""
-    with storage.replacing(archive) as partial, partial.open("wb") as whole:
+    with storage.atomic_path(archive) as partial, partial.open("wb") as whole:
         for piece in pieces:
             with piece.open("rb") as file:
                 shutil.copyfileobj(file, whole)
@@ -151,7 +153,9 @@ def _unpack(archive: pathlib.Path, target: pathlib.Path) -> None:
         if archive.suffix.lower() == ".zip":
             with zipfile.ZipFile(archive) as packed:
                 size = sum(member.file_size for member in packed.infolist())
-                downloads.check_room(partial, size, f"Unpacking {archive.name}", "Free some space.")
+                downloads.check_free_space(
+                    partial, size, f"Unpacking {archive.name}", "Free some space."
+                )
                 packed.extractall(partial)
         else:
             with tarfile.open(archive) as bundled:

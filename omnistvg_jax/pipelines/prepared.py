@@ -13,7 +13,7 @@ import tensorflow_datasets as tfds
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError, first_line
 from omnistvg_jax.formats import annotations
-from omnistvg_jax.pipelines.records import Summary
+from omnistvg_jax.pipelines.records import RecordSummary
 from omnistvg_jax.pipelines.splits import Split
 
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ class _Mask(tfds.decode.Decoder):
 
 
 @dataclasses.dataclass(frozen=True)
-class Index:
+class SplitIndex:
     """Lists the splits last prepared from one source with one sampling, a file for each."""
 
     root: storage.Path
@@ -61,14 +61,15 @@ class Index:
             return
         path = self.root / data_dir / _CONTENTS
         videos = {
-            name: storage.stamp(own, dated=False, named=False) for name, own in files().items()
+            name: storage.fingerprint_files(own, dated=False, named=False)
+            for name, own in files().items()
         }
         with contextlib.suppress(PermissionError):  # The folder may be another user's.
             storage.write_json(
                 path, {"format_version": FORMAT_VERSION, "videos": videos}, indent=None
             )
 
-    def every_version(self, summary: type[Summary]) -> Iterator[Split]:
+    def every_version(self, summary: type[RecordSummary]) -> Iterator[Split]:
         """Yields all that the builder has prepared, from any source, for its summaries alone."""
         for path in self.root.glob("[!_.]*/[0-9]*/metadata.json"):
             with contextlib.suppress(UserError, OSError, KeyError, TypeError):
@@ -84,9 +85,9 @@ class Index:
                     {},
                     metadata["summaries"],
                 )
-                yield dataclasses.replace(split, contents=_contents(path.parent))
+                yield dataclasses.replace(split, video_digests=_contents(path.parent))
 
-    def open(self, split: str, summary: type[Summary]) -> Split:
+    def open(self, split: str, summary: type[RecordSummary]) -> Split:
         entry = self.entry(split)
         folder = self.root / entry["data_dir"]
         try:
@@ -102,10 +103,10 @@ class Index:
             annotation_path=self._annotations(entry),
             records=records,
             summaries=[summary(**fields) for fields in metadata["summaries"]],
-            stored=metadata["summaries"],
+            stored_summaries=metadata["summaries"],
             skipped=metadata["skipped"],
-            about=metadata.get("about", {}),
-            contents=_contents(folder),
+            builder_info=metadata.get("about", {}),
+            video_digests=_contents(folder),
         )
 
     @property
@@ -155,7 +156,7 @@ def damage(folder: storage.Path) -> str:
             records[int(row)]
     except (_DamagedError, RuntimeError) as error:  # The second is ArrayRecord's.
         return f"it is damaged: {first_line(error)}"
-    if (labels := folder / "source" / annotations.PREPARED).exists():
+    if (labels := folder / "source" / annotations.PREPARED_LABELS_FILE).exists():
         with labels.open("rb") as file:
             file.seek(0, os.SEEK_END)
             file.seek(max(file.tell() - 3, 0))

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from omnistvg_jax.core.spool import Spool
+from omnistvg_jax.core.disk_list import DiskBackedList
 from omnistvg_jax.core.typed import Record
 
 
-class Summary(Record):
+class RecordSummary(Record):
     """What is known of a record without reading it."""
 
     key: str
@@ -25,13 +25,13 @@ class Summary(Record):
     mended: Sequence[str] = ()
 
 
-class TubeSummary(Summary):
+class TubeSummary(RecordSummary):
     span: Sequence[int]  # The event's first and last sample.
     positions: Sequence[int]  # As the annotations count them.
     categories: Sequence[str | None]
 
 
-class MomentSummary(Summary):
+class MomentSummary(RecordSummary):
     duration: float
     windows: Sequence[Sequence[float]]  # Seconds.
     grades: Sequence[Sequence[float]] = ()  # Clips, each with the sum of its ratings.
@@ -44,11 +44,11 @@ class MomentSummary(Summary):
 
 
 @dataclasses.dataclass(frozen=True)
-class Clip:
+class TubeSample:
     """The question for a model of tubes."""
 
     caption: str
-    jpegs: list[bytes] | Spool[bytes]
+    jpegs: list[bytes] | DiskBackedList[bytes]
     frame_ids: np.ndarray
     num_frames: int
     fps: float
@@ -72,7 +72,7 @@ class TubeLabels(Record):
 
 
 @dataclasses.dataclass(frozen=True)
-class Features:
+class MomentSample:
     """The question for a model of moments."""
 
     caption: str

@@ -9,11 +9,11 @@ import pkgutil
 from omnistvg_jax import datasets
 from omnistvg_jax.core import errors, hosts, limits, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import CandidateData, Data, TubeData
-from omnistvg_jax.pipelines import holding_out, sharing
+from omnistvg_jax.core.recipe import CandidateDataConfig, DataConfig, TubeDataConfig
+from omnistvg_jax.pipelines import holdout, multihost
 from omnistvg_jax.pipelines.builder import SplitBuilder, prepared_dir
 from omnistvg_jax.pipelines.checks.tubes import NOTHING_FOUND
-from omnistvg_jax.pipelines.holding_out import Sides
+from omnistvg_jax.pipelines.holdout import SeenVideos
 from omnistvg_jax.pipelines.splits import Split
 
 _log = logging.getLogger(__name__)
@@ -24,35 +24,39 @@ _HOW_TO_PREPARE = (
 )
 
 
-def builder_type(data: Data) -> type[SplitBuilder]:
+def builder_class(data: DataConfig) -> type[SplitBuilder]:
     """`data/some_name.py` holds the builder `SomeName`."""
     shipped = [m.name for m in pkgutil.iter_modules(datasets.__path__) if m.name[0] != "_"]
     if data.builder not in shipped:
-        raise errors.unknown("data builder", data.builder, shipped)
+        raise errors.unknown_name_error("data builder", data.builder, shipped)
     module = importlib.import_module(f"{datasets.__name__}.{data.builder}")
     plain = getattr(module, data.builder.title().replace("_", ""))
-    if isinstance(data, CandidateData):
+    if isinstance(data, CandidateDataConfig):
         return importlib.import_module(f"{datasets.__name__}._candidates").of(plain)
     return plain
 
 
-def split_names(data: Data) -> list[str]:
+def split_names(data: DataConfig) -> list[str]:
     """Returns the splits of the source or, if no host has that, those prepared from it."""
     return _in_the_source(data) or _prepared(data)
 
 
-def _in_the_source(data: Data) -> list[str]:
-    return sorted(set().union(*hosts.gather(builder_type(data).split_names(data))))
+def _in_the_source(data: DataConfig) -> list[str]:
+    return sorted(set().union(*hosts.gather(builder_class(data).split_names(data))))
 
 
-def _prepared(data: Data) -> list[str]:
-    own = [name for d in alternatives(data) for name in builder_type(d).index(d).split_names()]
+def _prepared(data: DataConfig) -> list[str]:
+    own = [
+        name
+        for d in position_base_variants(data)
+        for name in builder_class(d).index(d).split_names()
+    ]
     return sorted(set().union(*hosts.gather(own)))
 
 
-def alternatives(data: Data) -> list[Data]:
+def position_base_variants(data: DataConfig) -> list[DataConfig]:
     """Returns the settings with each `position_base` that they allow."""
-    if isinstance(data, TubeData) and data.position_base == "auto":
+    if isinstance(data, TubeDataConfig) and data.position_base == "auto":
         return [
             dataclasses.replace(data, position_base=0),
             dataclasses.replace(data, position_base=1),
@@ -60,12 +64,12 @@ def alternatives(data: Data) -> list[Data]:
     return [data]
 
 
-def with_position_base(data: Data, name: str) -> Data:
+def resolve_position_base(data: DataConfig, name: str) -> DataConfig:
     """Replaces "auto" by what that split's labels show, or else by what it was prepared with."""
-    if len(each := alternatives(data)) == 1:
+    if len(each := position_base_variants(data)) == 1:
         return data
-    builder = builder_type(data)
-    with hosts.together():
+    builder = builder_class(data)
+    with hosts.synchronized():
         own = [builder.position_base(data, name)] if name in builder.split_names(data) else []
         bases = set().union(*hosts.gather(own))
     bases = bases or {base for base, one in enumerate(each) if name in _prepared(one)}
@@ -77,20 +81,20 @@ def with_position_base(data: Data, name: str) -> Data:
     return each[min(bases, default=0)]
 
 
-def _is_to_be_downloaded(data: Data) -> bool:
-    return not split_names(data) and all(hosts.gather(builder_type(data).can_download(data)))
+def _is_to_be_downloaded(data: DataConfig) -> bool:
+    return not split_names(data) and all(hosts.gather(builder_class(data).can_download(data)))
 
 
-def download(data: Data) -> None:
+def download(data: DataConfig) -> None:
     """Gets a source that is neither there nor prepared, if its builder can."""
     if _is_to_be_downloaded(data):
-        builder_type(data).download(data)
+        builder_class(data).download(data)
 
 
-def check_present(data: Data, name: str) -> None:
+def check_present(data: DataConfig, name: str) -> None:
     """Refuses, without downloading or decoding anything, a split that cannot be opened."""
-    builder = builder_type(data)
-    with hosts.together():
+    builder = builder_class(data)
+    with hosts.synchronized():
         if _is_to_be_downloaded(data):
             builder.check_download(data)
         elif name in split_names(data):
@@ -104,20 +108,20 @@ def check_present(data: Data, name: str) -> None:
             )
 
 
-def held_share(data: Data) -> float:
+def holdout_fraction(data: DataConfig) -> float:
     """Returns the share of the training videos that is the split "val"."""
     return data.val_fraction or (data.held_out and data.held_out * ("val" not in split_names(data)))
 
 
-def open_split(data: Data, name: str, sides: Sides | None = None) -> Split:
+def open_split(data: DataConfig, name: str, sides: SeenVideos | None = None) -> Split:
     """`sides` are those of the run that it is opened for."""
-    if name in ("train", "val") and held_share(data):
-        return open_training(data, sides)[name]
+    if name in ("train", "val") and holdout_fraction(data):
+        return open_train_and_val(data, sides)[name]
     download(data)
     check_present(data, name)
-    data = with_position_base(data, name)
-    sharing.prepare(builder_type(data), data, name)
-    split = builder_type(data).index(data).open(name, builder_type(data).SUMMARY)
+    data = resolve_position_base(data, name)
+    multihost.prepare(builder_class(data), data, name)
+    split = builder_class(data).index(data).open(name, builder_class(data).SUMMARY)
     if not split.source.is_file():
         _log.info("There is no %s here; using the data that was prepared from it.", split.source)
     elif storage.sha256(split.source) != storage.sha256(split.annotation_path):
@@ -143,11 +147,13 @@ def open_split(data: Data, name: str, sides: Sides | None = None) -> Split:
     return dataclasses.replace(split, position_base=getattr(data, "position_base", 0))
 
 
-def open_whole(data: Data, name: str, sides: Sides | None = None) -> Split:
+def open_with_all_frames(data: DataConfig, name: str, sides: SeenVideos | None = None) -> Split:
     """Opens it with all the samples of its long videos, which are to be seen in windows."""
     whole = dataclasses.replace(data, max_frames=limits.FRAMES)
-    stored = "train" if name == "val" and held_share(data) else name
-    if not isinstance(data, TubeData):  # Features are never thinned, but too many are refused.
+    stored = "train" if name == "val" and holdout_fraction(data) else name
+    if not isinstance(
+        data, TubeDataConfig
+    ):  # Features are never thinned, but too many are refused.
         is_ready = stored in _prepared(data) and (stored == "train" or not _in_the_source(data))
         return open_split(data if is_ready else whole, name, sides)
     if stored in split_names(data) or stored not in split_names(whole):
@@ -162,19 +168,19 @@ def open_whole(data: Data, name: str, sides: Sides | None = None) -> Split:
     return open_split(whole, name, sides)
 
 
-def open_training(data: Data, sides: Sides | None = None) -> dict[str, Split]:
+def open_train_and_val(data: DataConfig, sides: SeenVideos | None = None) -> dict[str, Split]:
     """Returns "train" and, if the source or `held_share` gives one, "val"."""
-    whole = open_undivided(data)
-    if not (share := held_share(data)):
+    whole = open_train_before_holdout(data)
+    if not (share := holdout_fraction(data)):
         own = {"val": open_split(data, "val")} if "val" in split_names(data) else {}
         return {"train": whole, **own}
-    splits = holding_out.divide(whole, share, sides or Sides())
+    splits = holdout.split_train_val(whole, share, sides or SeenVideos())
     if not splits["train"].summaries:
         field = "val_fraction" if data.val_fraction else "held_out"
         raise UserError(f"data.{field}={share} leaves no video to train on.")
     return splits
 
 
-def open_undivided(data: Data) -> Split:
+def open_train_before_holdout(data: DataConfig) -> Split:
     """Returns the source's training split, with the videos that a run may hold out."""
     return open_split(dataclasses.replace(data, val_fraction=0.0, held_out=0.0), "train")

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import annotations
-from omnistvg_jax.pipelines.records import Summary
+from omnistvg_jax.pipelines.records import RecordSummary
 
-S = TypeVar("S", bound=Summary)
+S = TypeVar("S", bound=RecordSummary)
 _SENTENCE = ("caption", "sentence_row", "tokens")
 
 
@@ -22,13 +22,13 @@ class Split(Generic[S]):
     records: Sequence[dict[str, Any]]
     summaries: list[S]
     skipped: dict[str, str]  # The reason for each unusable record, by its key.
-    about: dict[str, Any]  # What made the records. Each task reads its own fields.
-    stored: list[dict[str, Any]]  # The summaries as they were written.
+    builder_info: dict[str, Any]  # What made the records. Each task reads its own fields.
+    stored_summaries: list[dict[str, Any]]  # The summaries as they were written.
     # What tells each video from others, whatever its name. Data of earlier releases may lack it.
-    contents: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    video_digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
     position_base: int = 0
 
-    def read(self, summary: Summary) -> dict[str, Any]:
+    def read(self, summary: RecordSummary) -> dict[str, Any]:
         try:
             record = self.records[summary.row]
             if summary.sentence_row is not None:
@@ -47,18 +47,20 @@ class Split(Generic[S]):
 
     def digest(self) -> str:
         keys = set(self.keys)
-        return storage.digest([summary for summary in self.stored if summary["key"] in keys])
+        return storage.digest(
+            [summary for summary in self.stored_summaries if summary["key"] in keys]
+        )
 
     def fingerprint(self) -> dict[str, str]:
         """Returns digests of what a model would learn from it, wherever and whenever it lies."""
         found, videos = {"records": self.digest()}, [summary.video for summary in self.summaries]
-        if (labels := self.annotation_path.parent / annotations.PREPARED).exists():
+        if (labels := self.annotation_path.parent / annotations.PREPARED_LABELS_FILE).exists():
             found["labels"] = storage.sha256(labels)[:16]
-        if all(video in self.contents for video in videos):
-            found["videos"] = storage.digest([self.contents[video] for video in videos])
+        if all(video in self.video_digests for video in videos):
+            found["videos"] = storage.digest([self.video_digests[video] for video in videos])
         return found
 
-    def only(self, summaries: Iterable[S], **changes: Any) -> "Split[S]":
+    def subset(self, summaries: Iterable[S], **changes: Any) -> "Split[S]":
         return dataclasses.replace(self, summaries=list(summaries), **changes)
 
     def with_swapped_sentences(self) -> "Split[S]":

@@ -5,14 +5,14 @@ import pathlib
 import re
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.mot import Track
+from omnistvg_jax.formats.mot import MotTrack
 from omnistvg_jax.language import phrases, words
 
 _log = logging.getLogger(__name__)
 
 
 def positions(
-    tracks: list[Track], typed: str, labels: list[str], sentence: str, path: pathlib.Path
+    tracks: list[MotTrack], typed: str, labels: list[str], sentence: str, path: pathlib.Path
 ) -> list[int]:
     """`typed` is the row's cell of labels, which overrules the `labels` that the tracks have."""
     labels = list(filter(None, re.split(r"\s*[,;|]\s*", typed))) or labels
@@ -25,7 +25,7 @@ def positions(
         return [_of_label(names[track.identity], [], sentence) for track in tracks]
     named = phrases.find_phrases(sentence)
     if (bare := [t.identity for t in tracks if t.label is None]) and len(labels or named) > 1:
-        said = words.bare_words(phrases.unmarked(sentence))
+        said = words.split_words(phrases.strip_brackets(sentence))
         choices = labels or [said[phrase.position] for phrase in named]
         example = "; ".join(
             f"{t.identity}={word}" for t, word in zip(tracks, choices, strict=False)
@@ -63,9 +63,9 @@ def _of_label(label: str, earlier: list[str], sentence: str) -> int:
 
 def _check_numbered(classes: set[int], sentence: str, path: pathlib.Path) -> None:
     """Whatever wrote the tracks may have counted other phrases, as earlier versions did."""
-    said = words.bare_words(phrases.unmarked(sentence))
+    said = words.split_words(phrases.strip_brackets(sentence))
     named = [said[phrase.position] for phrase in phrases.find_phrases(sentence)]
-    if (last := max(classes)) < len(phrases.plain_phrases(sentence)):
+    if (last := max(classes)) < len(phrases.unambiguous_phrases(sentence)):
         return
     if len(classes) < len(named):
         raise UserError(

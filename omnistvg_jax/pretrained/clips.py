@@ -16,7 +16,7 @@ from omnistvg_jax.pretrained import hub, layouts
 _BATCH = 8
 
 
-def count(video: Video, clip_seconds: float) -> int:
+def count_clips(video: Video, clip_seconds: float) -> int:
     return max(int(np.ceil(video.duration / clip_seconds - 0.01)), 1)
 
 
@@ -25,18 +25,18 @@ class ClipEncoder:
         config = hub.read_config(source, "clip")
         self._side: int = config.vision_config.image_size
         self.width: int = config.projection_dim
-        module = clip.ImageEncoder(hub.vision_tower(config), config.projection_dim)
+        module = clip.ClipImageEncoder(hub.vision_tower(config), config.projection_dim)
         pixels = np.zeros((1, self._side, self._side, 3), np.uint8)
         self.encode = hub.load(module, source, layouts.CLIP, pixels)
 
     def __call__(
         self, video: Video, clip_seconds: float, most: int = limits.FRAMES
-    ) -> sampling.Sampled:
+    ) -> sampling.SampledFrames:
         """Keeps float16 [width] for each clip. Past `most` of them, they are made longer."""
 
         def choose(video: Video) -> np.ndarray:
             seconds = max(clip_seconds, video.duration / most)
-            return sampling.middles(video, count(video, seconds), seconds)
+            return sampling.clip_center_frames(video, count_clips(video, seconds), seconds)
 
         return sampling.sample(video, choose, self._features)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from omnistvg_jax.core import compiler_faults, hub_files, optional, storage
+from omnistvg_jax.core import hub_files, optional, storage, xla_workarounds
 from omnistvg_jax.core.arrays import matches
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
@@ -21,7 +21,7 @@ from omnistvg_jax.pretrained import convert
 from omnistvg_jax.pretrained.layouts import Layout
 
 
-def canonical(source: str) -> str:
+def canonical_name(source: str) -> str:
     """Returns a hub name as it is, and a folder by a path that holds from any directory."""
     path = pathlib.Path(source).expanduser()
     return str(path.resolve()) if source and path.is_dir() else source
@@ -29,7 +29,7 @@ def canonical(source: str) -> str:
 
 def identity(source: str, *, dated: bool = True) -> str:
     """Changes with the model's weights and, if `dated`, when they are downloaded again."""
-    return storage.stamp([files.locate(source)], dated=dated)
+    return storage.fingerprint_files([files.locate(source)], dated=dated)
 
 
 def read_config(source: str, *kinds: str) -> Any:
@@ -61,7 +61,9 @@ def vision_tower(config: Any, *, fast: bool = False) -> clip.VisionTower:
     vision, class_token = config.vision_config, config.model_type != "siglip"
     positions = class_token + (vision.image_size // vision.patch_size) ** 2
     lowered = (
-        {"dtype": precision.choose("auto"), "halved": precision.halves_products()} if fast else {}
+        {"dtype": precision.resolve_dtype("auto"), "halved": precision.use_cpu_bfloat16()}
+        if fast
+        else {}
     )
     return clip.VisionTower(_tower(vision, positions, **lowered), vision.patch_size, class_token)
 
@@ -81,11 +83,11 @@ def load(
     shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
     expected = traverse_util.flatten_dict({part: shapes} if part else shapes, sep="/")
     found = convert.convert(files.read(files.locate(source)), layout, expected, source).params
-    if (tower := getattr(module, "vision", None)) and tower.spec.block.halved:
+    if (tower := getattr(module, "vision", None)) and tower.spec.block.bfloat16_matmuls:
         # Rounded once, not at each call.
         halved = (name for name in found if matches(name, ["*vision/layer_*/kernel"]))
         found = found | {name: found[name].astype(jnp.bfloat16) for name in halved}
     params = traverse_util.unflatten_dict(found, sep="/")
     variables = jax.device_put({"params": params[part] if part else params})
-    options = compiler_faults.options(jax.default_backend())
+    options = xla_workarounds.compiler_options(jax.default_backend())
     return functools.partial(jax.jit(module.apply, compiler_options=options), variables)

@@ -23,10 +23,10 @@ class Scorer:
         self.side: int = config.vision_config.image_size
         self.width: int = config.vision_config.hidden_size
         self._length: int = config.text_config.max_position_embeddings
-        pictures = siglip.PictureEncoder(hub.vision_tower(config, fast=True))
+        pictures = siglip.SiglipImageEncoder(hub.vision_tower(config, fast=True))
         pixels = np.zeros((1, self.side, self.side, 3), np.uint8)
         self._pictures = hub.load(pictures, source, layouts.SIGLIP, pixels)
-        texts = siglip.TextEncoder(hub.text_tower(config), self.width)
+        texts = siglip.SiglipTextEncoder(hub.text_tower(config), self.width)
         self._texts = hub.load(texts, source, layouts.SIGLIP, np.zeros((1, 1), np.int32))
         self._tokenize = text.Tokenizer(text.download_tokenizer(source, config))
         self._text = functools.lru_cache(_REMEMBERED_TEXTS)(self._embed_text)

@@ -11,7 +11,7 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.media.images import files_of
 from omnistvg_jax.pipelines import sources
-from omnistvg_jax.pipelines.checks.findings import Inspection, Problem
+from omnistvg_jax.pipelines.checks.diagnostics import AnnotationCheck, Problem
 from omnistvg_jax.tasks.base import Task
 
 _LAYOUTS = {
@@ -29,7 +29,7 @@ def check(
     task: Task, *, decode: bool
 ) -> tuple[dict[str, Any], list[tuple[pathlib.Path, Grounding]]]:
     """Returns what `check --json` prints, and the usable records of tubes with their videos."""
-    builder, drawn = sources.builder_type(data := task.data()), []
+    builder, drawn = sources.builder_class(data := task.data()), []
     report: dict[str, Any] = {"errors": [], "warnings": [], "statistics": {}}
     first_split: dict[str, tuple[str, str]] = {}
     paths = {name: builder.locate(data, name) for name in builder.split_names(data) or ["train"]}
@@ -39,7 +39,7 @@ def check(
         try:
             found = _inspect(task, split, path, decode)
         except UserError as error:
-            found = Inspection(problems=[("", "", Problem(str(error)))])
+            found = AnnotationCheck(problems=[("", "", Problem(str(error)))])
         if found.statistics.get("records") == 0:
             found.add("", [Problem("The file holds no record. Fill it, or remove it.")])
         for video, record in {video: record for record, video in found.videos.items()}.items():
@@ -54,7 +54,9 @@ def check(
                 found.add(record, [Problem(message, "shared" if builder.SHARES_VIDEOS else "")])
         for video, record, problem in found.problems:
             entry = {"video": video, "record": record, "message": problem.message}
-            report["warnings" if problem.mended else "errors"].append({"file": str(path), **entry})
+            report["warnings" if problem.warning_kind else "errors"].append(
+                {"file": str(path), **entry}
+            )
         report["statistics"][split] = found.statistics
         drawn += [(found.folder / found.videos[key], truth) for key, truth in found.usable.items()]
     return report, drawn
@@ -63,7 +65,7 @@ def check(
 def _identity(folder: pathlib.Path, video: str) -> str:
     """A copy under another name is the same video."""
     if folder.parts and storage.exists(path := folder / video) and path.stat().st_size:
-        return storage.stamp(files_of(path), dated=False, named=False)
+        return storage.fingerprint_files(files_of(path), dated=False, named=False)
     return posixpath.normpath(video)
 
 
@@ -86,19 +88,19 @@ def _unread(paths: dict[str, pathlib.Path]) -> Iterator[tuple[pathlib.Path, str]
             yield path, f"There is no split 'train'; is it {path.name}?"
 
 
-def _inspect(task: Task, split: str, path: pathlib.Path, decode: bool) -> Inspection:
+def _inspect(task: Task, split: str, path: pathlib.Path, decode: bool) -> AnnotationCheck:
     unclear = []
     try:
-        data = sources.with_position_base(task.data(), split)
+        data = sources.resolve_position_base(task.data(), split)
     except UserError as error:  # The other faults, and the words, are still worth listing.
-        data, unclear = sources.alternatives(task.data())[0], [Problem(str(error))]
-    found = sources.builder_type(data).inspect(data, path, decode, task.model.problems)
+        data, unclear = sources.position_base_variants(task.data())[0], [Problem(str(error))]
+    found = sources.builder_class(data).inspect(data, path, decode, task.model.problems)
     found.add("", unclear)
     return found
 
 
 def inputs(task: Task) -> Iterator[pathlib.Path]:
-    builder = sources.builder_type(data := task.data())
+    builder = sources.builder_class(data := task.data())
     for split in builder.split_names(data):
         yield (path := builder.locate(data, split))
         with contextlib.suppress(UserError):  # It is reported with the others.

@@ -16,8 +16,8 @@ from scipy import stats
 
 from omnistvg_jax import settings
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.box_table import as_text
-from omnistvg_jax.report.scored import Scored, lost
+from omnistvg_jax.formats.box_table import escape_formula
+from omnistvg_jax.report.run_scores import RunScores, describe_non_finite
 
 _MAIN = "m_vIoU", "mIoU"
 # Fields that change no score.
@@ -33,7 +33,7 @@ _IDLE = {
     *("parallel.mode", "matcher", "model.fused_attention", "inference.videos_per_device"),
     *("train.max_skipped", "data.max_skipped", "defaults_version"),
     *("train.steps", "train.epochs", "train.min_steps"),  # What was trained stands in for these.
-    *settings.AUTOMATIC,
+    *settings.AUTO_DEFAULTS,
 }
 _TRAINED = "data", "code", "source", "changes"
 
@@ -41,7 +41,7 @@ _TRAINED = "data", "code", "source", "changes"
 @dataclasses.dataclass(frozen=True)
 class Row:
     name: str
-    runs: list[Scored]  # They differ only in their seeds.
+    runs: list[RunScores]  # They differ only in their seeds.
     differs: list[str]  # From the first row, as are the next three.
     intervals: dict[str, tuple[float, float]]
     changes: dict[str, float]  # Of each record's main score.
@@ -53,7 +53,7 @@ class Row:
         return {name: float(np.mean([run.scores[name] for run in self.runs])) for name in names}
 
 
-def rows(runs: Sequence[Scored]) -> list[Row]:
+def rows(runs: Sequence[RunScores]) -> list[Row]:
     for pair in itertools.combinations(runs, 2):
         _check(*pair)
     runs = _as_trained(runs)
@@ -78,7 +78,7 @@ def rows(runs: Sequence[Scored]) -> list[Row]:
     return found
 
 
-def _check(first: Scored, run: Scored) -> None:
+def _check(first: RunScores, run: RunScores) -> None:
     both = f"{first.name} and {run.name}"
     if first.scores.keys() != run.scores.keys():
         raise UserError(f"{both} cannot be compared: one has tubes, and the other moments.")
@@ -95,11 +95,11 @@ def _check(first: Scored, run: Scored) -> None:
         )
 
 
-def _as_trained(runs: Sequence[Scored]) -> list[Scored]:
+def _as_trained(runs: Sequence[RunScores]) -> list[RunScores]:
     """Adds to the fields how long each really trained, and what all of them know of the rest."""
     known = [name for name in _TRAINED if all(name in run.trained for run in runs if run.fields)]
 
-    def fields(run: Scored) -> dict[str, Any]:
+    def fields(run: RunScores) -> dict[str, Any]:
         steps, own = run.trained["steps"], dict(run.fields)
         planned = run.trained.get("planned", [steps])
         schedule = "" if planned == [steps] else f" of {' then '.join(map(str, planned))}"
@@ -114,7 +114,7 @@ def _as_trained(runs: Sequence[Scored]) -> list[Scored]:
     return [dataclasses.replace(run, fields=fields(run)) if run.fields else run for run in runs]
 
 
-def _seeded(*sides: list[Scored]) -> list[list[Scored]]:
+def _seeded(*sides: list[RunScores]) -> list[list[RunScores]]:
     """Returns the rows whose scores would change with the seed, apart from each other's."""
     first, second = ({run.weights for run in side} for side in sides)
     if first == second and len(first) == 1:  # Files, or one checkpoint that is scored in two ways.
@@ -122,7 +122,7 @@ def _seeded(*sides: list[Scored]) -> list[list[Scored]]:
     return [side for side in sides if side[0].weights]
 
 
-def _by_seed(runs: Sequence[Scored]) -> list[list[Scored]]:
+def _by_seed(runs: Sequence[RunScores]) -> list[list[RunScores]]:
     """Two runs of one seed differ in something else, and stay apart."""
     groups, seen = collections.defaultdict(list), collections.Counter[object]()
     for run in runs:
@@ -161,7 +161,7 @@ def _differences(first: dict[str, Any], own: dict[str, Any]) -> list[str]:
     return [f"{name}={own.get(name, '(none)')}" for name in differing]
 
 
-def _name(group: list[Scored], runs: Sequence[Scored]) -> str:
+def _name(group: list[RunScores], runs: Sequence[RunScores]) -> str:
     """Seeds go by what their names start with, unless another run's does too."""
     common = os.path.commonprefix([run.name for run in group])  # noqa: RUF071
     if len(group) > 1 and common and sum(run.name.startswith(common) for run in runs) == len(group):
@@ -169,7 +169,7 @@ def _name(group: list[Scored], runs: Sequence[Scored]) -> str:
     return ", ".join(run.name for run in group)
 
 
-def _main(run: Scored) -> str:
+def _main(run: RunScores) -> str:
     return next(name for name in _MAIN if name in run.scores)
 
 
@@ -188,7 +188,7 @@ def table(found: Sequence[Row], style: str) -> str:
 
 def _cells(row: Row, first: Row, *, apart: bool) -> dict[str, Any]:
     """`apart` gives each number a cell of its own."""
-    main, text = _main(row.runs[0]), as_text if apart else str
+    main, text = _main(row.runs[0]), escape_formula if apart else str
     seeds = [f"{r.fields['seed']}: {r.scores[main]:.1f}" for r in row.runs if "seed" in r.fields]
     cells: dict[str, Any] = {"run": text(row.name)}
     for name, score in row.scores.items():
@@ -202,7 +202,7 @@ def _cells(row: Row, first: Row, *, apart: bool) -> dict[str, Any]:
             doubt += ", one seed" * row.has_one_seed
             cells[name] = f"{score:.1f}" + ("" if row is first else f" ({gain:+.1f}{doubt})")
     cells |= {f"{main} by seed": ", ".join(seeds), "differs in": text(", ".join(row.differs))}
-    return cells | {"not finite": lost(*(run.trained for run in row.runs))}
+    return cells | {"not finite": describe_non_finite(*(run.trained for run in row.runs))}
 
 
 def _escaped(text: str, style: str) -> str:

@@ -15,7 +15,7 @@ UNUSABLE = "unusable records"
 _PLAYED = 4  # Of the best, and of the worst.
 
 
-class Lane(NamedTuple):
+class TimelineRow(NamedTuple):
     """A line of a case's timeline. Its bars are starts and ends in seconds."""
 
     label: str
@@ -26,7 +26,7 @@ class Lane(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Case:
+class ReportRow:
     """A row of the table, and what it opens to."""
 
     key: str
@@ -34,22 +34,22 @@ class Case:
     values: Sequence[float | None]  # For the `columns`.
     shares: Mapping[str, float]  # From `breakdown`; none if it has no labels.
     duration: float = 0.0
-    lanes: Sequence[Lane] = ()
+    lanes: Sequence[TimelineRow] = ()
     notes: Sequence[str] = ()
     saliency: Sequence[tuple[float, int]] = ()  # Seconds, and heights from 0 to 100.
     clip: Mapping[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Findings:
+class ReportContent:
     kind: str  # "tubes" or "moments".
     scores: Mapping[str, Any]
     columns: Sequence[str]  # The first is the score that is explained.
-    cases: Sequence[Case]
+    cases: Sequence[ReportRow]
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
+class ReportContext:
     """What a task needs beside its evaluation."""
 
     skipped: Mapping[str, str]  # The reason for each unusable record.
@@ -63,16 +63,16 @@ class Context:
     def notes(self, key: str, sentence: str) -> list[str]:
         return [f"The labels are for another sentence: {sentence}"] * (key in self.given)
 
-    def unusable(self, key: str, sentence: str, columns: int) -> Case:
+    def unusable(self, key: str, sentence: str, columns: int) -> ReportRow:
         why = f"Unusable, so it scores zero: {self.skipped.get(key, 'it has no prediction.')}"
-        return Case(key, [(sentence, None)], [0] * columns, {UNUSABLE: 1.0}, notes=[why])
+        return ReportRow(key, [(sentence, None)], [0] * columns, {UNUSABLE: 1.0}, notes=[why])
 
 
 def write(
     path: storage.Path,
     title: str,
     notes: Sequence[str],
-    findings: Findings,
+    findings: ReportContent,
     skipped: Mapping[str, str],
     history: curves.History,
 ) -> None:
@@ -88,8 +88,10 @@ def write(
     outputs.write(path, page.encode(errors="replace"))
 
 
-def _row(case: Case) -> dict[str, Any]:
+def _row(case: ReportRow) -> dict[str, Any]:
     shares = {cause: round(100 * share, 1) for cause, share in case.shares.items()}
-    lost = {cause: share for cause, share in shares.items() if cause not in breakdown.KEPT}
+    lost = {
+        cause: share for cause, share in shares.items() if cause not in breakdown.CREDITED_CAUSES
+    }
     worst = max(lost, key=lost.__getitem__) if any(lost.values()) else ""
     return vars(case) | {"shares": [item for item in shares.items() if item[1]], "cause": worst}

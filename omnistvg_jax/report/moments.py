@@ -5,7 +5,7 @@ import numpy as np
 from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.metrics import breakdown
 from omnistvg_jax.ops import boxes
-from omnistvg_jax.report.document import Case, Context, Findings, Lane
+from omnistvg_jax.report.document import ReportContent, ReportContext, ReportRow, TimelineRow
 from omnistvg_jax.tasks.base import Evaluation
 
 _COLUMNS = "IoU", "AP", "confidence"
@@ -13,26 +13,28 @@ _WINDOWS = 5
 _MOST_POINTS = 150
 
 
-def findings(evaluation: Evaluation, context: Context, clip_seconds: float) -> Findings:
+def build_content(
+    evaluation: Evaluation, context: ReportContext, clip_seconds: float
+) -> ReportContent:
     scores = dict(evaluation.scores)
     by_query = scores.pop("queries", {})
 
-    def case(key: str, query: Query) -> Case:
+    def case(key: str, query: Query) -> ReportRow:
         if not (answer := evaluation.predictions.get(key)):
             return context.unusable(key, query.sentence, len(_COLUMNS))
         own, ranked = by_query.get(key, {}), answer.moments[:_WINDOWS].tolist()
         true = query.windows.round(2).tolist()
-        lanes = [Lane("true", ", ".join(map(_span, true)), true, [])] if true else []
+        lanes = [TimelineRow("true", ", ".join(map(_span, true)), true, [])] if true else []
         for rank, (*window, score) in enumerate(ranked, 1):
             note = f"{_span(window)}, confidence {score:.2f}"
             if true:
                 note += f", IoU {100 * boxes.iou(np.array(window), query.windows).max():.1f}"
-            lanes.append(Lane(f"rank {rank}", note, [], [window]))
-        return Case(
+            lanes.append(TimelineRow(f"rank {rank}", note, [], [window]))
+        return ReportRow(
             key,
             words=[(context.given.get(key, query.sentence), None)],
             values=[own.get("IoU"), own.get("AP"), 100 * ranked[0][2] if ranked else None],
-            shares=breakdown.of_moment(query, answer) if true else {},
+            shares=breakdown.moment_breakdown(query, answer) if true else {},
             duration=query.duration,
             lanes=lanes,
             notes=[f"Video: {query.vid}", *context.notes(key, query.sentence)],
@@ -40,7 +42,7 @@ def findings(evaluation: Evaluation, context: Context, clip_seconds: float) -> F
         )
 
     cases = [case(*item) for item in evaluation.annotations.items()]
-    return Findings("moments", scores, _COLUMNS, cases)
+    return ReportContent("moments", scores, _COLUMNS, cases)
 
 
 def _span(window: list[float]) -> str:

@@ -21,7 +21,7 @@ def write(path: pathlib.Path, records: list[tuple[pathlib.Path, Grounding]]) -> 
     sheet = Image.new("RGB", (_COLUMNS * _CELL[0], -(-len(chosen) // _COLUMNS) * _CELL[1]))
     for index, (file, truth) in enumerate(chosen):
         video = Video.open(file, count=truth.file_frames)
-        truth = truth.moved(frames=truth.segment[0] if truth.segment else 0)
+        truth = truth.shifted(frames=truth.segment[0] if truth.segment else 0)
         middle = min((truth.start + truth.end) // 2, video.num_frames - 1)
         frame = next(Painter(video, truth).frames(range(middle, middle + 1)))
         row, column = divmod(index, _COLUMNS)

@@ -12,12 +12,12 @@ import tabulate
 from matplotlib.figure import Figure
 
 from omnistvg_jax.core import outputs, storage
-from omnistvg_jax.formats.box_table import as_text
-from omnistvg_jax.report import scored
+from omnistvg_jax.formats.box_table import escape_formula
+from omnistvg_jax.report import run_scores
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class SweepRun:
     case: str
     seed: int
     metric: str
@@ -30,23 +30,24 @@ class Run:
         return self.curve[max(self.curve)]
 
 
-def write(folder: storage.Path, runs: Sequence[Run]) -> None:
+def write(folder: storage.Path, runs: Sequence[SweepRun]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(
-        text, ["case", "seed", "examples", "sentences", *runs[0].final, *scored.LOST]
+        text,
+        ["case", "seed", "examples", "sentences", *runs[0].final, *run_scores.NON_FINITE_COUNTERS],
     )
     writer.writeheader()
     for run in runs:
         rows = [(examples, "own", scores) for examples, scores in run.curve.items()]
-        lost = {name: run.trained[name] for name in scored.LOST}
+        lost = {name: run.trained[name] for name in run_scores.NON_FINITE_COUNTERS}
         for examples, sentences, scores in [*rows, (max(run.curve), "swapped", run.swapped)]:
-            about = {"case": as_text(run.case), "seed": run.seed, "examples": examples}
+            about = {"case": escape_formula(run.case), "seed": run.seed, "examples": examples}
             writer.writerow(about | {"sentences": sentences} | scores | lost)
     outputs.write(folder / "sweep.csv", text.getvalue().encode())
     outputs.write(folder / "sweep.png", _plot(runs))
 
 
-def table(runs: Sequence[Run]) -> str:
+def table(runs: Sequence[SweepRun]) -> str:
     """Returns, in Markdown, each case's final scores: the mean and, over seeds, the range."""
 
     def cell(scores: list[float | None]) -> str:
@@ -62,20 +63,24 @@ def table(runs: Sequence[Run]) -> str:
             **{name: cell([run.final[name] for run in seeds]) for name in seeds[0].final},
             f"{seeds[0].metric}, swapped": cell([run.swapped[run.metric] for run in seeds]),
         }
-        | ({"not finite": lost} if (lost := scored.lost(*(run.trained for run in seeds))) else {})
+        | (
+            {"not finite": lost}
+            if (lost := run_scores.describe_non_finite(*(run.trained for run in seeds)))
+            else {}
+        )
         for case, seeds in _by_case(runs).items()
     ]
     return tabulate.tabulate(rows, "keys", "github", disable_numparse=True)
 
 
-def _by_case(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def _by_case(runs: Sequence[SweepRun]) -> dict[str, list[SweepRun]]:
     cases = collections.defaultdict(list)
     for run in runs:
         cases[run.case].append(run)
     return cases
 
 
-def _plot(runs: Sequence[Run]) -> bytes:
+def _plot(runs: Sequence[SweepRun]) -> bytes:
     figure, metric = Figure(figsize=(7, 4), layout="constrained"), runs[0].metric
     axes, cases, lines = figure.subplots(), _by_case(runs), []
     for seeds in cases.values():

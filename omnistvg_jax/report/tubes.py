@@ -14,7 +14,7 @@ from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.media import mp4, render, sampling
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.metrics import breakdown
-from omnistvg_jax.report.document import Case, Context, Findings, Lane
+from omnistvg_jax.report.document import ReportContent, ReportContext, ReportRow, TimelineRow
 from omnistvg_jax.tasks.base import Evaluation
 
 _COLUMNS = "vIoU", "official vIoU", "tIoU"
@@ -25,17 +25,17 @@ _MOST_BYTES = 1_200_000  # Of a clip, so that a report stays small enough to sen
 _GREY = "hsl(0, 0%, 80%)"
 
 
-def findings(
-    evaluation: Evaluation, context: Context, videos: pathlib.Path, position_base: int
-) -> Findings:
+def build_content(
+    evaluation: Evaluation, context: ReportContext, videos: pathlib.Path, position_base: int
+) -> ReportContent:
     strict, official = (evaluation.scores[name]["videos"] for name in ("strict", "official"))
     playing = context.playing({key: strict[key]["vIoU"] for key in evaluation.predictions})
 
-    def case(key: str, truth: Grounding) -> Case:
+    def case(key: str, truth: Grounding) -> ReportRow:
         if not (guess := evaluation.predictions.get(key)):
             return context.unusable(key, truth.caption, len(_COLUMNS))
         guess = dataclasses.replace(guess, caption=context.given.get(key, guess.caption))
-        sides = _Sides(*(side.moved(words=-position_base) for side in (truth, guess)))
+        sides = _Sides(*(side.shifted(words=-position_base) for side in (truth, guess)))
         values = strict[key]["vIoU"], official[key]["vIoU"], strict[key]["tIoU"]
         notes, clip = context.notes(key, truth.caption), None
         try:
@@ -43,10 +43,10 @@ def findings(
         except UserError as error:
             notes.append(f"It cannot be played: {error}")
         about = sides.words(), values, sides.shares, sides.duration, list(sides.lanes())
-        return Case(key, *about, notes, clip=clip)
+        return ReportRow(key, *about, notes, clip=clip)
 
     cases = [case(*item) for item in evaluation.annotations.items()]
-    return Findings("tubes", evaluation.scores, _COLUMNS, cases)
+    return ReportContent("tubes", evaluation.scores, _COLUMNS, cases)
 
 
 class _Sides:
@@ -56,9 +56,11 @@ class _Sides:
         self._truth, self._guess, self._is_control = truth, guess, truth.caption != guess.caption
         self._fps = guess.fps or truth.fps or 1
         self.duration = max(truth.num_frames or 0, guess.num_frames or 0, truth.end) / self._fps
-        self.shares, self._pairs = breakdown.of_tubes(truth, guess)
+        self.shares, self._pairs = breakdown.tube_breakdown(truth, guess)
         if self._is_control:
-            self.shares[breakdown.KEPT[0]] += self.shares.pop(breakdown.KEPT[1])
+            self.shares[breakdown.CREDITED_CAUSES[0]] += self.shares.pop(
+                breakdown.CREDITED_CAUSES[1]
+            )
         named = (*(() if self._is_control else truth.tubes), *guess.tubes)
         self._colours = render.word_colours(tube.position_id for tube in named)
         self._true, self._found = (render.tube_names(s.caption, s.tubes) for s in (truth, guess))
@@ -66,29 +68,31 @@ class _Sides:
     def words(self) -> list[tuple[str, str | None]]:
         return [(word, self._colours.get(n)) for n, word in enumerate(self._guess.caption.split())]
 
-    def lanes(self) -> Iterator[Lane]:
+    def lanes(self) -> Iterator[TimelineRow]:
         truth, guess = self._truth, self._guess
         spans = self._bars(truth), self._bars(guess)
         said = (f"{bars[0][0]:.1f} to {bars[0][1]:.1f} s" if bars else "none" for bars in spans)
-        yield Lane("span", "true {}, predicted {}".format(*said), *spans)
-        pairs = {pair.true: pair for pair in self._pairs}
+        yield TimelineRow("span", "true {}, predicted {}".format(*said), *spans)
+        pairs = {pair.gt_index: pair for pair in self._pairs}
         for index, (tube, name) in enumerate(zip(truth.tubes, self._true, strict=True)):
             note, bars = "missed", []
             if pair := pairs.get(index):
-                note = f"vIoU {100 * pair.viou:.1f}, by {self._described(pair.guess)}"
-                note += ": a wrong word" * (pair.is_misnamed and not self._is_control)
-                bars = self._bars(guess.tubes[pair.guess])
-            yield Lane(name, note, self._bars(tube), bars, self._colour(tube, is_true=True))
-        for index in sorted({*range(len(guess.tubes))} - {pair.guess for pair in self._pairs}):
+                note = f"vIoU {100 * pair.viou:.1f}, by {self._described(pair.pred_index)}"
+                note += ": a wrong word" * (pair.has_wrong_word and not self._is_control)
+                bars = self._bars(guess.tubes[pair.pred_index])
+            yield TimelineRow(name, note, self._bars(tube), bars, self._colour(tube, is_true=True))
+        for index in sorted({*range(len(guess.tubes))} - {pair.pred_index for pair in self._pairs}):
             tube, note = guess.tubes[index], f"spare: {self._described(index)}"
-            yield Lane(self._found[index], note, [], self._bars(tube), self._colour(tube))
+            yield TimelineRow(self._found[index], note, [], self._bars(tube), self._colour(tube))
 
     def clip(self, path: pathlib.Path) -> dict[str, Any]:
         truth = self._truth
         scale = min(_LONGEST_SIDE / max(truth.width, truth.height), 1)
         size = [2 * max(round(side * scale / 2), 1) for side in (truth.height, truth.width)]
         opened = Video.open(path, segment=truth.segment, count=truth.file_frames)
-        sampled = sampling.sample(opened, sampling.evenly(_MOST_FPS, _MOST_FRAMES), size=size)
+        sampled = sampling.sample(
+            opened, sampling.uniform_sampler(_MOST_FPS, _MOST_FRAMES), size=size
+        )
         fps = len(sampled.frame_ids) / sampled.video.num_frames * sampled.video.fps
         for crf in (26, 34, 42, 50):
             mp4.write(file := io.BytesIO(), sampled.samples.read(), fps, crf)

@@ -7,9 +7,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings
-from omnistvg_jax.core import errors, own_code
+from omnistvg_jax.core import errors, user_code
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import Data, Recipe
+from omnistvg_jax.core.recipe import DataConfig, Recipe
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.models.omnitube.model import OmniTubeModel
 from omnistvg_jax.models.open.model import OpenModel
@@ -29,10 +29,10 @@ _KINDS: dict[str, tuple[type[Task], type[Model]]] = {
 def for_config(config: ConfigDict, assets: Mapping[str, Any] | None = None) -> Task:
     """Checks the config, and any stored assets, and returns the task with its model."""
     if (name := config.get("task", "")) not in _KINDS:
-        raise errors.unknown("task", name, _KINDS)
+        raise errors.unknown_name_error("task", name, _KINDS)
     task, model = _KINDS[name]
     if own := config.get("code", {}).get("model"):
-        model = own_code.load("model", own)
+        model = user_code.load("model", own)
         if not (isinstance(model, type) and issubclass(model, Model)):
             raise UserError(f"config.code.model must name a subclass of Model, not {own}.")
     built = model.read(settings.concrete(config), assets or {})
@@ -47,7 +47,7 @@ def for_config(config: ConfigDict, assets: Mapping[str, Any] | None = None) -> T
     return task(built)
 
 
-def data_of(config: ConfigDict) -> Data:
+def data_of(config: ConfigDict) -> DataConfig:
     """Reads `config.data`, and runs no code that the config names."""
     return typing.get_type_hints(_shipped(config))["data"].read(
         config.data.to_dict(), "config.data"
@@ -67,4 +67,4 @@ def check_fields(config: ConfigDict) -> None:
     known = dict.fromkeys(["task", *own.names(), *_shipped(config).names()])
     for name in settings.flatten(config):
         if not any(f"{name}.".startswith(f"{field}.") for field in known):
-            raise errors.unknown("config field", name, known)
+            raise errors.unknown_name_error("config field", name, known)

@@ -9,11 +9,11 @@ import numpy as np
 from etils import epy
 
 from omnistvg_jax.core import storage
-from omnistvg_jax.core.recipe import Data
+from omnistvg_jax.core.recipe import DataConfig
 from omnistvg_jax.core.typed import one_of
 from omnistvg_jax.formats.grounding import Grounding
-from omnistvg_jax.models.base import Model, Question
-from omnistvg_jax.pipelines.holding_out import Sides
+from omnistvg_jax.models.base import Model, Sample
+from omnistvg_jax.pipelines.holdout import SeenVideos
 from omnistvg_jax.pipelines.splits import Split
 
 with epy.lazy_imports():  # It needs TFDS, and `bench` does without.
@@ -37,7 +37,7 @@ class Task(abc.ABC):
         self.model, self.config = model, model.config
         one_of(*self.SCORES).apply("config.train.best_by", self.config.train.best_by)
 
-    def data(self) -> Data:
+    def data(self) -> DataConfig:
         """Returns the settings of its splits."""
         return self.config.data
 
@@ -49,32 +49,32 @@ class Task(abc.ABC):
     def has_labels(self, split: Split) -> bool:
         return True
 
-    def open(self, name: str, long_videos: str, sides: Sides | None = None) -> Split:
+    def open(self, name: str, long_videos: str, sides: SeenVideos | None = None) -> Split:
         """Opens a split to be scored. To be seen in windows, a video is prepared whole."""
-        opener = sources.open_split if long_videos == "thin" else sources.open_whole
+        opener = sources.open_split if long_videos == "thin" else sources.open_with_all_frames
         return opener(self.data(), name, sides)
 
     def fitted(self, train: Split, *, inherit: bool = False) -> Self:
-        read = functools.partial(self.question, train)
+        read = functools.partial(self.read_sample, train)
         return type(self)(self.model.fit(train, read, inherit=inherit))
 
     @abc.abstractmethod
-    def question(self, split: Split, summary: Any) -> Question:
+    def read_sample(self, split: Split, summary: Any) -> Sample:
         """Reads a record's video and sentence, and nothing else."""
 
     @abc.abstractmethod
-    def draw_window(self, summary: Any, rng: np.random.Generator) -> slice:
+    def sample_window(self, summary: Any, rng: np.random.Generator) -> slice:
         """Chooses the samples of a record that one training step sees."""
 
     @abc.abstractmethod
-    def labelled(self, split: Split, summary: Any, window: slice) -> tuple[Question, Any]:
+    def read_labelled(self, split: Split, summary: Any, window: slice) -> tuple[Sample, Any]:
         """Reads the question and the labels of those samples."""
 
     @abc.abstractmethod
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
         """Scores the predictions of a whole split."""
 
-    def truths(self, split: Split) -> dict[str, Grounding]:
+    def ground_truth(self, split: Split) -> dict[str, Grounding]:
         """Returns the labels to which a model's `calibration` is fitted."""
         raise NotImplementedError
 
@@ -82,7 +82,7 @@ class Task(abc.ABC):
     def digest(self, evaluation: Evaluation) -> str:
         """Tells its labels from any others, wherever their file lies and in whatever order."""
 
-    def by_record(self, evaluation: Evaluation) -> dict[str, float]:
+    def scores_by_record(self, evaluation: Evaluation) -> dict[str, float]:
         """Returns the scores whose mean is `train.best_by`. Only `WORKS_UNTRAINED` needs them."""
         return {}
 

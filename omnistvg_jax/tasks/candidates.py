@@ -9,45 +9,47 @@ from etils import epy
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.models.open.candidates import Candidates
-from omnistvg_jax.models.open.examples import Labels
+from omnistvg_jax.models.open.examples import WindowLabels
 from omnistvg_jax.pipelines.records import TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.tubes import TubeTask
 
 with epy.lazy_imports():  # It needs TFDS, and `bench` does without.
-    from omnistvg_jax.models.open import preparing
+    from omnistvg_jax.models.open import candidate_cache
 
 
 class CandidateTask(TubeTask):
-    def question(self, split: Split, summary: TubeSummary) -> Candidates:
+    def read_sample(self, split: Split, summary: TubeSummary) -> Candidates:
         record = split.read(summary)
         if record["caption"].decode() != summary.caption:
             return self._with_other_sentence(split, summary)
         return Candidates.from_bytes(record["candidates"])
 
-    def labelled(
+    def read_labelled(
         self, split: Split, summary: TubeSummary, window: slice
-    ) -> tuple[Candidates, Labels]:
+    ) -> tuple[Candidates, WindowLabels]:
         record = split.read(summary)
-        labels = Labels(**vars(self._labels(split, record, summary, window)), part=window)
+        labels = WindowLabels(**vars(self._labels(split, record, summary, window)), part=window)
         return Candidates.from_bytes(record["candidates"]), labels
 
     def _with_other_sentence(self, split: Split, summary: TubeSummary) -> Candidates:
         """Candidates depend on the sentence, so the control has to look at the video again."""
-        if not (videos := split.source.parent / split.about["videos"]).is_dir():
+        if not (videos := split.source.parent / split.builder_info["videos"]).is_dir():
             raise UserError(f"Swapping sentences needs the videos themselves, in {videos}.")
         store, truths = self._source(split)
         truth, caption = truths[summary.key], summary.caption
         source = summary.video, truth.segment, truth.file_frames
-        found = store.get(videos, source, [caption], split.about["subject"])[1][caption]
+        found = store.get(videos, source, [caption], split.builder_info["subject"])[1][caption]
         if isinstance(found, UserError):
             raise found
         return found
 
     def _source(self, split: Split) -> tuple["preparing.Store", dict[str, Grounding]]:
         if (name := split.annotation_path) not in self._sources:
-            data: Any = dataclasses.replace(self.config.data, max_frames=split.about["max_frames"])
-            self._sources[name] = preparing.Store(data), self.truths(split)
+            data: Any = dataclasses.replace(
+                self.config.data, max_frames=split.builder_info["max_frames"]
+            )
+            self._sources[name] = candidate_cache.CandidateCache(data), self.ground_truth(split)
         return self._sources[name]
 
     @functools.cached_property

@@ -5,12 +5,12 @@ from typing import cast
 import numpy as np
 
 from omnistvg_jax.core import storage
-from omnistvg_jax.core.recipe import FeatureData
+from omnistvg_jax.core.recipe import FeatureDataConfig
 from omnistvg_jax.formats import queries
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.metrics import moments as metrics
 from omnistvg_jax.ops import augment
-from omnistvg_jax.pipelines.records import Features, MomentLabels, MomentSummary
+from omnistvg_jax.pipelines.records import MomentLabels, MomentSample, MomentSummary
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Evaluation, Task
 
@@ -22,36 +22,36 @@ class MomentTask(Task):
 
     @property
     def clip_seconds(self) -> float:
-        return cast(FeatureData, self.config.data).clip_seconds
+        return cast(FeatureDataConfig, self.config.data).clip_seconds
 
     @property
     def shares_videos(self) -> bool:
-        return bool(cast(FeatureData, self.config.data).resplit)
+        return bool(cast(FeatureDataConfig, self.config.data).resplit)
 
     def has_labels(self, split: Split) -> bool:
         return any(summary.windows for summary in split.summaries)
 
-    def question(
+    def read_sample(
         self, split: Split, summary: MomentSummary, window: slice = slice(None)
-    ) -> Features:
+    ) -> MomentSample:
         record = split.read(summary)
         clips, words = record["features"][window], record["sentence"]["features"]
-        return Features(summary.caption, clips, words, self.clip_seconds, summary.duration)
+        return MomentSample(summary.caption, clips, words, self.clip_seconds, summary.duration)
 
-    def draw_window(self, summary: MomentSummary, rng: np.random.Generator) -> slice:
+    def sample_window(self, summary: MomentSummary, rng: np.random.Generator) -> slice:
         if rng.random() >= self.config.augment.temporal_crop:
             return slice(0, summary.length)
         spans = summary.spans(self.clip_seconds) * summary.length
         last = min(int(spans.max()), summary.length - 1)
         return augment.crop_in_time(summary.length, (min(int(spans.min()), last), last), rng)
 
-    def labelled(
+    def read_labelled(
         self, split: Split, summary: MomentSummary, window: slice
-    ) -> tuple[Features, MomentLabels]:
+    ) -> tuple[MomentSample, MomentLabels]:
         first, end = window.start, window.stop
         grades = [(clip - first, grade) for clip, grade in summary.grades if first <= clip < end]
         labels = MomentLabels(spans=summary.spans(self.clip_seconds, window), grades=grades)
-        return self.question(split, summary, window), labels
+        return self.read_sample(split, summary, window), labels
 
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
         everything, counted = queries.read_records(split.annotation_path)[0], set(split.keys)

@@ -5,13 +5,13 @@ import dataclasses
 import tabulate
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import Data
+from omnistvg_jax.core.recipe import DataConfig
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.models.omnitube.model import OmniTubeModel
 from omnistvg_jax.models.omnitube.published import AsPublished, LabelledClip
-from omnistvg_jax.pipelines.holding_out import Sides
+from omnistvg_jax.pipelines.holdout import SeenVideos
 from omnistvg_jax.pipelines.records import TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Evaluation, Task
@@ -22,7 +22,7 @@ _PAPERS_ROWS = {"OmniTube": (35.83, 9.47, 6.17, 0.89), "Baseline": (25.73, 5.38,
 _PAPERS_TEST_VIDEOS = 1912
 
 
-def has_a_row(task: Task) -> bool:
+def has_paper_scores(task: Task) -> bool:
     """Tells whether the config is one whose scores the paper gives."""
     return bool(task.config.train.paper_row) and type(task.model) is OmniTubeModel
 
@@ -44,16 +44,16 @@ class PublishedTask(TubeTask):
     def shares_videos(self) -> bool:
         return True
 
-    def data(self) -> Data:
+    def data(self) -> DataConfig:
         return self._data
 
-    def open(self, name: str, long_videos: str, sides: Sides | None = None) -> Split:
+    def open(self, name: str, long_videos: str, sides: SeenVideos | None = None) -> Split:
         if long_videos != "thin":
             raise UserError("--as-published thins long videos, as the authors do.")
         return super().open(name, long_videos, sides)
 
-    def question(self, split: Split, summary: TubeSummary) -> LabelledClip:
-        clip, labels = self.labelled(split, summary, slice(0, summary.length))
+    def read_sample(self, split: Split, summary: TubeSummary) -> LabelledClip:
+        clip, labels = self.read_labelled(split, summary, slice(0, summary.length))
         return LabelledClip(**vars(clip), labels=labels)
 
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
@@ -69,7 +69,7 @@ class PublishedTask(TubeTask):
         note = "The paper's row is from its Table 3, and was not measured here."
         return dataclasses.replace(evaluation, table=f"{evaluation.table}\n\n{beside}\n{note}")
 
-    def truths(self, split: Split) -> dict[str, Grounding]:
+    def ground_truth(self, split: Split) -> dict[str, Grounding]:
         """Unusable records are left out, and do not score zero."""
-        known = super().truths(split).items()
+        known = super().ground_truth(split).items()
         return {key: truth for key, truth in known if key not in split.skipped and truth.num_frames}

@@ -6,14 +6,14 @@ from typing import Any, Self, cast
 import numpy as np
 
 from omnistvg_jax.core import storage
-from omnistvg_jax.core.recipe import TubeData
+from omnistvg_jax.core.recipe import TubeDataConfig
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.language import positions
 from omnistvg_jax.metrics import tubes as metrics
-from omnistvg_jax.models.base import Question
+from omnistvg_jax.models.base import Sample
 from omnistvg_jax.ops import augment
-from omnistvg_jax.pipelines.records import Clip, TubeLabels, TubeSummary
+from omnistvg_jax.pipelines.records import TubeLabels, TubeSample, TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Evaluation, Task
 
@@ -24,21 +24,23 @@ class TubeTask(Task):
     SCORES = metrics.METRICS
 
     def fitted(self, train: Split, *, inherit: bool = False) -> Self:
-        if cast(TubeData, self.config.data).position_base != "auto":
+        if cast(TubeDataConfig, self.config.data).position_base != "auto":
             positions.check(
                 [(s.caption, s.positions) for s in train.summaries], train.position_base
             )
         return super().fitted(train, inherit=inherit)
 
-    def question(self, split: Split, summary: TubeSummary) -> Question:
+    def read_sample(self, split: Split, summary: TubeSummary) -> Sample:
         return _clip(split.read(summary), summary, slice(None))
 
-    def draw_window(self, summary: TubeSummary, rng: np.random.Generator) -> slice:
+    def sample_window(self, summary: TubeSummary, rng: np.random.Generator) -> slice:
         if rng.random() < self.config.augment.temporal_crop:
             return augment.crop_in_time(summary.length, summary.span, rng)
         return slice(0, summary.length)
 
-    def labelled(self, split: Split, summary: TubeSummary, window: slice) -> tuple[Question, Any]:
+    def read_labelled(
+        self, split: Split, summary: TubeSummary, window: slice
+    ) -> tuple[Sample, Any]:
         record = split.read(summary)
         labels = self._labels(split, record.get("sentence", record), summary, window)
         return _clip(record, summary, window), labels
@@ -54,15 +56,17 @@ class TubeTask(Task):
             categories=summary.categories,
         )
 
-    def truths(self, split: Split) -> dict[str, Grounding]:
-        known = annotations.read_groundings(split.annotation_path.parent / annotations.PREPARED)
+    def ground_truth(self, split: Split) -> dict[str, Grounding]:
+        known = annotations.read_groundings(
+            split.annotation_path.parent / annotations.PREPARED_LABELS_FILE
+        )
         return {key: known.get(key, _UNREADABLE) for key in split.keys}
 
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
-        truths, base = self.truths(split), split.position_base
+        truths, base = self.ground_truth(split), split.position_base
         predictions = {
             key: dataclasses.replace(
-                predictions[key].moved(words=base), video=truth.video, segment=truth.segment
+                predictions[key].shifted(words=base), video=truth.video, segment=truth.segment
             )
             for key, truth in truths.items()
             if key in predictions
@@ -77,7 +81,7 @@ class TubeTask(Task):
             [(key, storage.digest(annotations.to_record(x))) for key, x in labels]
         )
 
-    def by_record(self, evaluation: Evaluation) -> dict[str, float]:
+    def scores_by_record(self, evaluation: Evaluation) -> dict[str, float]:
         name, _, bar = self.config.train.best_by.removeprefix("m_").partition("@")
         each = {key: own[name] for key, own in evaluation.scores["strict"]["videos"].items()}
         return {key: 100.0 * (x > 100 * float(bar)) for key, x in each.items()} if bar else each
@@ -87,10 +91,12 @@ class TubeTask(Task):
 
     def read_predictions(self, folder: storage.Path, split: Split) -> dict[str, Grounding]:
         stored = annotations.read_groundings(folder / "predictions.json")
-        return {key: found.moved(words=-split.position_base) for key, found in stored.items()}
+        return {key: found.shifted(words=-split.position_base) for key, found in stored.items()}
 
 
-def _clip(record: dict[str, Any], summary: TubeSummary, window: slice) -> Clip:
+def _clip(record: dict[str, Any], summary: TubeSummary, window: slice) -> TubeSample:
     frames = list(record["frames"])[window], np.asarray(record["frame_ids"])[window]
     size = int(record["width"]), int(record["height"])
-    return Clip(summary.caption, *frames, int(record["num_frames"]), float(record["fps"]), *size)
+    return TubeSample(
+        summary.caption, *frames, int(record["num_frames"]), float(record["fps"]), *size
+    )

@@ -9,24 +9,24 @@ from omnistvg_jax.core import hosts, outputs, storage, versions
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.formats.workdir import Workdir
-from omnistvg_jax.pipelines import holding_out, sources
+from omnistvg_jax.pipelines import holdout, sources
 from omnistvg_jax.pipelines.splits import Split
-from omnistvg_jax.report.scored import METRICS_VERSION
+from omnistvg_jax.report.run_scores import METRICS_VERSION
 from omnistvg_jax.tasks.base import Evaluation, Task
-from omnistvg_jax.tasks.published import PublishedTask, has_a_row
+from omnistvg_jax.tasks.published import PublishedTask, has_paper_scores
 from omnistvg_jax.training import provenance, reports
 from omnistvg_jax.training.evaluator import Evaluator
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class EvaluationResult:
     metrics: dict[str, Any]  # As metrics.json holds them.
     headline: dict[str, Any]
-    said: str  # What to tell the user.
+    message: str  # What to tell the user.
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class EvaluationJob:
     workdir: Workdir
     task: Task
     split: str
@@ -40,7 +40,7 @@ class Job:
         """Scores the checkpoint and writes nothing. Also returns what was scored, and how."""
         workdir, task, devices = self.workdir, self.task, Devices()
         long_videos = self.long_videos or task.LONG_VIDEOS
-        with hosts.together():
+        with hosts.synchronized():
             if not workdir.is_export():  # Before any video is decoded.
                 Checkpoints(workdir.checkpoints).choose(self.checkpoint)
             split, shared = self._open(long_videos)
@@ -58,7 +58,7 @@ class Job:
                 "skipped": split.skipped,
                 **shared,
                 "trained": provenance.of_weights(workdir, step, self.checkpoint),
-                "source": versions.of_models(),
+                "source": versions.model_source_digest(),
             }
         evaluator = Evaluator(task, devices, long_videos)
         return split, about, evaluator(params, split, calibration, swap=self.swap, resume=True)
@@ -69,29 +69,29 @@ class Job:
         split, sides = provenance.open_split(self.workdir, task, name, long_videos)
         if not sides:
             return split, {"held_out": None, "trained_on": []}
-        rest, seen = holding_out.unseen(split, sides)
+        rest, seen = holdout.drop_trained_videos(split, sides)
         if self.with_trained or name == "train" or task.shares_videos or not task.has_labels(split):
             return split, {"held_out": not seen, "trained_on": seen}
-        holding_out.check_some_left(rest, "pass --with-trained-videos to `omnistvg eval`")
+        holdout.check_not_empty(rest, "pass --with-trained-videos to `omnistvg eval`")
         return rest, {"held_out": True, "trained_on": seen}
 
-    def run(self) -> Outcome:
+    def run(self) -> EvaluationResult:
         """The first host writes the results. The others only help."""
         (split, about, evaluation), task = self.measure(), self.task
         # By these, `compare` tells whether two evaluations can stand side by side.
         terms = {"labels": task.digest(evaluation), "inference": vars(task.config.inference)}
         metrics = {"format_version": METRICS_VERSION} | about | terms | evaluation.scores
-        with hosts.together():
+        with hosts.synchronized():
             said = self._write(split, evaluation, about, metrics) if hosts.is_first() else ""
-        return Outcome(metrics, evaluation.headline, said)
+        return EvaluationResult(metrics, evaluation.headline, said)
 
     def _write(
         self, split: Split, evaluation: Evaluation, about: dict[str, Any], metrics: dict[str, Any]
     ) -> str:
-        task, folder = self.task, reports.folder(self.workdir, self.swap, self.beside)
+        task, folder = self.task, reports.evaluation_folder(self.workdir, self.swap, self.beside)
         path, content = folder / "metrics.json", storage.to_json(metrics)
         if any(folder.glob("[!.]*")) and not (path.exists() and path.read_bytes() == content):
-            outputs.keep(folder)
+            outputs.back_up(folder)
         outputs.write(path, content)
         task.write_predictions(folder, evaluation)
         page = reports.write(self.workdir, folder, task, split, evaluation, about)
@@ -99,24 +99,26 @@ class Job:
         return "\n".join(lines)
 
 
-def after_training(workdir: Workdir, task: Task, config: ConfigDict) -> Outcome | None:
+def after_training(workdir: Workdir, task: Task, config: ConfigDict) -> EvaluationResult | None:
     if config.train.then_evaluate and "test" in sources.split_names(task.data()):
-        return Job(workdir, task, "test").run()
+        return EvaluationJob(workdir, task, "test").run()
     return None
 
 
-def beside_the_paper(workdir: Workdir, task: Task) -> str:
+def evaluate_as_published(workdir: Workdir, task: Task) -> str:
     """Scores the test split as the authors do. Returns what to tell the user, if anything."""
-    if not has_a_row(task):
+    if not has_paper_scores(task):
         return ""
     published = PublishedTask(task.model)
     if "test" not in sources.split_names(published.data()):  # Only prepared data is here.
         advice = "The as-published scores need the videos, or `omnistvg prepare` to be run again."
         return advice if hosts.is_first() else ""
-    return Job(workdir, published, "test", beside=True).run().said
+    return EvaluationJob(workdir, published, "test", beside=True).run().message
 
 
-def gains(workdir: Workdir, task: Task, tested: Outcome | None) -> list[str]:
+def describe_improvement(
+    workdir: Workdir, task: Task, tested: EvaluationResult | None
+) -> list[str]:
     """Returns the scores before and after training, if the run kept step 0."""
     checkpoints, name = Checkpoints(workdir.checkpoints), task.config.train.best_by
     about = checkpoints.about(last := checkpoints.steps()[-1])
@@ -125,7 +127,7 @@ def gains(workdir: Workdir, task: Task, tested: Outcome | None) -> list[str]:
     best, count = about["best"], len(start["records"])
     rows = [(f"{count} validation records", start["score"], best["score"])]
     if tested:
-        *_, old = Job(workdir, task, "test", "0").measure()
+        *_, old = EvaluationJob(workdir, task, "test", "0").measure()
         rows.append(("the test split", old.headline[name], tested.headline[name]))
     said = [f"{name} on {where}: {a:.2f} before training, {b:.2f} after." for where, a, b in rows]
     if best["step"]:

@@ -41,7 +41,7 @@ class Evaluator:
         """Fits the model's calibration, if it has one, to the split, and scores it with that."""
         found = self._predict(params, split, None, swap=False, resume=False)
         if prior := self._task.model.calibration():
-            fitted = prior.fitted(self._task.truths(split), found)
+            fitted = prior.fitted(self._task.ground_truth(split), found)
             return self._task.score(split, {key: fitted(own) for key, own in found.items()}), fitted
         return self._task.score(split, found), None
 
@@ -68,8 +68,8 @@ class Evaluator:
             if predictions:
                 _log.info("Going on after the %d records that are finished.", len(predictions))
         waiting = [summary for summary in own if summary.key not in predictions]
-        with hosts.together():
-            found = runner(((s.key, task.question(given, s)) for s in waiting), given)
+        with hosts.synchronized():
+            found = runner(((s.key, task.read_sample(given, s)) for s in waiting), given)
             shown = {"total": len(waiting), "leave": False, "disable": not hosts.is_first()}
             for key, prediction in progress.bar(found, "Evaluating", **shown):
                 predictions[key] = prediction

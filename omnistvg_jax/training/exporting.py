@@ -6,11 +6,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from omnistvg_jax import tasks
-from omnistvg_jax.core import outputs, own_code, storage
+from omnistvg_jax.core import outputs, storage, user_code
 from omnistvg_jax.core.arrays import Params
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import FOLDERS
+from omnistvg_jax.core.recipe import PATH_FIELDS
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.training import provenance
@@ -18,7 +18,7 @@ from omnistvg_jax.training import provenance
 _BEFORE_CONFIG = "model.safetensors", "assets.json", "run.json"
 
 
-def of_run(
+def export_run(
     source: str, target: str, checkpoint: str, overrides: Mapping[str, str], trust_code: bool
 ) -> int:
     """Returns the step."""
@@ -37,7 +37,7 @@ def of_run(
     return step
 
 
-def of_pretrained(config: ConfigDict, target: str) -> None:
+def export_pretrained(config: ConfigDict, target: str) -> None:
     """For weights that were trained elsewhere."""
     exported, model = _empty(target), tasks.for_config(config).model
     model.locate_weights()
@@ -68,13 +68,13 @@ def _write(
     about: Mapping[str, Any],
 ) -> None:
     code = config.get("code", {})
-    files = {file for name in code.values() if (file := own_code.file_of(name))}
+    files = {file for name in code.values() if (file := user_code.file_of(name))}
     if len({file.name for file in files}) < len(files):
         raise UserError("config.code has two files of one name; an export needs them to differ.")
     for file in files:
-        outputs.write(exported.path / file.name, own_code.source(file))
-    code.update({slot: own_code.portable(name) for slot, name in code.items()})
+        outputs.write(exported.path / file.name, user_code.source(file))
+    code.update({slot: user_code.without_folder(name) for slot, name in code.items()})
     config.init_from = ""  # These paths mean nothing on another machine.
-    config.data.update({name: "" for name in FOLDERS if name in config.data})
+    config.data.update({name: "" for name in PATH_FIELDS if name in config.data})
     exported.write_weights(step, params, about)
     exported.write(config, model.stored_assets())

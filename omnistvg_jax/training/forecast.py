@@ -3,7 +3,7 @@
 import datetime
 import time
 
-from omnistvg_jax.training.schedule import Schedule
+from omnistvg_jax.training.batch_sampler import BatchSampler
 
 _STEPS = 20
 _SAMPLED = 1000  # Of the steps to come, for their mean length.
@@ -12,7 +12,7 @@ _SAMPLED = 1000  # Of the steps to come, for their mean length.
 class Forecast:
     """A step's time is taken to grow with its frames."""
 
-    def __init__(self, schedule: Schedule, steps: int) -> None:
+    def __init__(self, schedule: BatchSampler, steps: int) -> None:
         self._schedule, self._steps = schedule, steps
         self._compiled: set[int] = set()
         self._timed: list[tuple[int, float]] = []

@@ -10,16 +10,16 @@ from omnistvg_jax.core.arrays import Batch, stack
 from omnistvg_jax.ops import buckets
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Task
-from omnistvg_jax.training.schedule import Schedule
+from omnistvg_jax.training.batch_sampler import BatchSampler
 
 
 class Loader:
     def __init__(self, task: Task, split: Split) -> None:
         self._task, self.split, config = task, split, task.config
-        self.tokens = buckets.rounded(task.model.accept(split))
-        self.schedule = Schedule(
+        self.tokens = buckets.round_up(task.model.max_tokens(split))
+        self.sampler = BatchSampler(
             split.summaries,
-            task.draw_window,
+            task.sample_window,
             batch_size=config.train.batch_size,
             num_buckets=config.data.buckets,
             fill_buckets=config.data.fill_buckets,
@@ -27,7 +27,7 @@ class Loader:
         )
 
     def videos_of(self, step: int) -> list[str]:
-        return [slot.summary.key for slot in self.schedule.step(step)[0]]
+        return [slot.summary.key for slot in self.sampler.step(step)[0]]
 
     def batches(
         self, first: int, end: int, places: np.ndarray, filler: int = 0
@@ -49,7 +49,7 @@ class Loader:
 
         def collate(items: list[tuple[Batch, np.int32]]) -> Batch:
             batch = stack([example for example, _ in items], rows)
-            return batch.replace(place=np.array([place for _, place in items]))
+            return batch.replace(index=np.array([place for _, place in items]))
 
         examples = grain.MapDataset.range(first * places.size, end * places.size).map(read)
         options = grain.ReadOptions(threads, prefetch_buffer_size=max(rows, threads))
@@ -64,12 +64,12 @@ class Loader:
 
     def longest(self) -> Batch:
         """Returns one video, padded as in the longest steps."""
-        example = self._example(0, 0, self.schedule.buckets[-1])
-        return stack([example], 1).replace(place=np.zeros(1, np.int32))
+        example = self._example(0, 0, self.sampler.buckets[-1])
+        return stack([example], 1).replace(index=np.zeros(1, np.int32))
 
     def _example(self, step: int, place: int, padded: int = 0) -> Batch:
-        slots, frames = self.schedule.step(step)
+        slots, frames = self.sampler.step(step)
         summary, window = slots[place].summary, slots[place].window
-        rng = np.random.default_rng([self.schedule.seed, 2, step * len(slots) + place])
-        question, labels = self._task.labelled(self.split, summary, window)
+        rng = np.random.default_rng([self.sampler.seed, 2, step * len(slots) + place])
+        question, labels = self._task.read_labelled(self.split, summary, window)
         return self._task.model.example(question, labels, rng, padded or frames, self.tokens)

@@ -11,7 +11,7 @@ import tensorboardX
 
 from omnistvg_jax.core import hosts, outputs, storage
 from omnistvg_jax.core.errors import TerminatedError
-from omnistvg_jax.training import tracking
+from omnistvg_jax.training import wandb_log
 
 _log = logging.getLogger(__name__)
 _NAME = "metrics.jsonl"
@@ -30,7 +30,7 @@ def read_history(workdir: storage.Path) -> list[dict[str, float]]:
     return rows
 
 
-class Logs:
+class MetricWriter:
     """One host `writes` on each disk. A bucket cannot be appended to, so `flush` sends copies."""
 
     def __init__(
@@ -43,9 +43,9 @@ class Logs:
         if writes:
             if wandb and hosts.is_first():  # An offline log must outlast the staging folder.
                 local = pathlib.Path() if storage.is_remote(workdir) else self._folder
-                self._tracked = tracking.start(wandb, workdir, local, continues=step is not None)
+                self._tracked = wandb_log.start(wandb, workdir, local, continues=step is not None)
             if step is None and (old := workdir / _NAME).exists() and old.read_bytes():
-                outputs.keep(old)  # No checkpoint goes with it.
+                outputs.back_up(old)  # No checkpoint goes with it.
             step = step or 0
             kept = [json.dumps(row) + "\n" for row in read_history(workdir) if row["step"] <= step]
             storage.write_atomically(self._folder / _NAME, "".join(kept).encode())

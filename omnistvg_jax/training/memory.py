@@ -29,7 +29,7 @@ _UNITS = {"M": 2**20, "G": 2**30, "T": 2**40}
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
+class MemoryStrategy:
     """How a step is fitted into the devices. Its result does not depend on that."""
 
     accumulate: int
@@ -37,7 +37,7 @@ class Setting:
     fsdp: int
 
     @classmethod
-    def of(cls, config: Recipe) -> "Setting":
+    def from_config(cls, config: Recipe) -> "MemoryStrategy":
         return cls(config.train.accumulate, config.model.remat, config.parallel.fsdp)
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class Setting:
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Hardware:
     """The devices to compile for, which need not be there."""
 
     devices: Sequence[Any]
@@ -58,7 +58,7 @@ class Target:
     ample: float = 1.0  # The share of the capacity up to which more than one video is run at once.
 
     @classmethod
-    def here(cls) -> "Target":
+    def detect(cls) -> "Hardware":
         device = jax.local_devices()[0]
         if limit := (device.memory_stats() or {}).get("bytes_limit"):
             return cls(
@@ -68,24 +68,29 @@ class Target:
         return cls(jax.devices(), round(share * psutil.virtual_memory().total), ample=_CPU_AMPLE)
 
 
-class Program:
+class StepCandidate:
     """A training step under one setting. What is compiled to measure it is not compiled again."""
 
     def __init__(
-        self, model: Model, optimizer: Optimizer, target: Target, setting: Setting, example: Batch
+        self,
+        model: Model,
+        optimizer: Optimizer,
+        target: Hardware,
+        setting: MemoryStrategy,
+        example: Batch,
     ) -> None:
         """`example` is a batch of the longest videos, of any size."""
         same = model.config.model.remat == setting.remat
-        self.model = model if same else model.changed(remat=setting.remat)
+        self.model = model if same else model.with_model_fields(remat=setting.remat)
         self.devices = devices = Devices(target.devices, fsdp=setting.fsdp)
         self.step = TrainStep(self.model, optimizer, devices, target.matcher, setting.accumulate)
-        self.setting, self._options = setting, dict(target.options) or None
-        rows = devices.places(optimizer.batch_size, setting.accumulate).shape[1]
-        self.videos = rows // devices.count
+        self.strategy, self._options = setting, dict(target.options) or None
+        rows = devices.batch_indices(optimizer.batch_size, setting.accumulate).shape[1]
+        self.videos_per_device = rows // devices.count
         self._batch = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example
         )
-        self.trained, self.frozen = map(_bytes, devices.abstract(states.shapes(model)))
+        self.trained_bytes, self.frozen_bytes = map(_bytes, devices.abstract(states.shapes(model)))
 
     @functools.cached_property
     def traced(self) -> Any:
@@ -104,18 +109,18 @@ class Program:
             raise UserError(f"The compiler refused the step: {first_line(error)}.") from error
 
     @property
-    def held(self) -> int:
+    def resident_bytes(self) -> int:
         """The parameters, the EMA, two moments, the gradients and, when accumulating, their sum."""
-        return (5 + (self.setting.accumulate > 1)) * self.trained + self.frozen
+        return (5 + (self.strategy.accumulate > 1)) * self.trained_bytes + self.frozen_bytes
 
-    def needs(self) -> int:
+    def required_bytes(self) -> int:
         """The update works in place, and so needs less than the gradients do."""
         used = self.compiled if isinstance(self.compiled, int) else _peak(self.compiled)
-        return used + self.held - 2 * self.trained - self.frozen
+        return used + self.resident_bytes - 2 * self.trained_bytes - self.frozen_bytes
 
     def intermediates(self) -> int:
         """Returns the bytes that a device would need if it kept every array of the step."""
-        return self.held + _made(self.traced.jaxpr.jaxpr) // self.devices.count
+        return self.resident_bytes + _made(self.traced.jaxpr.jaxpr) // self.devices.count
 
 
 def _bytes(tree: Any) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from omnistvg_jax.core.devices import peak_host_memory
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import Recipe
-from omnistvg_jax.training.dropping import Outcome
+from omnistvg_jax.training.nonfinite import StepResult
 
 _log = logging.getLogger(__name__)
 _MOST_NAMED = 32
@@ -18,7 +18,7 @@ _FEWEST_STEPS = 20  # The share that was lost is judged as if at least so many h
 
 
 @dataclasses.dataclass
-class Tally:
+class RunningTotals:
     """It is saved with each checkpoint, so that a resumed run logs what an unbroken one would."""
 
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -28,9 +28,13 @@ class Tally:
     streak: list[list[str]] = dataclasses.field(default_factory=list)  # Each skip's suspects.
 
 
-class Meter:
+class TrainingMeter:
     def __init__(
-        self, tally: Tally, videos_of: Callable[[int], list[str]], config: Recipe, steps: int
+        self,
+        tally: RunningTotals,
+        videos_of: Callable[[int], list[str]],
+        config: Recipe,
+        steps: int,
     ) -> None:
         self.tally, self._videos_of, self._config, self._steps = tally, videos_of, config, steps
         self._named: dict[str, None] = {}
@@ -39,7 +43,7 @@ class Meter:
     def restart_clock(self) -> None:
         self._since, self._videos = time.perf_counter(), 0
 
-    def add(self, step: int, outcome: Outcome) -> None:
+    def add(self, step: int, outcome: StepResult) -> None:
         report, size = outcome.report, self._config.train.batch_size
         self._videos += size
         if not report.applied:
@@ -66,7 +70,7 @@ class Meter:
             "peak_host_gib": peak_host_memory() / 2**30,
         }
 
-    def _drop(self, step: int, outcome: Outcome) -> None:
+    def _drop(self, step: int, outcome: StepResult) -> None:
         videos = self._videos_of(step - 1)
         dropped = [videos[place] for place in outcome.dropped]
         self.tally.dropped_videos += len(dropped)
@@ -75,10 +79,10 @@ class Meter:
             _log.warning(said, step, outcome.fault, _named(new))
         self._check_share(step, dropped, outcome.fault)
 
-    def _skip(self, step: int, outcome: Outcome) -> None:
+    def _skip(self, step: int, outcome: StepResult) -> None:
         videos, fault = self._videos_of(step - 1), outcome.fault
         # A gradient can fail where every loss is finite, and then any video may be the cause.
-        suspects = [videos[place] for place in np.flatnonzero(outcome.report.faulty)] or videos
+        suspects = [videos[place] for place in np.flatnonzero(outcome.report.nonfinite)] or videos
         self.tally.skipped_steps += 1
         self.tally.streak.append(suspects[:_MOST_NAMED])
         if len(self.tally.streak) >= self._config.train.max_skipped:

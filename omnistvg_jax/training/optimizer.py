@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from omnistvg_jax.core.arrays import Params, matches
-from omnistvg_jax.core.recipe import Updates
+from omnistvg_jax.core.recipe import OptimizerConfig
 
 _EMA_BATCH = 32  # The batch size for which `ema_decay` is given.
 _DECAYS = 0.9, 0.999  # Of Adam's moments.
@@ -21,11 +21,11 @@ def part_of(path: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    settings: Updates
+    settings: OptimizerConfig
     steps: int
     batch_size: int
 
-    def rate(self, part: str, step: jax.Array) -> jax.Array:
+    def learning_rate(self, part: str, step: jax.Array) -> jax.Array:
         """Returns the learning rate of update number `step`, counted from 0."""
         settings = self.settings
         base = settings.part_rates.get(part, settings.learning_rate)
@@ -59,7 +59,9 @@ class Optimizer:
             for order, (moment, decay) in enumerate(zip(moments, _DECAYS, strict=True), 1)
         )
         scales = [1 / (1 - decay ** (step + 1)) for decay in _DECAYS]
-        rates = {part: finite * self.rate(part, step) for part in set(map(part_of, params))}
+        rates = {
+            part: finite * self.learning_rate(part, step) for part in set(map(part_of, params))
+        }
 
         def moved(path: str, param: jax.Array) -> jax.Array:
             update = scales[0] * first[path] / (jnp.sqrt(scales[1] * second[path]) + 1e-8)
@@ -72,7 +74,7 @@ class Optimizer:
 
         return {path: moved(path, param) for path, param in params.items()}, (first, second)
 
-    def averaging(self, step: jax.Array) -> jax.Array:
+    def ema_step_size(self, step: jax.Array) -> jax.Array:
         """Returns the new weights' share in the moving average.
 
         That spans the same number of videos at any batch size, and soon forgets the first weights.

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from omnistvg_jax.core import compiler_faults
+from omnistvg_jax.core import xla_workarounds
 from omnistvg_jax.core.arrays import Batch, Gather, Params
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.models.base import Model
@@ -18,7 +18,7 @@ from omnistvg_jax.training import state as states
 from omnistvg_jax.training import step as steps
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.state import TrainState
-from omnistvg_jax.training.step import Gathered, Objective, Report, Share
+from omnistvg_jax.training.step import Gathered, Objective, PartialGradients, StepMetrics
 
 
 @jax.jit
@@ -51,10 +51,10 @@ class TrainStep:
             devices.abstract(np.int32(0)), trained, trained, (trained, trained)
         )
         sharded, whole = devices.shardings(trained), devices.replicated
-        self._of_share: Any = Share(sharded, whole, whole, whole)  # type: ignore[arg-type]
-        self._gradients = self._program(Objective.differentiate, self._of_share)
-        self._collect = self._program(Objective.collect, whole)
-        self._pull_back = self._program(Objective.pull_back, sharded)
+        self._of_share: Any = PartialGradients(sharded, whole, whole, whole)  # type: ignore[arg-type]
+        self._gradients = self._program(Objective.gradients, self._of_share)
+        self._collect = self._program(Objective.gather_features, whole)
+        self._pull_back = self._program(Objective.backpropagate_gathered, sharded)
         self._add = jax.jit(optax.tree.add, donate_argnums=0)
         self._update = jax.jit(
             functools.partial(steps.update, optimizer=optimizer),
@@ -65,13 +65,13 @@ class TrainStep:
 
     def __call__(
         self, state: TrainState, frozen: Params, microbatches: Iterable[Batch]
-    ) -> tuple[TrainState, Report]:
+    ) -> tuple[TrainState, StepMetrics]:
         """Uses up `state`. The microbatches come from `put`."""
         self._compiled_update = self._compiled_update or self._compile_update()
         total = self.gradients(state.params, frozen, state.step, microbatches)
         update = self._compiled_update.result()
         state, scalars, applied = update(state, total.gradients, total.terms["loss"])
-        return state, Report(total.terms | scalars, applied, total.faulty)
+        return state, StepMetrics(total.terms | scalars, applied, total.nonfinite)
 
     def is_finite(self, state: TrainState, frozen: Params, microbatches: Iterable[Batch]) -> bool:
         """Tells whether the step would be applied, and changes nothing."""
@@ -80,14 +80,14 @@ class TrainStep:
 
     def gradients(
         self, params: Params, frozen: Params, step: jax.Array, microbatches: Iterable[Batch]
-    ) -> Share:
+    ) -> PartialGradients:
         """Returns the sum of the microbatches' shares."""
 
         def summed(program: Any, gathered: Gathered, total: Any = None) -> Any:
             for batch in microbatches:
                 share = program(params, gathered, frozen, step, self._seed, batch)
                 if self._pmap:  # It returns arrays that know only this host's devices.
-                    share = self._devices.adopt(share)
+                    share = self._devices.as_replicated(share)
                 # Waiting keeps the host from filling the devices with microbatches to come.
                 total = share if total is None else self._add(jax.block_until_ready(total), share)
                 del share  # Or it would lie beside the next one.
@@ -97,11 +97,13 @@ class TrainStep:
             return summed(self._gradients, [])
         microbatches = list(microbatches)
         total = summed(self._gradients, summed(self._collect, []))
-        return total.replace(gradients=summed(self._pull_back, total.of_gathered, total.gradients))
+        return total.replace(
+            gradients=summed(self._pull_back, total.gathered_gradients, total.gradients)
+        )
 
     def put(self, rows: Batch) -> Batch:
         """Sends this host's rows of a batch to its devices."""
-        by_video = self._devices.by_video
+        by_video = self._devices.batch_sharding
         if self._pmap:
             local = len(by_video.addressable_devices)
             by_video = jax.NamedSharding(self._devices.mesh.local_mesh, by_video.spec)
@@ -113,7 +115,7 @@ class TrainStep:
         """Traces the gradients as `jit` runs them. `batch` may be abstract."""
         program = self._gradients
         if self._pmap:
-            program = self._under_jit(Objective.differentiate, self._of_share)
+            program = self._under_jit(Objective.gradients, self._of_share)
         return program.trace(*self._arguments(self._gathered, batch))
 
     @functools.cached_property
@@ -121,13 +123,13 @@ class TrainStep:
         """The shapes of what has to be collected before any microbatch's loss can be found."""
         if self._accumulate == 1:
             return []
-        batch = self._model.random_batch(np.random.default_rng(0), self._devices.count, 2)
-        program = self._under_jit(Objective.collect, self._devices.replicated)
+        batch = self._model.fake_batch(np.random.default_rng(0), self._devices.count, 2)
+        program = self._under_jit(Objective.gather_features, self._devices.replicated)
         shapes = program.trace(*self._arguments([], batch)).out_info
         return self._devices.abstract(shapes, self._devices.replicated)
 
     def _arguments(self, gathered: Gathered, batch: Batch) -> tuple[Any, ...]:
-        state, batch = self._state, self._devices.abstract(batch, self._devices.by_video)
+        state, batch = self._state, self._devices.abstract(batch, self._devices.batch_sharding)
         return state.params, gathered, self._frozen, state.step, self._seed, batch
 
     def _compile_update(self) -> concurrent.futures.Future[Any]:
@@ -149,7 +151,7 @@ class TrainStep:
         return Objective(self._model, matcher, gather, self._batch_size, *others)
 
     def _under_jit(self, method: Callable[..., Any], shardings: Any) -> Any:
-        devices, spec = self._devices, self._devices.by_video.spec
+        devices, spec = self._devices, self._devices.batch_sharding.spec
         # Under plain jit, a callback would gather every video's costs on one device.
         matcher = jax.shard_map(
             self._matcher, mesh=devices.mesh, in_specs=spec, out_specs=spec, check_vma=False
@@ -160,7 +162,7 @@ class TrainStep:
             params, frozen = jax.lax.with_sharding_constraint((params, frozen), devices.replicated)
             return method(self._objective(matcher, lambda x: x, frozen, *others), params, gathered)
 
-        options = compiler_faults.options(platform := devices.all[0].platform)
+        options = xla_workarounds.compiler_options(platform := devices.all[0].platform)
         if platform == "gpu":  # Products that share a factor would be merged, at a loss.
             options = {"xla_gpu_dot_merger_threshold_mb": 0}
         return jax.jit(gradients, out_shardings=shardings, compiler_options=options)
@@ -175,7 +177,7 @@ class TrainStep:
         mapped = jax.pmap(
             gradients, "videos", in_axes=in_axes, out_axes=None, devices=self._devices.all
         )
-        options = compiler_faults.options(self._devices.all[0].platform)
+        options = xla_workarounds.compiler_options(self._devices.all[0].platform)
         # Compiled ahead, it would take all hosts' rows. Several hosts come from a command, which
         # has set those options for the whole process.
         if not options or jax.process_count() > 1:

@@ -12,11 +12,11 @@ from ml_collections import ConfigDict
 from omnistvg_jax import tasks
 from omnistvg_jax.core import code_copies, hosts, outputs, storage, versions
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.checkpoints import Checkpoints, DamagedError
+from omnistvg_jax.formats.checkpoints import Checkpoints, CorruptCheckpointError
 from omnistvg_jax.formats.run_record import RunRecord
 from omnistvg_jax.formats.workdir import Workdir, changed_code
-from omnistvg_jax.pipelines import holding_out, sources
-from omnistvg_jax.pipelines.holding_out import Sides, Videos
+from omnistvg_jax.pipelines import holdout, sources
+from omnistvg_jax.pipelines.holdout import SeenVideos, VideoSet
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Task
 
@@ -32,7 +32,7 @@ def recall(workdir: Workdir) -> RunRecord | None:
     for step in reversed(checkpoints.steps()):
         try:
             digest = checkpoints.about(step)["data"]
-        except DamagedError:
+        except CorruptCheckpointError:
             continue
         saved = epath.Path(workdir.checkpoints / str(step) / "about/metadata").stat().mtime
         if splits := _prepared_for(config, digest, saved):
@@ -44,9 +44,9 @@ def recall(workdir: Workdir) -> RunRecord | None:
 def _prepared_for(config: ConfigDict, digest: str, saved: float) -> Splits | None:
     """Versions that differ only in their boxes have one digest, so the dates choose among them."""
     data, found = tasks.data_of(config), []
-    builder, share = sources.builder_type(data), data.val_fraction or data.held_out
+    builder, share = sources.builder_class(data), data.val_fraction or data.held_out
     for whole in builder.index(data).every_version(builder.SUMMARY):
-        for splits in ({"train": whole}, holding_out.divide_by_count(whole, share)):
+        for splits in ({"train": whole}, holdout.split_train_val_by_count(whole, share)):
             if splits["train"].digest() == digest:
                 metadata = epath.Path(whole.annotation_path.parents[1] / "metadata.json")
                 found.append((metadata.stat().mtime, splits))
@@ -54,16 +54,18 @@ def _prepared_for(config: ConfigDict, digest: str, saved: float) -> Splits | Non
     return max(earlier or found, key=lambda one: one[0])[1] if found else None
 
 
-def sides(record: RunRecord | None) -> Sides:
-    return Sides(Videos(record.trained), Videos(record.validated)) if record else Sides()
+def sides(record: RunRecord | None) -> SeenVideos:
+    return (
+        SeenVideos(VideoSet(record.trained), VideoSet(record.validated)) if record else SeenVideos()
+    )
 
 
 def open_split(
     workdir: Workdir, task: Task, name: str, long_videos: str
-) -> tuple[Split, Sides | None]:
+) -> tuple[Split, SeenVideos | None]:
     """Opens a split as that run divides it. Also returns the run's videos, if they are known."""
-    share = sources.held_share(task.data()) * (name in ("train", "val"))
-    whole = sources.open_undivided(task.data()) if share else None
+    share = sources.holdout_fraction(task.data()) * (name in ("train", "val"))
+    whole = sources.open_train_before_holdout(task.data()) if share else None
     record = hosts.gather(recall(workdir))[0]
     if record and record.trained:
         return task.open(name, long_videos, known := sides(record)), known
@@ -74,20 +76,20 @@ def open_split(
             f"The training data has changed since {workdir.path} was trained, and its prepared "
             f"copy is gone, so the run's split {name!r} is not known. Score another split."
         )
-    as_then = sides(of_data(holding_out.divide_by_count(whole, share), None))
+    as_then = sides(of_data(holdout.split_train_val_by_count(whole, share), None))
     return task.open(name, long_videos, as_then), None
 
 
 def of_data(splits: Splits, earlier: RunRecord | None) -> RunRecord:
     """`earlier` is the record of the weights that training goes on from."""
     trained = {
-        *holding_out.identities(splits["train"]),
+        *holdout.video_identities(splits["train"]),
         *map(tuple, earlier.trained if earlier else ()),
     }
     return RunRecord(
         data={name: split.fingerprint() for name, split in splits.items()},
         trained=sorted(trained),  # type: ignore[type-var]
-        validated=holding_out.identities(splits.get("val")),
+        validated=holdout.video_identities(splits.get("val")),
     )
 
 
@@ -102,7 +104,11 @@ def changes(then: RunRecord, now: RunRecord, code: Mapping[str, str]) -> str:
     found += [f"the code in {name}" for name in changed_code(then, code)]
     # Another commit of this package opens its runs, but an edit of its models need not.
     last = then.starts[-1] if then.starts else None
-    if last and last["source"] != versions.of_models() and (last["edited"] or versions.edits()):
+    if (
+        last
+        and last["source"] != versions.model_source_digest()
+        and (last["edited"] or versions.uncommitted_diff())
+    ):
         found.append("the edits to omnistvg_jax's models")
     return max(hosts.gather(" and ".join(found)))
 
@@ -134,7 +140,7 @@ def write(
     start: Start,
 ) -> RunRecord:
     """Keeps the user's code as it is now, and adds the start to the record."""
-    found, edits = code_copies.collect(code), versions.edits()
+    found, edits = code_copies.collect_sources(code), versions.uncommitted_diff()
     files = {name: source.content for name, source in found.items()}
     files |= {"omnistvg_jax.diff": edits.encode()} if edits else {}
     digests = {name: source.digest for name, source in found.items()}
@@ -142,17 +148,19 @@ def write(
     is_kept = all(path.exists() and path.read_bytes() == content for path, content in kept)
     if not is_kept and (not then or then.code != digests or start.changed):
         if any(workdir.code.glob("*")):
-            outputs.keep(workdir.code)
+            outputs.back_up(workdir.code)
         for name, content in files.items():
             storage.write_atomically(workdir.code / name, content)
-    commits = {name: source.file and versions.commit(source.file) for name, source in found.items()}
+    commits = {
+        name: source.file and versions.git_commit(source.file) for name, source in found.items()
+    }
     entry = vars(start) | {
         "command": shlex.join(start.command),
         "date": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-        "commits": {"omnistvg_jax": versions.commit(), **commits},
-        "source": versions.of_models(),
+        "commits": {"omnistvg_jax": versions.git_commit(), **commits},
+        "source": versions.model_source_digest(),
         "edited": bool(edits),
-        "versions": versions.of_libraries(),
+        "versions": versions.library_versions(),
     }
     # An attempt that saved nothing has left no trace in the weights.
     earlier = [one for one in then.starts if one["step"] < start.step] if then else []

@@ -11,11 +11,11 @@ from etils import epath
 from omnistvg_jax import tasks
 from omnistvg_jax.core import errors, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import field, number, within
+from omnistvg_jax.core.fields import error_context, field, number
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.pipelines.splits import Split
-from omnistvg_jax.report import document, moments, scored, tubes
-from omnistvg_jax.report.scored import METRICS_VERSION
+from omnistvg_jax.report import document, moments, run_scores, tubes
+from omnistvg_jax.report.run_scores import METRICS_VERSION
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.moments import MomentTask
 from omnistvg_jax.tasks.published import PublishedTask
@@ -26,7 +26,7 @@ About = Mapping[str, Any]  # What metrics.json says beside the scores.
 _ABOUT = "annotations", "split", "step", "weights", "used_labels", "swapped_sentences", "skipped"
 
 
-def folder(workdir: Workdir, swap: bool, published: bool = False) -> storage.Path:
+def evaluation_folder(workdir: Workdir, swap: bool, published: bool = False) -> storage.Path:
     return workdir.path / ("eval_swapped" if swap else "eval_published" if published else "eval")
 
 
@@ -55,7 +55,7 @@ def _of_shared_videos(about: About) -> Iterator[str]:
 
 def _of_training(about: About) -> Iterator[str]:
     trained = about.get("trained", {})
-    if lost := scored.lost(trained):
+    if lost := run_scores.describe_non_finite(trained):
         yield f"Not finite in training: {lost}, in {trained['steps']} steps."
     if (planned := trained.get("planned")) and trained["steps"] < planned[-1]:
         yield f"Training had reached step {trained['steps']} of {planned[-1]}."
@@ -76,12 +76,12 @@ def write(
 ) -> storage.Path:
     swap = about["swapped_sentences"]
     given = {s.key: s.caption for s in split.with_swapped_sentences().summaries} if swap else {}
-    context = document.Context(about["skipped"], given, shown)
+    context = document.ReportContext(about["skipped"], given, shown)
     if isinstance(task, TubeTask):
-        videos = split.source.parent / split.about["videos"]
-        found = tubes.findings(evaluation, context, videos, split.position_base)
+        videos = split.source.parent / split.builder_info["videos"]
+        found = tubes.build_content(evaluation, context, videos, split.position_base)
     else:
-        found = moments.findings(evaluation, context, cast(MomentTask, task).clip_seconds)
+        found = moments.build_content(evaluation, context, cast(MomentTask, task).clip_seconds)
     model = re.split(r"[,.]|: ", task.model.NAME)[0]
     when = datetime.datetime.fromtimestamp(epath.Path(place / "metrics.json").stat().mtime)
     said = [f"Evaluated on {when.astimezone():%Y-%m-%d at %H:%M %Z}.", *notes(evaluation, about)]
@@ -105,7 +105,7 @@ def rebuild(
     if not (path := place / "metrics.json").is_file():
         raise UserError(f"{place} holds no evaluation; `omnistvg eval` makes one.")
     about = {"long_videos": "thin"} | storage.read_object(path, METRICS_VERSION)
-    with within(str(path)):
+    with error_context(str(path)):
         for name in _ABOUT:
             field(about, name)
         for protocol in {"strict", "official"} & about.keys():
@@ -118,11 +118,11 @@ def rebuild(
     split, _ = provenance.open_split(workdir, task, about["split"], about["long_videos"])
     if about.get("held_out"):
         seen = set(about["trained_on"])
-        split = split.only(summary for summary in split.summaries if summary.key not in seen)
+        split = split.subset(summary for summary in split.summaries if summary.key not in seen)
     predictions = task.read_predictions(place, split)
     for key in shown:
         if key not in predictions:
-            raise errors.unknown("prediction for", key, predictions)
+            raise errors.unknown_name_error("prediction for", key, predictions)
     evaluation = task.score(split, predictions)
     stored = {name: about.get(name, scores) for name, scores in evaluation.scores.items()}
     is_same = abs(_main(evaluation.scores) - _main(stored)) < 0.1  # Stored boxes are rounded.

@@ -9,18 +9,18 @@ from collections.abc import Collection, Sequence
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings, tasks
-from omnistvg_jax.core import config_history, disks, hosts, storage
+from omnistvg_jax.core import disks, hosts, migrations, storage
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import FOLDERS
+from omnistvg_jax.core.recipe import PATH_FIELDS
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.formats.run_record import RunRecord
-from omnistvg_jax.formats.workdir import Workdir, origin
+from omnistvg_jax.formats.workdir import Workdir, parse_init_from
 from omnistvg_jax.models.base import Model
-from omnistvg_jax.pipelines import holding_out, sources
+from omnistvg_jax.pipelines import holdout, sources
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Task
-from omnistvg_jax.training import lease, provenance, state, tracking, transcript
+from omnistvg_jax.training import log_file, provenance, state, wandb_log, workdir_lock
 from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.trainer import Trainer
 
@@ -28,23 +28,23 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Command:
+class TrainOptions:
     typed: Collection[str] = ()  # The fields that it sets. The others may follow an earlier run.
     wandb: str | None = None
     accept_changes: bool = False  # Whether an unfinished run goes on with other data or code.
     words: Sequence[str] = dataclasses.field(default_factory=lambda: sys.argv[:])
 
 
-def train(config: ConfigDict, workdir: Workdir, command: Command) -> Task:
+def train(config: ConfigDict, workdir: Workdir, command: TrainOptions) -> Task:
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(transcript.listening())
-        with hosts.together():
+        log = stack.enter_context(log_file.listening())
+        with hosts.synchronized():
             _check(config, workdir)
             if command.wandb and hosts.is_first():
-                tracking.check(command.wandb)
-            writes = disks.is_keeper(workdir.path)
-            check_owner = stack.enter_context(lease.hold(workdir.path)) if writes else None
-        with hosts.together():
+                wandb_log.check(command.wandb)
+            writes = disks.is_writer(workdir.path)
+            check_owner = stack.enter_context(workdir_lock.hold(workdir.path)) if writes else None
+        with hosts.synchronized():
             trainer, task = _prepare(config, workdir, command, writes)
         if writes:
             log.begin(workdir.path)
@@ -56,7 +56,7 @@ def _check(config: ConfigDict, workdir: Workdir) -> None:
     """Whatever can be refused is refused before the videos are downloaded or decoded."""
     recipe = tasks.for_config(config).config
     Devices(fsdp=recipe.parallel.fsdp)
-    local = [f"data.{name}" for name in FOLDERS]
+    local = [f"data.{name}" for name in PATH_FIELDS]
     hosts.check_same(
         {name: value for name, value in settings.flatten(config).items() if name not in local},
         "The hosts have different configs. Run the same command on each.",
@@ -69,7 +69,7 @@ def _check(config: ConfigDict, workdir: Workdir) -> None:
 
 
 def _prepare(
-    config: ConfigDict, workdir: Workdir, command: Command, writes: bool
+    config: ConfigDict, workdir: Workdir, command: TrainOptions, writes: bool
 ) -> tuple[Trainer, Task]:
     earlier = _settle(config, workdir, command.typed)
     task = tasks.for_config(config, earlier.read_assets() if earlier else None)
@@ -80,7 +80,7 @@ def _prepare(
     if any(
         hosts.gather(bool(earlier and not earlier.record()))
     ):  # Its data is looked for among what is prepared.
-        sources.open_undivided(task.data())
+        sources.open_train_before_holdout(task.data())
     then = hosts.gather(provenance.recall(earlier) if earlier else None)[0]
     splits = _open(task, then, continuing=continuing)
     data, val = splits["train"], splits.get("val")
@@ -89,7 +89,7 @@ def _prepare(
         task = task.fitted(data, inherit=bool(earlier))
     loader = Loader(task, data)
     if val:
-        task.model.accept(val)
+        task.model.max_tokens(val)
     record, code = provenance.of_data(splits, then), task.config.code
     steps = task.config.train.count_steps(len(data.summaries))
     reached = max(Checkpoints(workdir.checkpoints).steps(), default=0)
@@ -102,25 +102,25 @@ def _prepare(
             f"{workdir.path} has trained for {reached} steps, more than the {steps} asked for. "
             "Choose another --workdir for a shorter run."
         )
-    with hosts.together():
+    with hosts.synchronized():
         if writes and reached < steps:
             start = provenance.Start(reached, steps, command.words, changed)
             then = provenance.write(workdir, record, then, code, start)
             workdir.write(config, task.model.stored_assets())
     changed_at = max(hosts.gather(then.changed_at if then else -1))
-    return Trainer(task, workdir, loader, val, settings.automatic(config), changed_at), task
+    return Trainer(task, workdir, loader, val, settings.auto_fields(config), changed_at), task
 
 
 def _settle(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> Workdir | None:
     """Completes the config in place. Returns the run whose weights training goes on from."""
 
     def resume() -> None:
-        config_history.resume(config, stored := workdir.stored_config(), typed)
+        migrations.resume(config, stored := workdir.stored_config(), typed)
         if config.optimizer.frozen != stored.optimizer.frozen:
             _thaw(config, typed)
         workdir.check_continues(config)
 
-    for name in FOLDERS:
+    for name in PATH_FIELDS:
         if config.data.get(name):  # So that eval.py finds them from any directory.
             config.data[name] = str(storage.absolute(storage.to_path(config.data[name])))
     if had_checkpoint := workdir.has_checkpoint():
@@ -133,8 +133,8 @@ def _settle(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> Wor
     if not config.init_from:
         _thaw(config, typed)
         return None
-    earlier, _ = origin(config.init_from)
-    config_history.follow(config, earlier.stored_config(), typed)
+    earlier, _ = parse_init_from(config.init_from)
+    migrations.follow(config, earlier.stored_config(), typed)
     return earlier
 
 
@@ -150,15 +150,15 @@ def _thaw(config: ConfigDict, typed: Collection[str]) -> None:
 def _open(task: Task, then: RunRecord | None, *, continuing: bool) -> dict[str, Split]:
     """Returns "train" and any "val", in which no video is one that the weights are trained on."""
     sides = provenance.sides(then)
-    splits = sources.open_training(task.data(), sides)
+    splits = sources.open_train_and_val(task.data(), sides)
     # A run of an earlier release goes on with the validation that has chosen its best checkpoint.
     is_old = continuing and then and not then.starts
     if "val" not in splits or is_old or task.shares_videos:
         return splits
-    trained = [*holding_out.identities(splits["train"]), *(then.trained if then else ())]
-    sides = holding_out.Sides(holding_out.Videos(trained), sides.validated)
-    val, seen = holding_out.unseen(splits["val"], sides, keep_validated=continuing)
-    holding_out.check_some_left(val, "train with no validation split")
+    trained = [*holdout.video_identities(splits["train"]), *(then.trained if then else ())]
+    sides = holdout.SeenVideos(holdout.VideoSet(trained), sides.validated)
+    val, seen = holdout.drop_trained_videos(splits["val"], sides, keep_validated=continuing)
+    holdout.check_not_empty(val, "train with no validation split")
     if seen:
         _log.warning(
             "Validation leaves out %d records of training videos, the first %r.", len(seen), seen[0]
@@ -168,9 +168,9 @@ def _open(task: Task, then: RunRecord | None, *, continuing: bool) -> dict[str, 
 
 def _share_weights(model: Model) -> None:
     """The first host alone downloads the published files, so that no server is asked by all."""
-    cache = storage.cache("weights")
-    with hosts.together():
+    cache = storage.cache_dir("weights")
+    with hosts.synchronized():
         own = model.locate_weights().values() if hosts.is_first() else ()
     if names := hosts.gather([path.name for path in own if path.parent == cache])[0]:
-        disks.fill({name: cache / name for name in names}, disks.is_keeper(cache))
+        disks.copy_missing_files({name: cache / name for name in names}, disks.is_writer(cache))
     model.locate_weights()

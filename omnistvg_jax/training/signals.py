@@ -13,7 +13,7 @@ from omnistvg_jax.core import hosts
 from omnistvg_jax.core.devices import Devices
 
 
-class Watch:
+class SignalMonitor:
     def __init__(self, devices: Devices, minutes: float) -> None:
         self._devices, self._seconds = devices, 60 * minutes
         self._signal, self._saved = 0, time.monotonic()
@@ -44,7 +44,7 @@ class Watch:
             return own
         number, due = np.asarray(self._agreed).tolist()
         rows = np.tile(np.array(own, np.int32), (jax.local_device_count(), 1))
-        shared = jax.make_array_from_process_local_data(self._devices.by_video, rows)
+        shared = jax.make_array_from_process_local_data(self._devices.batch_sharding, rows)
         self._agreed = self._highest(shared)
         return number, bool(due)
 

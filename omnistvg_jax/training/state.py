@@ -21,14 +21,14 @@ class TrainState(struct.PyTreeNode):
     moments: tuple[Params, Params]
 
 
-def separate(params: Params, model: Model) -> tuple[Params, Params]:
+def split_frozen(params: Params, model: Model) -> tuple[Params, Params]:
     """Returns the trained and the frozen parameters."""
     patterns = model.config.optimizer.frozen
     for pattern in patterns:
         # The default is for the shipped backbones, which an ablation or a user's part removes.
         is_gone = pattern == "motion/*" or pattern in model.frozen_at_random()
         if not is_gone and not any(matches(path, [pattern]) for path in params):
-            meant = errors.nearest(pattern, {f"{part_of(path)}/*" for path in params}, 0)
+            meant = errors.closest_name(pattern, {f"{part_of(path)}/*" for path in params}, 0)
             raise UserError(
                 f"The pattern {pattern!r} in optimizer.frozen matches no parameter; did you mean "
                 f"{meant!r}? Paths look like {min(params)!r}."
@@ -48,7 +48,7 @@ def check_parts(model: Model) -> None:
             parts = sorted(set(map(part_of, model.shapes)))
             is_pattern = field == "linear_parts" and any(matches(part, [name]) for part in parts)
             if name not in parts and not is_pattern:
-                raise errors.unknown(f"part for optimizer.{field} named", name, parts)
+                raise errors.unknown_name_error(f"part for optimizer.{field} named", name, parts)
 
 
 def start(params: Params, devices: Devices) -> TrainState:
@@ -63,4 +63,4 @@ def start(params: Params, devices: Devices) -> TrainState:
 
 def shapes(model: Model) -> tuple[Params, Params]:
     """Returns the shapes of the trained and the frozen parameters."""
-    return separate(model.shapes, model)
+    return split_frozen(model.shapes, model)

@@ -9,7 +9,7 @@ import optax
 from flax import struct
 
 from omnistvg_jax.core.arrays import Batch, Gather, Params
-from omnistvg_jax.models import sown
+from omnistvg_jax.models import mutable
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.ops import dropout_keys
 from omnistvg_jax.ops.matching import Matcher
@@ -20,19 +20,19 @@ Scalars = dict[str, jax.Array]
 Gathered = list[jax.Array]  # [global batch, ...] for each call of a loss's `gather`.
 
 
-class Share(struct.PyTreeNode):
+class PartialGradients(struct.PyTreeNode):
     """What some of a step's videos contribute. Adding the shares gives the whole step."""
 
     gradients: Params
     terms: Scalars  # With their sum, "loss".
-    faulty: jax.Array  # [global batch] 1 for a video whose loss is not finite.
-    of_gathered: Gathered  # The gradients of the arrays that were collected beforehand.
+    nonfinite: jax.Array  # [global batch] 1 for a video whose loss is not finite.
+    gathered_gradients: Gathered  # The gradients of the arrays that were collected beforehand.
 
 
-class Report(struct.PyTreeNode):
+class StepMetrics(struct.PyTreeNode):
     scalars: Scalars
     applied: jax.Array
-    faulty: jax.Array
+    nonfinite: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Objective:
     seed: jax.Array
     batch: Batch
 
-    def differentiate(self, params: Params, collected: Gathered) -> Share:
-        place, size = self.batch.place, self.batch_size
+    def gradients(self, params: Params, collected: Gathered) -> PartialGradients:
+        place, size = self.batch.index, self.batch_size
 
         def loss(params: Params, offsets: Gathered) -> tuple[jax.Array, tuple[Scalars, jax.Array]]:
             waiting = zip(collected, offsets, strict=True)
@@ -73,12 +73,12 @@ class Objective:
         offsets = [jnp.zeros(x.shape) for x in collected]
         (gradients, others), (terms, finite) = jax.grad(loss, (0, 1), has_aux=True)(params, offsets)
         faulty = jax.nn.one_hot(jnp.where(finite, -1, place), size).sum(0)
-        return Share(gradients, terms, faulty, others)
+        return PartialGradients(gradients, terms, faulty, others)
 
-    def collect(self, params: Params, _: Gathered) -> Gathered:
+    def gather_features(self, params: Params, _: Gathered) -> Gathered:
         """The other videos' rows are zeros. XLA drops all work that these do not need."""
         collected: Gathered = []
-        rows = jnp.where(self.batch.place < 0, self.batch_size, self.batch.place)
+        rows = jnp.where(self.batch.index < 0, self.batch_size, self.batch.index)
 
         def keep(own: jax.Array) -> jax.Array:
             dtype = jnp.float32 if _is_real(own) else jnp.int32
@@ -89,22 +89,22 @@ class Objective:
         self._terms(params, keep)
         return collected
 
-    def pull_back(self, params: Params, of_gathered: Gathered) -> Params:
+    def backpropagate_gathered(self, params: Params, of_gathered: Gathered) -> Params:
         def product(params: Params) -> jax.Array:
-            pairs = zip(self.collect(params, []), of_gathered, strict=True)
+            pairs = zip(self.gather_features(params, []), of_gathered, strict=True)
             return jnp.stack([(x * gradient).sum() for x, gradient in pairs]).sum()
 
         return jax.grad(product)(params)
 
     def _terms(self, params: Params, gather: Gather) -> Scalars:
         key = jax.random.fold_in(dropout_keys.for_step(self.seed, self.step), self.batch_size - 1)
-        key = dropout_keys.for_videos(key, self.batch.place)
+        key = dropout_keys.for_videos(key, self.batch.index)
 
         def without_padding(own: jax.Array) -> jax.Array:
-            real = (self.batch.place >= 0).reshape(-1, *[1] * (own.ndim - 1))
+            real = (self.batch.index >= 0).reshape(-1, *[1] * (own.ndim - 1))
             return gather(jnp.where(real, own, jnp.zeros_like(own)))
 
-        with sown.collecting(len(self.batch.place)) as more:
+        with mutable.collecting(len(self.batch.index)) as more:
             arguments = self.batch, key, self.matcher, without_padding
             return self.model.loss(params | self.frozen, *arguments) | more
 
@@ -124,6 +124,6 @@ def update(
     norm, step = jnp.where(jnp.isfinite(loss), optax.tree.norm(norms), jnp.nan), state.step
     params, moments = optimizer.update(state.params, gradients, state.moments, step, norm)
     finite = jnp.isfinite(norm)
-    ema = optax.incremental_update(params, state.ema, finite * optimizer.averaging(step))
-    scalars = norms | {"learning_rate": optimizer.rate("", step)}
+    ema = optax.incremental_update(params, state.ema, finite * optimizer.ema_step_size(step))
+    scalars = norms | {"learning_rate": optimizer.learning_rate("", step)}
     return TrainState(step + 1, params, ema, moments), scalars, finite

@@ -13,8 +13,8 @@ from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.report import sweep
 from omnistvg_jax.training import logs
-from omnistvg_jax.training.evaluation import Job
-from omnistvg_jax.training.run import Command, train
+from omnistvg_jax.training.evaluation import EvaluationJob
+from omnistvg_jax.training.run import TrainOptions, train
 
 _log = logging.getLogger(__name__)
 _MOST_RUNS = 1000
@@ -22,7 +22,9 @@ Choice = tuple[str, dict[str, str]]  # A name, and the fields that it sets.
 Configs = dict[tuple[str, int], tuple[ConfigDict, list[str]]]  # With the fields that were typed.
 
 
-def run(configs: Configs, folder: storage.Path, points: int, wandb: str | None) -> list[sweep.Run]:
+def run(
+    configs: Configs, folder: storage.Path, points: int, wandb: str | None
+) -> list[sweep.SweepRun]:
     runs = []
     for number, ((case, seed), (config, typed)) in enumerate(configs.items(), 1):
         _log.info("Run %d of %d: %s, seed %d", number, len(configs), case, seed)
@@ -47,7 +49,7 @@ def plan(
         config.seed = seed if seeds else config.seed
         tasks.check_fields(config)
         sources.check_present(data := tasks.for_config(config).data(), "train")
-        if not sources.held_share(data) and "val" not in sources.split_names(data):
+        if not sources.holdout_fraction(data) and "val" not in sources.split_names(data):
             raise UserError(
                 "A sweep needs a validation split: pass --config.data.val_fraction=0.1."
             )
@@ -66,17 +68,17 @@ def _run_one(
     workdir: Workdir,
     points: int,
     wandb: str | None,
-) -> sweep.Run:
+) -> sweep.SweepRun:
     recipe = tasks.for_config(config).config
-    with hosts.together():
-        videos = len(sources.open_training(recipe.data)["train"].summaries)
+    with hosts.synchronized():
+        videos = len(sources.open_train_and_val(recipe.data)["train"].summaries)
     config.train.eval_every = -(-recipe.train.count_steps(videos) // points)
-    task = train(config, workdir, Command(typed, wandb))
-    _, about, control = Job(workdir, task, "val", "latest", True, "thin").measure()
+    task = train(config, workdir, TrainOptions(typed, wandb))
+    _, about, control = EvaluationJob(workdir, task, "val", "latest", True, "thin").measure()
     rows = [row for row in logs.read_history(workdir.path) if f"val/{config.train.best_by}" in row]
     scores = ({name: row.get(f"val/{name}") for name in control.headline} for row in rows)
     seen = (int(row["step"]) * config.train.batch_size for row in rows)
     curve = dict(zip(seen, scores, strict=True))
-    return sweep.Run(
+    return sweep.SweepRun(
         case, config.seed, config.train.best_by, curve, control.headline, about["trained"]
     )

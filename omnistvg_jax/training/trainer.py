@@ -14,19 +14,19 @@ from omnistvg_jax.core import disks, hosts, progress
 from omnistvg_jax.core.arrays import Params
 from omnistvg_jax.core.errors import TerminatedError
 from omnistvg_jax.formats.checkpoints import Checkpoints, CheckpointWriter
-from omnistvg_jax.formats.workdir import Workdir, origin
+from omnistvg_jax.formats.workdir import Workdir, parse_init_from
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Evaluation, Task
-from omnistvg_jax.training import fitting, signals
+from omnistvg_jax.training import memory_search, signals
 from omnistvg_jax.training import state as states
-from omnistvg_jax.training.choosing import Choice
-from omnistvg_jax.training.dropping import Stepper
+from omnistvg_jax.training.best_checkpoint import BestCheckpoint
 from omnistvg_jax.training.evaluator import Evaluator
 from omnistvg_jax.training.forecast import Forecast
 from omnistvg_jax.training.loader import Loader
-from omnistvg_jax.training.logs import Logs
-from omnistvg_jax.training.memory import Setting, Target
-from omnistvg_jax.training.meter import Meter, Tally
+from omnistvg_jax.training.logs import MetricWriter
+from omnistvg_jax.training.memory import Hardware, MemoryStrategy
+from omnistvg_jax.training.meter import RunningTotals, TrainingMeter
+from omnistvg_jax.training.nonfinite import StepRunner
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.state import TrainState
 
@@ -53,10 +53,14 @@ class Trainer:
         self._model, self._config, self._workdir = task.model, (config := task.config), workdir
         self._loader, self._val, self._automatic = loader, val, automatic
         self._steps = config.train.count_steps(len(loader.split.summaries))
-        self._data, self._tally = loader.split.digest(), Tally()
+        self._data, self._tally = loader.split.digest(), RunningTotals()
         self._changed_at = changed_at
         self._calibration: dict[str, float] | None = None
-        self._task, self._choice, self._writes = task, Choice(), disks.is_keeper(workdir.path)
+        self._task, self._choice, self._writes = (
+            task,
+            BestCheckpoint(),
+            disks.is_writer(workdir.path),
+        )
 
     def run(self, check_owner: Callable[[], None], wandb: str | None = None) -> None:
         """Trains to the last step, from the latest whole checkpoint if there is one."""
@@ -66,7 +70,7 @@ class Trainer:
         if first < self._steps <= max(saved, default=0):  # The last checkpoint was damaged.
             self._fit(search=True)
             first, restored = self._restore()
-        watch = signals.Watch(self._devices, self._config.train.checkpoint_minutes)
+        watch = signals.SignalMonitor(self._devices, self._config.train.checkpoint_minutes)
         with contextlib.ExitStack() as stack:
             checkpoints = CheckpointWriter(self._workdir.checkpoints, self._changed_at)
             stack.callback(checkpoints.close)
@@ -77,12 +81,14 @@ class Trainer:
             trained, kept = (sum(x.size for x in p.values()) / 1e6 for p in (state.params, frozen))
             counts = f"{trained:.1f}M parameters ({kept:.1f}M more are frozen)"
             _log.info("Training %s on %s, from step %d.", counts, self._devices, first)
-            with hosts.together():
-                logs = Logs(self._workdir.path, first if restored else None, wandb, self._writes)
+            with hosts.synchronized():
+                logs = MetricWriter(
+                    self._workdir.path, first if restored else None, wandb, self._writes
+                )
             stack.enter_context(logs)
 
             def save(step: int, state: TrainState) -> None:
-                with hosts.together():
+                with hosts.synchronized():
                     check_owner()
                 logs.flush()
                 about = {
@@ -112,29 +118,31 @@ class Trainer:
         """Settles how the step is shared among the devices. A finished run needs no search."""
         config, loader = self._config, self._loader
         optimizer = Optimizer(config.optimizer, self._steps, config.train.batch_size)
-        longest = loader.schedule.buckets[-1], loader.longest()
-        found = fitting.Search(self._model, optimizer, Target.here(), self._automatic, *longest)
+        longest = loader.sampler.buckets[-1], loader.longest()
+        found = memory_search.MemorySearch(
+            self._model, optimizer, Hardware.detect(), self._automatic, *longest
+        )
         if search and self._automatic:
-            program = fitting.choose(found, self._workdir.path / "memory.json", self._writes)
+            program = memory_search.choose(found, self._workdir.path / "memory.json", self._writes)
         else:
-            program = found.program(Setting.of(config))
+            program = found.candidate(MemoryStrategy.from_config(config))
         self._devices, self._step = program.devices, program.step
-        self._accumulate = program.setting.accumulate
+        self._accumulate = program.strategy.accumulate
         self._evaluator = Evaluator(self._task, self._devices)
 
     def _start(self) -> tuple[TrainState, Params]:
         config, devices = self._config, self._devices
         if config.init_from:
-            workdir, name = origin(config.init_from)
+            workdir, name = parse_init_from(config.init_from)
             shapes = devices.abstract(self._model.shapes)
             step, params = workdir.read_weights(name, shapes, config)
             _log.info("Starting from the weights of %s at step %d.", workdir.path, step)
         else:
             # On the host, so that no accelerator ever holds more than its shards.
-            with hosts.together(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+            with hosts.synchronized(), jax.default_device(jax.local_devices(backend="cpu")[0]):
                 params = self._model.init(config.seed) | self._model.pretrained()
             params = devices.put(params)
-        trained, frozen = states.separate(params, self._model)
+        trained, frozen = states.split_frozen(params, self._model)
         return states.start(trained, devices), frozen
 
     def _restore(self) -> tuple[int, tuple[TrainState, Params]]:
@@ -146,8 +154,8 @@ class Trainer:
         best, start = checkpoints.best(step), about.get("start")
         if best and 0 < best["step"] <= self._changed_at:
             best = start and {"step": 0, "score": start["score"]}
-        self._choice, self._calibration = Choice(best, start), about.get("calibration")
-        self._tally = Tally(**about.get("tally", {}))
+        self._choice, self._calibration = BestCheckpoint(best, start), about.get("calibration")
+        self._tally = RunningTotals(**about.get("tally", {}))
         count, moments = self._devices.put(np.int32(step)), (items["moment1"], items["moment2"])
         return step, (TrainState(count, items["params"], items["ema"], moments), items["frozen"])
 
@@ -156,18 +164,18 @@ class Trainer:
         state: TrainState,
         frozen: Params,
         first: int,
-        logs: Logs,
-        watch: signals.Watch,
+        logs: MetricWriter,
+        watch: signals.SignalMonitor,
         check_saved: Callable[[], None],
         save: Callable[[int, TrainState], None],
     ) -> tuple[int, int]:
         """Returns the step that was reached, and the signal that stopped it there or 0."""
         train, quiet = self._config.train, not hosts.is_first()
-        meter = Meter(self._tally, self._loader.videos_of, self._config, self._steps)
-        forecast = Forecast(self._loader.schedule, self._steps)
-        places = self._devices.places(train.batch_size, self._accumulate)
+        meter = TrainingMeter(self._tally, self._loader.videos_of, self._config, self._steps)
+        forecast = Forecast(self._loader.sampler, self._steps)
+        places = self._devices.batch_indices(train.batch_size, self._accumulate)
         own = np.split(places, jax.process_count(), axis=1)[jax.process_index()]
-        stepper = Stepper(self._step, self._loader, self._devices, own, frozen)
+        stepper = StepRunner(self._step, self._loader, self._devices, own, frozen)
         with (
             contextlib.closing(self._loader.batches(first, self._steps, own)) as stream,
             progress.bar(
@@ -206,7 +214,7 @@ class Trainer:
     ) -> tuple[dict[str, float], bool]:
         """Also tells whether this step is now the best."""
         scores = (evaluation := self._calibrate(state, frozen, val)).headline
-        each = self._task.by_record(evaluation)
+        each = self._task.scores_by_record(evaluation)
         is_best = self._choice.offer(step, scores[self._config.train.best_by], each)
         return {f"val/{name}": value for name, value in scores.items()}, is_best
 
@@ -219,4 +227,4 @@ class Trainer:
     def _training_sample(self) -> Split:
         """Stands in for the validation split of a run that has none."""
         summaries = (split := self._loader.split).summaries
-        return split.only(summaries[:: -(-len(summaries) // _CALIBRATION_RECORDS)], skipped={})
+        return split.subset(summaries[:: -(-len(summaries) // _CALIBRATION_RECORDS)], skipped={})

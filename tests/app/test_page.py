@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from omnistvg_jax.app import answers, login, page
-from omnistvg_jax.app import desk as desks
-from omnistvg_jax.app.desk import Desk
+from omnistvg_jax.app import login, page, views
+from omnistvg_jax.app import sessions as desks
+from omnistvg_jax.app.sessions import SessionManager
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.media import mp4, sampling
@@ -36,21 +36,21 @@ class Scripted(Engine):
     def identity(self):
         return None
 
-    def check(self, sentence, wanted):
+    def check_sentence(self, sentence, wanted):
         pass
 
-    def watch(self, video, most):
+    def encode_video(self, video, most):
         def keep(frames):
             for number, _ in enumerate(frames):
                 assert number < 2 or self.gate.wait(60)
                 yield number
 
         self.watched.append(video.path.name)
-        seen = sampling.sample(video, sampling.evenly(10, 8), keep, label="Detecting")
+        seen = sampling.sample(video, sampling.uniform_sampler(10, 8), keep, label="Detecting")
         self.finished.append(video.path.name)
         return seen
 
-    def ask(self, watched, sentence, wanted):
+    def build_query(self, watched, sentence, wanted):
         return sentence
 
     def decode(self, sentence, passes, wanted):
@@ -82,7 +82,9 @@ def files(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(files, tmp_path_factory):
     scratch, port = tmp_path_factory.mktemp("scratch"), helpers.free_port()
-    desk = Desk(Runner(engine := Scripted()), answers.Folder(files / "footage"), scratch)
+    desk = SessionManager(
+        Runner(engine := Scripted()), views.ServedLibrary(files / "footage"), scratch
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scorer, "Scorer", helpers.Redness)
         patch.setenv("GRADIO_TEMP_DIR", str(scratch / "uploads"))
@@ -303,7 +305,7 @@ def test_only_a_loopback_address_needs_no_login(host, is_open):
 
 
 def test_with_a_login_nothing_is_served_without_it(files, tmp_path, monkeypatch, browser):
-    port, desk = helpers.free_port(), Desk(Runner(Scripted()), None, tmp_path)
+    port, desk = helpers.free_port(), SessionManager(Runner(Scripted()), None, tmp_path)
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "uploads"))
     monkeypatch.setenv("OMNISTVG_PASSWORD", "a secret")
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from omnistvg_jax import cli
-from omnistvg_jax.benchmark import parts
+from omnistvg_jax.benchmark import profiling
 from tests import helpers
 
 FLAGS = ["--config=omnitube:demo", *helpers.flags(**helpers.TINY | helpers.LEAN)]
@@ -21,8 +21,8 @@ def test_flops_are_counted_by_part_for_a_strided_convolution_and_its_gradients()
 
     arrays = jnp.ones((1, 3, 8, 8)), jnp.ones((5, 3, 3, 3)), jnp.ones((4, 7))
     forward = {"backbone": 2 * 5 * 4 * 4 * 3 * 3 * 3, "other": 2 * 5 * 4 * 4 * 7}
-    assert parts.flops(jax.make_jaxpr(loss)(*arrays).jaxpr, ["backbone"]) == forward
-    both = parts.flops(
+    assert profiling.flops(jax.make_jaxpr(loss)(*arrays).jaxpr, ["backbone"]) == forward
+    both = profiling.flops(
         jax.make_jaxpr(jax.value_and_grad(loss, (0, 1, 2)))(*arrays).jaxpr, ["backbone"]
     )
     assert both == {part: 3 * count for part, count in forward.items()}

@@ -61,7 +61,7 @@ def test_a_wrong_gradient_fails_it_and_the_other_checks_go_on(tmp_path, monkeypa
     plant(monkeypatch, attention_kernels._attend, 1)
     report, seen = tmp_path / "a.json", []
     monkeypatch.setattr(
-        gradients, "of_model", lambda *_: seen.append(json.loads(report.read_text())) or 1 / 0
+        gradients, "check_model", lambda *_: seen.append(json.loads(report.read_text())) or 1 / 0
     )
     assert cli.main(["doctor", "--quick", f"--json={report}"]) == 1
     found = json.loads(report.read_text())
@@ -77,7 +77,7 @@ def test_a_wrong_gradient_fails_it_and_the_other_checks_go_on(tmp_path, monkeypa
 def test_a_wrong_gradient_of_one_small_array_in_a_model_is_found(monkeypatch):
     plant(monkeypatch, layers._normalize, 2)
     config = helpers.tiny_config(**helpers.LEAN | {"optimizer.frozen": "('appearance*', 'text*')"})
-    check = gradients.of_model(tasks.for_config(config).model, 3)
+    check = gradients.check_model(tasks.for_config(config).model, 3)
     assert not check["passed"] and check["in"].endswith("/bias") and check["loss_error"] < 1e-5
 
 

@@ -32,7 +32,7 @@ backend_config={"known_trip_count":{"n":"7"}}
 
 
 def test_a_loop_counts_once_a_trip_and_scratch_and_views_move_nothing():
-    assert kernels.of(PROGRAM) == [
+    assert kernels.parse_kernels(PROGRAM) == [
         ("f/loss", 7, 16 + 16, False),
         ("", 1, 16 + 16, True),
         ("f/text/dot", 1, 32 + 32 + 8, False),

@@ -31,7 +31,7 @@ def test_nor_does_the_same_step_on_cpu_devices(monkeypatch):
     config = helpers.tiny_config(
         **helpers.LEAN, train__batch_size=6, data__max_frames=7, parallel__fsdp=2
     )
-    plan = planning.plan(tasks.for_config(config).model, "v5e:1x2")
+    plan = planning.plan_tpu(tasks.for_config(config).model, "v5e:1x2")
     assert (plan["chips"], plan["videos_per_device"]) == (2, 3)
     of_videos = [s for s in plan["gathered_shapes"] if re.search(r"\[(6|2,3),", s)]
     assert len(of_videos) < len(plan["gathered_shapes"])
@@ -52,9 +52,11 @@ def test_a_gpu_plan_counts_the_program_that_it_dumps(card, dtype, tmp_path):
     flags = f"--dump={tmp_path / 'step.txt'}", *helpers.flags(**helpers.TINY, model__dtype="auto")
     plan = json.loads(helpers.finish(helpers.spawn([*command, *flags]))[0])
     assert (plan["dtype"], plan["videos_per_device"], plan["fits"]) == (dtype, 3, True)
-    listed = kernels.of((tmp_path / "step.txt").read_text())
+    listed = kernels.parse_kernels((tmp_path / "step.txt").read_text())
     assert plan["kernels"] == sum(kernel.launches for kernel in listed) > 100
-    assert all(plan["parts"]["encoder"].values()) and "does not fit" not in planning.text(plan)
+    assert all(plan["parts"]["encoder"].values()) and "does not fit" not in planning.format_plan(
+        plan
+    )
 
 
 def test_the_gpus_arithmetic_needs_no_compiler_of_its_own(monkeypatch, capsys):

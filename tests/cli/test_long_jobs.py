@@ -33,13 +33,13 @@ class RedFinder(Engine):
     def identity(self):
         return self.name
 
-    def check(self, sentence, wanted):
+    def check_sentence(self, sentence, wanted):
         pass
 
-    def watch(self, video, most):
+    def encode_video(self, video, most):
         return sampling.sample(video, lambda v: np.arange(v.num_frames))
 
-    def ask(self, watched, sentence, wanted):
+    def build_query(self, watched, sentence, wanted):
         return np.array(list(map(videos.red_box, watched.samples.read()))), sentence
 
     def decode(self, question, passes, wanted):
@@ -146,7 +146,7 @@ def stop_at(monkeypatch, owner, name, count):
 def test_evaluating_goes_on_with_the_same_weights_only(run, tmp_path, monkeypatch):
     workdir = shutil.copytree(run, tmp_path / "run")
     expected = (workdir / "eval/predictions.json").read_text()
-    calls = stop_at(monkeypatch, decoding.Decoder, "__call__", 6)
+    calls = stop_at(monkeypatch, decoding.TubePostprocessor, "__call__", 6)
     command = ["eval", f"--workdir={workdir}"]
     assert cli.main(command) == 130
     assert cli.main([*command, "--config.inference.use_ema=false"]) == 0 and len(calls) == 6 + 8

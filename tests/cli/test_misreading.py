@@ -142,7 +142,7 @@ def test_json_of_the_wrong_kind_is_named(tmp_path, report):
     (tmp_path / "charades_sta_train.txt").write_text("V 0 1##a person")
     assert "must hold a JSON object" in report(tmp_path)["errors"][0]["message"]
     with pytest.raises(UserError, match="must hold a JSON object"):
-        feature_files.read_note(tmp_path)
+        feature_files.read_extractor_info(tmp_path)
     assert cli.main(["eval", f"--workdir={tmp_path}"]) == 1
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import Grounder, cli, settings
-from omnistvg_jax.app import answers
-from omnistvg_jax.app.shelves import Shelf
+from omnistvg_jax.app import views
+from omnistvg_jax.app.result_store import ResultFiles
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import feature_files
 from omnistvg_jax.pipelines.synthetic import events
@@ -139,7 +139,7 @@ def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_pa
     thin = Grounder.load(tmp_path / "run", overrides={"data.max_frames": 3}, long_videos="thin")
     moments = np.array(thin.ground(shapes / "videos" / first["qid"], first["query"]).moments)
     assert moments[:, 1].max() > 3 * 0.5 and tuple(moments[0]) != result.moments[0]
-    shown = answers.of_result(result, shapes / "videos" / first["qid"], Shelf(tmp_path))
+    shown = views.of_result(result, shapes / "videos" / first["qid"], ResultFiles(tmp_path))
     assert len(shown["occurrences"]) == len(result.moments) == len(shown["downloads"]) - 3
     assert all(shown["shelf"].get(link.name).stat().st_size for link, _ in shown["downloads"])
     ground = ["ground", str(shapes / "videos" / first["qid"]), "a square", workdir]

@@ -40,7 +40,7 @@ def replace_in_bucket():
     folder = storage.to_path("gs://bucket/a/eval")
     (folder / "b.json").write_bytes(b"mine")
     outputs.write(folder / "b.json", b"new")
-    outputs.keep(folder)
+    outputs.back_up(folder)
     assert (folder.parent / "eval.1.bak/b.json.1.bak").read_bytes() == b"mine"
     assert not (folder / "b.json").exists()
 
@@ -107,7 +107,7 @@ def test_a_sweeps_case_stays_text_in_a_spreadsheet(tmp_path):
     lost = {"skipped_steps": 0, "dropped_videos": 0}
     cases = "=1+1", "@a", "+a", "-a", "a=1"
     sweep.write(
-        tmp_path, [sweep.Run(case, 0, "m", {1: {"m": 1}}, {"m": 0}, lost) for case in cases]
+        tmp_path, [sweep.SweepRun(case, 0, "m", {1: {"m": 1}}, {"m": 0}, lost) for case in cases]
     )
     with (tmp_path / "sweep.csv").open() as file:
         written = [row["case"] for row in csv.DictReader(file)][::2]

@@ -73,7 +73,7 @@ def test_vidstgs_sentences_share_their_segment_and_are_scored_by_type(shapes, tm
     split = helpers.open_split(config, "test")
     task = tasks.for_config(config).fitted(split)
     question, rng = split.summaries[1], np.random.default_rng(0)
-    example = task.model.example(*task.labelled(split, question, slice(0, 5)), rng, 5, 8)
+    example = task.model.example(*task.read_labelled(split, question, slice(0, 5)), rng, 5, 8)
     assert example.targets.span.tolist() == [1, 3] and len(split.records[1]["frames"]) == 0
     np.testing.assert_array_equal(example.inputs.frames, jpeg.decode(split.records[0]["frames"], 5))
     np.testing.assert_allclose(example.targets.boxes_cxcywh[1, 0] * 128, [52, 52.5, 76, 95])

@@ -46,9 +46,11 @@ def test_tacos_times_become_seconds(shared):
 def test_charades_moments_that_end_after_their_video_are_cut_and_counted(shared):
     found = queries.read_queries(shared / "data/annotations/charades_sta/charades_sta_test.txt.gz")
     assert all(query.windows[0, 1] <= query.duration for query in found.values())
-    assert sum(query.overran for query in found.values()) == 562  # By charades.json's durations.
+    assert (
+        sum(query.exceeds_duration for query in found.values()) == 562
+    )  # By charades.json's durations.
     parts = map(queries.read_queries, shared.glob("data/charades_clip/*.jsonl"))
-    assert sum(query.overran for part in parts for query in part.values()) == 551
+    assert sum(query.exceeds_duration for part in parts for query in part.values()) == 551
 
 
 @hypothesis.given(st.text(max_size=30), strategies.windows, st.sampled_from(["\n", "\r\n\r\n"]))

@@ -84,7 +84,7 @@ def mdetr(served, tmp_path, monkeypatch):
 
 def test_a_published_file_is_downloaded_once_into_the_cache(mdetr, served, tmp_path, warnings):
     assert files.read(path := files.locate(mdetr))["w"][-1] == 99_999
-    assert "(0.4 MB)" in warnings()[0] and path.parent == storage.cache("weights")
+    assert "(0.4 MB)" in warnings()[0] and path.parent == storage.cache_dir("weights")
     served.asked.clear()
     assert files.locate(mdetr) == path and not served.asked and not any(tmp_path.iterdir())
 
@@ -94,7 +94,7 @@ def test_a_broken_download_leaves_no_file_and_goes_on(mdetr, served, takes_range
     served.takes_ranges, served.goes_on = takes_ranges, lambda _, offset: offset < 300_000
     with pytest.raises(UserError, match="Cannot download"):
         files.locate(mdetr)
-    assert not any(storage.cache("weights").glob("[!.]*"))
+    assert not any(storage.cache_dir("weights").glob("[!.]*"))
     served.sent, served.goes_on = 0, lambda *_: True
     np.testing.assert_array_equal(files.read(files.locate(mdetr))["w"], np.arange(1e5))
     assert (served.sent < 110_000) == takes_ranges
@@ -104,7 +104,7 @@ def test_a_proxys_page_is_not_kept_as_the_weights(mdetr, served):
     (served.folder / pathlib.Path(mdetr).name).write_text("<html>Sign in</html>")
     with pytest.raises(UserError, match="no PyTorch checkpoint"):
         files.locate(mdetr)
-    assert not any(storage.cache("weights").glob("[!.]*"))
+    assert not any(storage.cache_dir("weights").glob("[!.]*"))
 
 
 def test_a_default_model_comes_at_its_revision_and_then_needs_no_hub(served, warnings, monkeypatch):

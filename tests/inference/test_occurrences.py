@@ -8,7 +8,7 @@ import pytest
 
 from omnistvg_jax.formats import annotations, mot
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
-from omnistvg_jax.inference.result import describe
+from omnistvg_jax.inference.result import build_result
 from omnistvg_jax.media.video import Video
 from tests import videos
 
@@ -23,7 +23,9 @@ def result_of(tmp_path):
             return Occurrence(start, end, score, (tube,))
 
         found = Grounding("a dog", 64, 32, 10.0, 40, sampled=tuple(range(0, 40, 5)))
-        return describe(video, found.with_occurrences(occurrence(*s) for s in spans), "a dog", "")
+        return build_result(
+            video, found.with_occurrences(occurrence(*s) for s in spans), "a dog", ""
+        )
 
     return make
 

@@ -159,7 +159,7 @@ def test_bad_input_is_refused_before_any_indexing(
 
 @given(st.lists(st.integers(-8, 8), min_size=1, max_size=40), st.integers(0, 10))
 def test_moments_come_best_first_and_never_overlap(scores, reach):
-    moments = list(spans.around_peaks(np.array(scores, float), reach))
+    moments = list(spans.peak_spans(np.array(scores, float), reach))
     heights, covered = [h for _, h in moments], list(itertools.chain(*(m for m, _ in moments)))
     assert heights == sorted(heights, reverse=True) and heights[0] == max(scores)
     assert len(covered) == len(set(covered))
@@ -169,13 +169,13 @@ def test_moments_come_best_first_and_never_overlap(scores, reach):
 def test_a_brief_action_stands_out_of_a_long_noisy_video():
     scores = np.random.default_rng(0).normal(0, 0.5, 2000)
     scores[700:706] += 6
-    assert spans.acting(range(2000), scores, 2) == [range(700, 706)]
-    assert next(spans.around_peaks(scores, 30))[0] == range(700, 706)
+    assert spans.action_spans(range(2000), scores, 2) == [range(700, 706)]
+    assert next(spans.peak_spans(scores, 30))[0] == range(700, 706)
 
 
 def test_a_flicker_does_not_part_an_action_but_a_pause_does():
     scores = np.repeat([0, 6, 0, 6, 0, 6, 0], [40, 20, 1, 20, 3, 20, 40])
-    assert spans.acting(range(144), scores, 2) == [range(40, 81), range(84, 104)]
+    assert spans.action_spans(range(144), scores, 2) == [range(40, 81), range(84, 104)]
 
 
 def test_the_benchmark_searches_the_hours_that_it_is_given(capsys):

@@ -8,7 +8,7 @@ from PIL import Image, ImageCms
 
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.media import images
-from omnistvg_jax.media.video import Video, stamp
+from omnistvg_jax.media.video import Video, video_fingerprint
 from tests import videos
 
 
@@ -27,7 +27,7 @@ def test_every_orientation(tmp_path, degrees, mirrored):
     [frame] = every_frame(video)
     assert frame.shape == expected.shape == (video.height, video.width, 3)
     np.testing.assert_allclose(videos.red_box(frame), videos.red_box(expected), atol=1)
-    assert video.is_plain != mirrored
+    assert video.matches_v1_decoding != mirrored
 
 
 def test_a_few_bad_packets_are_named_and_many_are_refused(tmp_path, warnings):
@@ -143,7 +143,9 @@ def test_a_replacement_of_the_same_size_and_date_is_noticed(tmp_path):
     before, video = path.stat(), Video.open(tmp_path)
     Image.new("RGB", (4, 4), "blue").save(path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert path.stat().st_size == before.st_size and stamp(tmp_path) != video.stamp
+    assert (
+        path.stat().st_size == before.st_size and video_fingerprint(tmp_path) != video.fingerprint
+    )
     with pytest.raises(UserError, match="has been changed"):
         next(video.frames([0]))
 

@@ -44,7 +44,7 @@ def test_reading_changes_no_video_and_holds_the_picture_over_a_lost_frame(tmp_pa
     opened = video.Video.open(videos.spoil(path, lost))
     lefts = [videos.red_box(frame)[0] for frame in opened.frames(range(20))]
     assert lefts == [2 * (n - (n == lost)) for n in range(20)]
-    assert (sampling.scanned(opened).num_frames, opened.num_frames) == (19, 20)
+    assert (sampling.verify_by_decoding(opened).num_frames, opened.num_frames) == (19, 20)
     with pytest.raises(AttributeError):
         opened.width = 1
 

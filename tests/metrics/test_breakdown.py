@@ -27,7 +27,7 @@ def video(*objects, end=4):
     ],
 )
 def test_each_fault_is_put_down_to_its_cause(guess, expected):
-    shares, _ = breakdown.of_tubes(video((1, BOX), (4, FAR)), guess)
+    shares, _ = breakdown.tube_breakdown(video((1, BOX), (4, FAR)), guess)
     assert shares == pytest.approx(dict.fromkeys(shares, 0) | expected)
 
 
@@ -41,7 +41,9 @@ def test_each_fault_is_put_down_to_its_cause(guess, expected):
 )
 def test_so_is_each_fault_of_a_moment(moment, expected):
     query = queries.Query(1, "", "", 60, np.array([[50, 60], [10, 20]]))
-    shares = breakdown.of_moment(query, Grounding(moments=np.array([[*moment, 1], [10, 20, 0]])))
+    shares = breakdown.moment_breakdown(
+        query, Grounding(moments=np.array([[*moment, 1], [10, 20, 0]]))
+    )
     assert shares == pytest.approx(dict.fromkeys(shares, 0) | expected)
     own = moments.by_query({"1": query}, {"1": Grounding(moments=np.array([[*moment, 1]]))})
     assert own["1"]["IoU"] == pytest.approx(100 * shares["scored"])
@@ -54,7 +56,7 @@ def test_the_shares_add_up_and_what_is_kept_is_the_score(shared):
     keys = truths.keys() & guesses.keys()
     assert len(keys) > 5
     for key in keys:
-        shares, _ = breakdown.of_tubes(truths[key], guesses[key])
+        shares, _ = breakdown.tube_breakdown(truths[key], guesses[key])
         assert sum(shares.values()) == pytest.approx(1) and min(shares.values()) > -1e-9
-        kept = 100 * sum(shares[name] for name in breakdown.KEPT)
+        kept = 100 * sum(shares[name] for name in breakdown.CREDITED_CAUSES)
         assert kept == pytest.approx(scores[key]["vIoU"], abs=1e-3)

@@ -25,7 +25,7 @@ def overconfident(seed, videos=400):
 
 def test_scores_become_chances_and_new_videos_get_the_right_number_of_tubes():
     fitted = Calibration.prior(1.0).fitted(*overconfident(0))
-    assert [fitted.chance(expit(2 * x + 4)) for x in (-2, 0, 1)] == pytest.approx(
+    assert [fitted.probability(expit(2 * x + 4)) for x in (-2, 0, 1)] == pytest.approx(
         expit([-2, 0, 1]), abs=0.04
     )
     truths, found = overconfident(1)
@@ -35,7 +35,9 @@ def test_scores_become_chances_and_new_videos_get_the_right_number_of_tubes():
 
 
 def test_unfitted_it_undoes_the_weight_of_no_object():
-    assert Calibration.prior(0.1).chance(10 / 11) == 0.5 == Calibration.prior(1).chance(0.5)
+    assert (
+        Calibration.prior(0.1).probability(10 / 11) == 0.5 == Calibration.prior(1).probability(0.5)
+    )
 
 
 @pytest.mark.parametrize(("val_fraction", "split"), [(0.25, "val"), (0, "train")])

@@ -25,7 +25,7 @@ def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anc
         helpers.tiny_config(model__anchors=anchors, model__temporal_decoder=decoder, **swin)
     )
     params, rng = helpers.noise_like(shapes), np.random.default_rng(0)
-    padded = model.random_batch(rng, 2, 9)  # Its noise stays in what is masked.
+    padded = model.fake_batch(rng, 2, 9)  # Its noise stays in what is masked.
     padded.inputs.frame_mask[0, 3:] = padded.inputs.token_mask[0, 7:] = False
     padded.targets.span[0] = 1, 2
     padded.targets.box_mask[0] = False
@@ -64,7 +64,7 @@ def test_bfloat16_compute_keeps_float32_parameters_and_stays_near_float32():
     for dtype in ("float32", "bfloat16"):
         config = helpers.tiny_config(model__dtype=dtype, model__anchors="learned", model__top_m=999)
         model, shapes = build(config)
-        inputs = model.random_batch(np.random.default_rng(0), 1, 4).inputs
+        inputs = model.fake_batch(np.random.default_rng(0), 1, 4).inputs
         outputs[dtype] = jax.jit(model.infer)(helpers.noise_like(shapes), inputs)
         assert {x.dtype.name for x in jax.tree.leaves((shapes, outputs[dtype]))} == {"float32"}
     error = np.abs(outputs["bfloat16"].boxes_cxcywh - outputs["float32"].boxes_cxcywh).max()
@@ -105,7 +105,7 @@ def test_a_text_anchor_follows_one_object_however_the_cells_are_ranked():
     rng = np.random.default_rng(0)
     ranks = np.stack([rng.permutation(4) for _ in range(6)])
     centres = rng.random((4, 2))[ranks] + 0.01 * np.arange(6)[:, None, None]
-    order = jax.jit(queries.follow_over_time)(centres[None], np.eye(4)[ranks][None])[0]
+    order = jax.jit(queries.link_cells_over_time)(centres[None], np.eye(4)[ranks][None])[0]
     np.testing.assert_array_equal(np.take_along_axis(ranks, order, 1), np.tile(ranks[0], (6, 1)))
 
 
@@ -116,7 +116,9 @@ def test_each_object_draws_one_learned_anchor_which_sees_its_box_and_features():
     boxes = np.concatenate([cells.centres(6, 6), np.full((36, 2), 0.1)], -1)
     proposals = Proposals(scores.reshape(1, 1, 6, 6), boxes.reshape(1, 1, 6, 6, 4))
     anchors, _ = queries.LearnedAnchors(6).init_with_output(jax.random.key(0))
-    moved, seen = jax.jit(queries.point)(anchors, proposals, np.eye(36)[None, None])
+    moved, seen = jax.jit(queries.assign_anchors_to_cells)(
+        anchors, proposals, np.eye(36)[None, None]
+    )
     taken = seen[0, 0].argmax(-1).tolist()
     assert len(set(taken)) == 6 and set(objects) < set(taken)
     np.testing.assert_allclose(moved[0, 0], boxes[taken], atol=1e-6)
@@ -128,7 +130,7 @@ def test_learned_anchors_point_even_where_there_are_fewer_cells_than_queries():
     boxes = np.float32([[0.1, 0.2, 0.1, 0.1], [0.5, 0.2, 0.1, 0.1]])
     proposals = Proposals(np.zeros((1, 1, 1, 2)), boxes[None, None, None])
     anchors = np.float32([[x, 0.2, 0.2, 0.2] for x in (0.1, 0.2, 0.9)])
-    moved, _ = jax.jit(queries.point)(anchors, proposals, np.eye(2)[None, None])
+    moved, _ = jax.jit(queries.assign_anchors_to_cells)(anchors, proposals, np.eye(2)[None, None])
     np.testing.assert_allclose(moved[0, 0], boxes[[0, 0, 1]], atol=1e-6)
 
 
@@ -136,7 +138,7 @@ def test_rematerialisation_changes_no_gradient():
     gradients, small = [], {k: v for k, v in helpers.LEAN.items() if k != "model.use_motion"}
     for remat in (False, True):
         model, shapes = build(helpers.tiny_config(model__remat=remat, model__dropout=0.1, **small))
-        batch = model.random_batch(np.random.default_rng(0), 1, 2)
+        batch = model.fake_batch(np.random.default_rng(0), 1, 2)
 
         def loss(params, model=model, batch=batch):
             return sum(model.loss(params, batch, jax.random.key(0), match_on_host, None).values())[

@@ -179,7 +179,7 @@ def subjects(source, tmp_path):
 
 
 def test_each_video_is_watched_once_on_some_device_whatever_stops_or_changes(subjects, monkeypatch):
-    watch, places = proposing.Proposer.watch, []
+    watch, places = proposing.Proposer.encode_video, []
 
     def watch_once(self, video, most):
         if video.path.name == "train-00003.mp4" and "stopped" not in places:
@@ -188,7 +188,7 @@ def test_each_video_is_watched_once_on_some_device_whatever_stops_or_changes(sub
         places.append(jax.numpy.zeros(()).device)
         return watch(self, video, most)
 
-    monkeypatch.setattr(proposing.Proposer, "watch", watch_once)
+    monkeypatch.setattr(proposing.Proposer, "encode_video", watch_once)
     prepare = command("prepare", subjects, data__prepared_dir=subjects / "prepared")
     assert cli.main(list(prepare)) != 0
     run(*prepare)
@@ -209,7 +209,7 @@ def test_a_subject_alone_teaches_no_absence_and_a_photograph_no_span(subjects):
         task = task.fitted(split)
         summary = next(s for s in split.summaries if "near" in s.caption)
         first = summary.span[0] if frames == 1 else 0
-        example = task.labelled(split, summary, slice(first, first + frames))
+        example = task.read_labelled(split, summary, slice(first, first + frames))
         batch = stack([task.model.example(*example, None, 8, 16)], 1)
 
         def total(outputs, task=task, batch=batch):
@@ -219,7 +219,7 @@ def test_a_subject_alone_teaches_no_absence_and_a_photograph_no_span(subjects):
         names = "presence", "choice", "boxes_cxcywh", "inside"
         zeros = Corrections(*(np.zeros_like(getattr(batch.inputs, name)) for name in names))
         slopes = jax.jit(jax.grad(total))(zeros)
-        assert split.about["subject"] == (labelled == "auto") and slopes.boxes.any()
+        assert split.builder_info["subject"] == (labelled == "auto") and slopes.boxes.any()
         assert slopes.presence.any() == slopes.inside.any() == (labelled == "all")
         if labelled == "auto":
             assert batch.targets.classes[0, 0] == example[0].phrases[0].position > 0
@@ -239,8 +239,8 @@ def test_a_named_object_with_no_label_is_absent_only_if_the_user_says_so(
 
     helpers.edit_json(shutil.copytree(source, tmp_path / "data") / "annos/train.json", forget)
     task = task_of(tmp_path / "data", **{"data.labelled": labelled})
-    task = task.fitted(split := sources.open_undivided(task.data()))
-    examples = (task.labelled(split, s, slice(0, s.length)) for s in split.summaries)
+    task = task.fitted(split := sources.open_train_before_holdout(task.data()))
+    examples = (task.read_labelled(split, s, slice(0, s.length)) for s in split.summaries)
     found, labels = next(one for one in examples if 1 in one[0].owners)
     batch = stack([task.model.example(found, labels, None, 16, 16)], 1)
     names = "presence", "choice", "boxes_cxcywh", "inside"
@@ -253,9 +253,9 @@ def test_a_named_object_with_no_label_is_absent_only_if_the_user_says_so(
 
 def test_validation_is_held_out_only_where_the_source_has_none(subjects):
     data = task_of(subjects).data()
-    assert [len(own.summaries) for own in sources.open_training(data).values()] == [6, 6]
+    assert [len(own.summaries) for own in sources.open_train_and_val(data).values()] == [6, 6]
     shutil.copy(subjects / "annos/train.json", subjects / "annos/val.json")
-    assert [len(own.summaries) for own in sources.open_training(data).values()] == [12, 12]
+    assert [len(own.summaries) for own in sources.open_train_and_val(data).values()] == [12, 12]
     assert len(sources.open_split(dataclasses.replace(data, val_fraction=0.2), "val").keys) == 6
 
 

@@ -105,7 +105,7 @@ def config_with(file, options=None, **code):
 
 def terms_of(config):
     model = tasks.for_config(config).model
-    batch, key = model.random_batch(np.random.default_rng(0), 2, 4), jax.random.key(0)
+    batch, key = model.fake_batch(np.random.default_rng(0), 2, 4), jax.random.key(0)
     return model, jax.eval_shape(
         lambda params: model.loss(params, batch, key, parts.match_on_device, None), model.shapes
     )
@@ -162,7 +162,7 @@ def test_a_slip_is_named(file, code, options, said):
 def test_code_without_a_name_is_refused():
     (config := load_config("omnitube:demo")).code = {"loss": lambda *_: {}}
     with pytest.raises(UserError, match="top level"):
-        settings.settled(config)
+        settings.finalize(config)
 
 
 @pytest.fixture(scope="module")

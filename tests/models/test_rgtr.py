@@ -11,7 +11,7 @@ from omnistvg_jax.networks import regions
 from omnistvg_jax.networks.losses.regions import RegionLoss
 from omnistvg_jax.networks.structs import SpanOutputs
 from omnistvg_jax.ops.matching import match_on_host
-from omnistvg_jax.pipelines.records import Features, MomentLabels
+from omnistvg_jax.pipelines.records import MomentLabels, MomentSample
 from tests import helpers
 
 
@@ -27,7 +27,7 @@ def build(name="rgtr:demo", **fields):
 def test_padded_clips_words_and_videos_change_no_output_and_no_loss(form):
     model, shapes = build(loss__rank_form=form, loss__align_form=form, model__regions__layers="2")
     params = helpers.noise_like(shapes)
-    alone = model.random_batch(np.random.default_rng(0), 2, 6)
+    alone = model.fake_batch(np.random.default_rng(0), 2, 6)
 
     def grow(x):
         widths = [(0, 1), (0, 3 if x.ndim > 1 and x.shape[1] in (6, 32) else 0), (0, 0)][: x.ndim]
@@ -112,5 +112,5 @@ def test_an_ablation_changes_the_scores(fields, unablated):
 def test_every_moment_of_a_query_is_a_target():
     model, rng = build()[0], np.random.default_rng(0)
     labels = MomentLabels(spans=np.linspace(0, 1, 16).reshape(8, 2))
-    question = Features("", np.zeros((32, 32)), np.zeros((3, 32)), 1, 32)
+    question = MomentSample("", np.zeros((32, 32)), np.zeros((3, 32)), 1, 32)
     assert model.example(question, labels, rng, 32, 4).targets.span_mask.sum() == 8

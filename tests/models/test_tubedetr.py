@@ -138,5 +138,5 @@ def test_the_rate_on_hcstvg_drops_every_ten_epochs():
     optimizer = Optimizer(
         tasks.for_config(load_config("tubedetr:hcstvg1")).config.optimizer, 40, 16
     )
-    rates = [float(optimizer.rate("encoder", np.int32(epoch))) for epoch in range(1, 40)]
+    rates = [float(optimizer.learning_rate("encoder", np.int32(epoch))) for epoch in range(1, 40)]
     assert rates == pytest.approx([5e-5 * 0.1 ** (epoch // 10) for epoch in range(1, 40)], rel=1e-5)

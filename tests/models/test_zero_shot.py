@@ -15,9 +15,9 @@ from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.media import mp4
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.metrics import tubes
-from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.models.open.candidates import Candidates
-from omnistvg_jax.models.zero_shot import fitting, weights
+from omnistvg_jax.models.zero_shot import fit_weights, weights
 from omnistvg_jax.ops import boxes
 from omnistvg_jax.pretrained import scorer
 from omnistvg_jax.pretrained.detector import Detector
@@ -78,9 +78,9 @@ def test_open_with_no_corrections_is_the_engine_in_little_room(grounder, tmp_pat
     path, sentence = draw(tmp_path / "a.mp4", scenes), "a blue circle rolls past a red circle"
     model = tasks.for_config(settings.load("omnitube:open")).model
     model.proposer.engine = engine = grounder._runner.engine
-    watched = model.watch(Video.open(path), 200)
-    for wanted in Wanted(), Wanted(subject=True):
-        stored = model.ask(watched, sentence, wanted).to_bytes()
+    watched = model.encode_video(Video.open(path), 200)
+    for wanted in DecodeOptions(), DecodeOptions(subject=True):
+        stored = model.build_query(watched, sentence, wanted).to_bytes()
         ours = model.decode(Candidates.from_bytes(stored), [], wanted)
         expected = engine.decode((watched, sentence), [], wanted)
         assert len(ours.tubes) == 2 - wanted.subject and len(stored) < 30_000 * len(watched.whole)
@@ -225,7 +225,7 @@ def test_refitting_learns_what_its_sentences_mean(grounder, row, tmp_path):
 
     # Here "left" means right.
     records = {"a": record("the left circle", 570, 260), "b": record("the square", 230, 130)}
-    assert fitting.refit(grounder._runner.engine, records, row.parent, tmp_path / "a") == 2
+    assert fit_weights.refit(grounder._runner.engine, records, row.parent, tmp_path / "a") == 2
     tables = json.loads((tmp_path / "a").read_text())["weights"]
     assert tables["shortlist"]["left"] < 0 < weights.tables()["shortlist"]["left"]
     assert {k: set(v) for k, v in tables.items()} == {

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from omnistvg_jax import settings, tasks
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.inference.batching import Batcher
-from omnistvg_jax.networks import fusing, precision
+from omnistvg_jax.networks import cudnn_check, precision
 from omnistvg_jax.networks.attention import Attention, BlockSpec
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.parallel import TrainStep
@@ -90,7 +90,7 @@ def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_not_used(
     cudnn_calls, monkeypatch, caplog
 ):
     monkeypatch.setattr(precision, "is_recent_nvidia", lambda: True)
-    monkeypatch.setattr(fusing, "agrees", fusing.agrees.__wrapped__)
+    monkeypatch.setattr(cudnn_check, "agrees", cudnn_check.agrees.__wrapped__)
     model, right = (
         tasks.for_config(settings.load("omnitube")).config.model,
         jax.nn.dot_product_attention,
@@ -104,7 +104,9 @@ def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_not_used(
 
     for kernel, said in (right, ""), (unmasked, "is off by"), (refuse, "false: No engine."):
         monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
-        monkeypatch.setattr(fusing, "_largest_error", functools.partial(fusing._largest_error))
+        monkeypatch.setattr(
+            cudnn_check, "_largest_error", functools.partial(cudnn_check._largest_error)
+        )
         assert precision.block_spec(model).fused == (not said) == (not caplog.text)
         assert said in caplog.text
 
@@ -112,19 +114,21 @@ def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_not_used(
 def test_the_way_for_few_tokens_is_compared_too(cudnn_calls, monkeypatch):
     kernel = "omnistvg_jax.networks.attention_kernels.spelled_out"
     monkeypatch.setattr(kernel, lambda query, *_: query)
-    monkeypatch.setattr(fusing, "_largest_error", functools.partial(fusing._largest_error))
-    assert not fusing.agrees.__wrapped__()
+    monkeypatch.setattr(
+        cudnn_check, "_largest_error", functools.partial(cudnn_check._largest_error)
+    )
+    assert not cudnn_check.agrees.__wrapped__()
 
 
 @pytest.mark.slow
 def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
     monkeypatch.setattr(precision, "is_recent_nvidia", lambda: True)
-    monkeypatch.setattr(fusing, "agrees", lambda: True)
+    monkeypatch.setattr(cudnn_check, "agrees", lambda: True)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     # A host callback can be lowered only for a platform that is present.
     config, devices = settings.override(settings.load("omnitube"), {"matcher": "device"}), Devices()
     model = tasks.for_config(config).model
-    batch = model.random_batch(np.random.default_rng(0), devices.count, 8)
+    batch = model.fake_batch(np.random.default_rng(0), devices.count, 8)
     training = TrainStep(model, Optimizer(config.optimizer, 10, 2), devices).trace(batch)
     inference = Batcher(model, 1, devices).infer.trace(model.shapes, batch.inputs)
 

@@ -42,7 +42,7 @@ def test_linking_keeps_two_classes_apart_as_they_cross_and_change_queries():
     x = np.array([[0.3, 0.7], [0.45, 0.55], [0.55, 0.45], [0.7, 0.3]])
     cxcywh = np.stack([x, *np.full((3, 4, 2), 0.3)], axis=-1)
     shuffle = np.array([[0, 1], [1, 0], [1, 0], [0, 1]])
-    order = linking.link(cxcywh[np.arange(4)[:, None], shuffle], np.eye(2)[shuffle])
+    order = linking.link_queries(cxcywh[np.arange(4)[:, None], shuffle], np.eye(2)[shuffle])
     np.testing.assert_array_equal(order, shuffle)
 
 
@@ -54,9 +54,9 @@ def test_boxes_are_linear_between_unevenly_spaced_samples():
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=20), st.integers(1, 3))
 def test_no_other_buckets_pad_less(lengths, most):
     def padded(sizes):
-        return sum(buckets.fit(length, sizes) for length in lengths)
+        return sum(buckets.padded_length(length, sizes) for length in lengths)
 
-    chosen = buckets.choose(lengths, most)
+    chosen = buckets.optimal_lengths(lengths, most)
     others = itertools.combinations_with_replacement(sorted(set(lengths)), most - 1)
     assert len(chosen) <= most
     assert padded(chosen) == min(padded([*sizes, max(lengths)]) for sizes in others)

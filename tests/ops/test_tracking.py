@@ -15,7 +15,7 @@ def frames(paths):
 def test_identities_survive_a_crossing_and_an_occlusion():
     rightward, leftward = np.linspace(0.1, 0.9, 10), np.linspace(0.9, 0.1, 10)
     leftward[4:6] = np.nan
-    first, second = tracking.link(frames([rightward, leftward]))
+    first, second = tracking.link_detections(frames([rightward, leftward]))
     np.testing.assert_allclose(np.array(first.boxes_cxcywh)[:, 0], rightward)
     assert second.samples == [0, 1, 2, 3, 6, 7, 8, 9]
 
@@ -23,7 +23,7 @@ def test_identities_survive_a_crossing_and_an_occlusion():
 def test_a_counted_object_is_one_track_however_long_it_was_lost():
     path = np.full(20, 0.3)
     path[5:15] = np.nan
-    tracks = tracking.link(frames([path]))
+    tracks = tracking.link_detections(frames([path]))
     assert len(tracks) == 2
-    [joined] = tracking.join(tracks, 2)
+    [joined] = tracking.merge_tracks(tracks, 2)
     assert joined.samples == [*range(5), *range(15, 20)]

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import settings, tasks
-from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.ops import windows
-from omnistvg_jax.pipelines.records import Features
+from omnistvg_jax.pipelines.records import MomentSample
 
 WINDOWS = [(0, 20), (10, 30), (20, 40), (30, 50)]
 
@@ -19,7 +19,7 @@ WINDOWS = [(0, 20), (10, 30), (20, 40), (30, 50)]
 )
 def test_only_an_event_that_is_cut_and_goes_on_is_joined(spans, expected):
     seen = np.stack([WINDOWS, spans], 1)
-    assert windows.chains(seen, [0.5, 0.9, 0.4, 0.1]) == expected
+    assert windows.group_by_event(seen, [0.5, 0.9, 0.4, 0.1]) == expected
 
 
 def test_rgtr_finds_a_moment_that_is_longer_than_its_window():
@@ -27,6 +27,6 @@ def test_rgtr_finds_a_moment_that_is_longer_than_its_window():
     for start, end in WINDOWS:
         spans = (np.array([[5, 44], [start, start + 1]]).clip(start, end) - start) / 20
         passes.append((slice(start, end), (spans, np.array([0.9, 0.1]), np.zeros(20))))
-    question = Features("", np.zeros((50, 1)), np.zeros((1, 1)), 1.0, 50.0)
-    best, second = model.decode(question, passes, Wanted()).moments[:2]
+    question = MomentSample("", np.zeros((50, 1)), np.zeros((1, 1)), 1.0, 50.0)
+    best, second = model.decode(question, passes, DecodeOptions()).moments[:2]
     assert best.tolist() == [5, 44, 0.9] and second[2] == 0.1

@@ -1,15 +1,15 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnistvg_jax.pipelines import holding_out
-from omnistvg_jax.pipelines.records import Summary
+from omnistvg_jax.pipelines import holdout
+from omnistvg_jax.pipelines.records import RecordSummary
 from omnistvg_jax.pipelines.splits import Split
 
 
 def split_of(videos, **fields):
     """Two sentences about each."""
     summaries = [
-        Summary(key=f"{video} {n}", row=0, video=f"{video}.mp4", caption="", length=1)
+        RecordSummary(key=f"{video} {n}", row=0, video=f"{video}.mp4", caption="", length=1)
         for video in videos
         for n in range(2)
     ]
@@ -17,7 +17,7 @@ def split_of(videos, **fields):
 
 
 def divided(videos, share=0.2, sides=None):
-    splits = holding_out.divide(split_of(videos), share, sides or holding_out.Sides())
+    splits = holdout.split_train_val(split_of(videos), share, sides or holdout.SeenVideos())
     return [{summary.video for summary in splits[name].summaries} for name in ("train", "val")]
 
 
@@ -34,9 +34,9 @@ def test_a_side_depends_on_the_video_alone_and_the_share_is_kept():
 
 
 def test_a_runs_own_sides_come_first():
-    old = holding_out.divide_by_count(split_of(range(40)), 0.5)
-    sides = holding_out.Sides(
-        *(holding_out.Videos(holding_out.identities(s)) for s in old.values())
+    old = holdout.split_train_val_by_count(split_of(range(40)), 0.5)
+    sides = holdout.SeenVideos(
+        *(holdout.VideoSet(holdout.video_identities(s)) for s in old.values())
     )
     for now, then in zip(divided(range(80), 0.1, sides), old.values(), strict=True):
         assert {summary.video for summary in then.summaries} <= now
@@ -44,6 +44,6 @@ def test_a_runs_own_sides_come_first():
 
 def test_another_data_sets_video_of_the_same_name_is_not_a_trained_one():
     trained = split_of([1, 2], contents={"1.mp4": "a", "2.mp4": "b"})
-    sides = holding_out.Sides(holding_out.Videos(holding_out.identities(trained)))
+    sides = holdout.SeenVideos(holdout.VideoSet(holdout.video_identities(trained)))
     other = split_of([1, 2, 3], contents={"1.mp4": "c", "3.mp4": "a"})
-    assert holding_out.unseen(other, sides)[1] == ["2 0", "2 1", "3 0", "3 1"]
+    assert holdout.drop_trained_videos(other, sides)[1] == ["2 0", "2 1", "3 0", "3 1"]

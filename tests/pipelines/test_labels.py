@@ -16,7 +16,7 @@ from tests import strategies
 
 @pytest.mark.parametrize(("frames", "count"), [(1, 1), (2, 2), (301, 21), (90_000, 200)])
 def test_sampling_is_even_and_keeps_both_ends(frames, count):
-    ids = sampling.evenly(2, 200)(types.SimpleNamespace(num_frames=frames, fps=30))
+    ids = sampling.uniform_sampler(2, 200)(types.SimpleNamespace(num_frames=frames, fps=30))
     assert (len(ids), ids[0], ids[-1]) == (count, 0, frames - 1)
     assert np.abs(ids - np.linspace(0, frames - 1, count)).max() <= 0.5
 
@@ -47,7 +47,7 @@ def test_after_a_crop_and_flip_the_box_still_frames_its_pixels(seed):
     frames = np.zeros((1, 40, 60, 3), np.uint8)
     frames[0, y : y + 10, x : x + 20] = 255
     box = boxes.to_cxcywh(np.array([[x, y, x + 20, y + 10]]) / [60, 40, 60, 40])
-    view = augment.draw_view(box, rng, min_crop=0.5, flip=0.5)
+    view = augment.sample_view(box, rng, min_crop=0.5, flip=0.5)
     rows, columns = np.nonzero(np.asarray(augment.frames_in_view(frames, view))[0, ..., 0] > 127)
     lit = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
     moved = boxes.to_xyxy(augment.boxes_in_view(box, view))[0] * [60, 40, 60, 40]
@@ -70,7 +70,7 @@ def test_boxes_come_back_from_a_resize_a_crop_and_a_flip(truth, seed):
     frames = np.arange(truth.num_frames)
     labels = sample_labels(truth, frames, frames[-1] + 1)
     cxcywh = labels["boxes_cxcywh"][truth.start : truth.end, 0]
-    view = augment.draw_view(cxcywh, np.random.default_rng(seed), min_crop=0.2, flip=0.5)
+    view = augment.sample_view(cxcywh, np.random.default_rng(seed), min_crop=0.2, flip=0.5)
     seen = augment.boxes_in_view(cxcywh, view)
     whole = (np.array([0, 0, 1, 1]) - np.tile(view[:2], 2)) / np.tile(view[2:] - view[:2], 2)
     back, size = augment.boxes_in_view(seen, whole), (truth.width, truth.height)

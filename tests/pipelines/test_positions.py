@@ -7,7 +7,7 @@ import pytest
 
 import omnistvg_jax
 from omnistvg_jax import cli, tasks
-from omnistvg_jax.language.positions import Votes
+from omnistvg_jax.language.positions import PositionBaseVotes
 from tests import helpers
 
 
@@ -24,7 +24,7 @@ def relabelled(shapes, folder, position):
 def words(source):
     config = helpers.tiny_config(data__source=source)
     task, split = tasks.for_config(config), helpers.open_split(config, "train")
-    return [task.labelled(split, s, slice(0, 1))[1].positions for s in split.summaries]
+    return [task.read_labelled(split, s, slice(0, 1))[1].positions for s in split.summaries]
 
 
 def test_words_counted_from_one_give_the_same_labels_and_scores(shapes, tmp_path):
@@ -64,11 +64,11 @@ def test_labels_that_leave_it_unclear_stop_training(shapes, tmp_path, capsys):
     ],
 )
 def test_one_sentence(caption, positions, base):
-    assert Votes.count([(caption, positions)]).base == base
+    assert PositionBaseVotes.count([(caption, positions)]).base == base
 
 
 @pytest.mark.parametrize("base", [0, 1])
 def test_real_captions(shared, base):
     records = json.loads((shared / "data/real_tubes/annos/train.json").read_text()).values()
     given = [(r["caption"], [tube["position_id"] + base for tube in r["bbox"]]) for r in records]
-    assert Votes.count(given).base == base
+    assert PositionBaseVotes.count(given).base == base

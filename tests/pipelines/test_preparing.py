@@ -23,13 +23,13 @@ def source(shapes, config, tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the videos decoded so far."""
-    names, read = [], sampling.as_jpegs
+    names, read = [], sampling.sample_jpegs
 
     def counting(opened, **options):
         names.append(opened.path.name)
         return read(opened, **options)
 
-    monkeypatch.setattr(sampling, "as_jpegs", counting)
+    monkeypatch.setattr(sampling, "sample_jpegs", counting)
     return names
 
 
@@ -86,7 +86,7 @@ def test_videos_are_decoded_once_and_changes_are_noticed(config, source, decoded
 
 
 def test_preparing_continues_after_an_interruption(config, source, decoded, monkeypatch):
-    read = sampling.as_jpegs
+    read = sampling.sample_jpegs
 
     def interrupted(opened, **options):
         if opened.path.name >= "train-00005":
@@ -94,7 +94,7 @@ def test_preparing_continues_after_an_interruption(config, source, decoded, monk
         return read(opened, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sampling, "as_jpegs", interrupted)
+        patch.setattr(sampling, "sample_jpegs", interrupted)
         helpers.open_split(config, "train")
     assert len(helpers.open_split(config, "train").summaries) == 8
     assert sorted(decoded) == [f"train-0000{n}.mp4" for n in range(8)]

@@ -42,19 +42,19 @@ def test_clips_images_and_sentences_on_random_weights(clip, frame):
 
 @pytest.fixture(params=[False, True], ids=["float32", "halved"])
 def tolerance(request, monkeypatch):
-    monkeypatch.setattr(precision, "halves_products", lambda: request.param)
+    monkeypatch.setattr(precision, "use_cpu_bfloat16", lambda: request.param)
     return 2e-2 if request.param else 1e-4
 
 
 def test_products_are_halved_on_a_cpu_that_can_unless_jax_is_told_otherwise(tmp_path, monkeypatch):
     monkeypatch.setattr(precision, "_CPU", flags := tmp_path / "cpuinfo")
-    assert not precision.halves_products()
+    assert not precision.use_cpu_bfloat16()
     flags.write_text("flags: avx2 avx512f")
-    assert not precision.halves_products()
+    assert not precision.use_cpu_bfloat16()
     flags.write_text("flags: avx2 avx512f avx512_bf16")
-    assert precision.halves_products()
+    assert precision.use_cpu_bfloat16()
     with jax.default_matmul_precision("highest"):
-        assert not precision.halves_products()
+        assert not precision.use_cpu_bfloat16()
 
 
 def test_owl_vit_on_the_real_weights(owlvit, frame, tolerance):
@@ -69,7 +69,7 @@ def test_owl_vit_on_the_real_weights(owlvit, frame, tolerance):
     patches = detector.patches(frame)
     logits = patches.logits(detector.queries(texts))
     # In bfloat16, the background patches, which nothing reads, may move by several percent.
-    rows = np.argsort(-logits.max(1))[: 10 if precision.halves_products() else None]
+    rows = np.argsort(-logits.max(1))[: 10 if precision.use_cpu_bfloat16() else None]
     for ours, theirs in ((logits, expected.logits), (patches.boxes_cxcywh, expected.pred_boxes)):
         assert helpers.relative_error(ours[rows], theirs[0].numpy()[rows]) < tolerance
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from omnistvg_jax import cli, settings, tasks
-from omnistvg_jax.core import config_history
+from omnistvg_jax.core import migrations
 from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.formats.workdir import Workdir
 
@@ -19,7 +19,7 @@ def deciding(config):
         "train.then_evaluate",
     )
     fields = settings.flatten(config).items()
-    return {name: x for name, x in fields if name not in (*idle, *settings.AUTOMATIC)}
+    return {name: x for name, x in fields if name not in (*idle, *settings.AUTO_DEFAULTS)}
 
 
 @pytest.mark.parametrize("commit", ["892275e", "858d059"])
@@ -28,7 +28,7 @@ def test_every_variant_continues_under_todays_defaults(release):
     assert len(stored) > 10
     for path in stored:
         earlier, today = settings.read(path), settings.load(f"{path.parent.name}:{path.stem}")
-        config_history.resume(today, earlier, typed=())
+        migrations.resume(today, earlier, typed=())
         assert deciding(today) == deciding(earlier), path
 
 
@@ -46,7 +46,7 @@ def test_only_the_field_that_the_user_changed_is_refused(release, field, value, 
 
 def test_a_run_of_todays_defaults_takes_none_back():
     earlier = settings.override(settings.load("omnitube"), {"model.pointing": "false"})
-    config_history.follow(today := settings.load("omnitube"), earlier, typed=())
+    migrations.follow(today := settings.load("omnitube"), earlier, typed=())
     assert today.model.pointing
 
 

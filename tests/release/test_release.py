@@ -121,4 +121,4 @@ def test_a_feature_folder_is_prepared_and_holds_what_is_extracted_now(release):
     split = helpers.open_split(settings.override(settings.load("rgtr:custom"), overrides), "train")
     now = feature_files.normalized(feature_files.read(release / "now/test-00000.npz", "features"))
     np.testing.assert_allclose(split.read(split.summaries[0])["features"], now, atol=5e-3)
-    assert split.about["extractor"] == "/example/clip"
+    assert split.builder_info["extractor"] == "/example/clip"

@@ -65,9 +65,11 @@ def report(shapes, tmp_path, browser):
     scores = {name: metrics.score(truths, guesses, name) for name in metrics.PROTOCOLS}
 
     def visit(given=None):
-        context = document.Context(skipped := {"broken": f"{MARKUP} is missing."}, given or {})
+        context = document.ReportContext(
+            skipped := {"broken": f"{MARKUP} is missing."}, given or {}
+        )
         evaluation = Evaluation(truths, guesses, scores, {}, "")
-        found = tubes.findings(evaluation, context, shapes / "videos", 0)
+        found = tubes.build_content(evaluation, context, shapes / "videos", 0)
         document.write(tmp_path / "a.html", MARKUP, [MARKUP], found, skipped, [])
         browser.goto((tmp_path / "a.html").as_uri())
         return browser
@@ -197,7 +199,7 @@ def test_saliency_ends_where_the_features_do_and_a_control_shows_its_query(tmp_p
     query = queries.Query(1, "its own", MARKUP, 100, np.zeros((0, 2)))
     answer = Grounding(moments=np.array([[0, 10, 0.5]]), saliency=np.arange(25.0))
     evaluation = Evaluation({"1": query}, {"1": answer}, {}, {}, "")
-    found = moments.findings(evaluation, document.Context({}, {"1": MARKUP}), 2)
+    found = moments.build_content(evaluation, document.ReportContext({}, {"1": MARKUP}), 2)
     document.write(tmp_path / "a.html", "", [], found, {}, [])
     browser.goto((tmp_path / "a.html").as_uri())
     assert browser.locator(".saliency polyline").get_attribute("points").endswith(" 49,0")

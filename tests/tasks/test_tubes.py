@@ -10,9 +10,9 @@ from scipy.special import softmax
 from omnistvg_jax import tasks
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.inference.runner import Runner
-from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.models.omnitube import decoding, published
-from omnistvg_jax.pipelines.records import Clip, Summary, TubeLabels
+from omnistvg_jax.pipelines.records import RecordSummary, TubeLabels, TubeSample
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.published import PublishedTask
 from tests import helpers
@@ -30,12 +30,12 @@ def outputs(boxes, labels, span, num_classes):
 
 
 def oracle(task, split, *, absent=False):
-    summaries, classes = {s.key: s for s in split.summaries}, task.model.decoder.classes
+    summaries, classes = {s.key: s for s in split.summaries}, task.model.postprocessor.classes
 
     def forward(params, examples):
         for tag, _ in examples:
             key, _, part, _ = tag
-            _, labels = task.labelled(split, summaries[key], part)
+            _, labels = task.read_labelled(split, summaries[key], part)
             mask, own = labels.box_mask, classes.of_objects(labels)
             span = np.flatnonzero(mask.any(1))[[0, -1]] if mask.any() else (0, 0)
             answer = outputs(labels.boxes_cxcywh, np.where(mask, own, -1), span, classes.count)
@@ -51,7 +51,7 @@ def evaluate(config, *, as_published=False, absent=False, long_videos="thin"):
     task = tasks.for_config(config).fitted(split)
     task = PublishedTask(task.model) if as_published else task
     runner = Runner(task.model, long_videos, oracle(task, split, absent=absent))
-    questions = ((summary.key, task.question(split, summary)) for summary in split.summaries)
+    questions = ((summary.key, task.read_sample(split, summary)) for summary in split.summaries)
     return task.score(split, dict(runner(questions, split)))
 
 
@@ -86,13 +86,13 @@ def test_only_the_published_procedure_lets_labels_choose_tubes(config):
 
 
 def test_the_published_procedure_steps_by_a_fifth_whatever_the_gap():
-    clip = Clip("dog", [], np.array([0, 8]), 9, 32.0, 100, 100)
+    clip = TubeSample("dog", [], np.array([0, 8]), 9, 32.0, 100, 100)
     boxes = np.array([[[[0.1, 0.95, 0.2, 0.2]]], [[[0.2, 0.95, 0.2, 0.2]]]])
     passes = [(slice(n, 2, 2), outputs(boxes[n], np.zeros((1, 1), int), (0, 0), 1)) for n in (0, 1)]
     labels = TubeLabels(span=None, boxes_cxcywh=None, box_mask=None, positions=[0], categories=[])
     model = PublishedTask(tasks.for_config(helpers.tiny_config(model__max_words=1)).model).model
     [tube] = model.decode(
-        published.LabelledClip(**vars(clip), labels=labels), passes, Wanted()
+        published.LabelledClip(**vars(clip), labels=labels), passes, DecodeOptions()
     ).tubes
     assert tube.boxes_xyxy[:, 0].tolist() == [0, 2, 4, 6, 8, 10, 12, 14, 10]
     assert tube.boxes_xyxy[0, 3] == 105
@@ -108,14 +108,14 @@ def test_categories_name_the_tubes(config):
 
 
 def test_a_tube_lasts_while_its_object_is_seen_and_needs_a_word_of_the_sentence():
-    clip = Clip("A dog, running", [], np.arange(0, 50, 10), 41, 10.0, 200, 100)
+    clip = TubeSample("A dog, running", [], np.arange(0, 50, 10), 41, 10.0, 200, 100)
     boxes = np.tile([[0.2, 0.2, 0.2, 0.2], [0.5, 0.5, 0.2, 0.2], [0.8, 0.8, 0.2, 0.2]], (5, 1, 1))
     labels = np.tile([1, 3, -1], (5, 1))
     labels[:2, 0] = -1
     decoder = tasks.for_config(
         helpers.tiny_config(model__max_words=8, inference__keep_threshold=0.5)
-    ).model.decoder
-    result = decoder(outputs(boxes, labels, (1, 3), 8), clip, 0, Wanted())
+    ).model.postprocessor
+    result = decoder(outputs(boxes, labels, (1, 3), 8), clip, 0, DecodeOptions())
     [tube] = result.tubes
     assert (result.start, result.end, tube.start, tube.end) == (6, 36, 16, 36)
     assert (tube.position_id, tube.phrase) == (1, "dog")
@@ -123,7 +123,9 @@ def test_a_tube_lasts_while_its_object_is_seen_and_needs_a_word_of_the_sentence(
 
 
 def test_swapping_leaves_no_video_its_own_sentence():
-    summaries = [Summary(key="", row=0, video=said, caption=said, length=1) for said in "aabcca"]
+    summaries = [
+        RecordSummary(key="", row=0, video=said, caption=said, length=1) for said in "aabcca"
+    ]
     split = Split("test", None, None, [], summaries, {}, {}, [])
     assert [s.caption for s in split.with_swapped_sentences().summaries] == list("bbcaab")
     with pytest.raises(UserError, match="different ones"):
@@ -134,7 +136,7 @@ def test_a_caption_past_the_limit_is_refused(config):
     config.model.max_words = 3
     split = helpers.open_split(config, "train")
     with pytest.raises(UserError, match=r"model\.max_words is 3"):
-        tasks.for_config(config).fitted(split).model.accept(split)
+        tasks.for_config(config).fitted(split).model.max_tokens(split)
 
 
 @pytest.mark.parametrize("weight, expected", [(0.0, [0, 1]), (1.0, [4, 7])])

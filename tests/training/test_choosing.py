@@ -1,6 +1,6 @@
 import numpy as np
 
-from omnistvg_jax.training.choosing import Choice
+from omnistvg_jax.training.best_checkpoint import BestCheckpoint
 
 
 def offer(choice, step, scores):
@@ -8,7 +8,7 @@ def offer(choice, step, scores):
 
 
 def test_a_lead_that_may_be_chance_does_not_replace_the_start():
-    assert offer(choice := Choice(), 0, [50, 60, 70, 80])
+    assert offer(choice := BestCheckpoint(), 0, [50, 60, 70, 80])
     assert not offer(choice, 1, [90, 55, 65, 80]) and not offer(choice, 2, [50, 60, 70, 80])
     assert choice.best == {"step": 0, "score": 65}
     assert offer(choice, 3, [52, 63, 72, 82]) and not offer(choice, 4, [51, 61, 71, 81])
@@ -17,15 +17,15 @@ def test_a_lead_that_may_be_chance_does_not_replace_the_start():
 
 def test_a_like_lead_counts_on_many_records():
     for count, taken in (10, False), (400, True):
-        keys, choice = list(map(str, range(count))), Choice()
+        keys, choice = list(map(str, range(count))), BestCheckpoint()
         choice.offer(0, 50, dict.fromkeys(keys, 50))
         assert choice.offer(1, 52, dict(zip(keys, [82, 22] * (count // 2), strict=True))) == taken
 
 
 def test_one_record_proves_nothing():
-    assert offer(choice := Choice(), 0, [10]) and not offer(choice, 1, [90])
+    assert offer(choice := BestCheckpoint(), 0, [10]) and not offer(choice, 1, [90])
 
 
 def test_without_a_start_any_lead_counts():
-    assert offer(choice := Choice(), 5, [50, 50]) and offer(choice, 6, [90, 11])
+    assert offer(choice := BestCheckpoint(), 5, [50, 50]) and offer(choice, 6, [90, 11])
     assert not offer(choice, 7, [90, 11])

@@ -66,10 +66,10 @@ def test_more_objects_than_queries_stop_training_and_fail_the_check(shapes, tmp_
 
 def test_fine_tuning_gives_new_words_tokens_of_their_own():
     stored = text.fit_tokenizer(["the red square"])
-    old, new = map(text.Tokenizer, (stored, text.with_new_words(stored, ["the cat or dog"], 7)))
+    old, new = map(text.Tokenizer, (stored, text.extend_vocabulary(stored, ["the cat or dog"], 7)))
     assert new("the red square") == old("the red square") and len(set(new("cat or dog x"))) == 4
     with pytest.raises(UserError, match="3 more, such as 'cat'"):
-        text.with_new_words(stored, ["the cat or dog"], 6)
+        text.extend_vocabulary(stored, ["the cat or dog"], 6)
 
 
 @pytest.mark.parametrize("name", ["run", "moments_run"])

@@ -7,7 +7,7 @@ import pytest
 
 from omnistvg_jax import cli, settings, tasks
 from omnistvg_jax.core.devices import Devices
-from omnistvg_jax.training import dropping
+from omnistvg_jax.training import nonfinite
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.optimizer import Optimizer
@@ -19,12 +19,12 @@ from tests import helpers
 @pytest.mark.parametrize("suspects", ["right", "none", "all"])
 def test_exactly_the_bad_videos_are_found(size, bad, suspects):
     named = {"right": sorted(bad), "none": [], "all": list(range(size))}[suspects]
-    assert dropping.sound(size, named, bad.isdisjoint) == set(range(size)) - bad
+    assert nonfinite.sound(size, named, bad.isdisjoint) == set(range(size)) - bad
 
 
 def test_weights_that_have_diverged_cost_a_bounded_search():
     trials = []
-    assert not dropping.sound(4096, list(range(4096)), lambda kept: trials.append(kept) and False)
+    assert not nonfinite.sound(4096, list(range(4096)), lambda kept: trials.append(kept) and False)
     assert len(trials) < 110
 
 
@@ -39,7 +39,7 @@ def test_a_loss_that_compares_videos_gives_the_step_of_the_others(monkeypatch):
 
     def run(places, filler=0):
         state, places = states.start(devices.put(trained), devices), np.array([places], np.int32)
-        stepper = dropping.Stepper(step, loader, devices, places, devices.put(frozen))
+        stepper = nonfinite.StepRunner(step, loader, devices, places, devices.put(frozen))
         state, outcome = stepper(state, 0, loader.batches(0, 1, places, filler))
         return jax.device_get(state), outcome
 

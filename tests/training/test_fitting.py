@@ -9,9 +9,9 @@ import pytest
 from omnistvg_jax import cli, settings, tasks
 from omnistvg_jax.core.arrays import pad
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.training import fitting, memory
+from omnistvg_jax.training import memory, memory_search
 from omnistvg_jax.training import state as states
-from omnistvg_jax.training.memory import Setting, Target
+from omnistvg_jax.training.memory import Hardware, MemoryStrategy
 from omnistvg_jax.training.optimizer import Optimizer
 from tests import helpers
 
@@ -39,16 +39,16 @@ def search(monkeypatch):
                 self.held + 2000 + self.videos * self.frames * (60 if self.setting.remat else 100)
             )
 
-    monkeypatch.setattr(fitting, "Program", Program)
-    monkeypatch.setattr(fitting.Search, "_example", lambda _, frames: np.int64(frames))
+    monkeypatch.setattr(memory_search, "Program", Program)
+    monkeypatch.setattr(memory_search.MemorySearch, "_example", lambda _, frames: np.int64(frames))
 
-    def make(capacity, automatic=settings.AUTOMATIC, kind="card", ample=1, **fields):
+    def make(capacity, automatic=settings.AUTO_DEFAULTS, kind="card", ample=1, **fields):
         devices = [type("Device", (), {"device_kind": kind})] * 8
         optimizer = Optimizer(model.config.optimizer, 1, 32)
-        return fitting.Search(
-            model.changed(**fields),
+        return memory_search.MemorySearch(
+            model.with_model_fields(**fields),
             optimizer,
-            Target(devices, capacity, ample=ample),
+            Hardware(devices, capacity, ample=ample),
             automatic,
             200,
         )
@@ -60,13 +60,13 @@ def search(monkeypatch):
 @pytest.mark.parametrize(
     ("capacity", "expected", "compilations"),
     [
-        (900_000, Setting(1, False, 1), 1),
-        (87_000, Setting(1, False, 1), 3),
-        (80_000, Setting(2, False, 1), 2),
-        (40_000, Setting(4, False, 1), 1),
-        (24_000, Setting(4, False, 8), 2),
-        (20_000, Setting(4, True, 1), 2),
-        (16_000, Setting(4, True, 8), 3),
+        (900_000, MemoryStrategy(1, False, 1), 1),
+        (87_000, MemoryStrategy(1, False, 1), 3),
+        (80_000, MemoryStrategy(2, False, 1), 2),
+        (40_000, MemoryStrategy(4, False, 1), 1),
+        (24_000, MemoryStrategy(4, False, 8), 2),
+        (20_000, MemoryStrategy(4, True, 1), 2),
+        (16_000, MemoryStrategy(4, True, 8), 3),
     ],
 )
 def test_the_fastest_setting_that_fits_is_found_in_few_compilations(
@@ -76,28 +76,28 @@ def test_the_fastest_setting_that_fits_is_found_in_few_compilations(
 
 
 def test_a_cpu_keeps_room_for_its_heap_unless_one_video_needs_it(search):
-    assert search(100_000, ample=0.5).best() == Setting(2, False, 1)
-    assert search(30_000, ample=0.5).best() == Setting(4, False, 1)
+    assert search(100_000, ample=0.5).best() == MemoryStrategy(2, False, 1)
+    assert search(30_000, ample=0.5).best() == MemoryStrategy(4, False, 1)
 
 
 def test_an_explicit_value_wins(search):
-    assert search(900_000, ["train.accumulate"], remat=True).best() == Setting(1, True, 1)
-    assert search(60_000, ["model.remat", "parallel.fsdp"]).best() == Setting(1, True, 1)
+    assert search(900_000, ["train.accumulate"], remat=True).best() == MemoryStrategy(1, True, 1)
+    assert search(60_000, ["model.remat", "parallel.fsdp"]).best() == MemoryStrategy(1, True, 1)
 
 
 def test_if_nothing_fits_the_message_gives_frames_that_do(search, tmp_path):
     with pytest.raises(UserError, match=r"data\.max_frames=(\d+)") as refusal:
-        fitting.choose(found := search(12_000), tmp_path / "memory.json", True)
+        memory_search.choose(found := search(12_000), tmp_path / "memory.json", True)
     frames = int(str(refusal.value).rpartition("=")[2].rstrip("."))
-    assert 0.85 * 12_000 < found.needs(Setting(4, True, 8), frames) <= 12_000
-    assert "too many" in search(1000).advice(Setting(4, True, 8))
+    assert 0.85 * 12_000 < found.required_bytes(MemoryStrategy(4, True, 8), frames) <= 12_000
+    assert "too many" in search(1000).advice(MemoryStrategy(4, True, 8))
 
 
 def test_the_choice_is_recorded_and_made_again_only_on_other_hardware(search, tmp_path):
     record = tmp_path / "memory.json"
     for capacity, kind, compilations in [(16_000, "a", 3), (16_000, "a", 0), (40_000, "b", 1)]:
         search.compiled.clear()
-        chosen = fitting.choose(search(capacity, kind=kind), record, True).setting
+        chosen = memory_search.choose(search(capacity, kind=kind), record, True).strategy
         assert len(search.compiled) == compilations
         assert json.loads(record.read_text())["chosen"] == dataclasses.asdict(chosen)
 
@@ -115,16 +115,16 @@ def test_a_run_moves_to_smaller_devices_and_ends_the_same(run, shapes, tmp_path,
 @pytest.mark.parametrize("name", ["omnitube", "rgtr"])
 def test_with_dropout_no_setting_changes_the_loss_or_the_gradients(name):
     config = helpers.tiny_config() if name == "omnitube" else settings.load("rgtr:demo")
-    model = tasks.for_config(config).model.changed(dropout=0.2)
+    model = tasks.for_config(config).model.with_model_fields(dropout=0.2)
     trained, frozen = map(helpers.noise_like, states.shapes(model))
-    batch, results = model.random_batch(np.random.default_rng(0), 5, 4), []
+    batch, results = model.fake_batch(np.random.default_rng(0), 5, 4), []
     optimizer = Optimizer(model.config.optimizer, 1, 5)
-    for devices, setting in [(1, Setting(1, False, 1)), (2, Setting(3, True, 2))]:
-        target = Target(jax.devices()[:devices], 0)
-        program = memory.Program(model, optimizer, target, setting, batch)
+    for devices, setting in [(1, MemoryStrategy(1, False, 1)), (2, MemoryStrategy(3, True, 2))]:
+        target = Hardware(jax.devices()[:devices], 0)
+        program = memory.StepCandidate(model, optimizer, target, setting, batch)
         parts = [
-            jax.tree.map(lambda x, p=places: pad(x[p[p >= 0]], len(p)), batch).replace(place=places)
-            for places in program.devices.places(5, setting.accumulate)
+            jax.tree.map(lambda x, p=places: pad(x[p[p >= 0]], len(p)), batch).replace(index=places)
+            for places in program.devices.batch_indices(5, setting.accumulate)
         ]
         arguments = program.devices.put((trained, frozen, np.int32(7)))
         results.append(

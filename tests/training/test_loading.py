@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import settings, tasks
+from omnistvg_jax.training.batch_sampler import BatchSampler
 from omnistvg_jax.training.loader import Loader
-from omnistvg_jax.training.schedule import Schedule
 from tests import helpers
 
 
@@ -16,7 +16,7 @@ def schedule(lengths, batch_size, seed=0):
     summaries = [
         types.SimpleNamespace(key=n, length=int(length)) for n, length in enumerate(lengths)
     ]
-    return Schedule(
+    return BatchSampler(
         summaries,
         lambda s, _: slice(0, s.length),
         batch_size=batch_size,
@@ -51,7 +51,7 @@ def test_batches_depend_on_the_step_alone_and_spare_rows_have_no_place(config):
     chex.assert_trees_all_equal(batches(0, [2, -1]), second_host)
     assert len({batch.inputs.view.tobytes() for batch in whole}) == 6
     for batch in whole:
-        assert batch.place.tolist() == [0, 1, 2, -1]
+        assert batch.index.tolist() == [0, 1, 2, -1]
         frames = np.arange(batch.inputs.frame_mask.shape[1])
         first, last = batch.targets.span[:3].T[..., None]
         assert (batch.targets.box_mask[:3, :, 0] == (frames >= first) & (frames <= last)).all()
@@ -65,9 +65,9 @@ def test_the_papers_recipe_pads_under_15_percent_of_frames_at_lengths_like_bostv
     summaries = [
         types.SimpleNamespace(length=n, span=np.sort(rng.integers(n, size=2))) for n in lengths
     ]
-    planned = Schedule(
+    planned = BatchSampler(
         summaries,
-        tasks.for_config(config).draw_window,
+        tasks.for_config(config).sample_window,
         batch_size=batch_size,
         num_buckets=config.data.buckets,
         fill_buckets=config.data.fill_buckets,

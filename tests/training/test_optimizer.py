@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from omnistvg_jax import settings
-from omnistvg_jax.core.recipe import Updates
+from omnistvg_jax.core.recipe import OptimizerConfig
 from omnistvg_jax.training import step as steps
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.state import TrainState
@@ -15,7 +15,9 @@ torch = pytest.importorskip("torch")
 
 def optimizer(variant="paper", batch_size=32, **fields):
     return Optimizer(
-        Updates.read({**settings.load(f"omnitube:{variant}").optimizer, **fields}), 900, batch_size
+        OptimizerConfig.read({**settings.load(f"omnitube:{variant}").optimizer, **fields}),
+        900,
+        batch_size,
     )
 
 
@@ -28,7 +30,9 @@ def optimizer(variant="paper", batch_size=32, **fields):
     ],
 )
 def test_each_part_follows_its_schedule(part, rates):
-    assert {n: float(optimizer().rate(part, jnp.int32(n))) for n in rates} == pytest.approx(rates)
+    assert {
+        n: float(optimizer().learning_rate(part, jnp.int32(n))) for n in rates
+    } == pytest.approx(rates)
 
 
 def test_updates_are_those_of_pytorchs_adamw_with_clipping():
@@ -67,7 +71,7 @@ def test_a_step_that_is_not_finite_changes_only_the_count(name, loss, fault):
 
 def test_the_average_spans_the_same_videos_at_any_batch_size():
     def kept(batch_size, step):
-        return 1 - float(optimizer(batch_size=batch_size).averaging(jnp.int32(step)))
+        return 1 - float(optimizer(batch_size=batch_size).ema_step_size(jnp.int32(step)))
 
     assert kept(32, 0) == pytest.approx(0.1)
     assert kept(32, 10**6) == pytest.approx(0.9998)
@@ -77,7 +81,7 @@ def test_the_average_spans_the_same_videos_at_any_batch_size():
 @pytest.mark.parametrize(("scaling", "factor"), [("none", 1), ("sqrt", 2), ("linear", 4)])
 def test_a_scaled_rate_warms_up_too(scaling, factor):
     large = optimizer(batch_size=128, scaling=scaling)
-    first, warm = (float(large.rate("encoder", jnp.int32(step))) for step in (0, 9))
+    first, warm = (float(large.learning_rate("encoder", jnp.int32(step))) for step in (0, 9))
     assert first == pytest.approx(1e-5 * factor)
     assert warm == pytest.approx(1e-4 * factor)
 

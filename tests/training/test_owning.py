@@ -9,13 +9,13 @@ import pytest
 from omnistvg_jax import cli
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.training import lease, logs
+from omnistvg_jax.training import logs, workdir_lock
 from tests import helpers
 
 
 def test_a_second_trainer_is_refused_but_readers_are_not(moments_run, tmp_path, capsys):
     workdir = shutil.copytree(moments_run, tmp_path / "run")
-    with lease.hold(workdir):
+    with workdir_lock.hold(workdir):
         assert cli.main(helpers.moments_command(workdir)) == 1
         assert f"Process {os.getpid()} on " in capsys.readouterr().err
         assert cli.main(["export", f"--workdir={workdir}", str(tmp_path / "export")]) == 0
@@ -26,17 +26,17 @@ def test_a_second_trainer_is_refused_but_readers_are_not(moments_run, tmp_path, 
 def meet_from_other_hosts(place):
     workdir = storage.to_path(place)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lease, "_BEAT", 0.2)
+        patch.setattr(workdir_lock, "_BEAT", 0.2)
         patch.setattr(socket, "gethostname", lambda: "first")
-        with lease.hold(workdir) as check:
+        with workdir_lock.hold(workdir) as check:
             patch.setattr(socket, "gethostname", lambda: "second")
-            with pytest.raises(UserError, match="on first is training"), lease.hold(workdir):
+            with pytest.raises(UserError, match="on first is training"), workdir_lock.hold(workdir):
                 pass
             check()
             last = (workdir / ".trainer.json").read_bytes()
         (workdir / ".trainer.json").write_bytes(last)  # As SIGKILL leaves it.
-        patch.setattr(lease, "_PATIENCE", 0.5)
-        with lease.hold(workdir) as check:
+        patch.setattr(workdir_lock, "_PATIENCE", 0.5)
+        with workdir_lock.hold(workdir) as check:
             check()
     assert not (workdir / ".trainer.json").exists()
 
@@ -50,15 +50,15 @@ def test_a_bucket_has_one_owner_too(bucket):
 
 
 def test_a_copy_of_a_running_workdir_is_free(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "_SHORT_PATIENCE", 0.5)
-    with lease.hold(tmp_path / "a") as check:
-        with lease.hold(shutil.copytree(tmp_path / "a", tmp_path / "b")):
+    monkeypatch.setattr(workdir_lock, "_SHORT_PATIENCE", 0.5)
+    with workdir_lock.hold(tmp_path / "a") as check:
+        with workdir_lock.hold(shutil.copytree(tmp_path / "a", tmp_path / "b")):
             check()
         assert not any((tmp_path / "b").iterdir())
 
 
 def test_a_trainer_that_was_taken_for_dead_stops(tmp_path):
-    with lease.hold(tmp_path) as check:
+    with workdir_lock.hold(tmp_path) as check:
         helpers.edit_json(tmp_path / ".trainer.json", lambda note: note.update(token="", pid=7))
         with pytest.raises(UserError, match="Process 7 on"):
             check()

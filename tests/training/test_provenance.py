@@ -7,7 +7,7 @@ import pytest
 
 import omnistvg_jax
 from omnistvg_jax import UserError, cli
-from omnistvg_jax.core import code_copies, own_code, versions
+from omnistvg_jax.core import code_copies, user_code, versions
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from tests import helpers
 
@@ -91,13 +91,13 @@ def test_an_unfinished_run_goes_on_with_corrected_labels_only_if_told(workdir, s
 def test_a_run_keeps_its_command_its_versions_and_its_log(run):
     [start] = json.loads((run / "run.json").read_text())["starts"]
     assert "train --config=omnitube:demo" in start["command"] and start["steps"] == 40
-    assert start["versions"]["jax"] and start["commits"]["omnistvg_jax"] == versions.commit()
+    assert start["versions"]["jax"] and start["commits"]["omnistvg_jax"] == versions.git_commit()
     assert "parameters" in (run / "train.log").read_text()
 
 
 def test_an_edit_of_the_shipped_models_is_a_change_too(workdir, source, monkeypatch, capsys):
-    monkeypatch.setattr(versions, "of_models", lambda: "another")
-    monkeypatch.setattr(versions, "edits", lambda: "a patch")
+    monkeypatch.setattr(versions, "model_source_digest", lambda: "another")
+    monkeypatch.setattr(versions, "uncommitted_diff", lambda: "a patch")
     assert cli.main(helpers.train_command(source, workdir)) == 1
     assert "the edits to omnistvg_jax's models" in capsys.readouterr().err
 
@@ -207,7 +207,7 @@ def test_a_run_is_scored_with_its_own_copy_of_the_code(file, tmp_path, capsys):
 )
 def test_only_an_edit_of_what_the_model_uses_counts(file, old, new, is_change):
     code = {"network": f"{file}:Moments"}
-    before = code_copies.named(code, "network").digest
+    before = code_copies.read_source(code, "network").digest
     file.write_text(CODE.replace(old, new))
-    own_code.forget_edited(code)
-    assert (code_copies.named(code, "network").digest != before) == is_change
+    user_code.forget_edited(code)
+    assert (code_copies.read_source(code, "network").digest != before) == is_change

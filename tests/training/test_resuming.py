@@ -17,7 +17,7 @@ from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.tasks.tubes import TubeTask
 from omnistvg_jax.training import forecast, signals
 from omnistvg_jax.training import state as states
-from omnistvg_jax.training.meter import Meter
+from omnistvg_jax.training.meter import TrainingMeter
 from tests import helpers
 
 # JAX keeps a program with no callback in its cache, so each restart is quick.
@@ -77,14 +77,14 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(unbroken, shapes
     ("number", "cause"), [(signal.SIGHUP, "SIGHUP"), (signal.SIGINT, "Ctrl-C")]
 )
 def test_a_lost_terminal_or_ctrl_c_saves(shapes, tmp_path, monkeypatch, capsys, number, cause):
-    before, add = signal.signal(number, signal.default_int_handler), Meter.add
+    before, add = signal.signal(number, signal.default_int_handler), TrainingMeter.add
 
     def signalled(meter, step, report):
         add(meter, step, report)
         if step == 2:
             signal.raise_signal(number)
 
-    monkeypatch.setattr(Meter, "add", signalled)
+    monkeypatch.setattr(TrainingMeter, "add", signalled)
     try:
         assert cli.main(helpers.train_command(shapes, tmp_path, **FIELDS)) == 128 + number
     finally:
@@ -96,9 +96,9 @@ def test_checkpoints_come_by_the_minute_and_the_end_is_foretold(
     shapes, tmp_path, monkeypatch, capsys
 ):
     clock, saves = types.SimpleNamespace(now=0.0), []
-    clock.monotonic, add = lambda: clock.now, Meter.add
+    clock.monotonic, add = lambda: clock.now, TrainingMeter.add
     monkeypatch.setattr(
-        Meter, "add", lambda *given: (add(*given), setattr(clock, "now", clock.now + 90))
+        TrainingMeter, "add", lambda *given: (add(*given), setattr(clock, "now", clock.now + 90))
     )
     for module in (signals, forecast):
         monkeypatch.setattr(module, "time", clock)

@@ -19,12 +19,12 @@ def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch)
     model, calls, solve = tasks.for_config(config).model, [], matching._solve
     monkeypatch.setattr(matching, "_solve", lambda *a: calls.append(len(a[0])) or solve(*a))
     trained, frozen = map(helpers.noise_like, states.shapes(model))
-    batch = model.random_batch(np.random.default_rng(0), 3, 4)
+    batch = model.fake_batch(np.random.default_rng(0), 3, 4)
 
     def step(devices):
         train = TrainStep(model, Optimizer(model.config.optimizer, 10, 3), devices)
-        [places] = devices.places(3, 1)
-        rows = jax.tree.map(lambda leaf: pad(leaf, len(places)), batch).replace(place=places)
+        [places] = devices.batch_indices(3, 1)
+        rows = jax.tree.map(lambda leaf: pad(leaf, len(places)), batch).replace(index=places)
         state = states.start(devices.put(trained), devices)
         return jax.device_get(train(state, devices.put(frozen), [train.put(rows)]))
 

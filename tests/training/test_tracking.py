@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from omnistvg_jax import UserError, cli
-from omnistvg_jax.training import tracking
+from omnistvg_jax.training import wandb_log
 from tests import helpers
 
 wandb = pytest.importorskip("wandb")
@@ -38,7 +38,7 @@ def test_without_the_library_it_says_what_to_install(shapes, tmp_path, monkeypat
 
 def test_a_bad_name_and_a_missing_login_are_refused_before_any_work(monkeypatch):
     with pytest.raises(UserError, match="--wandb: Invalid project name"):
-        tracking.check("what?")
+        wandb_log.check("what?")
 
     def refuse(**_):
         raise wandb.UsageError("No API key configured.")
@@ -47,11 +47,11 @@ def test_a_bad_name_and_a_missing_login_are_refused_before_any_work(monkeypatch)
     monkeypatch.setattr(wandb, "setup", lambda: online)
     monkeypatch.setattr(wandb, "login", refuse)
     with pytest.raises(UserError, match="wandb login"):
-        tracking.check("shapes")
+        wandb_log.check("shapes")
 
 
 def test_a_failed_run_is_not_shown_as_finished(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(tracking, "start", lambda *_, **__: run)
+    monkeypatch.setattr(wandb_log, "start", lambda *_, **__: run)
     helpers.spoil_labels(monkeypatch, "train")
     run, command = mock.Mock(), helpers.train_command(shapes, tmp_path, train__max_skipped=1)
     assert cli.main([*command, "--wandb=shapes"]) == 1

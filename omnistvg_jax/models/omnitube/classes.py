@@ -4,11 +4,11 @@ import collections
 from collections.abc import Mapping, Sequence
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.language.words import bare_words
+from omnistvg_jax.language.words import split_words
 from omnistvg_jax.pipelines.records import TubeLabels, TubeSummary
 
 
-class Classes:
+class ClassVocabulary:
     """Class n is the sentence's word n or, given each category's words, the nth category."""
 
     def __init__(self, max_words: int, categories: Mapping[str, Sequence[str]] | None) -> None:
@@ -22,7 +22,7 @@ class Classes:
 
     def word(self, index: int, caption: str) -> int | None:
         """Returns the word, counted from 0, that names the class, if the sentence has one."""
-        words = bare_words(caption.lower())
+        words = split_words(caption.lower())
         if not self._names:
             return index if index < len(words) else None
         return next((n for n, w in enumerate(words) if w in self._words[self._names[index]]), None)
@@ -35,7 +35,7 @@ def fit_categories(summaries: Sequence[TubeSummary], base: int) -> dict[str, lis
     """Returns the words that stand for each category."""
     words: dict[str, set[str]] = collections.defaultdict(set)
     for summary in summaries:
-        caption = bare_words(summary.caption.lower())
+        caption = split_words(summary.caption.lower())
         for position, category in zip(summary.positions, summary.categories, strict=True):
             if category is None:
                 raise UserError(

@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 
 from omnistvg_jax.core import recipe
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.typed import Record, Rule, Share, Weight, between
+from omnistvg_jax.core.typed import Fraction, Record, Rule, Weight, between
 from omnistvg_jax.networks.losses.tubes import TubeLoss
-from omnistvg_jax.networks.omnitube.config import Network, TubeSizes
+from omnistvg_jax.networks.omnitube.config import OmniTubeNetworkConfig, TubeSizes
 from omnistvg_jax.networks.regions import Anchors
 
 _THRESHOLD = Rule(lambda value: value == "auto" or 0 <= value <= 1, "from 0 to 1, or auto")
 
 
-class Weights(Record):
+class PretrainedWeights(Record):
     pretrained: bool
     mdetr: str
     mdetr_decoder: bool
@@ -23,23 +23,23 @@ class Weights(Record):
     text: str
 
 
-class Augment(recipe.Augment):
-    flip: Share
+class TubeAugmentConfig(recipe.AugmentConfig):
+    flip: Fraction
     min_crop: Annotated[float, Rule(lambda share: 0 < share <= 1, "above 0 and at most 1")]
 
 
-class Inference(recipe.Inference):
+class TubeInferenceConfig(recipe.InferenceConfig):
     keep_threshold: Annotated[Any, _THRESHOLD]
     max_tubes: Annotated[int, between(0)]
     inside_weight: Weight
 
 
 class TubeConfig(recipe.Recipe):
-    data: recipe.VideoData
-    augment: Augment
+    data: recipe.VideoDataConfig
+    augment: TubeAugmentConfig
     model: TubeSizes
     loss: TubeLoss
-    inference: Inference
+    inference: TubeInferenceConfig
 
     def __post_init__(self) -> None:
         model = self.model
@@ -52,13 +52,13 @@ class TubeConfig(recipe.Recipe):
             )
 
 
-class Config(TubeConfig):
+class OmniTubeConfig(TubeConfig):
     defaults_version: Literal[1, 2]
-    model: Network
-    weights: Weights
+    model: OmniTubeNetworkConfig
+    weights: PretrainedWeights
 
 
-class Assets(Record):
+class TubeAssets(Record):
     tokenizer: str = ""  # Its JSON.
     cased: bool = False  # Whether the weights were trained on sentences with their capitals.
     categories: Mapping[str, Sequence[str]] | None = None  # The words that stand for each.

@@ -9,16 +9,16 @@ from flax import struct
 
 from omnistvg_jax.core.arrays import Array
 from omnistvg_jax.formats.grounding import Grounding, Tube
-from omnistvg_jax.language import reading
-from omnistvg_jax.language.words import bare_words
-from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.language import parser
+from omnistvg_jax.language.words import split_words
+from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.models.calibration import NO_OBJECT, Calibration
-from omnistvg_jax.models.omnitube.classes import Classes
-from omnistvg_jax.models.omnitube.config import Inference
+from omnistvg_jax.models.omnitube.classes import ClassVocabulary
+from omnistvg_jax.models.omnitube.config import TubeInferenceConfig
 from omnistvg_jax.networks.attention import MASKED_LOGIT
 from omnistvg_jax.networks.losses.spans import inside_span
 from omnistvg_jax.ops import linking
-from omnistvg_jax.pipelines.records import Clip
+from omnistvg_jax.pipelines.records import TubeSample
 
 
 class FrameOutputs(struct.PyTreeNode):
@@ -51,16 +51,20 @@ def boundaries_of_best(
 
 
 @dataclasses.dataclass(frozen=True)
-class Decoder:
-    classes: Classes
-    inference: Inference
+class TubePostprocessor:
+    classes: ClassVocabulary
+    inference: TubeInferenceConfig
     prior: Calibration | None  # With one, every tube is returned, for a calibration to choose from.
 
-    def __call__(self, outputs: FrameOutputs, clip: Clip, offset: int, wanted: Wanted) -> Grounding:
+    def __call__(
+        self, outputs: FrameOutputs, clip: TubeSample, offset: int, wanted: DecodeOptions
+    ) -> Grounding:
         """`offset` is the clip's sample at which the outputs begin."""
         (first, last), threshold, tubes = self.span(outputs), self._threshold(wanted), []
         frames, subject = np.arange(first, last + 1), _subject(clip.caption, wanted)
-        for queries in linking.link(outputs.boxes_cxcywh[frames], outputs.probabilities[frames]).T:
+        for queries in linking.link_queries(
+            outputs.boxes_cxcywh[frames], outputs.probabilities[frames]
+        ).T:
             probabilities = outputs.probabilities[frames, queries]
             absent, index = probabilities[:, -1], int(probabilities[:, :-1].mean(0).argmax())
             word = self.classes.word(index, clip.caption)
@@ -75,7 +79,7 @@ class Decoder:
                 )
                 start, end = linking.covered_frames(clip.frame_ids, samples, clip.num_frames)
                 xyxy = linking.pixel_boxes(clip.size, clip.frame_ids[samples], cxcywh, start, end)
-                names = self.classes.category(index), bare_words(clip.caption)[word]
+                names = self.classes.category(index), split_words(clip.caption)[word]
                 tubes.append(Tube(word, start, xyxy, *names, round(1 - float(absent.mean()), 4)))
         if wanted.subject:  # A model that learned from one tube a sentence names no word.
             named = [
@@ -87,7 +91,7 @@ class Decoder:
         start, end = linking.covered_frames(clip.frame_ids, offset + frames, clip.num_frames)
         return grounding(clip, start, end, tubes)
 
-    def _threshold(self, wanted: Wanted) -> float:
+    def _threshold(self, wanted: DecodeOptions) -> float:
         """Returns the no-object probability below which an object is seen."""
         if self.prior:
             return 1 - self.prior.least_score
@@ -98,13 +102,15 @@ class Decoder:
         return linking.best_span(outputs.boundary_logits, inside)
 
 
-def _subject(caption: str, wanted: Wanted) -> int | None:
+def _subject(caption: str, wanted: DecodeOptions) -> int | None:
     if not wanted.subject:
         return None
-    return next((m.phrase.position for m in reading.read(caption, subject=True).mentions), 0)
+    return next(
+        (m.phrase.position for m in parser.parse_sentence(caption, subject=True).mentions), 0
+    )
 
 
-def grounding(clip: Clip, start: int, end: int, tubes: list[Tube]) -> Grounding:
+def grounding(clip: TubeSample, start: int, end: int, tubes: list[Tube]) -> Grounding:
     about = clip.caption, *clip.size, clip.fps, clip.num_frames
     notes = () if tubes else (NO_OBJECT,)
-    return Grounding(*about, start, end, tuple(tubes), notes=notes).moved()
+    return Grounding(*about, start, end, tuple(tubes), notes=notes).shifted()

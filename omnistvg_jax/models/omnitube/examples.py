@@ -22,7 +22,7 @@ def targets(
     # Only a run from an earlier release can have more objects than queries.
     kept = np.argsort(-labels.box_mask.sum(0), kind="stable")[:queries]
     boxes, box_mask = labels.boxes_cxcywh[:, kept], labels.box_mask[:, kept]
-    view = augment.draw_view(boxes[box_mask], rng, min_crop=settings.min_crop, flip=settings.flip)
+    view = augment.sample_view(boxes[box_mask], rng, min_crop=settings.min_crop, flip=settings.flip)
     return view, TubeTargets(
         boxes_cxcywh=pad(augment.boxes_in_view(boxes, view), frames, queries),
         box_mask=pad(box_mask, frames, queries),
@@ -31,7 +31,7 @@ def targets(
     )
 
 
-def noise(config: TubeConfig, rng: Rng, frames: int) -> Batch:
+def fake_example(config: TubeConfig, rng: Rng, frames: int) -> Batch:
     """Returns a random example with three objects in the middle half of its frames."""
     model, canvas = config.model, config.data.canvas
     queries, span = model.num_queries, np.array([frames // 4, (3 * frames - 1) // 4], np.int32)

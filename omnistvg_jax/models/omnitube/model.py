@@ -12,26 +12,26 @@ import numpy as np
 from omnistvg_jax.core.arrays import Params
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.omnitube import weights
-from omnistvg_jax.models.omnitube.config import Config
+from omnistvg_jax.models.omnitube.config import OmniTubeConfig
 from omnistvg_jax.models.omnitube.tubes import TubeModel
 from omnistvg_jax.networks import precision
-from omnistvg_jax.networks.omnitube.model import PARTS, OmniTube
+from omnistvg_jax.networks.omnitube.model import REPLACEABLE_PARTS, OmniTube
 from omnistvg_jax.networks.regions import FIXED_ANCHORS
-from omnistvg_jax.pipelines.records import Clip, TubeSummary
+from omnistvg_jax.pipelines.records import TubeSample, TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 
 
 class OmniTubeModel(TubeModel):
     NAME = "OmniTube."
-    SLOTS = (*TubeModel.SLOTS, "network", *PARTS)
+    SLOTS = (*TubeModel.SLOTS, "network", *REPLACEABLE_PARTS)
     CONSTANTS = (*TubeModel.CONSTANTS, FIXED_ANCHORS)
-    config: Config
+    config: OmniTubeConfig
 
     @functools.cached_property
     def network(self) -> nn.Module:
         model = self.config.model
         given = model, precision.block_spec(model), self.num_classes
-        own = {part: code for part in PARTS if (code := self.own_code(part))}
+        own = {part: code for part in REPLACEABLE_PARTS if (code := self.own_code(part))}
         if not (whole := self.own_code("network")):
             return OmniTube(*given, own=own)
         if own:
@@ -53,7 +53,9 @@ class OmniTubeModel(TubeModel):
         shipped = {p: x for p, x in self.shapes.items() if p.split("/")[0] not in self.config.code}
         return weights.load(self.config, shipped) | fitted
 
-    def fit(self, train: Split[TubeSummary], read: Callable[[Any], Clip], *, inherit: bool) -> Self:
+    def fit(
+        self, train: Split[TubeSummary], read: Callable[[Any], TubeSample], *, inherit: bool
+    ) -> Self:
         fitted, model = super().fit(train, read, inherit=inherit), self.config.model
         if inherit or model.temporal_decoder != "regions":
             return fitted

@@ -15,18 +15,18 @@ from omnistvg_jax.language import phrases, text
 from omnistvg_jax.language.words import mirror_sentence
 from omnistvg_jax.media import jpeg, sampling
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Model, Passes, Rng, Wanted
+from omnistvg_jax.models.base import DecodeOptions, Model, Rng, WindowOutputs
 from omnistvg_jax.models.calibration import Calibration
-from omnistvg_jax.models.omnitube import classes, decoding, examples, joining
-from omnistvg_jax.models.omnitube.config import Assets, TubeConfig
+from omnistvg_jax.models.omnitube import classes, decoding, examples, merging
+from omnistvg_jax.models.omnitube.config import TubeAssets, TubeConfig
 from omnistvg_jax.networks.backbones.roberta import MAX_TOKENS
 from omnistvg_jax.networks.losses.tubes import class_probabilities
-from omnistvg_jax.networks.regions import rank
+from omnistvg_jax.networks.regions import scored_spans
 from omnistvg_jax.networks.structs import TubeInputs
 from omnistvg_jax.ops import boxes, buckets, windows
-from omnistvg_jax.pipelines.checks import crowds
-from omnistvg_jax.pipelines.checks.findings import Problem
-from omnistvg_jax.pipelines.records import Clip, TubeLabels, TubeSummary
+from omnistvg_jax.pipelines.checks import object_count
+from omnistvg_jax.pipelines.checks.diagnostics import Problem
+from omnistvg_jax.pipelines.records import TubeLabels, TubeSample, TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 
 # The shipped configs freeze these, which is right only where they are pretrained.
@@ -46,20 +46,20 @@ class TubeModel(Model):
     CONSTANTS: ClassVar[tuple[str, ...]] = ("appearance/*/norm/*",)
     OPTIONAL_PARTS = ("appearance", "motion", "text", "temporal_decoder", "regions")
     config: TubeConfig
-    assets: Assets
+    assets: TubeAssets
 
     @property
     def num_classes(self) -> int:
-        return self.decoder.classes.count
+        return self.postprocessor.classes.count
 
     @functools.cached_property
     def tokenize(self) -> text.Tokenizer:
         return text.Tokenizer(self.assets.tokenizer, cased=self.assets.cased)
 
     @functools.cached_property
-    def decoder(self) -> decoding.Decoder:
-        kind = classes.Classes(self.config.model.max_words, self.assets.categories)
-        return decoding.Decoder(kind, self.config.inference, self.calibration())
+    def postprocessor(self) -> decoding.TubePostprocessor:
+        kind = classes.ClassVocabulary(self.config.model.max_words, self.assets.categories)
+        return decoding.TubePostprocessor(kind, self.config.inference, self.calibration())
 
     def calibration(self, stored: Mapping[str, Any] | None = None) -> Calibration | None:
         if self.config.inference.keep_threshold != "auto":
@@ -99,7 +99,9 @@ class TubeModel(Model):
         )
         return dataclasses.replace(self, assets=assets)
 
-    def fit(self, train: Split[TubeSummary], read: Callable[[Any], Clip], *, inherit: bool) -> Self:
+    def fit(
+        self, train: Split[TubeSummary], read: Callable[[Any], TubeSample], *, inherit: bool
+    ) -> Self:
         model, summaries = self.config.model, train.summaries
         captions, categories = [summary.caption for summary in summaries], None
         said = [*captions, *map(mirror_sentence, captions)]
@@ -107,7 +109,7 @@ class TubeModel(Model):
             categories = classes.fit_categories(summaries, train.position_base)
         if inherit:
             classes.check_inherited(categories, self.assets.categories)
-            tokenizer = text.with_new_words(self.assets.tokenizer, said, model.text.vocabulary)
+            tokenizer = text.extend_vocabulary(self.assets.tokenizer, said, model.text.vocabulary)
             fitted = dataclasses.replace(
                 self, assets=dataclasses.replace(self.assets, tokenizer=tokenizer)
             )
@@ -123,19 +125,19 @@ class TubeModel(Model):
                 f"The tokenizer has {needed} tokens, but the text encoder has room for "
                 f"{model.text.vocabulary}. Pass --config.model.text.vocabulary={needed}."
             )
-        crowds.check(summaries, "model.num_queries", model.num_queries)
+        object_count.check(summaries, "model.num_queries", model.num_queries)
         return fitted
 
     def problems(self, truth: Grounding) -> Iterator[Problem]:
         model = self.config.model
-        yield from crowds.problems(truth, "model.num_queries", model.num_queries)
+        yield from object_count.problems(truth, "model.num_queries", model.num_queries)
         if (words := len(truth.caption.split())) > model.max_words:
             yield Problem(f"The caption has {words} words. Shorten it, or raise model.max_words.")
 
-    def check(self, sentence: str, wanted: Wanted) -> None:
-        self._tokens(phrases.unmarked(sentence))
+    def check_sentence(self, sentence: str, wanted: DecodeOptions) -> None:
+        self._tokens(phrases.strip_brackets(sentence))
 
-    def accept(self, split: Split) -> int:
+    def max_tokens(self, split: Split) -> int:
         return max(self._tokens(s.caption, f"The caption of {s.key!r}") for s in split.summaries)
 
     def _tokens(self, caption: str, name: str = "The sentence") -> int:
@@ -149,18 +151,22 @@ class TubeModel(Model):
             raise UserError(f"{name} has {tokens} tokens; the limit is {MAX_TOKENS}.")
         return tokens
 
-    def watch(self, video: Video, most: int) -> sampling.Sampled:
+    def encode_video(self, video: Video, most: int) -> sampling.SampledFrames:
         data = self.config.data
-        return sampling.as_jpegs(video, rate=data.fps, most=most, size=data.canvas)
+        return sampling.sample_jpegs(video, rate=data.fps, most=most, size=data.canvas)
 
-    def ask(self, watched: sampling.Sampled, sentence: str, wanted: Wanted) -> Clip:
+    def build_query(
+        self, watched: sampling.SampledFrames, sentence: str, wanted: DecodeOptions
+    ) -> TubeSample:
         video = watched.video
         about = video.num_frames, video.fps, video.width, video.height
-        return Clip(phrases.unmarked(sentence), watched.samples, watched.frame_ids, *about)
+        return TubeSample(
+            phrases.strip_brackets(sentence), watched.samples, watched.frame_ids, *about
+        )
 
-    def inputs(self, question: Clip, part: slice, frames: int, tokens: int) -> TubeInputs:
+    def inputs(self, question: TubeSample, part: slice, frames: int, tokens: int) -> TubeInputs:
         ids, jpegs = np.array(self.tokenize(question.caption), np.int32), question.jpegs[part]
-        tokens = max(tokens, buckets.rounded(len(ids)))
+        tokens = max(tokens, buckets.round_up(len(ids)))
         return TubeInputs(
             frames=jpeg.decode(jpegs, frames),
             frame_mask=np.arange(frames) < len(jpegs),
@@ -170,16 +176,16 @@ class TubeModel(Model):
         )
 
     def example(
-        self, question: Clip, labels: TubeLabels, rng: Rng, frames: int, tokens: int
+        self, question: TubeSample, labels: TubeLabels, rng: Rng, frames: int, tokens: int
     ) -> Batch:
-        named = self.decoder.classes.of_objects(labels)
+        named = self.postprocessor.classes.of_objects(labels)
         view, targets = examples.targets(labels, named, self.config, rng, frames)
         if view[0] > view[2]:
             question = dataclasses.replace(question, caption=mirror_sentence(question.caption))
         return Batch(self.inputs(question, slice(None), frames, tokens).replace(view=view), targets)
 
-    def noise(self, rng: Rng, frames: int) -> Batch:
-        return examples.noise(self.config, rng, frames)
+    def fake_example(self, rng: Rng, frames: int) -> Batch:
+        return examples.fake_example(self.config, rng, frames)
 
     def random_inputs(self, rng: Rng, videos: int, frames: int) -> TubeInputs:
         return super().random_inputs(rng, videos, frames).replace(view=None)
@@ -190,14 +196,16 @@ class TubeModel(Model):
         if outputs.regions is None:
             ends = outputs.boundary_logits[:, -1]
         else:
-            spans = rank(outputs.regions, inference.scoring)
+            spans = scored_spans(outputs.regions, inference.scoring)
             ends = decoding.boundaries_of_best(
                 *spans, inference.inside_weight * inside, inputs.frame_mask
             )
         chances = class_probabilities(logits, self.config.loss.class_loss)
         return decoding.FrameOutputs(outputs.boxes_cxcywh[:, -1], logits, chances, ends, inside)
 
-    def decode(self, question: Clip, passes: Passes, wanted: Wanted) -> Grounding:
+    def decode(
+        self, question: TubeSample, passes: WindowOutputs, wanted: DecodeOptions
+    ) -> Grounding:
         """Each window offers an occurrence, which joins its neighbours' if the event goes on.
 
         One that overlaps a surer one is left out.
@@ -205,16 +213,18 @@ class TubeModel(Model):
         offered, seen = [], []
         for part, padded in passes:
             outputs = padded.first(part.stop - part.start)
-            found = self.decoder(outputs, question, part.start, wanted)
+            found = self.postprocessor(outputs, question, part.start, wanted)
             surety = softmax(outputs.boundary_logits, axis=0).max(0).prod()
             score = float(surety * max((tube.score or 0 for tube in found.tubes), default=0))
             offered.append(Occurrence(found.start, found.end, score, found.tubes))
-            first, last = self.decoder.span(outputs)
+            first, last = self.postprocessor.span(outputs)
             seen.append([(part.start, part.stop), (part.start + first, part.start + last + 1)])
-        chains = windows.chains(np.array(seen), [one.score for one in offered])
+        chains = windows.group_by_event(np.array(seen), [one.score for one in offered])
         most = 1 if wanted.subject else self.config.inference.max_tubes
-        offered = [joining.join([offered[n] for n in chain], most) for chain in chains]
+        offered = [merging.merge_occurrences([offered[n] for n in chain], most) for chain in chains]
         spans = np.array([(one.start, one.end) for one in offered])
-        best, *others = (offered[index] for index in boxes.suppress(spans, 0, len(spans)))
+        best, *others = (
+            offered[index] for index in boxes.non_maximum_suppression(spans, 0, len(spans))
+        )
         found = decoding.grounding(question, best.start, best.end, list(best.tubes))
         return found.with_occurrences([best, *(one for one in others if one.tubes)])

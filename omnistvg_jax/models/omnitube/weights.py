@@ -6,7 +6,7 @@ import pathlib
 from omnistvg_jax.core.arrays import Params
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
-from omnistvg_jax.models.omnitube.config import Config
+from omnistvg_jax.models.omnitube.config import OmniTubeConfig
 from omnistvg_jax.pretrained import convert, layouts
 
 _log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ _WHERE = {
 }
 
 
-def locate(config: Config) -> dict[str, pathlib.Path]:
+def locate(config: OmniTubeConfig) -> dict[str, pathlib.Path]:
     """Returns the files in the order of loading: a backbone's own file replaces MDETR's part."""
     found, faults = {}, []
     for part, address in _WHERE.items():
@@ -36,7 +36,7 @@ def locate(config: Config) -> dict[str, pathlib.Path]:
     return found
 
 
-def load(config: Config, expected: Params) -> Params:
+def load(config: OmniTubeConfig, expected: Params) -> Params:
     layout = {
         "mdetr": layouts.MDETR_WITH_DECODER if config.weights.mdetr_decoder else layouts.MDETR,
         "motion": layouts.VIDEO_SWIN,

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from omnistvg_jax.formats.grounding import Occurrence
 from omnistvg_jax.language.phrases import Phrase
-from omnistvg_jax.media.shots import Breaks
+from omnistvg_jax.media.shots import ShotBoundaries
 from omnistvg_jax.models.zero_shot.timeline import Timeline
 
 # The columns of the evidence. Trained weights depend on their order.
@@ -83,7 +83,7 @@ class Candidates:
         fields: dict[str, Any] = safetensors.numpy.load(content)
         fields |= json.loads(fields.pop("about").tobytes())
         take = fields.pop
-        breaks = Breaks(take("jumps"), take("cuts"))
+        breaks = ShotBoundaries(take("jumps"), take("cuts"))
         timeline = Timeline(take("frame_ids"), take("num_frames"), tuple(take("size")), breaks)
         return cls(
             timeline=timeline,

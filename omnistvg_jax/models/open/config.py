@@ -8,12 +8,12 @@ from omnistvg_jax.core import recipe
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.typed import Record
 from omnistvg_jax.networks.losses.corrections import CorrectionLoss
-from omnistvg_jax.networks.omnitube.corrector import Sizes
+from omnistvg_jax.networks.omnitube.corrector import CorrectorConfig
 
 
-class Config(recipe.Recipe):
-    data: recipe.CandidateData
-    model: Sizes
+class OpenConfig(recipe.Recipe):
+    data: recipe.CandidateDataConfig
+    model: CorrectorConfig
     loss: CorrectionLoss
 
     def __post_init__(self) -> None:
@@ -21,6 +21,6 @@ class Config(recipe.Recipe):
             raise UserError(f"config.model.width must be a multiple of {divisor}.")
 
 
-class Assets(Record):
+class OpenAssets(Record):
     # The training split's mean of each kind of embedding, which also gives its width.
     means: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)

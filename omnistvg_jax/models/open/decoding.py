@@ -9,7 +9,7 @@ from scipy.special import expit, logit, softmax
 
 from omnistvg_jax.formats.grounding import Grounding, Occurrence
 from omnistvg_jax.language.phrases import Phrase
-from omnistvg_jax.language.words import bare_words
+from omnistvg_jax.language.words import split_words
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.zero_shot import engine, spans, timeline
 from omnistvg_jax.models.zero_shot.timeline import Pick
@@ -104,7 +104,7 @@ class Decoder:
         agrees = self.prior.presence[seen, words] > 0
         scores = expit(np.where(agrees, logit(found.scores[seen]) + change, logits))
         kept = (logits > 0) & (agrees | (scores >= self.threshold))
-        named = {n: Phrase(word, n, None) for n, word in enumerate(bare_words(found.caption))}
+        named = {n: Phrase(word, n, None) for n, word in enumerate(split_words(found.caption))}
         named |= {phrase.position: phrase for phrase in found.phrases}
         sought = {found.phrases[index].position for index in found.sought}
         for word in sorted({*sought, *words[kept].tolist()}):
@@ -114,7 +114,7 @@ class Decoder:
 
     def _pick(self, tube: int, score: float) -> Pick:
         found, rows = self.found, slice(*self.found.edges[tube : tube + 2])
-        moved = boxes.corrected(found.boxes_cxcywh[rows], self.correction.boxes[rows])
+        moved = boxes.apply_deltas(found.boxes_cxcywh[rows], self.correction.boxes[rows])
         return Pick(found.samples[rows], moved, float(score))
 
     def _notes(self, answer: Grounding) -> Iterator[str]:

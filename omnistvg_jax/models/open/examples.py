@@ -15,7 +15,7 @@ _BENCHMARK_WORDS = 30
 _LARGEST = 12  # Of any evidence.
 
 
-class Labels(TubeLabels):
+class WindowLabels(TubeLabels):
     part: slice  # The samples that they are of.
 
 
@@ -50,13 +50,13 @@ def inputs(
         boxes_cxcywh=spread(found.boxes_cxcywh),
         box_mask=spread(np.ones(len(found.samples), bool)),
         scenes=pad(found.scenes[part], frames),
-        frame_evidence=pad(found.frame_evidence[part], frames),
+        frame_features=pad(found.frame_evidence[part], frames),
         frame_mask=np.arange(frames) < len(samples),
         words=pad(found.words, words),
         roles=pad(np.stack(roles, -1).astype(np.float32), words),
         phrases=pad(np.where(found.owned < 0, -1 - every, found.owned).astype(np.int32), words),
         word_mask=np.arange(words) < len(every),
-        evidence=evidence,
+        tube_features=evidence,
         presence=pad(prior.presence[tubes], queries, words),
         choice=pad(prior.choice[tubes], queries, words),
         inside=pad(prior.inside[part], frames),
@@ -88,7 +88,7 @@ def targets(
         box_mask=pad(seen[:, kept], frames, queries),
         classes=pad(words[kept], queries),
         span=labels.span,
-        judged_words=judged_words,
+        supervised_words=judged_words,
     )
 
 
@@ -106,13 +106,13 @@ def noise(rng: Rng, frames: int, queries: int, widths: Mapping[str, int]) -> Bat
         boxes_cxcywh=cxcywh,
         box_mask=np.ones(cells, bool),
         scenes=normal(frames, widths["scenes"]).astype(np.float16),
-        frame_evidence=normal(frames, len(FRAME_EVIDENCE)),
+        frame_features=normal(frames, len(FRAME_EVIDENCE)),
         frame_mask=np.ones(frames, bool),
         words=normal(words, widths["words"]).astype(np.float16) / 16,
         roles=rng.integers(2, size=(words, 3)).astype(np.float32),
         phrases=np.arange(words, dtype=np.int32) // 3,
         word_mask=np.ones(words, bool),
-        evidence=normal(queries, words, len(TUBE_EVIDENCE) + 1),
+        tube_features=normal(queries, words, len(TUBE_EVIDENCE) + 1),
         presence=normal(queries, words),
         choice=normal(queries, words),
         inside=normal(frames),
@@ -123,6 +123,6 @@ def noise(rng: Rng, frames: int, queries: int, widths: Mapping[str, int]) -> Bat
         box_mask=np.broadcast_to(np.arange(queries) < 3, cells),
         classes=np.arange(queries, dtype=np.int32) % words,
         span=np.array([frames // 4, (3 * frames - 1) // 4], np.int32),
-        judged_words=np.ones(words, bool),
+        supervised_words=np.ones(words, bool),
     )
     return Batch(given, named)

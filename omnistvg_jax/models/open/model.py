@@ -13,18 +13,18 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Model, Passes, Rng, Wanted
+from omnistvg_jax.models.base import DecodeOptions, Model, Rng, WindowOutputs
 from omnistvg_jax.models.open import decoding, examples, proposing
 from omnistvg_jax.models.open.candidates import Candidates
-from omnistvg_jax.models.open.config import Assets, Config
+from omnistvg_jax.models.open.config import OpenAssets, OpenConfig
 from omnistvg_jax.models.zero_shot import engine
-from omnistvg_jax.models.zero_shot.footage import Footage
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.networks import precision
-from omnistvg_jax.networks.omnitube.corrector import MEANS, Corrector
+from omnistvg_jax.networks.omnitube.corrector import EMBEDDING_MEANS, Corrector
 from omnistvg_jax.networks.structs import CandidateInputs, Corrections
 from omnistvg_jax.ops import buckets
-from omnistvg_jax.pipelines.checks import crowds
-from omnistvg_jax.pipelines.checks.findings import Problem
+from omnistvg_jax.pipelines.checks import object_count
+from omnistvg_jax.pipelines.checks.diagnostics import Problem
 from omnistvg_jax.pipelines.splits import Split
 
 _WIDTHS = {"keys": 512, "scenes": 768, "words": 512}  # Of the default frozen models.
@@ -33,10 +33,10 @@ _FITTED_RECORDS = 1000
 
 class OpenModel(Model):
     NAME = "OmniTube :open, which corrects the zero-shot engine (OWL-ViT and SigLIP 2)."
-    CONSTANTS = (MEANS,)
+    CONSTANTS = (EMBEDDING_MEANS,)
     WORKS_UNTRAINED = True
-    config: Config
-    assets: Assets
+    config: OpenConfig
+    assets: OpenAssets
 
     @functools.cached_property
     def network(self) -> Corrector:
@@ -58,7 +58,7 @@ class OpenModel(Model):
         return {f"means/{name}": np.array(mean, "f") for name, mean in self.assets.means.items()}
 
     def fit(self, train: Split, read: Callable[[Any], Candidates], *, inherit: bool) -> Self:
-        crowds.check(train.summaries, "data.candidates", self.config.data.candidates)
+        object_count.check(train.summaries, "data.candidates", self.config.data.candidates)
         if inherit:
             return self
         means = collections.defaultdict(list)
@@ -67,25 +67,25 @@ class OpenModel(Model):
                 x = getattr(found, name).astype(float)
                 means[name].append((x / np.linalg.norm(x, axis=1)[:, None].clip(1e-9)).mean(0))
         fitted = {name: np.mean(each, 0).round(6).tolist() for name, each in means.items()}
-        return dataclasses.replace(self, assets=Assets(means=fitted))
+        return dataclasses.replace(self, assets=OpenAssets(means=fitted))
 
     def problems(self, truth: Grounding) -> Iterator[Problem]:
-        yield from crowds.problems(truth, "data.candidates", self.config.data.candidates)
+        yield from object_count.problems(truth, "data.candidates", self.config.data.candidates)
         try:
-            self.check(truth.caption, Wanted(subject=len(truth.tubes) == 1))
+            self.check_sentence(truth.caption, DecodeOptions(subject=len(truth.tubes) == 1))
         except UserError as error:
             yield Problem(str(error))
 
-    def check(self, sentence: str, wanted: Wanted) -> None:
+    def check_sentence(self, sentence: str, wanted: DecodeOptions) -> None:
         proposing.check(sentence, wanted)
 
-    def accept(self, split: Split) -> int:
-        return max(len(phrases.unmarked(s.caption).split()) for s in split.summaries)
+    def max_tokens(self, split: Split) -> int:
+        return max(len(phrases.strip_brackets(s.caption).split()) for s in split.summaries)
 
-    def watch(self, video: Video, most: int) -> Footage:
-        return self.proposer.watch(video, most)
+    def encode_video(self, video: Video, most: int) -> VideoFeatures:
+        return self.proposer.encode_video(video, most)
 
-    def ask(self, watched: Any, sentence: str, wanted: Wanted) -> Candidates:
+    def build_query(self, watched: Any, sentence: str, wanted: DecodeOptions) -> Candidates:
         return self.proposer(watched, sentence, wanted)
 
     def inputs(
@@ -97,23 +97,30 @@ class OpenModel(Model):
                     f"The model learned from embeddings of width {width}, not {given}. Keep the "
                     "data.detector and data.scorer that it was trained with."
                 )
-        words = max(tokens, buckets.rounded(len(question.words)))
+        words = max(tokens, buckets.round_up(len(question.words)))
         return examples.inputs(question, part, frames, self.config.data.candidates, words)
 
     def example(
-        self, question: Candidates, labels: examples.Labels, rng: Rng, frames: int, tokens: int
+        self,
+        question: Candidates,
+        labels: examples.WindowLabels,
+        rng: Rng,
+        frames: int,
+        tokens: int,
     ) -> Batch:
         data, inputs = self.config.data, self.inputs(question, labels.part, frames, tokens)
         judged = pad(examples.judged(question, labels, data.labelled), len(inputs.word_mask))
         return Batch(inputs, examples.targets(question, labels, frames, data.candidates, judged))
 
-    def noise(self, rng: Rng, frames: int) -> Batch:
+    def fake_example(self, rng: Rng, frames: int) -> Batch:
         return examples.noise(rng, frames, self.config.data.candidates, self._widths)
 
     def infer(self, params: Params, inputs: CandidateInputs) -> Corrections:
         return self.apply(params, inputs)
 
-    def decode(self, question: Candidates, passes: Passes, wanted: Wanted) -> Grounding:
+    def decode(
+        self, question: Candidates, passes: WindowOutputs, wanted: DecodeOptions
+    ) -> Grounding:
         """Where windows overlap, their corrections are averaged."""
         totals, counts = decoding.Values.zeros(question), decoding.Values.zeros(question)
         for part, outputs in passes:

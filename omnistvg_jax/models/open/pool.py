@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from omnistvg_jax.language.reading import Mention
+from omnistvg_jax.language.parser import Mention
 from omnistvg_jax.models.zero_shot import evidence, weights
 from omnistvg_jax.models.zero_shot.engine import Finding, Inquiry
 from omnistvg_jax.models.zero_shot.search import Search
@@ -44,17 +44,21 @@ def gather(inquiry: Inquiry, best: Finding | None, most: int) -> list[Track]:
 
 def _tracks(search: Search) -> list[Track]:
     found = (track for shot in search.footage.shots for track in search.tracks(shot))
-    return sorted(found, key=lambda track: -sum(track.strengths))
+    return sorted(found, key=lambda track: -sum(track.relative_scores))
 
 
 def _continued(track: Track, longer: Sequence[Track], span: range) -> Track:
     """Follows an object beyond the engine's span, in case that is corrected."""
-    own = set(track.detections())
-    twin = max(longer, key=lambda other: len(own.intersection(other.detections())), default=track)
-    if own.isdisjoint(twin.detections()):
+    own = set(track.detection_ids())
+    twin = max(
+        longer, key=lambda other: len(own.intersection(other.detection_ids())), default=track
+    )
+    if own.isdisjoint(twin.detection_ids()):
         return track
     sides = range(span.start), range(span.stop, twin.samples[-1] + 1)
-    [whole] = tracking.join([track, *filter(None, (tracking.within(twin, s) for s in sides))], 1)
+    [whole] = tracking.merge_tracks(
+        [track, *filter(None, (tracking.slice_track(twin, s) for s in sides))], 1
+    )
     return whole
 
 

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from omnistvg_jax.core import limits
-from omnistvg_jax.core.recipe import CandidateData
+from omnistvg_jax.core.recipe import CandidateDataConfig
 from omnistvg_jax.language import phrases
-from omnistvg_jax.language.words import bare_words
+from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.models.open import pool
 from omnistvg_jax.models.open.candidates import TUBE_EVIDENCE, Candidates
 from omnistvg_jax.models.zero_shot import engine, evidence, spans, weights
 from omnistvg_jax.models.zero_shot.engine import Finding, Inquiry, ZeroShot
 from omnistvg_jax.models.zero_shot.evidence import Evidence
-from omnistvg_jax.models.zero_shot.footage import Footage
 from omnistvg_jax.models.zero_shot.search import PROMPT, Search
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.ops.tracking import Track
 from omnistvg_jax.pretrained import detector, hub, scorer
 from omnistvg_jax.pretrained.detector import Patches
@@ -26,15 +26,17 @@ from omnistvg_jax.pretrained.detector import Patches
 _LEAD = 1e-3  # By which the engine's subject stays ahead.
 
 
-def check(sentence: str, wanted: Wanted) -> None:
+def check(sentence: str, wanted: DecodeOptions) -> None:
     engine.check(sentence, wanted)
-    limits.check(len(phrases.unmarked(sentence).split()), limits.WORDS, "The sentence has {} words")
+    limits.check(
+        len(phrases.strip_brackets(sentence).split()), limits.WORDS, "The sentence has {} words"
+    )
 
 
 class Proposer:
     """It loads the frozen models when it first needs them, on the default device of that moment."""
 
-    def __init__(self, data: CandidateData) -> None:
+    def __init__(self, data: CandidateDataConfig) -> None:
         self._data = data
 
     @functools.cached_property
@@ -48,10 +50,10 @@ class Proposer:
         models = [hub.identity(source, dated=False) for source in (data.detector, data.scorer)]
         return [models, weights.tables(), data.fps, data.candidates]
 
-    def watch(self, video: Video, most: int) -> Footage:
-        return self.engine.watch(video, most)
+    def encode_video(self, video: Video, most: int) -> VideoFeatures:
+        return self.engine.encode_video(video, most)
 
-    def __call__(self, footage: Footage, sentence: str, wanted: Wanted) -> Candidates:
+    def __call__(self, footage: VideoFeatures, sentence: str, wanted: DecodeOptions) -> Candidates:
         inquiry = self.engine.inquire(footage, sentence, wanted)
         findings, reading = inquiry.findings(), inquiry.reading
         best = findings[0] if findings else None
@@ -68,7 +70,7 @@ class Proposer:
         columns = [
             [own.get(name, np.zeros(len(tracks))) for name in TUBE_EVIDENCE] for own in clues
         ]
-        words = [PROMPT + word.lower() for word in bare_words(reading.caption)]
+        words = [PROMPT + word.lower() for word in split_words(reading.caption)]
         doubts = inquiry.shortfalls(()) if wanted.subject else ()
         return Candidates(
             caption=reading.caption,
@@ -96,7 +98,7 @@ class Proposer:
         )
 
 
-def _rows(footage: Footage, tracks: list[Track]) -> Patches:
+def _rows(footage: VideoFeatures, tracks: list[Track]) -> Patches:
     """Returns the patch behind each box, of one track after another."""
     found = [row for t in tracks for row in zip(t.samples, t.boxes_cxcywh, strict=True)]
     by_sample, keys, offsets = collections.defaultdict(list), {}, {}
@@ -122,7 +124,7 @@ def _evidence(inquiry: Inquiry, index: int, tracks: list[Track], rows: Patches) 
     ]
     found = evidence.of_tracks(search, own, whole, inquiry.landmark(index, whole))
     made = {key: crop for each in inquiry.searches for key, crop in each.cropped.items()}
-    crops = [[made[key] for key in track.detections() if key in made] for track in tracks]
+    crops = [[made[key] for key in track.detection_ids() if key in made] for track in tracks]
     if (cropped := np.array(list(map(bool, crops)))).any():
         likeness = evidence.of_embeddings(search, [np.stack(own) for own in crops if own])
         least = weights.worth("choice", likeness).argmin()  # It stands in for the others.
@@ -137,7 +139,7 @@ def _worth(found: Evidence) -> np.ndarray:
     return (weights.worth("choice", weighed) - weights.tables()["choice"]["none"]).astype("f")
 
 
-def _scenes(footage: Footage) -> np.ndarray:
+def _scenes(footage: VideoFeatures) -> np.ndarray:
     """A photograph has no span to find, so the scorer is spared it."""
     assert footage.scorer
     if len(footage.whole) == 1:
@@ -157,7 +159,7 @@ def _frame_evidence(inquiry: Inquiry, searches: list[Search], found: list[Findin
 
 def _owned(sentence: str, inquiry: Inquiry, words: int) -> np.ndarray:
     def members() -> Iterator[tuple[int, int]]:
-        chunks = {chunk.phrase: chunk.tokens for chunk in phrases.chunks(sentence)}
+        chunks = {chunk.phrase: chunk.tokens for chunk in phrases.noun_chunks(sentence)}
         for index, mention in enumerate(inquiry.reading.mentions):
             yield mention.phrase.position, index
             yield from ((token.position, index) for token in chunks.get(mention.phrase, ()))

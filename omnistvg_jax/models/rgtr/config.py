@@ -4,25 +4,25 @@ from collections.abc import Sequence
 
 from omnistvg_jax.core import recipe
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.typed import Record, Share
+from omnistvg_jax.core.typed import Fraction, Record
 from omnistvg_jax.networks.losses.moments import MomentLoss
 from omnistvg_jax.networks.regions import Anchors
-from omnistvg_jax.networks.rgtr.model import Network
+from omnistvg_jax.networks.rgtr.model import RgtrNetworkConfig
 
 
-class Inference(recipe.Inference):
-    nms: Share
+class MomentInferenceConfig(recipe.InferenceConfig):
+    nms: Fraction
     round_to_clips: bool
 
 
-class Config(recipe.Recipe):
-    data: recipe.FeatureData
-    model: Network
+class RgtrConfig(recipe.Recipe):
+    data: recipe.FeatureDataConfig
+    model: RgtrNetworkConfig
     loss: MomentLoss
-    inference: Inference
+    inference: MomentInferenceConfig
 
 
-class Extraction(Record):
+class FeatureProvenance(Record):
     """How features were made, as far as that is known."""
 
     extractor: str = ""
@@ -39,8 +39,8 @@ class Extraction(Record):
                 )
 
 
-class Assets(Record):
-    features: Extraction = Extraction()
+class RgtrAssets(Record):
+    features: FeatureProvenance = FeatureProvenance()
     longest: int = 0  # Of the training videos, in clips.
     word_statistics: Sequence[Sequence[float]] = ()  # The mean and the deviation.
     anchors: Anchors = ()

@@ -14,16 +14,16 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.feature_files import normalized
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.language import phrases
-from omnistvg_jax.media.sampling import Sampled
+from omnistvg_jax.media.sampling import SampledFrames
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Model, Passes, Rng, Wanted
-from omnistvg_jax.models.rgtr.config import Assets, Config, Extraction
+from omnistvg_jax.models.base import DecodeOptions, Model, Rng, WindowOutputs
+from omnistvg_jax.models.rgtr.config import FeatureProvenance, RgtrAssets, RgtrConfig
 from omnistvg_jax.networks import precision
-from omnistvg_jax.networks.regions import FIXED_ANCHORS, rank
+from omnistvg_jax.networks.regions import FIXED_ANCHORS, scored_spans
 from omnistvg_jax.networks.rgtr.model import WORD_STATISTICS, Rgtr, prelu
 from omnistvg_jax.networks.structs import MomentInputs, MomentTargets
 from omnistvg_jax.ops import boxes, buckets, windows
-from omnistvg_jax.pipelines.records import Features, MomentLabels, MomentSummary
+from omnistvg_jax.pipelines.records import MomentLabels, MomentSample, MomentSummary
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.pretrained import clips, hub
 from omnistvg_jax.pretrained.sentences import SentenceEncoder
@@ -37,8 +37,8 @@ class RgtrModel(Model):
     NAME = "RGTR: it finds moments, and no boxes."
     SLOTS = (*Model.SLOTS, "network")
     CONSTANTS = (FIXED_ANCHORS, WORD_STATISTICS)
-    config: Config
-    assets: Assets
+    config: RgtrConfig
+    assets: RgtrAssets
 
     @functools.cached_property
     def network(self) -> nn.Module:
@@ -52,7 +52,7 @@ class RgtrModel(Model):
         return {path: np.array(rows, np.float32) for path, rows in used.items()}
 
     def fit(
-        self, train: Split[MomentSummary], read: Callable[[Any], Features], *, inherit: bool
+        self, train: Split[MomentSummary], read: Callable[[Any], MomentSample], *, inherit: bool
     ) -> Self:
         config, summaries, assets = self.config, train.summaries, self.assets
         if bare := [summary.key for summary in summaries if not summary.windows]:
@@ -65,8 +65,8 @@ class RgtrModel(Model):
                 statistics = [words.mean(0).tolist(), (words.std(0) + 1e-4).tolist()]
             spans = np.concatenate([s.spans(config.data.clip_seconds) for s in summaries])
             anchors = config.model.regions.fit(spans, config.seed)
-            features = Extraction(**train.about)
-            assets = Assets(features=features, word_statistics=statistics, anchors=anchors)
+            features = FeatureProvenance(**train.builder_info)
+            assets = RgtrAssets(features=features, word_statistics=statistics, anchors=anchors)
         longest = max(assets.longest, *(summary.length for summary in summaries))
         return dataclasses.replace(self, assets=dataclasses.replace(assets, longest=longest))
 
@@ -82,7 +82,10 @@ class RgtrModel(Model):
     @functools.cached_property
     def _encoders(self) -> tuple[clips.ClipEncoder, SentenceEncoder]:
         data, trained = self.config.data, self.assets.features
-        extractor, encoder = hub.canonical(data.extractor), hub.canonical(data.sentence_encoder)
+        extractor, encoder = (
+            hub.canonical_name(data.extractor),
+            hub.canonical_name(data.sentence_encoder),
+        )
         trained.check_same(extractor=extractor, sentence_encoder=encoder)
         extractor, encoder = trained.extractor or extractor, trained.sentence_encoder or encoder
         if len(trained.video_widths) > 1 or not encoder:
@@ -103,55 +106,59 @@ class RgtrModel(Model):
             )
         return frames, sentences
 
-    def check(self, sentence: str, wanted: Wanted) -> None:
+    def check_sentence(self, sentence: str, wanted: DecodeOptions) -> None:
         if wanted.subject:
             raise UserError("RGTR finds moments and no objects, so it has no tube for a subject.")
-        self._encoders[1].tokens(phrases.unmarked(sentence))
+        self._encoders[1].tokens(phrases.strip_brackets(sentence))
 
-    def accept(self, split: Split) -> int:
-        self.assets.features.check_same(**split.about)
+    def max_tokens(self, split: Split) -> int:
+        self.assets.features.check_same(**split.builder_info)
         return max(summary.tokens for summary in split.summaries)
 
     @property
     def window(self) -> int:
         return self.assets.longest
 
-    def watch(self, video: Video, most: int) -> Sampled:
+    def encode_video(self, video: Video, most: int) -> SampledFrames:
         return self._encoders[0](video, self.assets.features.clip_seconds, most)
 
-    def ask(self, watched: Sampled, sentence: str, wanted: Wanted) -> Features:
-        caption, encode, video = phrases.unmarked(sentence), self._encoders[1], watched.video
+    def build_query(
+        self, watched: SampledFrames, sentence: str, wanted: DecodeOptions
+    ) -> MomentSample:
+        caption, encode, video = phrases.strip_brackets(sentence), self._encoders[1], watched.video
         [words] = encode([encode.tokens(caption)], batch=1)
         rows, seconds = np.stack(watched.samples[:]), self.assets.features.clip_seconds
-        if len(rows) < clips.count(video, seconds):  # It was thinned.
+        if len(rows) < clips.count_clips(video, seconds):  # It was thinned.
             seconds = video.duration / len(rows)
-        return Features(caption, normalized(rows), normalized(words), seconds, video.duration)
+        return MomentSample(caption, normalized(rows), normalized(words), seconds, video.duration)
 
-    def inputs(self, question: Features, part: slice, frames: int, tokens: int) -> MomentInputs:
+    def inputs(self, question: MomentSample, part: slice, frames: int, tokens: int) -> MomentInputs:
         rows, words = question.clips[part], question.words
-        tokens = max(tokens, buckets.rounded(len(words)))
+        tokens = max(tokens, buckets.round_up(len(words)))
         masks = np.arange(frames) < len(rows), np.arange(tokens) < len(words)
         return MomentInputs(pad(rows, frames), masks[0], pad(words, tokens), masks[1])
 
     def example(
-        self, question: Features, labels: MomentLabels, rng: Rng, frames: int, tokens: int
+        self, question: MomentSample, labels: MomentLabels, rng: Rng, frames: int, tokens: int
     ) -> Batch:
         targets = _targets(labels, len(question), self.config, rng, frames)
         return Batch(self.inputs(question, slice(None), frames, tokens), targets)
 
-    def noise(self, rng: Rng, frames: int) -> Batch:
+    def fake_example(self, rng: Rng, frames: int) -> Batch:
         data = self.config.data
         rows = rng.normal(size=(frames, sum(data.video_widths))).astype(np.float16)
         words = rng.normal(size=(_BENCHMARK_TOKENS, data.sentence_width)).astype(np.float16)
         labels = MomentLabels(spans=np.sort(rng.random(4)).reshape(2, 2))
-        return self.example(Features("", rows, words, 1, frames), labels, rng, frames, 0)
+        return self.example(MomentSample("", rows, words, 1, frames), labels, rng, frames, 0)
 
     def infer(self, params: Params, inputs: MomentInputs) -> tuple[jax.Array, ...]:
         """Returns spans [B, Q, 2] as fractions, their scores [B, Q] and saliency [B, T]."""
         outputs = self.apply(params, inputs)
-        return *rank(outputs.regions, self.config.inference.scoring), outputs.saliency
+        return *scored_spans(outputs.regions, self.config.inference.scoring), outputs.saliency
 
-    def decode(self, question: Features, passes: Passes, wanted: Wanted) -> Grounding:
+    def decode(
+        self, question: MomentSample, passes: WindowOutputs, wanted: DecodeOptions
+    ) -> Grounding:
         """Ranks the spans of all the windows together, and leaves out those that repeat another.
 
         The windows' best spans are first joined, where an event goes on from one to the next.
@@ -167,13 +174,13 @@ class RgtrModel(Model):
             seen.append([(part.start, part.stop), ends[scores.argmax()]])
             saliency[part] = np.maximum(saliency[part], salient[:length])
         bests = [own[own[:, 2].argmax()] for own in rows]  # Views, which are widened in place.
-        for chain in windows.chains(np.array(seen), [best[2] for best in bests]):
+        for chain in windows.group_by_event(np.array(seen), [best[2] for best in bests]):
             span = bests[chain[0]][0], bests[chain[-1]][1]
             for index in chain:
                 bests[index][:2] = span
         found = np.concatenate(rows)
         found = found[np.argsort(-found[:, 2], kind="stable")].round(4)
-        moments = found[boxes.suppress(found[:, :2], inference.nms, _KEPT)]
+        moments = found[boxes.non_maximum_suppression(found[:, :2], inference.nms, _KEPT)]
         moments = (
             moments if wanted.threshold is None else moments[moments[:, 2] >= wanted.threshold]
         )
@@ -181,7 +188,7 @@ class RgtrModel(Model):
 
 
 def _targets(
-    labels: MomentLabels, length: int, config: Config, rng: Rng, frames: int
+    labels: MomentLabels, length: int, config: RgtrConfig, rng: Rng, frames: int
 ) -> MomentTargets:
     # With more moments than queries, every query gets one, so none is taught to find nothing.
     moments, most = labels.spans, config.model.regions.count

@@ -66,13 +66,13 @@ def choose(
 ) -> list[Chosen]:
     """Returns `count` of the tracks or, if that is open, all that are convincing."""
     if count is None:
-        tracks = [t for t in tracks if sum(t.strengths) >= 0.3 * min(len(samples), 10)] or tracks[
-            :1
-        ]
+        tracks = [
+            t for t in tracks if sum(t.relative_scores) >= 0.3 * min(len(samples), 10)
+        ] or tracks[:1]
     surety = 1.0
     is_choice = search.mention.is_qualified or search.claims is None
     if tracks and search.footage.scorer and is_choice:
-        candidates = tracking.join(tracks, len(tracks)) if count else tracks
+        candidates = tracking.merge_tracks(tracks, len(tracks)) if count else tracks
         spare = (count or len(tracks)) - 1
         listed, found = shortlist(search, candidates, samples, beside, spare)
         chances, said = weights.chances("choice", found), weights.worth("choice", found, _SAID)
@@ -80,6 +80,6 @@ def choose(
         alike = said >= (said[order[:count]].min() if count else said.max()) - _LOOSER
         tracks = [listed[index] for index in order if alike[index]]
         surety = float(chances.max()) if count == 1 else 1.0
-    tracks = tracking.join(tracks, count) if count else tracks
-    there = [presence(search, track) for track in progress.unseen(tracks, "Checking")]
+    tracks = tracking.merge_tracks(tracks, count) if count else tracks
+    there = [presence(search, track) for track in progress.without_bar(tracks, "Checking")]
     return [Chosen(t, p, min(p, surety)) for t, p in zip(tracks, there, strict=True)]

@@ -9,17 +9,17 @@ import numpy as np
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
-from omnistvg_jax.language import reading as readings
-from omnistvg_jax.language.reading import Mention, Reading
-from omnistvg_jax.media.sampling import Sampled
+from omnistvg_jax.language import parser as readings
+from omnistvg_jax.language.parser import Mention, ParsedSentence
+from omnistvg_jax.media.sampling import SampledFrames
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Engine, Passes, Wanted
-from omnistvg_jax.models.zero_shot import choosing, footage, search, spans, timeline, weights
+from omnistvg_jax.models.base import DecodeOptions, Engine, WindowOutputs
+from omnistvg_jax.models.zero_shot import choosing, search, spans, timeline, video_features, weights
 from omnistvg_jax.models.zero_shot.choosing import Chosen
 from omnistvg_jax.models.zero_shot.evidence import OPPOSITES, Landmark
-from omnistvg_jax.models.zero_shot.footage import Footage
 from omnistvg_jax.models.zero_shot.search import Search
 from omnistvg_jax.models.zero_shot.timeline import Pick
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.pretrained import hub
 from omnistvg_jax.pretrained.detector import Detector
 from omnistvg_jax.pretrained.scorer import Scorer
@@ -27,8 +27,10 @@ from omnistvg_jax.pretrained.scorer import Scorer
 THRESHOLD = 0.5
 
 
-def check(sentence: str, wanted: Wanted, *, nouns_only: bool = False) -> None:
-    mentions = readings.read(sentence, subject=wanted.subject, nouns_only=nouns_only).mentions
+def check(sentence: str, wanted: DecodeOptions, *, nouns_only: bool = False) -> None:
+    mentions = readings.parse_sentence(
+        sentence, subject=wanted.subject, nouns_only=nouns_only
+    ).mentions
     if not mentions:
         raise UserError(
             "The sentence names no object that could be recognised. Write it in English, or "
@@ -58,17 +60,21 @@ class ZeroShot(Engine):
     def identity(self) -> object:
         return [*map(hub.identity, self.sources), self._fps, weights.tables()]
 
-    def check(self, sentence: str, wanted: Wanted) -> None:
+    def check_sentence(self, sentence: str, wanted: DecodeOptions) -> None:
         check(sentence, wanted, nouns_only=not self._scorer)
 
-    def watch(self, video: Video, most: int) -> Footage:
+    def encode_video(self, video: Video, most: int) -> VideoFeatures:
         fps = min(self._fps, most / video.duration)
-        return footage.watch(video, fps, self._detector, self._scorer)
+        return video_features.watch(video, fps, self._detector, self._scorer)
 
-    def ask(self, watched: Sampled, sentence: str, wanted: Wanted) -> tuple[Sampled, str]:
+    def build_query(
+        self, watched: SampledFrames, sentence: str, wanted: DecodeOptions
+    ) -> tuple[SampledFrames, str]:
         return watched, sentence
 
-    def decode(self, question: tuple[Footage, str], passes: Passes, wanted: Wanted) -> Grounding:
+    def decode(
+        self, question: tuple[VideoFeatures, str], passes: WindowOutputs, wanted: DecodeOptions
+    ) -> Grounding:
         inquiry = self.inquire(*question, wanted)
         occurrences = (finding.occurrence for finding in inquiry.findings())
         found = Grounding(inquiry.reading.caption).with_occurrences(occurrences)
@@ -76,8 +82,10 @@ class ZeroShot(Engine):
             found, notes=(str(inquiry.reading), *inquiry.shortfalls(found.tubes))
         )
 
-    def inquire(self, watched: Footage, sentence: str, wanted: Wanted) -> "Inquiry":
-        reading = readings.read(sentence, subject=wanted.subject, nouns_only=not self._scorer)
+    def inquire(self, watched: VideoFeatures, sentence: str, wanted: DecodeOptions) -> "Inquiry":
+        reading = readings.parse_sentence(
+            sentence, subject=wanted.subject, nouns_only=not self._scorer
+        )
         if wanted.subject:  # The next phrase may say where it is.
             searches = [Search(watched, self._detector, m) for m in reading.mentions[:2]]
         else:
@@ -102,8 +110,8 @@ class Finding(NamedTuple):
 class Inquiry:
     """One sentence, put to one video."""
 
-    footage: Footage
-    reading: Reading
+    footage: VideoFeatures
+    reading: ParsedSentence
     searches: list[Search]  # For the first mentions, or for all.
     subject_only: bool
     threshold: float
@@ -156,7 +164,7 @@ class Inquiry:
                 yield seen, 0.0
                 continue
             scores = self.likeness(seen)
-            for part in spans.acting(seen, scores, self.footage.rate):
+            for part in spans.action_spans(seen, scores, self.footage.rate):
                 yield part, float(scores[part.start - seen.start : part.stop - seen.start].mean())
 
     def _choose(self, sought: list[int], samples: range) -> dict[int, list[Chosen]]:
@@ -170,11 +178,13 @@ class Inquiry:
             )
             if not beside and (before := chosen.get(index - 1)):
                 beside = _placed_by(self.searches[index - 1].mention, before)
-            free = [track for track in own.tracks(samples) if taken.isdisjoint(track.detections())]
+            free = [
+                track for track in own.tracks(samples) if taken.isdisjoint(track.detection_ids())
+            ]
             count = 1 if self.subject_only else own.mention.phrase.count
             picked = choosing.choose(own, free, samples, beside, count)
             chosen[index] = [c for c in picked if self.subject_only or c.presence >= self.threshold]
-            taken.update(box for one in chosen[index] for box in one.track.detections())
+            taken.update(box for one in chosen[index] for box in one.track.detection_ids())
         return chosen
 
     def _narrowed(self, chosen: dict[int, list[Chosen]], samples: range) -> list[range]:

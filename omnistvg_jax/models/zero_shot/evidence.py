@@ -56,7 +56,7 @@ def of_tracks(
 
 
 def of_crops(search: Search, tracks: Sequence[Track]) -> Evidence:
-    return of_embeddings(search, map(search.crops, progress.unseen(tracks, "Comparing")))
+    return of_embeddings(search, map(search.crops, progress.without_bar(tracks, "Comparing")))
 
 
 def of_embeddings(search: Search, crops: Iterable[np.ndarray]) -> Evidence:
@@ -89,7 +89,7 @@ def _live(tracks: Sequence[Track]) -> dict[int, list[tuple[int, int]]]:
 
 def _real(tracks: Sequence[Track], present: list[tuple[int, int]]) -> np.ndarray:
     """Returns the chance that each of a sample's detections is an object of the kind."""
-    strengths = np.array([tracks[index].strengths[row] for index, row in present])
+    strengths = np.array([tracks[index].relative_scores[row] for index, row in present])
     return expit(3 * np.log(strengths / (0.3 * strengths.max())))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from omnistvg_jax.models.zero_shot.footage import Footage
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.ops.tracking import Track
 
 _JITTER = 0.15  # The speed that is as likely the detector's trembling as the object's moving.
@@ -15,7 +15,7 @@ _HEADINGS = {"left": (0, -1), "right": (0, 1), "top": (1, -1), "bottom": (1, 1)}
 _HEADINGS |= {"back": (2, -1), "front": (2, 1)}
 
 
-def chance(footage: Footage, track: Track, motion: str) -> float:
+def chance(footage: VideoFeatures, track: Track, motion: str) -> float:
     """Returns how likely it is that the track does that, one of `words.MOTIONS` or a heading."""
     if len(track.samples) < 2:
         return 0.5
@@ -34,7 +34,7 @@ def chance(footage: Footage, track: Track, motion: str) -> float:
     return float(expit(6 * (sign * whole[axis] / (np.linalg.norm(whole) + 0.5) - 0.3)))
 
 
-def moving(footage: Footage, track: Track) -> np.ndarray:
+def moving(footage: VideoFeatures, track: Track) -> np.ndarray:
     """Returns the chance that it moves, for each sample from its first to its last."""
     steps, seconds = _steps(footage, track)
     speeds = np.repeat(np.linalg.norm(steps, axis=1) / seconds, np.diff(track.samples))
@@ -48,7 +48,7 @@ def _moves(speed: Any) -> Any:
     return speed**2 / (speed**2 + _JITTER**2)
 
 
-def _steps(footage: Footage, track: Track) -> tuple[np.ndarray, np.ndarray]:
+def _steps(footage: VideoFeatures, track: Track) -> tuple[np.ndarray, np.ndarray]:
     """Returns the changes [N - 1, 3] of x, y and log size between its samples, and the seconds."""
     samples, cxcywh = np.array(track.samples), np.array(track.boxes_cxcywh)
     slid = np.nan_to_num(footage.camera[samples[0] : samples[-1] + 1]).cumsum(0)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy.special import expit
 
-from omnistvg_jax.core.spool import Spool
-from omnistvg_jax.language.reading import ANYTHING, Mention
-from omnistvg_jax.models.zero_shot.footage import Footage
+from omnistvg_jax.core.disk_list import DiskBackedList
+from omnistvg_jax.language.parser import ANYTHING, Mention
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.ops import boxes, tracking
 from omnistvg_jax.ops.tracking import Track
 from omnistvg_jax.pretrained.detector import Detector, Patches
@@ -29,12 +29,12 @@ _CROPS = 3
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    footage: Footage
+    footage: VideoFeatures
     detector: Detector
     mention: Mention
     # The best logit of any phrase for each patch of each sample, since a patch counts for that
     # phrase alone. Without it the search is wide: all that any wording finds is a candidate.
-    claims: Spool[np.ndarray] | None = None
+    claims: DiskBackedList[np.ndarray] | None = None
     # The scorer's embedding of each detection that it has cropped.
     cropped: dict[tuple[int, bytes], np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -95,13 +95,13 @@ class Search:
         """Returns them strongest first."""
         threshold = self.typical * (_POSSIBLE if self.claims is None else _SURE)
         seconds = self.footage.seconds[samples.start : samples.stop]
-        found = tracking.link(
+        found = tracking.link_detections(
             _detections(time, patches, logits, scores / threshold)
             for time, (patches, logits, scores) in zip(seconds, self._seen(samples), strict=True)
         )
         for track in found:
             track.samples = [samples.start + sample for sample in track.samples]
-        return sorted(found, key=lambda track: -sum(track.strengths))
+        return sorted(found, key=lambda track: -sum(track.relative_scores))
 
     def crops(self, track: Track) -> np.ndarray:
         """Returns the scorer's embeddings of a few boxes from along the track."""
@@ -116,10 +116,12 @@ class Search:
         return np.array([self.footage.scorer.logits(crops, said).mean() for said in texts])
 
 
-def compete(footage: Footage, detector: Detector, mentions: Sequence[Mention]) -> list[Search]:
+def compete(
+    footage: VideoFeatures, detector: Detector, mentions: Sequence[Mention]
+) -> list[Search]:
     """Returns searches that share the patches out between them."""
     searches = [Search(footage, detector, mention) for mention in mentions]
-    claims = Spool(
+    claims = DiskBackedList(
         np.max([search.logits(patches, QUERY) for search in searches], 0)
         for patches in footage.samples.read()
     )
@@ -128,7 +130,7 @@ def compete(footage: Footage, detector: Detector, mentions: Sequence[Mention]) -
 
 def clearest(track: Track) -> list[int]:
     """Returns the strongest row of each of a few parts of a track."""
-    strengths = np.array(track.strengths)
+    strengths = np.array(track.relative_scores)
     parts = np.array_split(np.arange(len(strengths)), min(_CROPS, len(strengths)))
     return [int(part[strengths[part].argmax()]) for part in parts]
 
@@ -138,7 +140,11 @@ def _detections(
 ) -> tracking.Detections:
     order = np.argsort(-strengths)[:_MOST_DETECTIONS]
     order = order[strengths[order] > _WEAKEST]
-    order = order[boxes.suppress(boxes.to_xyxy(patches.boxes_cxcywh[order]), _OVERLAP, len(order))]
+    order = order[
+        boxes.non_maximum_suppression(
+            boxes.to_xyxy(patches.boxes_cxcywh[order]), _OVERLAP, len(order)
+        )
+    ]
     looks = patches.keys[order] / np.linalg.norm(patches.keys[order], axis=1, keepdims=True)
     found = patches.sized()[order], strengths[order], looks, logits[order]
     return tracking.Detections(seconds, *found)

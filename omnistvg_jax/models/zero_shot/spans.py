@@ -6,8 +6,8 @@ import numpy as np
 from scipy import ndimage
 
 from omnistvg_jax.models.zero_shot import motion
-from omnistvg_jax.models.zero_shot.footage import Footage
 from omnistvg_jax.models.zero_shot.search import Search
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.ops import linking
 from omnistvg_jax.ops.tracking import Track
 
@@ -46,14 +46,14 @@ def visible(searches: Sequence[Search]) -> np.ndarray:
     return np.log(strengths.clip(0.3, 2))
 
 
-def in_view(footage: Footage, searches: Sequence[Search]) -> list[range]:
+def in_view(footage: VideoFeatures, searches: Sequence[Search]) -> list[range]:
     """Returns where all the objects are seen or, if they never are together, where any is."""
     each = visible(searches)
     together = each.min(1) if (each.min(1) > 0).any() else each.max(1)
     return [run for s in footage.shots for run in runs(together[s.start : s.stop], s.start)]
 
 
-def likeness(footage: Footage, samples: range, sentence: str, neutral: str) -> np.ndarray:
+def likeness(footage: VideoFeatures, samples: range, sentence: str, neutral: str) -> np.ndarray:
     """Returns how much better the sentence fits each picture than its bare objects do."""
     scorer = footage.scorer
     assert scorer
@@ -64,12 +64,12 @@ def likeness(footage: Footage, samples: range, sentence: str, neutral: str) -> n
     )
 
 
-def acting(samples: range, scores: np.ndarray, rate: float) -> list[range]:
+def action_spans(samples: range, scores: np.ndarray, rate: float) -> list[range]:
     """Returns where the pictures look most like the action; all of them if they look alike."""
     return _episodes(scores - _line(scores.max(), scores), samples.start, rate)
 
 
-def around_peaks(scores: np.ndarray, reach: int) -> Iterator[tuple[range, float]]:
+def peak_spans(scores: np.ndarray, reach: int) -> Iterator[tuple[range, float]]:
     """Yields a stretch around each peak, and its height, highest first. No two overlap."""
     beside, taken = np.pad(scores, 1, constant_values=-np.inf), np.zeros(len(scores), bool)
     peaks = np.flatnonzero((scores >= beside[:-2]) & (scores >= beside[2:]))
@@ -89,7 +89,7 @@ def _line(peak: float, scores: np.ndarray) -> float:
     return (peak + background) / 2 if peak - background > _WAVERING else background - _WAVERING
 
 
-def moving(footage: Footage, track: Track, still: bool) -> list[range]:
+def moving(footage: VideoFeatures, track: Track, still: bool) -> list[range]:
     """Returns where a track moves, or where it does not. There may be no such stretch."""
     chances = motion.moving(footage, track)
     evidence = np.nan_to_num(0.5 - chances if still else chances - 0.5, nan=0.5)

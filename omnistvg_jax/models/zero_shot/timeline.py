@@ -9,7 +9,7 @@ import numpy as np
 from omnistvg_jax.core import limits
 from omnistvg_jax.formats.grounding import Occurrence, Tube
 from omnistvg_jax.language.phrases import Phrase
-from omnistvg_jax.media.shots import Breaks
+from omnistvg_jax.media.shots import ShotBoundaries
 from omnistvg_jax.ops import linking
 
 
@@ -26,7 +26,7 @@ class Timeline:
     frame_ids: np.ndarray
     num_frames: int
     size: tuple[int, int]  # Width first.
-    breaks: Breaks
+    breaks: ShotBoundaries
 
     def frames_of(self, samples: range) -> tuple[int, int]:
         """An end moves to a cut or a jump, if one lies between its two samples."""

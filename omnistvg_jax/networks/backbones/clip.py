@@ -96,7 +96,7 @@ class VisionTower(nn.Module):
         return self.spec.norm(jnp.float32, "norm")(x)
 
 
-class ImageEncoder(nn.Module):
+class ClipImageEncoder(nn.Module):
     vision: VisionTower
     width: int
 

@@ -49,11 +49,11 @@ class CorrectionLoss(Record):
         queries = matcher(-fit - likely, labelled.any(1))
         matched = (queries[:, None] == jnp.arange(fit.shape[1])[:, None]) & (fit > _FOUND)
         named = jax.nn.one_hot(targets.classes, presence.shape[-1])  # [B, N, L]
-        judged = offered.any(1)[..., None] & targets.judged_words[:, None]
+        judged = offered.any(1)[..., None] & targets.supervised_words[:, None]
         errors = _errors(inputs.presence, outputs.presence, matched @ named > 0)
         count = labelled.any(1).sum(-1).clip(min=1)
 
-        moved = boxes.to_xyxy(boxes.corrected(inputs.boxes_cxcywh, outputs.boxes))[:, :, :, None]
+        moved = boxes.to_xyxy(boxes.apply_deltas(inputs.boxes_cxcywh, outputs.boxes))[:, :, :, None]
         pairs = both & matched[:, None]
         giou = jnp.where(pairs, 1 - boxes.generalized_iou(moved, truth), 0).sum((1, 2, 3))
         inside = spans.inside_loss(

@@ -12,7 +12,7 @@ from omnistvg_jax.networks.attention import MASKED_LOGIT
 from omnistvg_jax.networks.losses.regions import RegionLoss
 from omnistvg_jax.networks.structs import MomentOutputs
 from omnistvg_jax.ops.matching import Matcher
-from omnistvg_jax.ops.vectors import likeness, masked_mean, unit
+from omnistvg_jax.ops.vectors import clip_word_similarity, l2_normalize, masked_mean
 
 _MARGIN = 0.2
 _GRADES = 12  # Three ratings of up to 4.
@@ -37,7 +37,7 @@ class MomentLoss(Record):
         high, low = jnp.take_along_axis(outputs.saliency[:, None], targets.pairs, axis=-1).T
         video = masked_mean(outputs.clips, mask)
         sentence = masked_mean(outputs.words, inputs.word_mask)
-        alike = likeness(outputs.clips, outputs.words, inputs.word_mask)
+        alike = clip_word_similarity(outputs.clips, outputs.words, inputs.word_mask)
         local = optax.sigmoid_binary_cross_entropy(alike / _TEMPERATURE, targets.relevant)
         return self.regions(outputs.regions, targets.spans, targets.span_mask, matcher) | {
             "margin": self.saliency_weight * jax.nn.relu(_MARGIN + low - high).sum(0),
@@ -62,7 +62,7 @@ class MomentLoss(Record):
     ) -> jax.Array:
         """Contrasts each pair with all the other videos and sentences of the step."""
         if self.align_form != "paper":
-            video, sentence = unit(video) / _TEMPERATURE, unit(sentence)
+            video, sentence = l2_normalize(video) / _TEMPERATURE, l2_normalize(sentence)
         videos, sentences, real = gather(video), gather(sentence), gather(real)
         own = (video * sentence).sum(-1)
         if self.align_form == "paper":

@@ -4,35 +4,35 @@ import math
 from typing import Annotated, Literal
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import Compute
+from omnistvg_jax.core.recipe import NetworkConfig
 from omnistvg_jax.core.typed import BelowOne, Count, Layers, Record, Width, between, sizes
-from omnistvg_jax.networks.regions import Regions
+from omnistvg_jax.networks.regions import RegionDecoderConfig
 
 
-class Stages(Record):
+class ResNetConfig(Record):
     width: Width
     depths: Annotated[tuple[int, ...], sizes(1, 4, 256)]
 
 
-class Motion(Stages):
+class VideoSwinConfig(ResNetConfig):
     heads: Annotated[tuple[int, ...], sizes(1, 4)]
     window: Annotated[tuple[int, int, int], sizes(3, 3, 32)]
     patch: Layers
 
 
-class Text(Record):
+class RobertaConfig(Record):
     vocabulary: Count
     width: Width
     layers: Layers
     heads: Count
 
 
-class TubeSizes(Compute):
+class TubeSizes(NetworkConfig):
     """What OmniTube has in common with other models of tubes."""
 
-    appearance: Stages
+    appearance: ResNetConfig
     tokenizer: str
-    text: Text
+    text: RobertaConfig
     max_words: Annotated[int, between(1, 512)]
     head_dropout: BelowOne
     encoder_layers: Layers
@@ -47,9 +47,9 @@ class TubeSizes(Compute):
         _check_split("text.width", self.text.width, self.text.heads)
 
 
-class Network(TubeSizes):
+class OmniTubeNetworkConfig(TubeSizes):
     use_motion: bool
-    motion: Motion
+    motion: VideoSwinConfig
     word_head: Literal["match", "query"]
     top_m: Count
     spatial_query_generation: bool
@@ -58,7 +58,7 @@ class Network(TubeSizes):
     temporal_query_generation: bool
     temporal_attention: bool
     temporal_decoder: Literal["boundaries", "regions"]
-    regions: Regions
+    regions: RegionDecoderConfig
 
     def __post_init__(self) -> None:
         if len(self.motion.heads) != len(self.motion.depths):

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.core.recipe import Compute
+from omnistvg_jax.core.recipe import NetworkConfig
 from omnistvg_jax.core.typed import BelowOne, Layers
 from omnistvg_jax.networks import positions
 from omnistvg_jax.networks.attention import MASKED_LOGIT, BlockSpec
@@ -15,15 +15,15 @@ from omnistvg_jax.networks.omnitube import encoder
 from omnistvg_jax.networks.omnitube.decoders import DecoderLayer
 from omnistvg_jax.networks.omnitube.encoder import Tokens
 from omnistvg_jax.networks.structs import CandidateInputs, Corrections
-from omnistvg_jax.ops.vectors import unit
+from omnistvg_jax.ops.vectors import l2_normalize
 
-MEANS = "means/*"
+EMBEDDING_MEANS = "means/*"
 _BOX_STEP = 0.1  # Of a box's size, for an output of 1.
 _EVIDENCE_STEP = 0.25  # Logits span about four units, and the other evidence one.
 _zeros = nn.initializers.zeros
 
 
-class Sizes(Compute):
+class CorrectorConfig(NetworkConfig):
     encoder_layers: Layers
     decoder_layers: Layers
     feature_dropout: BelowOne
@@ -41,14 +41,15 @@ class Means(nn.Module):
     @nn.compact
     def __call__(self, **embeddings: jax.Array) -> list[jax.Array]:
         return [
-            unit(unit(x) - self.param(name, _zeros, x.shape[-1:])) for name, x in embeddings.items()
+            l2_normalize(l2_normalize(x) - self.param(name, _zeros, x.shape[-1:]))
+            for name, x in embeddings.items()
         ]
 
 
 class Corrector(nn.Module):
     """Beside the transformer, plain products of words and features learn from few videos."""
 
-    config: Sizes
+    config: CorrectorConfig
     spec: BlockSpec
 
     @nn.compact
@@ -72,7 +73,9 @@ class Corrector(nn.Module):
         detected = _mean(detected + inputs.offsets[..., None], weights, 1)
         leads = detected - detected.max(1, keepdims=True, where=covered[..., None] > 0, initial=-20)
         measured = jnp.broadcast_arrays(leads * _EVIDENCE_STEP, covered[..., None], inputs.presence)
-        clues = jnp.concatenate([inputs.evidence * _EVIDENCE_STEP, jnp.stack(measured, -1)], -1)
+        clues = jnp.concatenate(
+            [inputs.tube_features * _EVIDENCE_STEP, jnp.stack(measured, -1)], -1
+        )
         dense = functools.partial(nn.Dense, self.spec.width, dtype=self.spec.dtype)
         pairs = dense(name="pair_clues")(clues) + _mean(tubes, weights, 1)[:, :, None]
         scores = head(2, "word_head")(pairs + dense(name="pair_words")(text)[:, None])
@@ -111,10 +114,10 @@ class Corrector(nn.Module):
             return Tokens(jnp.broadcast_to(features, shape), jnp.zeros(shape[2:]), real)
 
         heads = inputs.roles[:, None, :, 0]
-        clues = _mean(inputs.evidence, heads, 2)[:, None] * _EVIDENCE_STEP
+        clues = _mean(inputs.tube_features, heads, 2)[:, None] * _EVIDENCE_STEP
         clues = jnp.broadcast_to(clues, (*inputs.box_mask.shape, clues.shape[-1]))
         order = positions.time_code(words.shape[1], 8) * inputs.word_mask[..., None] / 2
-        shown = inputs.frame_evidence, inputs.inside[..., None] / 2
+        shown = inputs.frame_features, inputs.inside[..., None] / 2
         modalities = {
             "appearance": tokens(
                 project("tube_input", looks, _geometry(inputs), clues), inputs.box_mask
@@ -143,7 +146,7 @@ class Corrector(nn.Module):
     def _nouns(self, inputs: CandidateInputs, looks: jax.Array, words: jax.Array) -> jax.Array:
         """Returns [B, Q, L]: how well each tube's look fits each word's phrase."""
         same = (inputs.phrases[:, :, None] == inputs.phrases[:, None]) & inputs.word_mask[:, None]
-        phrases = unit(same @ words)
+        phrases = l2_normalize(same @ words)
         sought = nn.Dense(looks.shape[-1], False, kernel_init=_zeros, name="nouns")(phrases)
         return jnp.einsum("bqd,bld->bql", looks, sought)
 
@@ -157,7 +160,7 @@ class Corrector(nn.Module):
         others /= jnp.sqrt(inputs.word_mask.sum(1).clip(min=1))[:, None, None]
         offered = inputs.box_mask.any(1)[..., None]
         chances = nn.softmax(jnp.where(offered, inputs.choice, MASKED_LOGIT), 1)[..., None]
-        leads = (inputs.evidence - (chances * inputs.evidence).sum(1, keepdims=True)) / 2
+        leads = (inputs.tube_features - (chances * inputs.tube_features).sum(1, keepdims=True)) / 2
         sizes = jnp.broadcast_to(places[:, :, None, 6:], (*leads.shape[:3], 4))
         hidden = nn.relu(
             nn.Dense(self.spec.width, name="rivals")(jnp.concatenate([leads, sizes], -1))
@@ -178,8 +181,8 @@ class Corrector(nn.Module):
         named = nn.sigmoid(inputs.presence).max(-1)[:, None] * inputs.box_mask
         changes = looks - _mean(looks, inputs.box_mask, 1)[:, None]
         unusual = _mean(changes, named, 2), scenes - _mean(scenes, inputs.frame_mask, 1)[:, None]
-        features = jnp.concatenate(list(map(unit, unusual)), -1)
-        done = unit(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
+        features = jnp.concatenate(list(map(l2_normalize, unusual)), -1)
+        done = l2_normalize(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
         sought = nn.Dense(features.shape[-1], False, kernel_init=_zeros, name="actions")(done)
         return jnp.einsum("btd,bd->bt", features, sought)
 

@@ -10,7 +10,7 @@ from omnistvg_jax.networks import positions
 from omnistvg_jax.networks.attention import AttentionBlock, BlockSpec, FeedForwardBlock
 from omnistvg_jax.networks.layers import LayerNorm
 from omnistvg_jax.networks.mlp import MLP
-from omnistvg_jax.networks.omnitube.config import Network
+from omnistvg_jax.networks.omnitube.config import OmniTubeNetworkConfig
 from omnistvg_jax.networks.omnitube.encoder import Tokens
 
 
@@ -58,7 +58,7 @@ class DecoderLayer(nn.Module):
 class SpatialDecoder(nn.Module):
     """Refines each query's anchor box layer by layer, and may name its class."""
 
-    config: Network
+    config: OmniTubeNetworkConfig
     spec: BlockSpec
     num_classes: int | None  # None leaves the classes to another head.
 
@@ -104,7 +104,7 @@ class SpatialDecoder(nn.Module):
 class TemporalDecoder(nn.Module):
     """Scores every frame as the start of the event, as its end, and as lying inside it."""
 
-    config: Network
+    config: OmniTubeNetworkConfig
     spec: BlockSpec
 
     @nn.compact

@@ -14,20 +14,20 @@ from omnistvg_jax.networks.backbones.resnet import ResNet
 from omnistvg_jax.networks.backbones.roberta import Roberta
 from omnistvg_jax.networks.backbones.video_swin import VideoSwin
 from omnistvg_jax.networks.omnitube import decoders, encoder, queries
-from omnistvg_jax.networks.omnitube.config import Network
+from omnistvg_jax.networks.omnitube.config import OmniTubeNetworkConfig
 from omnistvg_jax.networks.omnitube.encoder import Tokens
 from omnistvg_jax.networks.omnitube.words import WordHead
 from omnistvg_jax.networks.regions import RegionDecoder
 from omnistvg_jax.networks.structs import TubeInputs, TubeOutputs
 from omnistvg_jax.ops.matching import Matcher, match_on_device
 
-PARTS = "appearance", "motion", "text", "spatial_decoder", "temporal_decoder"
+REPLACEABLE_PARTS = "appearance", "motion", "text", "spatial_decoder", "temporal_decoder"
 
 
 class OmniTube(nn.Module):
     """Predicts boxes, their classes and the event's span."""
 
-    config: Network
+    config: OmniTubeNetworkConfig
     spec: BlockSpec
     num_classes: int
     matcher: Matcher = match_on_device

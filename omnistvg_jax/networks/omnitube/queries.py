@@ -12,7 +12,7 @@ from omnistvg_jax.networks.attention import MASKED_LOGIT
 from omnistvg_jax.networks.omnitube.encoder import Tokens
 from omnistvg_jax.networks.structs import Proposals
 from omnistvg_jax.ops import cells, matching
-from omnistvg_jax.ops.vectors import masked_mean, unit
+from omnistvg_jax.ops.vectors import l2_normalize, masked_mean
 
 _ANCHOR_SIZE = 0.2
 _GOLDEN = (5**0.5 - 1) / 2
@@ -35,8 +35,10 @@ def anchors(
         return learned(), 0.0, None
     proposals = CellProposals(grid, name="anchor_cells")(appearance, text)
     if config.anchors == "learned":
-        return *point(learned(), proposals, appearance.features, matcher), proposals
-    return *best_cells(config.num_queries, proposals, appearance.features), proposals
+        return *assign_anchors_to_cells(
+            learned(), proposals, appearance.features, matcher
+        ), proposals
+    return *top_cells(config.num_queries, proposals, appearance.features), proposals
 
 
 def pool_by_text(visual: Tokens, text: Tokens, frame_mask: jax.Array, top_m: int) -> jax.Array:
@@ -48,7 +50,9 @@ def pool_by_text(visual: Tokens, text: Tokens, frame_mask: jax.Array, top_m: int
         return tokens.features.reshape(batch, -1, width), mask.reshape(batch, -1)
 
     features, mask = flatten(visual)
-    cosine = jnp.einsum("bsd,bd->bs", unit(features), unit(masked_mean(*flatten(text))))
+    cosine = jnp.einsum(
+        "bsd,bd->bs", l2_normalize(features), l2_normalize(masked_mean(*flatten(text)))
+    )
     _, best = jax.lax.top_k(jnp.where(mask, cosine, -jnp.inf), min(top_m, mask.shape[1]))
     chosen = jnp.take_along_axis(features, best[..., None], axis=1)
     return masked_mean(chosen, jnp.take_along_axis(mask, best, axis=1)).astype(features.dtype)
@@ -94,7 +98,7 @@ class CellProposals(nn.Module):
         return Proposals(scores.reshape(shape), boxes.reshape(*shape, 4))
 
 
-def point(
+def assign_anchors_to_cells(
     anchors_cxcywh: jax.Array,
     proposals: Proposals,
     features: jax.Array,
@@ -110,7 +114,7 @@ def point(
     """
     scores, boxes = jax.lax.stop_gradient(_flat(proposals))
     centres, sizes = jnp.split(anchors_cxcywh, 2, axis=-1)
-    near = cells.closeness(centres, sizes, *proposals.logits.shape[2:])
+    near = cells.gaussian_logits(centres, sizes, *proposals.logits.shape[2:])
     claims = near + scores[:, :, None]
     _, _, count, offered = claims.shape
     if offered < count:  # Too few cells to go round.
@@ -123,9 +127,7 @@ def point(
     return pointed, weights.astype(features.dtype) @ features
 
 
-def best_cells(
-    count: int, proposals: Proposals, features: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def top_cells(count: int, proposals: Proposals, features: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the boxes [B, T, Q, 4] and features [B, T, Q, D] of the cells that score highest."""
     scores, boxes = _flat(proposals)
 
@@ -135,7 +137,7 @@ def best_cells(
 
     _, best = jax.lax.top_k(scores, count)
     ranked, look = jax.lax.stop_gradient(gather(best))
-    order = follow_over_time(ranked[..., :2], look)
+    order = link_cells_over_time(ranked[..., :2], look)
     return gather(jnp.take_along_axis(best, order, axis=-1))
 
 
@@ -143,7 +145,7 @@ def _flat(proposals: Proposals) -> tuple[jax.Array, jax.Array]:
     return jax.lax.collapse(proposals.logits, 2, 4), jax.lax.collapse(proposals.boxes_cxcywh, 2, 4)
 
 
-def follow_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:
+def link_cells_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:
     """Orders each frame's cells so that one query follows one object.
 
     Cells come ranked by score, and ranks change from frame to frame, while the temporal block
@@ -160,7 +162,7 @@ def follow_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:
     first = jnp.broadcast_to(jnp.arange(count), (batch, 1, count))
     if frames == 1:
         return first
-    look = unit(features)
+    look = l2_normalize(features)
     cost = jnp.linalg.norm(centres[:, :-1, :, None] - centres[:, 1:, None], axis=-1)
     cost -= jnp.einsum("btqd,btrd->btqr", look[:, :-1], look[:, 1:])
 

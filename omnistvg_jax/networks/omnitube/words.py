@@ -47,7 +47,9 @@ class WordHead(nn.Module):
         words = nn.Dense(width, name="words")(jnp.concatenate([words, before], axis=-1))
 
         centres, sizes = jnp.split(jax.lax.stop_gradient(boxes_cxcywh), 2, axis=-1)
-        under = nn.softmax(cells.closeness(centres, _REACH * sizes.clip(min=0.01), *self.grid))
+        under = nn.softmax(
+            cells.gaussian_logits(centres, _REACH * sizes.clip(min=0.01), *self.grid)
+        )
         look = LayerNorm(self.dtype, name="norm")(
             jnp.einsum("bktqs,btsd->bktqd", under, appearance)
         )

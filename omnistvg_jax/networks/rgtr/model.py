@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import Compute
+from omnistvg_jax.core.recipe import NetworkConfig
 from omnistvg_jax.core.typed import BelowOne, Layers
 from omnistvg_jax.networks.attention import BlockSpec
-from omnistvg_jax.networks.regions import RegionDecoder, Regions
+from omnistvg_jax.networks.regions import RegionDecoder, RegionDecoderConfig
 from omnistvg_jax.networks.rgtr import encoder
 from omnistvg_jax.networks.rgtr.gru import Gru
 from omnistvg_jax.networks.structs import MomentInputs, MomentOutputs, SpanOutputs
 from omnistvg_jax.ops import boxes
-from omnistvg_jax.ops.vectors import likeness, masked_mean
+from omnistvg_jax.ops.vectors import clip_word_similarity, masked_mean
 
 WORD_STATISTICS = "word_statistics"
 
@@ -24,7 +24,7 @@ def prelu(x: jax.Array) -> jax.Array:
     return nn.PReLU(negative_slope_init=0.25, name="activation")(x)
 
 
-class Network(Compute):
+class RgtrNetworkConfig(NetworkConfig):
     """The fields of `config.model`, which docs/moments.md explains."""
 
     standardize: bool
@@ -32,7 +32,7 @@ class Network(Compute):
     input_dropout: BelowOne
     cross_layers: Layers
     encoder_layers: Layers
-    regions: Regions
+    regions: RegionDecoderConfig
 
     def __post_init__(self) -> None:
         if self.width % (divisor := math.lcm(self.heads, 4)):
@@ -44,7 +44,7 @@ class Network(Compute):
 class Rgtr(nn.Module):
     """Predicts spans and each clip's saliency."""
 
-    config: Network
+    config: RgtrNetworkConfig
     spec: BlockSpec
 
     @nn.compact
@@ -60,7 +60,7 @@ class Rgtr(nn.Module):
         fused = align(clips, clip_mask, words, word_mask, saliency, train=train)
         regions = RegionDecoder(spec, config.regions, name="regions")(fused, clip_mask, train=train)
         if config.span_evidence:
-            regions = self._weigh(regions, likeness(clips, words, word_mask), clip_mask)
+            regions = self._weigh(regions, clip_word_similarity(clips, words, word_mask), clip_mask)
         moment = self._read_best_span(clips.astype(jnp.float32), clip_mask, regions)
         alike = jnp.einsum("btd,bd->bt", clips, moment)
         return MomentOutputs(regions, saliency(fused) * (1 + alike), clips, words)

@@ -10,8 +10,8 @@ import numpy as np
 from omnistvg_jax.core import progress, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import queries
-from omnistvg_jax.formats.feature_files import Folders
-from omnistvg_jax.pipelines.checks.findings import Inspection, Problem, spread
+from omnistvg_jax.formats.feature_files import FeatureFolders
+from omnistvg_jax.pipelines.checks.diagnostics import AnnotationCheck, Problem, spread
 
 
 def problems(query: queries.Query) -> list[Problem]:
@@ -30,12 +30,12 @@ def _problems(query: queries.Query) -> Iterator[Problem]:
         )
     elif (np.diff(query.windows) <= 0).any():
         yield Problem(f"Each of the windows {query.windows.tolist()} must end after it starts.")
-    elif query.overran:
+    elif query.exceeds_duration:
         message = f"A window ends after the video's {query.duration:g} s. It is cut there."
         yield Problem(message, "a moment ended after its video did")
 
 
-def read_clips(folders: Folders, vid: str, duration: float) -> np.ndarray:
+def read_clips(folders: FeatureFolders, vid: str, duration: float) -> np.ndarray:
     """Returns a video's features, or says why they do not fit it."""
     data, clips = folders.data, folders.video(vid)
     if abs(len(clips) - duration / data.clip_seconds) > max(3, 0.25 * len(clips)):
@@ -53,10 +53,12 @@ def read_clips(folders: Folders, vid: str, duration: float) -> np.ndarray:
     return clips
 
 
-def inspect(path: pathlib.Path, folders: Folders, sentences: bool, decode: bool) -> Inspection:
+def inspect(
+    path: pathlib.Path, folders: FeatureFolders, sentences: bool, decode: bool
+) -> AnnotationCheck:
     """`sentences` tells whether their features are supplied."""
     parsed, faults = queries.read_records(path)
-    found, by_video = Inspection(), collections.defaultdict(list)
+    found, by_video = AnnotationCheck(), collections.defaultdict(list)
     found.videos = {key: query.vid for key, query in parsed.items()}
     for key, fault in faults.items():
         found.add(key, [Problem(fault)])

@@ -13,12 +13,12 @@ import numpy as np
 
 from omnistvg_jax.core import limits, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import within
+from omnistvg_jax.core.fields import error_context
 from omnistvg_jax.core.typed import one_of
 from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.formats.queries import Query
-from omnistvg_jax.language.positions import Votes
+from omnistvg_jax.language.positions import PositionBaseVotes
 from omnistvg_jax.metrics import moments as moment_metrics
 from omnistvg_jax.metrics import tubes as tube_metrics
 from omnistvg_jax.pipelines.checks import pairing, tubes
@@ -37,7 +37,7 @@ def score(annotations: Any, predictions: Any, protocol: str = "strict") -> dict[
         truth = _as_file(annotations, pathlib.Path(folder, "annotations"))
         guess = _as_file(predictions, pathlib.Path(folder, "predictions"))
         try:
-            return of_files(truth, guess, protocol)[0]
+            return score_files(truth, guess, protocol)[0]
         except UserError as error:
             raise UserError(str(error).replace(folder + os.sep, "the loaded ")) from None
 
@@ -55,7 +55,9 @@ def _as_file(given: Any, stem: pathlib.Path) -> pathlib.Path:
     return path
 
 
-def of_files(truth: pathlib.Path, guess: pathlib.Path, protocol: str) -> tuple[dict[str, Any], str]:
+def score_files(
+    truth: pathlib.Path, guess: pathlib.Path, protocol: str
+) -> tuple[dict[str, Any], str]:
     """Returns the scores, and their table."""
     with tempfile.TemporaryDirectory() as folder:
         truth = _seekable(truth, pathlib.Path(folder, "annotations"))
@@ -74,7 +76,7 @@ def _seekable(path: pathlib.Path, stem: pathlib.Path) -> pathlib.Path:
 
 
 def _has_qids(path: pathlib.Path) -> bool:
-    return '"qid"' in next(storage.read_pieces(path), "").lstrip().partition("\n")[0]
+    return '"qid"' in next(storage.read_text_chunks(path), "").lstrip().partition("\n")[0]
 
 
 def _of_files(
@@ -90,7 +92,7 @@ def _of_files(
         )
     if queries.is_json_lines(guess):
         asked, answers = queries.read_queries(truth), queries.read_answers(guess)
-        with within(f"{guess} does not go with {truth}"):
+        with error_context(f"{guess} does not go with {truth}"):
             pairing.check_moments(asked, answers)
         _warn(asked, answers, _of_moments, "queries")
         if not (scores := moment_metrics.score(asked, answers)):
@@ -99,7 +101,7 @@ def _of_files(
     truths, guesses = annotations.read_groundings(truth), annotations.read_groundings(guess)
     if not truths:
         raise UserError(f"{truth} holds no video.")
-    with within(f"{guess} does not go with {truth}"):
+    with error_context(f"{guess} does not go with {truth}"):
         guesses = pairing.tubes(truths, guesses)
     _warn(truths, guesses, _of_tubes, "videos")
     if any(prediction.used_labels for prediction in guesses.values()):
@@ -112,10 +114,12 @@ def _counted_like(
     truths: Mapping[str, Grounding], guesses: Mapping[str, Grounding]
 ) -> Mapping[str, Grounding]:
     """`ground` counts words from 0, whatever the annotations do."""
-    theirs, ours = (Votes.count(tubes.labelled(side)).base for side in (truths, guesses))
+    theirs, ours = (
+        PositionBaseVotes.count(tubes.labelled(side)).base for side in (truths, guesses)
+    )
     if (theirs, ours) != (1, 0):
         return guesses
-    return {key: guess.moved(words=1) for key, guess in guesses.items()}
+    return {key: guess.shifted(words=1) for key, guess in guesses.items()}
 
 
 def _warn(
@@ -153,7 +157,7 @@ def _of_tubes(truth: Grounding, guess: Grounding) -> Iterator[tuple[str, str]]:
             span = f"'st_frame' {record.start + 1} is after 'end_frame' {record.end}"
             yield f"{side} span", f"the {side}'s span is inverted, and scores zero: {span}."
         for fault, problem in tubes.box_problems(record, None).items():
-            if not problem.mended:
+            if not problem.warning_kind:
                 yield f"{side} {fault}", f"in the {side}: {problem.message}"
         yield from ((side + fault, f"in the {side}, {fault}.") for fault in record.mended)
 

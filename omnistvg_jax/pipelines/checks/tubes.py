@@ -16,17 +16,23 @@ from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.formats.annotations import Records
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.language import positions
-from omnistvg_jax.language.words import bare_words
+from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media import sampling
-from omnistvg_jax.media.numbering import SLACK_FRAMES
-from omnistvg_jax.media.video import Facts, Video, stamp
-from omnistvg_jax.pipelines.checks.findings import Inspection, Judge, Problem, errors, spread
+from omnistvg_jax.media.numbering import FRAME_COUNT_TOLERANCE
+from omnistvg_jax.media.video import Video, VideoMetadata, video_fingerprint
+from omnistvg_jax.pipelines.checks.diagnostics import (
+    AnnotationCheck,
+    ModelCheck,
+    Problem,
+    errors,
+    spread,
+)
 
 NOTHING_FOUND = "The record has no span and no object, so there is nothing to learn."
 _SLACK_SHARE = 0.05  # Of the frame's side, by which a box may stick out.
 
 
-def problems(truth: Grounding, video: Facts | None, position_base: int) -> list[Problem]:
+def problems(truth: Grounding, video: VideoMetadata | None, position_base: int) -> list[Problem]:
     """Without the facts of the video, the annotation is compared only with itself."""
     if truth.end <= truth.start and not truth.tubes:
         return [Problem(NOTHING_FOUND, "nothing was found")]
@@ -39,15 +45,15 @@ def problems(truth: Grounding, video: Facts | None, position_base: int) -> list[
     ]
 
 
-def labelled(truths: Mapping[str, Grounding]) -> list[positions.Labelled]:
+def labelled(truths: Mapping[str, Grounding]) -> list[positions.LabelledCaption]:
     return [(own.caption, [tube.position_id for tube in own.tubes]) for own in truths.values()]
 
 
-def _same_shape(truth: Grounding, video: Facts) -> bool:
+def _same_shape(truth: Grounding, video: VideoMetadata) -> bool:
     return math.isclose(truth.width / truth.height, video.size[0] / video.size[1], rel_tol=0.01)
 
 
-def _against_video(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
+def _against_video(truth: Grounding, video: VideoMetadata | None) -> Iterator[Problem]:
     if video is None:
         return
     if video.bad_packets:
@@ -65,13 +71,13 @@ def _against_video(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
             yield Problem(f"{message} Correct 'width', 'height' and the boxes, or the video.")
     if truth.num_frames not in (None, video.num_frames):
         message = f"'img_num' is {truth.num_frames}, but the video has {video.num_frames} frames."
-        if abs((truth.num_frames or 0) - video.num_frames) <= SLACK_FRAMES:
+        if abs((truth.num_frames or 0) - video.num_frames) <= FRAME_COUNT_TOLERANCE:
             yield Problem(f"{message} Its own count is used.", "the frame count was slightly off")
         else:
             yield Problem(f"{message} Use the video that was labelled, or correct the numbers.")
 
 
-def _span(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
+def _span(truth: Grounding, video: VideoMetadata | None) -> Iterator[Problem]:
     if truth.end <= truth.start:
         yield Problem(
             f"'st_frame' {truth.start + 1} is after 'end_frame' {truth.end}; exchange them."
@@ -82,7 +88,7 @@ def _span(truth: Grounding, video: Facts | None) -> Iterator[Problem]:
     end = max([truth.end, *(tube.end for tube in truth.tubes)])
     if count and end > count:
         message = f"The span or an object ends at frame {end}, but the video has {count} frames."
-        if end - count <= SLACK_FRAMES and truth.start < count:
+        if end - count <= FRAME_COUNT_TOLERANCE and truth.start < count:
             yield Problem(f"{message} It is cut there.", "an end was just past the last frame")
         else:
             yield Problem(f"{message} Correct 'end_frame' or 'temp'.")
@@ -101,7 +107,7 @@ def _words(truth: Grounding, base: int) -> Iterator[Problem]:
         )
 
 
-def box_problems(truth: Grounding, video: Facts | None) -> dict[str, Problem]:
+def box_problems(truth: Grounding, video: VideoMetadata | None) -> dict[str, Problem]:
     """Returns them by their kind."""
     size = np.array([truth.width, truth.height])
     if video and not _same_shape(truth, video):
@@ -163,26 +169,26 @@ def cut_to_frame(truth: Grounding) -> Grounding:
     return dataclasses.replace(truth, tubes=tuple(tubes), mended=truth.mended + mended)
 
 
-def _decode(path: pathlib.Path, count: int | None, journal: Journal) -> Facts:
-    work = [str(path.resolve()), stamp(path), count] if storage.exists(path) else None
+def _decode(path: pathlib.Path, count: int | None, journal: Journal) -> VideoMetadata:
+    work = [str(path.resolve()), video_fingerprint(path), count] if storage.exists(path) else None
     if kept := journal.get(work):
-        return Facts(tuple(kept[0]), tuple(kept[1]), *kept[2:])
-    facts = sampling.scanned(Video.open(path, count=count)).facts
+        return VideoMetadata(tuple(kept[0]), tuple(kept[1]), *kept[2:])
+    facts = sampling.verify_by_decoding(Video.open(path, count=count)).metadata
     journal.add(work, dataclasses.astuple(facts))
     return facts
 
 
 def inspect(
-    records: Records, folder: pathlib.Path, base: int, decode: bool, for_model: Judge
-) -> Inspection:
-    truths, found = records.groundings, Inspection(folder=folder)
+    records: Records, folder: pathlib.Path, base: int, decode: bool, for_model: ModelCheck
+) -> AnnotationCheck:
+    truths, found = records.groundings, AnnotationCheck(folder=folder)
     found.videos = {key: truth.video or key for key, truth in truths.items()}
     files = {key: (found.videos[key], truth.file_frames) for key, truth in truths.items()}
     names = list(dict.fromkeys(files.values()))
 
     journal = Journal.cached(["check", str(folder.resolve())])
 
-    def read(file: tuple[str, int | None]) -> Facts | Problem | None:
+    def read(file: tuple[str, int | None]) -> VideoMetadata | Problem | None:
         try:
             if decode or not storage.exists(folder / file[0]):
                 return _decode(folder / file[0], file[1], journal)
@@ -198,7 +204,7 @@ def inspect(
     for key, truth in truths.items():
         video = videos[files[key]]
         own = [video] if isinstance(video, Problem) else []
-        facts = video.of_segment(truth.segment) if isinstance(video, Facts) else None
+        facts = video.of_segment(truth.segment) if isinstance(video, VideoMetadata) else None
         own += [*problems(truth, facts, base), *for_model(truth)]
         found.add(key, own)
         if not errors(own) and truth.tubes:
@@ -207,9 +213,9 @@ def inspect(
         positions.check(labelled(truths), base)
     except UserError as error:
         found.add("", [Problem(str(error))])
-    found.usable = {key: truth.moved(words=-base) for key, truth in found.usable.items()}
+    found.usable = {key: truth.shifted(words=-base) for key, truth in found.usable.items()}
     words = collections.Counter(
-        bare_words(truth.caption.lower())[tube.position_id]
+        split_words(truth.caption.lower())[tube.position_id]
         for truth in found.usable.values()
         for tube in truth.tubes
     )

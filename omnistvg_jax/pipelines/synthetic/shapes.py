@@ -90,10 +90,10 @@ def _write_video(
     )
     key = f"{split}-{index:05d}.mp4"
     path, work = folder / "videos" / key, [VERSION, seed, key]
-    if journal.get(work) != storage.stamp([path]):
+    if journal.get(work) != storage.fingerprint_files([path]):
         mp4.write(content := io.BytesIO(), frames, _FPS, crf=18)
         outputs.write(path, content.getvalue(), remember=False)
-        journal.add(work, storage.stamp([path]))
+        journal.add(work, storage.fingerprint_files([path]))
     return key, _describe(groups, episodes[rng.integers(len(episodes))], length, rng)
 
 

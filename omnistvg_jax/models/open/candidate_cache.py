@@ -13,22 +13,22 @@ import safetensors
 
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.recipe import CandidateData
+from omnistvg_jax.core.recipe import CandidateDataConfig
 from omnistvg_jax.media import video
-from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.open.proposing import Proposer, check
-from omnistvg_jax.models.zero_shot.footage import Footage
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.pipelines import builder
-from omnistvg_jax.pipelines.decoding import Source
+from omnistvg_jax.pipelines.decoding import VideoKey
 
 FORMAT_VERSION = 1
 
 
-class Store:
+class CandidateCache:
     """Candidates do not depend on labels, so they outlive an interruption and a correction."""
 
-    def __init__(self, data: CandidateData) -> None:
+    def __init__(self, data: CandidateDataConfig) -> None:
         self._data, self._folder = data, builder.local_dir(data) / "omnistvg_candidates"
         self.devices = jax.local_devices()
         self._idle: queue.LifoQueue[tuple[Any, Proposer]] = queue.LifoQueue()
@@ -37,18 +37,18 @@ class Store:
         self.identity = [FORMAT_VERSION, Proposer(data).identity(), data.max_frames]
 
     def get(
-        self, videos: pathlib.Path, source: Source, sentences: Sequence[str], subject: bool
+        self, videos: pathlib.Path, source: VideoKey, sentences: Sequence[str], subject: bool
     ) -> tuple[dict[str, Any], dict[str, Candidates | UserError]]:
         """Returns a video's facts, and what each sentence gets. It is watched once at most."""
-        path, wanted = videos / source[0], Wanted(subject)
-        name = storage.digest([self.identity, video.stamp(path), source[1:]])
+        path, wanted = videos / source[0], DecodeOptions(subject)
+        name = storage.digest([self.identity, video.video_fingerprint(path), source[1:]])
         found: dict[str, Candidates | UserError] = {}
         with self._proposer() as propose:
 
             @functools.cache
-            def watched() -> Footage:
+            def watched() -> VideoFeatures:
                 opened = video.Video.open(path, segment=source[1], count=source[2])
-                return propose.watch(opened, self._data.max_frames)
+                return propose.encode_video(opened, self._data.max_frames)
 
             def made(sentence: str) -> bytes:
                 return propose(watched(), sentence, wanted).to_bytes()
@@ -65,7 +65,7 @@ class Store:
                 )
             facts = _kept(
                 self._folder / name / "facts",
-                lambda: storage.to_json(vars(watched().video.facts)),
+                lambda: storage.to_json(vars(watched().video.metadata)),
                 json.loads,
             )
         return facts, found

@@ -11,9 +11,9 @@ from typing import Any
 
 import jinja2
 
-from omnistvg_jax.app import answers
-from omnistvg_jax.app.jobs import Job
-from omnistvg_jax.app.shelves import Shelves
+from omnistvg_jax.app import views
+from omnistvg_jax.app.jobs import BackgroundJob
+from omnistvg_jax.app.result_store import ResultStore
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.inference.grounder import Grounder
 from omnistvg_jax.inference.result import Result
@@ -29,7 +29,7 @@ PANELS = "grounding", "searching"
 @dataclasses.dataclass
 class Panel:
     sentence: str = ""
-    job: Job | None = None
+    job: BackgroundJob | None = None
     message: dict[str, str] = dataclasses.field(default_factory=dict)  # Shown if there is no job.
 
     def clear(self, **message: str) -> None:
@@ -80,11 +80,11 @@ class Tab:
         }
 
 
-class Desk:
+class SessionManager:
     def __init__(
-        self, runner: Runner, folder: answers.Folder | None, scratch: pathlib.Path
+        self, runner: Runner, folder: views.ServedLibrary | None, scratch: pathlib.Path
     ) -> None:
-        self._runner, self.folder, self.shelves = runner, folder, Shelves(scratch)
+        self._runner, self.folder, self.shelves = runner, folder, ResultStore(scratch)
         self.worker, self.scratch = concurrent.futures.ThreadPoolExecutor(1), scratch
         self._tabs: dict[str, Tab] = {}
 
@@ -114,7 +114,7 @@ class Desk:
         def work(upload: Upload | None = tab.upload) -> dict[str, Any]:
             video = upload.path if upload else None
             result = self.result(tab, video, sentence, subject)
-            return answers.of_result(result, video or pathlib.Path(), self.shelves.new())
+            return views.of_result(result, video or pathlib.Path(), self.shelves.new())
 
         self._start(tab.panels["grounding"], sentence, work)
 
@@ -141,4 +141,4 @@ class Desk:
         panel.clear()
         others = (other for tab in list(self._tabs.values()) for other in tab.panels.values())
         is_behind = any(other.is_busy for other in others)
-        panel.sentence, panel.job = sentence, Job(self.worker, work, is_behind=is_behind)
+        panel.sentence, panel.job = sentence, BackgroundJob(self.worker, work, is_behind=is_behind)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from omnistvg_jax.language import phrases, tagger, words
-from omnistvg_jax.language.phrases import Chunk, Phrase
+from omnistvg_jax.language.phrases import NounChunk, Phrase
 from omnistvg_jax.language.tagger import Tag, Token
 
 # What "the one on the left" may be.
@@ -43,7 +43,7 @@ class Mention:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class ParsedSentence:
     caption: str
     event: str  # All the words that are used.
     mentions: tuple[Mention, ...]  # The subject first.
@@ -61,9 +61,11 @@ class Reading:
         return f"Read as: {'; '.join(parts)}."
 
 
-def read(sentence: str, *, subject: bool = False, nouns_only: bool = False) -> Reading:
+def parse_sentence(
+    sentence: str, *, subject: bool = False, nouns_only: bool = False
+) -> ParsedSentence:
     """With `subject` there is always one, even in "left" or "the second from the right"."""
-    caption, chunks = phrases.unmarked(sentence), phrases.chunks(sentence)
+    caption, chunks = phrases.strip_brackets(sentence), phrases.noun_chunks(sentence)
     tokens = tagger.tag(caption)
     objects = [chunk for chunk in chunks if chunk.is_object and chunk.count != 0]
     if unnamed := _unnamed(tokens, objects, subject):
@@ -86,7 +88,7 @@ def read(sentence: str, *, subject: bool = False, nouns_only: bool = False) -> R
     rest = [token for token in used if token.position not in inside and token.word[0].isalnum()]
     actions = [] if nouns_only else list(filter(_is_seen, rest))
     unused = rest if nouns_only else unused
-    return Reading(caption, _joined(used), tuple(mentions), _texts(actions), _texts(unused))
+    return ParsedSentence(caption, _joined(used), tuple(mentions), _texts(actions), _texts(unused))
 
 
 def _joined(tokens: list[Token]) -> str:
@@ -97,18 +99,20 @@ def _texts(tokens: list[Token]) -> tuple[str, ...]:
     return tuple(token.text for token in tokens)
 
 
-def _unnamed(tokens: list[Token], objects: list[Chunk], always: bool) -> Chunk | None:
+def _unnamed(tokens: list[Token], objects: list[NounChunk], always: bool) -> NounChunk | None:
     """Returns a subject that comes before any object, and does not say what it is."""
     first = objects[0].tokens[0].position if objects else len(tokens) + 1
     before = [token for token in tokens if token.position < first] if objects else tokens
     for index, token in enumerate(before):
         if token.word in ("one", "ones") and before[index + 1 : index + 2] != []:
             if before[index + 1].word != "of":
-                return Chunk(before[: index + 1], token, 1 if token.word == "one" else None, True)
+                return NounChunk(
+                    before[: index + 1], token, 1 if token.word == "one" else None, True
+                )
         elif token.word == "one" and index:
-            return Chunk(before, token, 1, True)
+            return NounChunk(before, token, 1, True)
     if always and not objects and tokens:
-        return Chunk(tokens, tokens[0], 1, True)
+        return NounChunk(tokens, tokens[0], 1, True)
     return None
 
 
@@ -125,7 +129,7 @@ def _unused(tokens: list[Token]) -> Iterator[Token]:
         denied &= token.tag != Tag.HEAD
 
 
-def _plain(chunk: Chunk, noun: str, with_places: bool) -> Mention:
+def _plain(chunk: NounChunk, noun: str, with_places: bool) -> Mention:
     def shows(token: Token) -> bool:
         placed = token.word in words.PLACES or token.word in words.ORDINALS
         opens = token.tag in (Tag.DETERMINER, Tag.NUMBER) or token.word in words.MANY
@@ -140,7 +144,7 @@ def _plain(chunk: Chunk, noun: str, with_places: bool) -> Mention:
 
 
 def _qualified(
-    mention: Mention, chunk: Chunk, own: list[Token], said: list[Token], *, last: bool
+    mention: Mention, chunk: NounChunk, own: list[Token], said: list[Token], *, last: bool
 ) -> Mention:
     """`own` are the words from its phrase to the next one, whose last may lead to that."""
     tail = [token for token in own if token.position > chunk.tokens[-1].position]
@@ -176,7 +180,7 @@ def _qualified(
     )
 
 
-def _is_worn(chunk: Chunk) -> bool:
+def _is_worn(chunk: NounChunk) -> bool:
     return not chunk.is_object and bool(
         {chunk.head.word, chunk.noun} & (words.CLOTHES | words.COLOURS)
     )

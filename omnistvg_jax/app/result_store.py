@@ -18,7 +18,7 @@ class Link(NamedTuple):
     address: str  # Relative to the page.
 
 
-class Shelf:
+class ResultFiles:
     """Its files go when it does."""
 
     def __init__(self, scratch: pathlib.Path) -> None:
@@ -41,14 +41,14 @@ class Shelf:
         return path
 
 
-class Shelves:
+class ResultStore:
     def __init__(self, scratch: pathlib.Path) -> None:
-        self._scratch, self._open = scratch, weakref.WeakValueDictionary[str, Shelf]()
+        self._scratch, self._open = scratch, weakref.WeakValueDictionary[str, ResultFiles]()
 
-    def new(self) -> Shelf:
-        shelf = Shelf(self._scratch)
+    def new(self) -> ResultFiles:
+        shelf = ResultFiles(self._scratch)
         self._open[shelf.token] = shelf
         return shelf
 
-    def find(self, token: str) -> Shelf | None:
+    def find(self, token: str) -> ResultFiles | None:
         return self._open.get(token)

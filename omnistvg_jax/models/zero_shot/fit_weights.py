@@ -14,15 +14,15 @@ from scipy.special import log_softmax, logsumexp
 from omnistvg_jax.core import limits, outputs, progress
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding
-from omnistvg_jax.language import reading, words
-from omnistvg_jax.language.reading import Mention
+from omnistvg_jax.language import parser, words
+from omnistvg_jax.language.parser import Mention
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Wanted
+from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.models.zero_shot import choosing, evidence, search, weights
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.models.zero_shot.evidence import Evidence
-from omnistvg_jax.models.zero_shot.footage import Footage
 from omnistvg_jax.models.zero_shot.search import Search
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.ops import boxes
 from omnistvg_jax.ops.tracking import Track
 
@@ -30,7 +30,7 @@ from omnistvg_jax.ops.tracking import Track
 PRIORS = {"motion": 2.0, "coverage": 2.0, "ordinal": 1.5, "relation": 1.5, "rank": 0.5}
 _PULL = 1.0  # Towards the priors, or to 0.
 _WRONG_NAMES = 64  # The likeliest of so many is a look-alike, as a sheep is of a goat.
-_SUBJECT = Wanted(subject=True)
+_SUBJECT = DecodeOptions(subject=True)
 
 
 class Case(NamedTuple):
@@ -83,11 +83,11 @@ def gather(
     for key, record in records.items():
         if len(record.tubes) != 1 or record.segment:
             raise UserError(f"The record {key!r} must have one object, and no segment.")
-        engine.check(record.caption, _SUBJECT)
+        engine.check_sentence(record.caption, _SUBJECT)
         by_video[record.video or key].append(record)
     strangers, cases = _Strangers(by_video), collections.defaultdict(list)
     for name, own in progress.bar(by_video.items(), "Gathering", unit="video"):
-        footage = engine.watch(Video.open(videos / name), limits.FRAMES)
+        footage = engine.encode_video(Video.open(videos / name), limits.FRAMES)
         for record in own:
             inquiry, whole = engine.inquire(footage, record.caption, _SUBJECT), footage.whole
             wide, beside = inquiry.searches[0], inquiry.landmark(0, whole)
@@ -102,7 +102,7 @@ def gather(
     return cases
 
 
-def _right(footage: Footage, tracks: Sequence[Track], record: Grounding) -> np.ndarray:
+def _right(footage: VideoFeatures, tracks: Sequence[Track], record: Grounding) -> np.ndarray:
     """A track is right if its mean IoU, over the samples of either, is at least a half."""
     [tube], size = record.tubes, np.tile([record.width, record.height], 2)
     truth = {
@@ -127,7 +127,7 @@ class _Strangers:
         names = collections.defaultdict(set)
         for video, records in by_video.items():
             for record in records:
-                mention = reading.read(record.caption, subject=True).mentions[0]
+                mention = parser.parse_sentence(record.caption, subject=True).mentions[0]
                 self._mentions += [mention] * _is_named(mention)
                 names[video, record.tubes[0].boxes_xyxy.tobytes()].add(mention.noun)
         self._alike: dict[str, set[str]] = collections.defaultdict(set)

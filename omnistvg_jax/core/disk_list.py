@@ -17,7 +17,7 @@ def _close(file: IO[bytes]) -> None:
         file.close()
 
 
-class Spool(Generic[T]):
+class DiskBackedList(Generic[T]):
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._file, self._offsets = tempfile.TemporaryFile(), array.array("q")  # noqa: SIM115
         weakref.finalize(self, _close, self._file)

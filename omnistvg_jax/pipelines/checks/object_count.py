@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding
-from omnistvg_jax.pipelines.checks.findings import Problem
+from omnistvg_jax.pipelines.checks.diagnostics import Problem
 from omnistvg_jax.pipelines.records import TubeSummary
 
 

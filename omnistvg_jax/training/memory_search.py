@@ -17,7 +17,7 @@ from omnistvg_jax.core import hosts, storage
 from omnistvg_jax.core.arrays import Batch
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.base import Model
-from omnistvg_jax.training.memory import Program, Setting, Target
+from omnistvg_jax.training.memory import Hardware, MemoryStrategy, StepCandidate
 from omnistvg_jax.training.optimizer import Optimizer
 
 FORMAT_VERSION = 1
@@ -28,12 +28,12 @@ _CORRECTIONS = 2
 _MARGIN = 0.97  # Real sentences may be longer than the random ones on which advice is tried.
 
 
-class Search:
+class MemorySearch:
     def __init__(
         self,
         model: Model,
         optimizer: Optimizer,
-        target: Target,
+        target: Hardware,
         automatic: Collection[str],
         frames: int,
         example: Batch | None = None,
@@ -41,10 +41,10 @@ class Search:
         """`example` is a batch of that many `frames`. A random one stands in for it."""
         config = model.config
         self._model, self._optimizer, self._target = model, optimizer, target
-        self._automatic, self._given = set(automatic), Setting.of(config)
+        self._automatic, self._given = set(automatic), MemoryStrategy.from_config(config)
         self._frames, self._examples = frames, {frames: example} if example else {}
         self._per_device = -(-optimizer.batch_size // len(target.devices))
-        self._programs: dict[tuple[Setting, int], Program] = {}
+        self._programs: dict[tuple[MemoryStrategy, int], StepCandidate] = {}
         self.capacity = min(
             hosts.gather(round(config.parallel.memory_gib * 2**30) or target.capacity)
         )
@@ -52,53 +52,57 @@ class Search:
         self.measured: dict[str, int] = {}  # Bytes, by the setting and the frames.
         self.on_measuring: Callable[[], None] = lambda: None
 
-    def program(self, setting: Setting, frames: int | None = None) -> Program:
+    def candidate(self, setting: MemoryStrategy, frames: int | None = None) -> StepCandidate:
         frames = frames or self._frames
         if (setting, frames) not in self._programs:
             arguments = self._model, self._optimizer, self._target, setting, self._example(frames)
-            self._programs[setting, frames] = Program(*arguments)
+            self._programs[setting, frames] = StepCandidate(*arguments)
         return self._programs[setting, frames]
 
-    def needs(self, setting: Setting, frames: int | None = None) -> int:
+    def required_bytes(self, setting: MemoryStrategy, frames: int | None = None) -> int:
         frames = frames or self._frames
         if (name := f"{setting}, {frames} frames") not in self.measured:
             _log.info("Compiling the step for %s, to see whether it fits.", name)
-            with hosts.together():
-                needed = self.program(setting, frames).needs()
+            with hosts.synchronized():
+                needed = self.candidate(setting, frames).required_bytes()
             self.measured[name] = max(hosts.gather(needed))
             self.on_measuring()
         return self.measured[name]
 
-    def fits(self, setting: Setting) -> bool:
-        return self.needs(setting) <= self.capacity
+    def fits(self, setting: MemoryStrategy) -> bool:
+        return self.required_bytes(setting) <= self.capacity
 
-    def best(self) -> Setting:
+    def best(self) -> MemoryStrategy:
         """Returns the fastest setting that fits or, if none does, the one that needs least."""
         whole, leanest = self._given, self._with_videos(self._given, 1)
-        if leanest != whole and self._is_worth_trying(whole) and self.needs(whole) <= self._ample:
+        if (
+            leanest != whole
+            and self._is_worth_trying(whole)
+            and self.required_bytes(whole) <= self._ample
+        ):
             return whole
         for remat in (False, True) if "model.remat" in self._automatic else (whole.remat,):
             plain = dataclasses.replace(leanest, remat=remat)
             if self.fits(plain):
                 return self._enlarged(plain)
             sharded = self._sharded(plain)
-            saved = self.program(plain).held - self.program(sharded).held
-            if self.needs(plain) - saved <= self.capacity and self.fits(sharded):
+            saved = self.candidate(plain).resident_bytes - self.candidate(sharded).resident_bytes
+            if self.required_bytes(plain) - saved <= self.capacity and self.fits(sharded):
                 return self._enlarged(sharded)
         return sharded
 
-    def advice(self, leanest: Setting) -> str:
+    def advice(self, leanest: MemoryStrategy) -> str:
         """Says what would fit, when that setting does not. It compiles at most three more."""
-        frames, needed = self._frames, self.needs(leanest)
+        frames, needed = self._frames, self.required_bytes(leanest)
         said = (
             f"The training step does not fit: with {leanest} and {frames} frames, each device "
             f"needs {needed / 2**30:.3g} GiB and has {self.capacity / 2**30:.3g}."
         )
-        known = [(0, self.program(leanest).held), (frames, needed)]
+        known = [(0, self.candidate(leanest).resident_bytes), (frames, needed)]
         for attempt in range(3 if known[0][1] < self.capacity and frames > 2 else 0):
             reached = _reach(known[-2:], self.capacity) * (_MARGIN - 0.1 * attempt)
             frames = max(min(int(reached), frames - 1), 2)
-            known.append((frames, self.needs(leanest, frames)))
+            known.append((frames, self.required_bytes(leanest, frames)))
             if known[-1][1] <= self.capacity:
                 return f"{said} It fits with --config.data.max_frames={frames}."
         return f"{said} Even {frames} frames are too many: use larger devices or a smaller model."
@@ -118,41 +122,41 @@ class Search:
 
     def _example(self, frames: int) -> Batch:
         if frames not in self._examples:
-            self._examples[frames] = self._model.random_batch(np.random.default_rng(0), 1, frames)
+            self._examples[frames] = self._model.fake_batch(np.random.default_rng(0), 1, frames)
         return self._examples[frames]
 
-    def _is_worth_trying(self, setting: Setting) -> bool:
+    def _is_worth_trying(self, setting: MemoryStrategy) -> bool:
         """Tells, by tracing alone, that it probably fits."""
         if self.measured:  # An earlier search has answered that.
             return f"{setting}, {self._frames} frames" in self.measured
-        return self.program(setting).intermediates() <= _MOST_KEPT * self._ample
+        return self.candidate(setting).intermediates() <= _MOST_KEPT * self._ample
 
-    def _with_videos(self, setting: Setting, most: int) -> Setting:
+    def _with_videos(self, setting: MemoryStrategy, most: int) -> MemoryStrategy:
         """Returns the setting with at most so many videos on a device, if that is left to us."""
         if "train.accumulate" not in self._automatic:
             return setting
         return dataclasses.replace(setting, accumulate=-(-self._per_device // max(most, 1)))
 
-    def _sharded(self, setting: Setting) -> Setting:
+    def _sharded(self, setting: MemoryStrategy) -> MemoryStrategy:
         if "parallel.fsdp" not in self._automatic or self._model.config.parallel.mode == "pmap":
             return setting
         ways = (n for n in range(_MOST_SHARDS, 0, -1) if len(self._target.devices) % n == 0)
         return dataclasses.replace(setting, fsdp=next(ways))
 
-    def _enlarged(self, best: Setting) -> Setting:
+    def _enlarged(self, best: MemoryStrategy) -> MemoryStrategy:
         """Memory grows about evenly with the videos, so each measurement corrects a line."""
-        one = self.program(best).videos, self.needs(best)
-        other = 0, self.program(best).held
+        one = self.candidate(best).videos_per_device, self.required_bytes(best)
+        other = 0, self.candidate(best).resident_bytes
         for _ in range(_CORRECTIONS):
             larger = self._with_videos(best, int(_reach([one, other], self._ample)))
             if larger.accumulate >= best.accumulate:
                 break
-            other = self.program(larger).videos, self.needs(larger)
-            best = larger if self.needs(larger) <= self._ample else best
+            other = self.candidate(larger).videos_per_device, self.required_bytes(larger)
+            best = larger if self.required_bytes(larger) <= self._ample else best
         return best
 
 
-def choose(search: Search, record: storage.Path, writes: bool) -> Program:
+def choose(search: MemorySearch, record: storage.Path, writes: bool) -> StepCandidate:
     """Searches, or repeats the search from the measurements in `record`, and says the result."""
     identity = search.identity()
     stored = storage.read_object(record, FORMAT_VERSION) if record.exists() else {}
@@ -161,7 +165,7 @@ def choose(search: Search, record: storage.Path, writes: bool) -> Program:
 
     def write(**chosen: object) -> None:
         content = {"format_version": FORMAT_VERSION, "for": identity, "measured": search.measured}
-        with hosts.together():
+        with hosts.synchronized():
             if writes:
                 storage.write_json(record, content | chosen)
 
@@ -169,9 +173,9 @@ def choose(search: Search, record: storage.Path, writes: bool) -> Program:
     if not search.fits(best := search.best()):
         raise UserError(search.advice(best))
     write(chosen=dataclasses.asdict(best))
-    sizes = search.needs(best) / 2**30, search.capacity / 2**30
+    sizes = search.required_bytes(best) / 2**30, search.capacity / 2**30
     _log.info("Chose %s, which needs %.3g of each device's %.3g GiB.", best, *sizes)
-    return search.program(best)
+    return search.candidate(best)
 
 
 def _reach(known: list[tuple[int, int]], capacity: int) -> float:

@@ -9,12 +9,12 @@ _OPTION = "xla_cpu_experimental_ynn_fusion_type"
 _SOUND = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 
 
-def options(platform: str) -> dict[str, object]:
+def compiler_options(platform: str) -> dict[str, object]:
     """Returns the `compiler_options` of a program that runs a model there."""
     return {_OPTION: _SOUND} if platform == "cpu" and _is_faulty() else {}
 
 
-def avoid_everywhere() -> None:
+def set_xla_flags() -> None:
     """Also covers a command's small programs. It must precede any use of a device."""
     if _is_faulty() and _OPTION not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} --{_OPTION}=-reduce".strip()

@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from omnistvg_jax.app.shelves import Maker, Shelf
+from omnistvg_jax.app.result_store import Maker, ResultFiles
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import box_table
-from omnistvg_jax.formats.search_index import Entry
+from omnistvg_jax.formats.search_index import IndexEntry
 from omnistvg_jax.inference.library import Hit, Library, hit_rows
 from omnistvg_jax.inference.result import Result
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media import jpeg
-from omnistvg_jax.media.video import Video, stamp
+from omnistvg_jax.media.video import Video, video_fingerprint
 from omnistvg_jax.models.base import Engine
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 
 _THUMBNAIL = 480, 480
 
 
-def of_result(result: Result, video: pathlib.Path, shelf: Shelf) -> dict[str, Any]:
+def of_result(result: Result, video: pathlib.Path, shelf: ResultFiles) -> dict[str, Any]:
     """The video with its boxes is drawn here, where that has progress and can be stopped."""
     files: list[tuple[str, Maker, str, object]] = [
         ("_boxes.mp4", result.save_video, "the video above, with its boxes", True),
@@ -80,7 +80,7 @@ def _save_coco(result: Result, path: pathlib.Path) -> None:
         pathlib.Path(shutil.make_archive(str(folder), "zip", folder)).replace(path)
 
 
-class Folder(Library):
+class ServedLibrary(Library):
     """A library that shows nothing which a link leads out to."""
 
     def share(self, engine: Engine) -> None:
@@ -88,11 +88,14 @@ class Folder(Library):
         if isinstance(engine, ZeroShot) and engine._scorer:
             self._scorer = engine._scorer
 
-    def answer(self, sentence: str, top: int, shelf: Shelf) -> dict[str, Any]:
+    def answer(self, sentence: str, top: int, shelf: ResultFiles) -> dict[str, Any]:
         hits, shown = self.search(sentence, top), []
         for rank, hit in enumerate(hits, 1):
             stem = f"{rank}_{hit.video.stem[:50]}_{hit.start_seconds:.1f}s"
-            files, seen = ((".jpg", _save_picture), (".mp4", Hit.save_clip)), stamp(hit.video)
+            files, seen = (
+                ((".jpg", _save_picture), (".mp4", Hit.save_clip)),
+                video_fingerprint(hit.video),
+            )
             makers = ((end, functools.partial(self._make, save, hit, seen)) for end, save in files)
             links = [shelf.add(stem, end, make) for end, make in makers]
             shown.append((hit, hit.video.relative_to(self._folder), *links))
@@ -103,7 +106,7 @@ class Folder(Library):
         skipped = [reason.replace(inside, "") for reason in self._indexer.skipped]
         return about | {"shelf": shelf, "hits": shown, "table": table, "skipped": skipped}
 
-    def _entries(self) -> dict[str, Entry]:
+    def _entries(self) -> dict[str, IndexEntry]:
         every = super()._entries().items()
         if not (inside := {name: own for name, own in every if self._holds(self._folder / name)}):
             raise UserError("Every video of the folder is a link to somewhere outside it.")
@@ -116,7 +119,7 @@ class Folder(Library):
         self, save: Callable[[Hit, pathlib.Path], None], hit: Hit, seen: str, path: pathlib.Path
     ) -> None:
         """`seen` is the video's stamp when it was searched."""
-        if not self._holds(hit.video) or stamp(hit.video) != seen:
+        if not self._holds(hit.video) or video_fingerprint(hit.video) != seen:
             raise UserError(f"{hit.video.name} has been changed or moved since. Search again.")
         save(hit, path)
 

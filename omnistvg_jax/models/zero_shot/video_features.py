@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from omnistvg_jax.core import progress
-from omnistvg_jax.core.spool import Spool
+from omnistvg_jax.core.disk_list import DiskBackedList
 from omnistvg_jax.media import jpeg, sampling, shots
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.zero_shot.timeline import Timeline
@@ -25,11 +25,11 @@ _REMEMBERED_CROPS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
-class Footage(sampling.Sampled):
+class VideoFeatures(sampling.SampledFrames):
     """Its samples are `Patches`. What only some sentences need waits for the first of them."""
 
-    jpegs: Spool[bytes]
-    breaks: shots.Breaks
+    jpegs: DiskBackedList[bytes]
+    breaks: shots.ShotBoundaries
     scorer: Scorer | None
     _crops: dict[tuple[int, bytes], np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -61,15 +61,15 @@ class Footage(sampling.Sampled):
         """[T, 2] how far the picture has slid since the sample before; NaN for a still camera."""
         pictures = map(self._picture, range(len(self.jpegs)))
         greys = (np.asarray(p.resize((_CAMERA_SIDE,) * 2).convert("F")) for p in pictures)
-        slid = [None, *itertools.starmap(shots.shift, itertools.pairwise(greys))]
+        slid = [None, *itertools.starmap(shots.camera_shift, itertools.pairwise(greys))]
         return np.array([(np.nan, np.nan) if step is None else step for step in slid])
 
     @functools.cached_property
-    def embeddings(self) -> Spool[np.ndarray]:
+    def embeddings(self) -> DiskBackedList[np.ndarray]:
         """The scorer's, of each whole sample."""
         assert self.scorer
         samples = progress.bar(range(len(self.jpegs)), "Looking", leave=False, unit="frame")
-        return Spool(map(self.scorer.embed, map(self._picture, samples)))
+        return DiskBackedList(map(self.scorer.embed, map(self._picture, samples)))
 
     def crop(self, sample: int, cxcywh: np.ndarray) -> np.ndarray:
         """Returns the scorer's embedding of a box."""
@@ -87,18 +87,18 @@ class Footage(sampling.Sampled):
         return Image.open(io.BytesIO(self.jpegs[sample : sample + 1][0]))
 
 
-def watch(video: Video, fps: float, detector: Detector, scorer: Scorer | None) -> Footage:
-    jpegs: Spool[bytes] = Spool()
-    choose = functools.partial(sampling.at_rate, fps=fps)
+def watch(video: Video, fps: float, detector: Detector, scorer: Scorer | None) -> VideoFeatures:
+    jpegs: DiskBackedList[bytes] = DiskBackedList()
+    choose = functools.partial(sampling.frames_at_rate, fps=fps)
 
     def detect(frames: Iterator[np.ndarray]) -> Iterator[Patches]:
         nonlocal jpegs
-        jpegs = Spool()
+        jpegs = DiskBackedList()
         for frame in frames:
             (picture := Image.fromarray(frame)).thumbnail((_KEPT_SIDE, _KEPT_SIDE))
             jpegs.append(jpeg.encode(np.asarray(picture)))
             yield detector.patches(frame)
 
     seen = sampling.sample(video, choose, detect, label="Detecting")
-    breaks = shots.find_breaks(seen.video)
-    return Footage(seen.video, seen.frame_ids, seen.samples, jpegs, breaks, scorer)
+    breaks = shots.find_shot_boundaries(seen.video)
+    return VideoFeatures(seen.video, seen.frame_ids, seen.samples, jpegs, breaks, scorer)

@@ -12,7 +12,7 @@ _CONFIDENCE, _POINTS = 0.95, 1.0
 
 
 @dataclasses.dataclass
-class Choice:
+class BestCheckpoint:
     """It is saved with each checkpoint."""
 
     best: dict[str, Any] | None = None  # The step and its score.

@@ -13,7 +13,7 @@ from omnistvg_jax.ops import linking
 _SAME = 0.1  # The mean IoU above which two windows' tubes can be one object's.
 
 
-def join(parts: Sequence[Occurrence], most_tubes: int) -> Occurrence:
+def merge_occurrences(parts: Sequence[Occurrence], most_tubes: int) -> Occurrence:
     """Takes them in the order of time. `most_tubes` is 0 for any number."""
     tracks = [[tube] for tube in parts[0].tubes]  # Each object's tubes, window by window.
     going = list(tracks)

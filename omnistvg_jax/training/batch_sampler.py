@@ -7,36 +7,36 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from omnistvg_jax.ops import buckets
-from omnistvg_jax.pipelines.records import Summary
+from omnistvg_jax.pipelines.records import RecordSummary
 
 # Steps whose videos are grouped by length together.
 _POOL_STEPS = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
-    summary: Summary
+class TemporalCrop:
+    summary: RecordSummary
     window: slice  # The sampled frames that are kept.
 
     @property
     def length(self) -> int:
         return self.window.stop - self.window.start
 
-    def widened(self, frames: int) -> "Slot":
+    def widened(self, frames: int) -> "TemporalCrop":
         """Takes back cropped frames, from both ends, until there are `frames` or none is left."""
         whole = self.summary.length
         length = min(frames, whole)
         start = min(max(self.window.start - (length - self.length) // 2, 0), whole - length)
-        return Slot(self.summary, slice(start, start + length))
+        return TemporalCrop(self.summary, slice(start, start + length))
 
 
-class Schedule:
+class BatchSampler:
     """Runs through one shuffle of the videos after another, so that every batch is full."""
 
     def __init__(
         self,
-        summaries: Sequence[Summary],
-        draw_window: Callable[[Summary, np.random.Generator], slice],
+        summaries: Sequence[RecordSummary],
+        draw_window: Callable[[RecordSummary, np.random.Generator], slice],
         *,
         batch_size: int,
         num_buckets: int,
@@ -49,9 +49,11 @@ class Schedule:
         self._epoch = functools.lru_cache(2)(self._draw_epoch)
         self._pool = functools.lru_cache(2)(self._draw_pool)
         longest = max(summary.length for summary in summaries)
-        self.buckets = buckets.choose([longest, *(s.length for s in self._epoch(0))], num_buckets)
+        self.buckets = buckets.optimal_lengths(
+            [longest, *(s.length for s in self._epoch(0))], num_buckets
+        )
 
-    def step(self, step: int) -> tuple[list[Slot], int]:
+    def step(self, step: int) -> tuple[list[TemporalCrop], int]:
         """Returns the step's videos and the length to which they are padded."""
         pool, index = divmod(step, self._pool_steps)
         slots = self._pool(pool)[index]
@@ -64,15 +66,15 @@ class Schedule:
         real = sum(slot.length for slots, _ in steps for slot in slots)
         return 1 - real / (self.batch_size * sum(frames for _, frames in steps))
 
-    def _bucket(self, slot: Slot) -> int:
-        return buckets.fit(slot.length, self.buckets)
+    def _bucket(self, slot: TemporalCrop) -> int:
+        return buckets.padded_length(slot.length, self.buckets)
 
-    def _draw_epoch(self, epoch: int) -> list[Slot]:
+    def _draw_epoch(self, epoch: int) -> list[TemporalCrop]:
         rng = np.random.default_rng([self.seed, 0, epoch])
         shuffled = (self._summaries[index] for index in rng.permutation(len(self._summaries)))
-        return [Slot(summary, self._draw_window(summary, rng)) for summary in shuffled]
+        return [TemporalCrop(summary, self._draw_window(summary, rng)) for summary in shuffled]
 
-    def _draw_pool(self, pool: int) -> list[list[Slot]]:
+    def _draw_pool(self, pool: int) -> list[list[TemporalCrop]]:
         size = self._pool_steps * self.batch_size
         places = (divmod(n, len(self._summaries)) for n in range(pool * size, (pool + 1) * size))
         slots = sorted((self._epoch(epoch)[index] for epoch, index in places), key=self._bucket)

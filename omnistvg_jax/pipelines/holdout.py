@@ -6,21 +6,21 @@ from collections.abc import Iterable, Sequence
 
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.storage import digest
-from omnistvg_jax.pipelines.records import Summary
+from omnistvg_jax.pipelines.records import RecordSummary
 from omnistvg_jax.pipelines.splits import Split
 
 Identity = Sequence[str]  # Digests of a video's name and, or else "", of its content.
 
 
-def identity(split: Split, summary: Summary) -> tuple[str, str]:
-    return digest(posixpath.normpath(summary.video)), split.contents.get(summary.video, "")
+def identity(split: Split, summary: RecordSummary) -> tuple[str, str]:
+    return digest(posixpath.normpath(summary.video)), split.video_digests.get(summary.video, "")
 
 
-def identities(split: Split | None) -> list[Identity]:
+def video_identities(split: Split | None) -> list[Identity]:
     return [*sorted({identity(split, summary) for summary in split.summaries})] if split else []
 
 
-class Videos:
+class VideoSet:
     """Two are the same if their contents are or, where one's is not known, their names."""
 
     def __init__(self, videos: Iterable[Identity] = ()) -> None:
@@ -38,14 +38,14 @@ class Videos:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sides:
+class SeenVideos:
     """The videos that a run has trained and validated on."""
 
-    trained: Videos = dataclasses.field(default_factory=Videos)
-    validated: Videos = dataclasses.field(default_factory=Videos)
+    trained: VideoSet = dataclasses.field(default_factory=VideoSet)
+    validated: VideoSet = dataclasses.field(default_factory=VideoSet)
 
 
-def divide(whole: Split, share: float, sides: Sides) -> dict[str, Split]:
+def split_train_val(whole: Split, share: float, sides: SeenVideos) -> dict[str, Split]:
     """Returns "train" and "val". A video keeps its side, and a new one's follows from its name."""
     videos = {summary.video: identity(whole, summary) for summary in whole.summaries}
     held = {name for name, video in videos.items() if sides.validated.has_file(video)}
@@ -60,7 +60,7 @@ def divide(whole: Split, share: float, sides: Sides) -> dict[str, Split]:
     return _divided(whole, held)
 
 
-def divide_by_count(whole: Split, share: float) -> dict[str, Split]:
+def split_train_val_by_count(whole: Split, share: float) -> dict[str, Split]:
     """Does so as the runs did that have no `run.json`."""
     names = sorted({summary.video for summary in whole.summaries}, key=digest)
     return _divided(whole, set(names[: max(round(share * len(names)), 1)]))
@@ -68,23 +68,27 @@ def divide_by_count(whole: Split, share: float) -> dict[str, Split]:
 
 def _divided(whole: Split, held: set[str]) -> dict[str, Split]:
     return {
-        "train": whole.only(s for s in whole.summaries if s.video not in held),
-        "val": whole.only((s for s in whole.summaries if s.video in held), name="val", skipped={}),
+        "train": whole.subset(s for s in whole.summaries if s.video not in held),
+        "val": whole.subset(
+            (s for s in whole.summaries if s.video in held), name="val", skipped={}
+        ),
     }
 
 
-def unseen(split: Split, sides: Sides, *, keep_validated: bool = False) -> tuple[Split, list[str]]:
+def drop_trained_videos(
+    split: Split, sides: SeenVideos, *, keep_validated: bool = False
+) -> tuple[Split, list[str]]:
     """Returns the split without the records whose videos were trained on, and their keys."""
 
-    def was_seen(summary: Summary) -> bool:
+    def was_seen(summary: RecordSummary) -> bool:
         video = identity(split, summary)
         return video in sides.trained and not (keep_validated and sides.validated.has_file(video))
 
     seen = {summary.key: None for summary in split.summaries if was_seen(summary)}
-    return split.only(s for s in split.summaries if s.key not in seen), list(seen)
+    return split.subset(s for s in split.summaries if s.key not in seen), list(seen)
 
 
-def check_some_left(split: Split, advice: str) -> None:
+def check_not_empty(split: Split, advice: str) -> None:
     if not split.summaries:
         raise UserError(
             f"Every video of the split {split.name!r} is also a training video, so no score on it "

@@ -23,7 +23,7 @@ def part(scope: str, parts: Collection[str]) -> str:
 
 def plain(model: Model) -> Model:
     """Returns the model to count: recomputation is not its work, and cuDNN hides its own."""
-    return model.changed(remat=False, fused_attention=False)
+    return model.with_model_fields(remat=False, fused_attention=False)
 
 
 def flops(jaxpr: Any, parts: Collection[str]) -> collections.Counter[str]:

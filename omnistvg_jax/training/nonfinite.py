@@ -13,19 +13,19 @@ from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.parallel import TrainStep
 from omnistvg_jax.training.state import TrainState
-from omnistvg_jax.training.step import Report
+from omnistvg_jax.training.step import StepMetrics
 
 _SOUGHT = 4  # A search has the trials to find about this many videos.
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
-    report: Report  # On the host.
+class StepResult:
+    report: StepMetrics  # On the host.
     dropped: list[int]  # The places of the videos that were left out.
     fault: str  # What was not finite with them, if anything.
 
 
-class Stepper:
+class StepRunner:
     """It waits for each step, with the next one's first microbatch already on the devices."""
 
     def __init__(
@@ -33,31 +33,31 @@ class Stepper:
     ) -> None:
         """`places` are this host's, [microbatches, rows]."""
         self._step, self._loader, self._devices = step, loader, devices
-        self._places, self._frozen, self._size = places, frozen, loader.schedule.batch_size
+        self._places, self._frozen, self._size = places, frozen, loader.sampler.batch_size
         self._ahead: list[Batch] = []
 
     def __call__(
         self, state: TrainState, number: int, stream: Iterator[Batch]
-    ) -> tuple[TrainState, Outcome]:
+    ) -> tuple[TrainState, StepResult]:
         """`number` counts from 0. All hosts see the same reports, and so do the same."""
         microbatches = map(self._step.put, stream)
         own = itertools.chain(self._ahead, microbatches)
         state, report = self._step(state, self._frozen, itertools.islice(own, len(self._places)))
         self._ahead = list(itertools.islice(microbatches, 1))
         if (report := jax.device_get(report)).applied:
-            return state, Outcome(report, [], "")
+            return state, StepResult(report, [], "")
         again = state.replace(step=self._devices.put(np.int32(number)))
 
         def is_finite(kept: Collection[int]) -> bool:
             with self._only(kept, number) as batches:
                 return self._step.is_finite(again, self._frozen, batches)
 
-        if not (kept := sound(self._size, np.flatnonzero(report.faulty).tolist(), is_finite)):
-            return state, Outcome(report, [], _fault(report))
+        if not (kept := sound(self._size, np.flatnonzero(report.nonfinite).tolist(), is_finite)):
+            return state, StepResult(report, [], _fault(report))
         with self._only(kept, number) as batches:
             state, second = self._step(again, self._frozen, batches)
         dropped = sorted(set(range(self._size)) - kept)
-        return state, Outcome(jax.device_get(second), dropped, _fault(report))
+        return state, StepResult(jax.device_get(second), dropped, _fault(report))
 
     @contextlib.contextmanager
     def _only(self, kept: Collection[int], number: int) -> Iterator[Iterator[Batch]]:
@@ -86,6 +86,6 @@ def sound(size: int, suspects: list[int], is_finite: Callable[[set[int]], bool])
     return set() if any(len(group) > 1 for group in failed) else kept
 
 
-def _fault(report: Report) -> str:
+def _fault(report: StepMetrics) -> str:
     names = [name for name, x in report.scalars.items() if "/" in name and not np.isfinite(x)]
     return ", ".join([name for name in names if name.startswith("loss/")] or names) or "the loss"

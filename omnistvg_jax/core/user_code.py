@@ -43,7 +43,7 @@ def forget_edited(code: Mapping[str, str]) -> None:
             del sys.modules[str(file.resolve())]
 
 
-def name(slot: str, code: Any) -> str:
+def qualified_name(slot: str, code: Any) -> str:
     """Takes a class, a function or a name, and returns a name that holds in any directory."""
     if not isinstance(code, str):
         if not getattr(code, "__qualname__", "").isidentifier():
@@ -52,7 +52,7 @@ def name(slot: str, code: Any) -> str:
                 f"its name, not {code!r:.80}. Its arguments go in config.options.{slot}."
             )
         return f"{code.__module__}:{code.__qualname__}"
-    return within(pathlib.Path(), code)
+    return resolve_against(pathlib.Path(), code)
 
 
 def file_of(name: str) -> pathlib.Path | None:
@@ -60,13 +60,13 @@ def file_of(name: str) -> pathlib.Path | None:
     return pathlib.Path(place).expanduser() if place.endswith(".py") else None
 
 
-def within(folder: pathlib.Path, name: str) -> str:
+def resolve_against(folder: pathlib.Path, name: str) -> str:
     """Reads a relative file's name as one in that folder."""
     file = file_of(name)
     return f"{(folder / file).resolve()}:{name.rpartition(':')[2]}" if file else name
 
 
-def portable(name: str) -> str:
+def without_folder(name: str) -> str:
     """Leaves out the file's folder."""
     return f"{file.name}:{name.rpartition(':')[2]}" if (file := file_of(name)) else name
 

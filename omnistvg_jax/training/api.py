@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings, tasks
-from omnistvg_jax.core import own_code, storage
+from omnistvg_jax.core import storage, user_code
 from omnistvg_jax.core.arrays import Batch
 from omnistvg_jax.core.errors import TerminatedError
 from omnistvg_jax.core.typed import one_of
@@ -33,11 +33,11 @@ def train(
     Returns:
         The last line of `metrics.jsonl` and, with `train.then_evaluate`, the "test/" scores.
     """
-    config, folder = settings.settled(config), Workdir(storage.to_path(os.fspath(workdir)))
-    own_code.forget_edited(config.get("code", {}))
+    config, folder = settings.finalize(config), Workdir(storage.to_path(os.fspath(workdir)))
+    user_code.forget_edited(config.get("code", {}))
     with logging_unchanged():
         try:
-            task = run.train(config, folder, run.Command((), wandb, accept_changes))
+            task = run.train(config, folder, run.TrainOptions((), wandb, accept_changes))
         except TerminatedError as notice:
             if notice.number == signal.SIGINT:
                 raise KeyboardInterrupt(str(notice)) from None
@@ -68,18 +68,22 @@ def evaluate(
         folder = Workdir.open(os.fspath(workdir))
         folder.stored_config()  # It says so if this is no run.
         if config:
-            config = folder.with_its_code(settings.settled(config))
+            config = folder.with_stored_code(settings.finalize(config))
         else:
             config = folder.read_config(trust_code=trust_code)
         task = tasks.for_config(config, folder.read_assets())
         asked = split, str(checkpoint), swap_sentences, long_videos
-        return evaluation.Job(folder, task, *asked, with_trained=with_trained_videos).run().metrics
+        return (
+            evaluation.EvaluationJob(folder, task, *asked, with_trained=with_trained_videos)
+            .run()
+            .metrics
+        )
 
 
 def batches(config: ConfigDict, split: str = "train") -> Iterator[Batch]:
     """Yields one epoch of a split as training would see it: shuffled, augmented and in NumPy."""
     with logging_unchanged():
-        tasks.check_fields(config := settings.settled(config))
+        tasks.check_fields(config := settings.finalize(config))
         task = tasks.for_config(config)
         data = sources.open_split(task.data(), "train")
         task = task.fitted(data)

@@ -6,14 +6,14 @@ import shutil
 import jax
 
 from omnistvg_jax.core import disks, hosts, storage
-from omnistvg_jax.core.recipe import Data
+from omnistvg_jax.core.recipe import DataConfig
 from omnistvg_jax.pipelines.builder import SplitBuilder
 
 
-def prepare(kind: type[SplitBuilder], data: Data, split: str) -> None:
+def prepare(kind: type[SplitBuilder], data: DataConfig, split: str) -> None:
     """The hosts that have the source share the decoding, and the first of them builds the split."""
     own, index = jax.process_index(), kind.index(data)
-    with hosts.together():
+    with hosts.synchronized():
         has_source = split in kind.split_names(data)
         if has_source and split in index.split_names():
             has_source = kind.has_videos(data, split)
@@ -22,7 +22,7 @@ def prepare(kind: type[SplitBuilder], data: Data, split: str) -> None:
         leads = builder is not None and own == able[0]
         if len(able) > 1 and any(hosts.gather(bool(builder and leads and not builder.prepared()))):
             decoded = builder.decode_share(able.index(own), len(able)) if builder else {}
-            disks.fill(decoded, wanted=leads)
+            disks.copy_missing_files(decoded, wanted=leads)
         if builder and leads:
             builder.prepare()
         entry = index.entry(split) if split in index.split_names() else None
@@ -30,9 +30,9 @@ def prepare(kind: type[SplitBuilder], data: Data, split: str) -> None:
     if jax.process_count() > 1 and not storage.is_remote(index.root):
         holder, entry = next((host, entry) for host, entry in enumerate(entries) if entry)
         source = builder.annotation_path.absolute() if builder else pathlib.Path(entry["source"])
-        writes = disks.is_keeper(index.root)
+        writes = disks.is_writer(index.root)
         _copy(pathlib.Path(index.root / entry["data_dir"]), source.name, holder, writes)
-        with hosts.together():
+        with hosts.synchronized():
             if writes:
                 index.add(split, entry["data_dir"], source)
                 if builder:
@@ -44,4 +44,4 @@ def _copy(folder: pathlib.Path, annotations: str, holder: int, writes: bool) -> 
     listed = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
     names, last = hosts.gather(listed)[holder], f"source/{annotations}"
     for some in (set(names) - {last}, {last}):
-        disks.fill({name: folder / name for name in some}, writes)
+        disks.copy_missing_files({name: folder / name for name in some}, writes)

@@ -11,14 +11,14 @@ from omnistvg_jax.formats.grounding import Grounding
 @dataclasses.dataclass(frozen=True)
 class Problem:
     message: str  # It names the fault and its fix.
-    mended: str = ""  # The kind of fault, if it has one safe reading. If not, it is an error.
+    warning_kind: str = ""  # The kind of fault, if it has one safe reading. If not, it is an error.
 
 
-Judge = Callable[[Grounding], Iterable[Problem]]  # What a model cannot take of a sound record.
+ModelCheck = Callable[[Grounding], Iterable[Problem]]  # What a model cannot take of a sound record.
 
 
 @dataclasses.dataclass
-class Inspection:
+class AnnotationCheck:
     """One annotation file."""
 
     # Each with its video and its record.
@@ -33,11 +33,11 @@ class Inspection:
 
 
 def errors(problems: list[Problem]) -> str:
-    return " ".join(problem.message for problem in problems if not problem.mended)
+    return " ".join(problem.message for problem in problems if not problem.warning_kind)
 
 
 def mended(problems: list[Problem]) -> list[str]:
-    return sorted({problem.mended for problem in problems if problem.mended})
+    return sorted({problem.warning_kind for problem in problems if problem.mended})
 
 
 def spread(values: list[Any]) -> str:

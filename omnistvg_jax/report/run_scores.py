@@ -12,7 +12,7 @@ from etils import epy
 
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import field, number, within
+from omnistvg_jax.core.fields import error_context, field, number
 from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.metrics import moments, tubes
 from omnistvg_jax.pipelines.checks import scoring
@@ -21,12 +21,12 @@ with epy.lazy_imports():  # It needs JAX, and files of predictions do without.
     from omnistvg_jax.formats import workdir as workdirs
 
 METRICS_VERSION = 1
-LOST = "skipped_steps", "dropped_videos"
+NON_FINITE_COUNTERS = "skipped_steps", "dropped_videos"
 _HOW_SCORED = "weights", "used_labels", "swapped_sentences", "long_videos"
 
 
 @dataclasses.dataclass(frozen=True)
-class Scored:
+class RunScores:
     name: str
     scores: dict[str, float]
     records: dict[str, dict[str, float]]  # By key, each record's part in each of the scores.
@@ -38,14 +38,14 @@ class Scored:
     weights: object = None  # The same for two evaluations of one checkpoint.
 
 
-def lost(*trained: Mapping[str, Any]) -> str:
+def describe_non_finite(*trained: Mapping[str, Any]) -> str:
     """Says what those runs' training lost to values that were not finite, if anything."""
-    steps, videos = (sum(own.get(name, 0) for own in trained) for name in LOST)
+    steps, videos = (sum(own.get(name, 0) for own in trained) for name in NON_FINITE_COUNTERS)
     said = [f"{steps} steps skipped"] * bool(steps) + [f"{videos} examples left out"] * bool(videos)
     return " and ".join(said)
 
 
-def read(name: str, truth: pathlib.Path | None, protocol: str) -> Scored:
+def read(name: str, truth: pathlib.Path | None, protocol: str) -> RunScores:
     """With a `truth`, a run's predictions are scored anew."""
     path = storage.to_path(name)
     if path.is_file():
@@ -66,10 +66,10 @@ def read(name: str, truth: pathlib.Path | None, protocol: str) -> Scored:
     run |= {"weights": (str(workdir), about.get("step"))}
     if truth:
         return dataclasses.replace(_of_file(name, found, truth, protocol, fields), **run)
-    with within(f"{stored} cannot be compared; run `omnistvg eval` again"):
+    with error_context(f"{stored} cannot be compared; run `omnistvg eval` again"):
         scores = _by_record(about.get(protocol, about), protocol in about)
         source = field(about, "annotations", str)
-    return Scored(name, *scores, _videos(found), source, about.get("labels"), fields, **run)
+    return RunScores(name, *scores, _videos(found), source, about.get("labels"), fields, **run)
 
 
 def _from_the_log(workdir: storage.Path, about: dict[str, Any]) -> dict[str, Any]:
@@ -88,16 +88,16 @@ def _from_the_log(workdir: storage.Path, about: dict[str, Any]) -> dict[str, Any
 
 def _of_file(
     name: str, guess: storage.Path, truth: pathlib.Path, protocol: str, fields: dict[str, Any]
-) -> Scored:
+) -> RunScores:
     with storage.local_copy(guess) as local:
-        scores, _ = scoring.of_files(truth, local, protocol)
+        scores, _ = scoring.score_files(truth, local, protocol)
     if of_tubes := not queries.is_json_lines(guess):
-        videos = _videos_of_labels(truth, storage.stamp([truth]))
+        videos = _videos_of_labels(truth, storage.fingerprint_files([truth]))
     else:
         asked = queries.read_queries(truth)
         videos = {key: query.vid for key, query in asked.items()}
         scores |= {"queries": moments.by_query(asked, queries.read_answers(guess))}
-    return Scored(name, *_by_record(scores, of_tubes), videos, str(truth), None, fields)
+    return RunScores(name, *_by_record(scores, of_tubes), videos, str(truth), None, fields)
 
 
 @functools.lru_cache(1)
@@ -109,7 +109,7 @@ def _videos_of_labels(path: pathlib.Path, stamp: str) -> dict[str, str]:
 def _videos(path: storage.Path) -> dict[str, str]:
     if queries.is_json_lines(path):
         return queries.read_videos(path)
-    return {key: own.get("video") or key for key, own in annotations.members(path)}
+    return {key: own.get("video") or key for key, own in annotations.iter_raw_records(path)}
 
 
 def _by_record(
