@@ -39,7 +39,7 @@ class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
         is_own = self.split == "train" or "train" not in self.split_names(data)
         records = self._records if is_own else self.read(self.locate(data, "train"))
         words = (
-            [tube.position_id for tube in truth.tubes] for truth in records.groundings.values()
+            [tube.position_id for tube in truth.tubes] for truth in records.annotations.values()
         )
         return all(own in ([], [0], [data.position_base]) for own in words)
 
@@ -59,7 +59,7 @@ class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
         return {}  # One host finds all the candidates.
 
     def _usable(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
-        store, subject, truths = self._store, self._subject, self._records.groundings
+        store, subject, truths = self._store, self._subject, self._records.annotations
 
         def propose(source: decoding.VideoKey) -> Any:
             sentences = [truths[key].caption for key in self._keys[source]]

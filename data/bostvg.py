@@ -98,9 +98,9 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
     @classmethod
     def read(cls, path: pathlib.Path) -> annotations.Records:
         records, videos = annotations.read_records(path), cls._videos(path)
-        for key, truth in records.groundings.items():
+        for key, truth in records.annotations.items():
             if (name := storage.name_on_disk(videos, truth.video or key)) != (truth.video or key):
-                records.groundings[key] = dataclasses.replace(truth, video=name)
+                records.annotations[key] = dataclasses.replace(truth, video=name)
         return records
 
     @classmethod
@@ -141,7 +141,7 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
         work = cls.name, storage.sha256(path)
         if (kept := journal.get(work)) is None:
             kept = dataclasses.astuple(
-                PositionBaseVotes.count(checks.labelled(cls.read(path).groundings))
+                PositionBaseVotes.count(checks.labelled(cls.read(path).annotations))
             )
             journal.add(work, kept)
         return PositionBaseVotes(*kept)
@@ -166,7 +166,7 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
     def _keys(self) -> dict[decoding.VideoKey, list[str]]:
         """The records of each video or segment, whose frames are stored once."""
         keys = collections.defaultdict(list)
-        for key, truth in self._records.groundings.items():
+        for key, truth in self._records.annotations.items():
             keys[truth.video or key, truth.segment, truth.file_frames].append(key)
         return keys
 
@@ -201,7 +201,7 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
 
     def write_companions(self, folder: pathlib.Path) -> None:
         with storage.atomic_path(folder / annotations.PREPARED_LABELS_FILE) as partial:
-            annotations.dump(partial, self._records.groundings)
+            annotations.dump(partial, self._records.annotations)
 
     def _pictures(self) -> dict[str, Any]:
         return {"frames": tfds.features.Sequence(tfds.features.Tensor(shape=(), dtype=np.str_))}
@@ -257,7 +257,7 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
                 row += 1
 
     def _record(self, key: str, video: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        truth, video = self._records.groundings[key], dict(video)
+        truth, video = self._records.annotations[key], dict(video)
         sizes = tuple(video.pop("size")), tuple(video.pop("stored_size"))
         facts = VideoMetadata(*sizes, video["num_frames"], video.pop("bad_packets"))
         problems = checks.problems(truth, facts, cast(int, self.settings.position_base))

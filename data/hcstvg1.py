@@ -9,7 +9,7 @@ from omnistvg_jax.core.fields import clean_text, field, number_table, whole_numb
 from omnistvg_jax.core.recipe import VideoDataConfig
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.formats.annotations import Records
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Annotation, Tube
 from omnistvg_jax.pipelines.checks.tubes import cut_to_frame
 
 
@@ -31,13 +31,13 @@ class Hcstvg1(Bostvg):
         files = [*sorted(folder.glob("*/*.*")), *sorted(folder.glob("*.*"))]
         names = {file.stem: file.relative_to(folder).as_posix() for file in files}
 
-        def parse(key: str, record: Any, _: Records) -> Grounding:
+        def parse(key: str, record: Any, _: Records) -> Annotation:
             return cut_to_frame(_convert(record, names.get(pathlib.PurePath(key).stem, key)))
 
         return annotations.read_records(path, parse)
 
 
-def _convert(record: Any, video: str) -> Grounding:
+def _convert(record: Any, video: str) -> Annotation:
     boxes = number_table(field(record, "bbox", list), 4, "every box must be x, y, width, height.")
     boxes[:, 2:] += boxes[:, :2]
     if "img_size" in record:  # The second version.
@@ -48,7 +48,7 @@ def _convert(record: Any, video: str) -> Grounding:
     start = max(whole_number(field(record, "st_frame"), "st_frame") - 1, 0)
     name = "English" if "English" in record else "caption"
     mended: list[str] = []
-    return Grounding(
+    return Annotation(
         caption=clean_text(field(record, name, str), name, mended),
         width=whole_number(width, "width", 1),
         height=whole_number(height, "height", 1),

@@ -21,7 +21,7 @@ from omnistvg_jax.core.fields import (
 )
 from omnistvg_jax.core.recipe import VideoDataConfig
 from omnistvg_jax.formats.annotations import Records
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Annotation, Tube
 from omnistvg_jax.ops import linking
 from omnistvg_jax.pipelines.checks.tubes import cut_to_frame
 
@@ -75,7 +75,7 @@ class Vidstg(Bostvg):
                 for count, sentence in enumerate(lists[name]):
                     with records.collecting(key := f"{vid}/{index}/{kind}{count}"):
                         truth = _convert(item, sentence, kind, trajectories)
-                        records.groundings[key] = cut_to_frame(truth)
+                        records.annotations[key] = cut_to_frame(truth)
         return records
 
 
@@ -98,7 +98,7 @@ def _read_vidor(path: pathlib.Path) -> _Trajectories:
 
 def _convert(
     item: Any, sentence: Any, kind: str, trajectories: Callable[[str], _Trajectories]
-) -> Grounding:
+) -> Annotation:
     # The segment includes its end_fid and the event does not, as the published files show.
     (first, last), (start, end) = (
         [whole_number(field(field(item, name), side), side) for side in ("begin_fid", "end_fid")]
@@ -115,7 +115,7 @@ def _convert(
         raise UserError(f"VidOR has no box of the object {target} during the event.")
     seen = int(track[0, 0]), int(track[-1, 0]) + 1
     mended: list[str] = []
-    return Grounding(
+    return Annotation(
         caption=clean_text(field(sentence, "description", str), "description", mended),
         width=whole_number(field(item, "width"), "width", 1),
         height=whole_number(field(item, "height"), "height", 1),

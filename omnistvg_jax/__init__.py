@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from omnistvg_jax.settings import load_config
     from omnistvg_jax.training.api import batches, evaluate, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Grounder",
     "Hit",
@@ -44,7 +44,7 @@ _HOMES = {
     "language.phrases": ("Phrase", "find_phrases"),
     "pipelines.checks.scoring": ("score",),
     "settings": ("load_config",),
-    "training.interface": ("batches", "evaluate", "train"),
+    "training.api": ("batches", "evaluate", "train"),
 }
 
 

@@ -7,8 +7,10 @@ from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.formats.weight_files import locate as locate_weights
 from omnistvg_jax.formats.weight_files import read as read_weights
 from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.omnitube.config import TubeConfig
 from omnistvg_jax.models.omnitube.tubes import TubeModel
+from omnistvg_jax.models.preprocessing import Preprocessor
 from omnistvg_jax.networks.attention import (
     AttentionBlock,
     BlockSpec,
@@ -38,6 +40,7 @@ from omnistvg_jax.networks.structs import (
     TubeTargets,
 )
 from omnistvg_jax.ops.matching import Matcher, match_on_device
+from omnistvg_jax.pipelines.records import MomentLabels, MomentSample, TubeLabels, TubeSample
 from omnistvg_jax.pretrained.convert import convert as convert_weights
 from omnistvg_jax.pretrained.layouts import MDETR, RESNET, ROBERTA, VIDEO_SWIN, Layout
 
@@ -50,6 +53,7 @@ __all__ = [
     "AttentionBlock",
     "Batch",
     "BlockSpec",
+    "DecodeOptions",
     "EncoderLayer",
     "FeedForwardBlock",
     "Gather",
@@ -58,10 +62,13 @@ __all__ = [
     "Matcher",
     "Model",
     "MomentInputs",
+    "MomentLabels",
     "MomentLoss",
     "MomentOutputs",
+    "MomentSample",
     "MomentTargets",
     "Params",
+    "Preprocessor",
     "Recipe",
     "Record",
     "ResNet",
@@ -71,9 +78,11 @@ __all__ = [
     "Tube",
     "TubeConfig",
     "TubeInputs",
+    "TubeLabels",
     "TubeLoss",
     "TubeModel",
     "TubeOutputs",
+    "TubeSample",
     "TubeSizes",
     "TubeTargets",
     "VideoSwin",

@@ -14,14 +14,14 @@ from flax import traverse_util
 from ml_collections import ConfigDict, FieldReference
 
 from omnistvg_jax import configs
-from omnistvg_jax.core import errors, migrations, outputs, storage, user_code
+from omnistvg_jax.core import errors, migrations, outputs, storage, typed, user_code
 from omnistvg_jax.core.errors import UserError
 
-# Version 1 lacks the fields that `config_history` adds, and version 2 has no "auto".
+# Version 1 lacks the fields that `migrations` adds, and version 2 has no "auto".
 FORMAT_VERSION = 3
-# The fields that may be left to the trainer, and what they stand for until it has chosen.
+# The fields that the trainer chooses if they are "auto", and their values until it has chosen.
 AUTO_DEFAULTS = {"train.accumulate": 1, "model.remat": False, "parallel.fsdp": 1}
-# With those that may be left to the data, and a value of each one's type.
+# All the fields that may be "auto", each with a value of its other type.
 _MAY_BE_AUTO = {**AUTO_DEFAULTS, "data.position_base": 0, "inference.keep_threshold": 0.5}
 
 
@@ -37,7 +37,7 @@ def auto_fields(config: ConfigDict) -> set[str]:
 
 
 def concrete(config: ConfigDict) -> dict[str, Any]:
-    """Returns the fields as a model reads them, so that no network ever meets "auto"."""
+    """Returns the fields as a model reads them, so that no network ever sees "auto"."""
     fields = config.to_dict()
     for name in auto_fields(config):
         group, field = name.split(".")
@@ -74,8 +74,8 @@ def load_config(name: str, overrides: Mapping[str, object] | None = None) -> Con
 
 
 def finalize(given: ConfigDict) -> ConfigDict:
-    """Returns a locked copy that can be stored, in which code goes by its name."""
-    config = migrations.complete(copy.deepcopy(given)).unlock()
+    """Returns a locked copy that can be stored, in which classes and functions are named."""
+    config = copy.deepcopy(given).unlock()
     if "code" in config:
         config.code = {
             slot: user_code.qualified_name(slot, code) for slot, code in config.code.items()
@@ -120,25 +120,17 @@ def override(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
     return config
 
 
-def _parse(name: str, text: str, present: Any) -> Any:
-    if isinstance(present, str):
+def _parse(name: str, text: str, current: Any) -> Any:
+    if isinstance(current, str):
         return text
-    value = None
+    value: Any = text.strip()
     with contextlib.suppress(ValueError, SyntaxError):
-        value = ast.literal_eval(text.strip().capitalize() if isinstance(present, bool) else text)
-    if isinstance(present, tuple):
-        items = tuple(value) if isinstance(value, list | tuple) else (value,)
-        kind = type(present[0]) if present else str
-        if all(type(item) is kind for item in items):
-            return items
-    elif type(value) is type(present):
-        return value
-    elif isinstance(value, int | float) and abs(value) < 2**53 and type(present)(value) == value:
-        return type(present)(value)
-    kinds = {bool: "true or false", int: "a whole number", float: "a number"}
-    expected = kinds.get(type(present), f'a tuple such as "{present or ("text/*",)}"')
-    expected += ", or auto" * (name in _MAY_BE_AUTO)
-    raise UserError(f"--config.{name} takes {expected}, not {text!r}.")
+        value = ast.literal_eval(value)
+    kind: Any = type(current)
+    if isinstance(current, tuple):
+        value = value if isinstance(value, list | tuple) else (value,)
+        kind = tuple[type(current[0]) if current else str, ...]  # type: ignore[misc]
+    return typed.validate(f"--config.{name}", value, kind)
 
 
 def save(config: ConfigDict, path: storage.Path) -> None:
@@ -150,4 +142,4 @@ def read(path: storage.Path) -> ConfigDict:
     if (version := fields.pop(("format_version",), None)) not in (1, 2):
         storage.check_version(version, FORMAT_VERSION, path)
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-    return migrations.complete(ConfigDict(traverse_util.unflatten_dict(fields))).lock()
+    return migrations.upgrade_config(ConfigDict(traverse_util.unflatten_dict(fields))).lock()

@@ -44,9 +44,8 @@ import pytest
 from playwright import sync_api
 
 from omnistvg_jax import cli, settings
-from omnistvg_jax.benchmark.report import chromium
 from tests import bucket as mock_bucket
-from tests import helpers, programs, sources, tiny_models
+from tests import helpers, sources, tiny_models
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50
@@ -96,17 +95,9 @@ def private_folders(tmp_path_factory):
     os.environ["TFDS_DATA_DIR"] = str(common_folder(tmp_path_factory) / "tfds")
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)  # Downloads are kept.
     os.environ["XDG_CACHE_HOME"] = str(common_folder(tmp_path_factory) / "cache")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = str(
-        common_folder(tmp_path_factory) / "compiled"
-    )
+    compiled = str(common_folder(tmp_path_factory) / "compiled")
+    compiled = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", compiled)
     jax.config.update("jax_compilation_cache_dir", compiled)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def shared_programs():
-    with pytest.MonkeyPatch.context() as patch:
-        programs.share(patch)
-        yield
 
 
 @pytest.fixture(autouse=True)
@@ -217,7 +208,8 @@ def ffmpeg():
 @pytest.fixture
 def browser():
     """A browser page. Afterwards it checks that no script failed and no other host was asked."""
-    if not (program := chromium()):
+    names = "chromium", "chromium-browser", "google-chrome"
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("needs Chromium or Chrome on the PATH")
     with sync_api.sync_playwright() as playwright:
         flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]

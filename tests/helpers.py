@@ -24,6 +24,7 @@ from omnistvg_jax.training import logs
 from tests import processes
 
 TINY = {
+    "matcher": "device",  # JAX's compilation cache keeps no program that calls the host.
     "model.width": "16",
     "model.feedforward": "16",
     "model.encoder_layers": "1",
@@ -70,7 +71,13 @@ def train_command(source, workdir, **fields):
 
 def moments_command(workdir, **fields):
     sizes = {"data.generated_videos": 200, "train.steps": 150, "train.log_every": 1}
-    sizes |= {"train.batch_size": 16, "model.width": 32, "model.feedforward": 32, "model.heads": 2}
+    sizes |= {
+        "matcher": "device",
+        "train.batch_size": 16,
+        "model.width": 32,
+        "model.feedforward": 32,
+        "model.heads": 2,
+    }
     return ["train", "--config=rgtr:demo", f"--workdir={workdir}", *flags(**sizes | fields)]
 
 

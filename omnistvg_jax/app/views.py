@@ -20,7 +20,7 @@ from omnistvg_jax.inference.result import Result
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media import jpeg
 from omnistvg_jax.media.video import Video, video_fingerprint
-from omnistvg_jax.models.base import Engine
+from omnistvg_jax.models.engine import Engine
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 
 _THUMBNAIL = 480, 480

@@ -20,7 +20,7 @@ from omnistvg_jax.core.arrays import checksum
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import first_line
 from omnistvg_jax.formats.checkpoints import Checkpoints, CheckpointWriter
-from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.base import Model, fake_batch, with_model_fields
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.parallel import TrainStep
@@ -84,7 +84,7 @@ def _checks(
 
 
 def _small(name: str) -> Model:
-    return tasks.for_config(settings.load(name)).model.with_model_fields(**_SMALL[name])
+    return with_model_fields(tasks.for_config(settings.load(name)).model, **_SMALL[name])
 
 
 def _timed(name: str, frames: int, videos: int) -> Result:
@@ -98,13 +98,13 @@ def _timed(name: str, frames: int, videos: int) -> Result:
 
 def _trial() -> Result:
     """The trainer's step learns a few random videos by heart."""
-    model, devices = _small("omnitube:demo_paper").with_model_fields(dtype="bfloat16"), Devices()
+    model, devices = with_model_fields(_small("omnitube:demo_paper"), dtype="bfloat16"), Devices()
     optimizer = Optimizer(model.config.optimizer, _TRIAL_STEPS, videos := 2 * devices.count)
     step = TrainStep(model, optimizer, devices)
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         params = model.init(0)
     trained, frozen = states.split_frozen(devices.put(params), model)
-    two = model.fake_batch(np.random.default_rng(0), 2, _FEW_FRAMES)
+    two = fake_batch(model, np.random.default_rng(0), 2, _FEW_FRAMES)
     rows = jax.tree.map(lambda x: np.concatenate([x] * devices.count), two)
     batch = step.put(hosts.local_batch(rows.replace(index=np.arange(videos, dtype=np.int32))))
     state, losses = states.start(trained, devices), []

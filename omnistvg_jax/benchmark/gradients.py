@@ -18,7 +18,7 @@ from flax import traverse_util
 from omnistvg_jax.core import hosts, xla_workarounds
 from omnistvg_jax.core.arrays import Batch, Params, pad, stack
 from omnistvg_jax.core.devices import Devices
-from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.base import Model, with_model_fields
 from omnistvg_jax.networks import own_gradients, precision
 from omnistvg_jax.networks.attention import Attention, BlockSpec
 from omnistvg_jax.ops import dropout_keys, matching
@@ -106,7 +106,7 @@ def _of_layer(spec: BlockSpec, tokens: int, options: dict[str, Any]) -> Check:
 def check_model(model: Model, frames: int) -> Check:
     """Checks the trainer's own step in float32, with a short video and a spare row in its batch."""
     model, devices = (
-        model.with_model_fields(dtype="float32"),
+        with_model_fields(model, dtype="float32"),
         Devices(fsdp=model.config.parallel.fsdp),
     )
     config, videos = model.config, 2
@@ -119,7 +119,7 @@ def check_model(model: Model, frames: int) -> Check:
     with jax.default_matmul_precision("highest"):
         params, fixed, first = devices.put((trained, frozen, np.int32(0)))
         found = step.gradients(params, fixed, first, [step.put(hosts.local_batch(batch))])
-    plain = model.with_model_fields(remat=False, fused_attention=False)
+    plain = with_model_fields(model, remat=False, fused_attention=False)
 
     def reference(trained: Params, frozen: Params, batch: Batch) -> tuple[jax.Array, Params]:
         given = videos, frozen, jnp.int32(0), jnp.uint32(config.seed), batch

@@ -14,7 +14,7 @@ from jax.experimental import topologies
 
 from omnistvg_jax.benchmark import gpus, kernels, profiling
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.base import Model, with_model_fields
 from omnistvg_jax.networks import precision
 from omnistvg_jax.training.memory import Hardware, MemoryStrategy, StepCandidate
 from omnistvg_jax.training.memory_search import MemorySearch
@@ -61,7 +61,7 @@ def plan_tpu(
     target = Hardware(_describe(tpu), round(_CHIPS[tpu.partition(":")[0]][1] * 2**30))
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     search = _search(
-        model.with_model_fields(dtype=dtype, fused_attention=False), target, automatic, frames
+        with_model_fields(model, dtype=dtype, fused_attention=False), target, automatic, frames
     )
     program, verdict = _verdict(search, automatic)
     compiled, work = program.compiled, profiling.flops(program.traced.jaxpr.jaxpr, ()).total()
@@ -85,7 +85,7 @@ def plan_gpu(
     with precision.planning_for(card.capability[0]):
         fused = precision.block_spec(model.config.model).fused
         if without_cudnn := fused and not gpus.compiles_cudnn_attention(list(target.devices)):
-            model, fused = model.with_model_fields(fused_attention=False), False
+            model, fused = with_model_fields(model, fused_attention=False), False
         program, verdict = _verdict(_search(model, target, automatic, frames), automatic)
         dtype = precision.resolve_dtype(model.config.model.dtype)
     if isinstance(program.compiled, int):

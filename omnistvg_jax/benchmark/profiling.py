@@ -11,7 +11,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.base import Model, with_model_fields
 
 _INSTRUCTION = re.compile(r'%?([\w.-]+) = .*op_name="([^"]*)"')
 
@@ -23,7 +23,7 @@ def part(scope: str, parts: Collection[str]) -> str:
 
 def plain(model: Model) -> Model:
     """Returns the model to count: recomputation is not its work, and cuDNN hides its own."""
-    return model.with_model_fields(remat=False, fused_attention=False)
+    return with_model_fields(model, remat=False, fused_attention=False)
 
 
 def flops(jaxpr: Any, parts: Collection[str]) -> collections.Counter[str]:

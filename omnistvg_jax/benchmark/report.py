@@ -12,6 +12,7 @@ from omnistvg_jax.benchmark.timing import timed
 from omnistvg_jax.core import optional
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import annotations
+from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.pipelines.synthetic import shapes
 from omnistvg_jax.report import document, tubes
@@ -55,12 +56,12 @@ def _until_drawn(page: Any, act: Callable[[str], object], text: str) -> float:
 def _made_up(folder: pathlib.Path, videos: int) -> Evaluation:
     """The records share a few generated files. Each prediction is its label, some frames late."""
     shapes.generate(folder, {"test": _FILES}, 0)
-    files = list(annotations.read_groundings(folder / "annos/test.json").items())
+    files = list(annotations.read_annotations(folder / "annos/test.json").items())
     truths, guesses = {}, {}
     for number in range(videos):
         video, truth = files[number % _FILES]
         truths[key := f"video-{number}"] = dataclasses.replace(truth, video=video)
-        guesses[key] = truth.shifted(frames=number % 11)
+        guesses[key] = Grounding.from_event(truth).shifted(frames=number % 11)
     scores = {name: metrics.score(truths, guesses, name) for name in metrics.PROTOCOLS}
     return Evaluation(truths, guesses, scores, {}, "")
 

@@ -15,8 +15,9 @@ from omnistvg_jax.benchmark import profiling, timing
 from omnistvg_jax.core import hosts
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.inference.batching import Batcher
-from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.base import Model, fake_batch
 from omnistvg_jax.networks import precision
+from omnistvg_jax.networks.structs import TubeInputs
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.memory import Hardware, MemoryStrategy
 from omnistvg_jax.training.memory_search import MemorySearch
@@ -42,7 +43,10 @@ class StepBenchmark:
         self._step, self._devices = program.step, (devices := program.devices)
         self._batcher = Batcher(model, videos_per_device, devices)
         sizes = np.random.default_rng(config.seed), self._videos, frames
-        self._batch, self._inputs = model.fake_batch(*sizes), model.random_inputs(*sizes)
+        self._batch = fake_batch(model, *sizes)
+        self._inputs = self._batch.inputs
+        if isinstance(self._inputs, TubeInputs):  # Inference does not augment.
+            self._inputs = self._inputs.replace(view=None)
         with jax.default_device(jax.local_devices(backend="cpu")[0]):  # It compiles faster.
             params = model.init(config.seed)
         params = devices.put(params)

@@ -20,6 +20,7 @@ with epy.lazy_imports():  # Each command waits only for the libraries that it us
     from omnistvg_jax.formats import annotations
     from omnistvg_jax.formats import workdir as workdirs
     from omnistvg_jax.media import images
+    from omnistvg_jax.models import registry
     from omnistvg_jax.pipelines import convert, features, sources
     from omnistvg_jax.pipelines.checks import scoring
     from omnistvg_jax.pipelines.synthetic import shapes
@@ -33,7 +34,7 @@ def _config(args: argparse.Namespace) -> Any:
     """`train` checks the fields itself, since a run goes on with whatever it began with."""
     config = settings.override(settings.load(args.config), args.overrides)
     if args.command != "train":
-        tasks.check_fields(config)
+        registry.check_fields(config)
     return config
 
 
@@ -68,7 +69,7 @@ def run_train(args: argparse.Namespace) -> None:
     with hosts.synchronized():
         workdir = workdirs.Workdir(storage.to_path(args.workdir or f"runs/{name}"))
     process.keep_compilations_in(workdir.path)
-    command = run.TrainOptions(args.overrides, args.wandb, args.accept_changes, args.words)
+    command = run.TrainOptions(args.wandb, args.accept_changes, args.words)
     task = run.train(config, workdir, command)
     tested = evaluation.after_training(workdir, task, config)
     said = (

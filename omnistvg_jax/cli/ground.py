@@ -15,7 +15,7 @@ from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media import cutting, images
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.zero_shot import fit_weights
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector, scorer
@@ -82,7 +82,7 @@ def every_record(args: argparse.Namespace) -> None:
 
 
 def refit(args: argparse.Namespace) -> None:
-    records = annotations.read_groundings(args.annotations)
+    records = annotations.read_annotations(args.annotations)
     videos = {args.videos / (record.video or key) for key, record in records.items()}
     _check_outputs(args, [args.annotations, *videos])
     process.start(args)

@@ -45,8 +45,7 @@ def collect_sources(code: Mapping[str, str]) -> dict[str, Source]:
     places, found = collections.defaultdict(list), {}
     waiting: list[str] = []
     for slot, name in code.items():
-        if name in user_code.foreign(code):
-            places[name.rpartition(":")[0]].append((slot, name.rpartition(":")[2]))
+        places[name.rpartition(":")[0]].append((slot, name.rpartition(":")[2]))
     for place, own in places.items():
         slot, used = own[0][0], [attribute for _, attribute in own]
         if file := user_code.file_of(code[slot]):

@@ -1,66 +1,56 @@
-"""How OmniTube's config differs from earlier releases', so that their runs and files still work.
+"""Opens what earlier releases stored.
 
-`config.defaults_version` is 1 in a config that comes from release 892275e, and 2 in later ones.
+`config.defaults_version` is 1 in an OmniTube run that release 892275e began, and 2 in later ones.
 """
 
 import logging
-from collections.abc import Collection
 from typing import Any
 
 from ml_collections import ConfigDict
 
 _log = logging.getLogger(__name__)
-# New fields of `config.model`: the value that does what version 1 did, and today's default.
-_ADDED: dict[str, tuple[Any, Any]] = {"pointing": (False, True), "word_head": ("query", "match")}
-# Defaults that have moved in some variant, from the first value to the second.
-_MOVED: dict[str, tuple[Any, Any]] = {
-    **{f"model.{name}": values for name, values in _ADDED.items()},
+# Fields of `config.model` that version 1 lacks, with the values that do what it did.
+_ADDED_SINCE_VERSION_1 = {"pointing": False, "word_head": "query"}
+# The defaults of version 1, and those that have replaced them in some variant.
+_CHANGED_SINCE_VERSION_1: dict[str, tuple[Any, Any]] = {
+    "model.pointing": (False, True),
+    "model.word_head": ("query", "match"),
     "loss.inside_weight": (0.0, 2.0),
 }
-_ONCE_NUMBERS = "data.position_base", "inference.keep_threshold"  # Their default is now "auto".
+_TUBEDETR_AS_CODE = "omnistvg_jax.configs.tubedetr:TubeDetrModel"  # How 858d059 named it.
 
 
-def complete(config: ConfigDict) -> ConfigDict:
-    """Adds what version 1 lacks to a stored config, or to a user's copy of a config file."""
-    if config.get("task") == "tubes" and "defaults_version" not in config:
-        with config.unlocked():
-            config.defaults_version = 1
-            for name, (old, _) in _ADDED.items():
-                config.model[name] = config.model.get(name, old)
-    return config
+def upgrade_config(stored: ConfigDict) -> ConfigDict:
+    """Brings a stored config to today's format, in place, without changing what it does."""
+    if stored.get("task") == "tubes" and "defaults_version" not in stored:
+        stored.defaults_version = 1
+        for name, value in _ADDED_SINCE_VERSION_1.items():
+            stored.model[name] = stored.model.get(name, value)
+    if stored.get("code", {}).get("model") == _TUBEDETR_AS_CODE:
+        stored.model_name = "tubedetr"
+        del stored.code.model
+    return stored
 
 
-def follow(config: ConfigDict, earlier: ConfigDict, typed: Collection[str]) -> None:
-    """Takes back, in place, the defaults that have moved since the run `earlier` began.
+def keep_stored_defaults(config: ConfigDict, stored: ConfigDict) -> None:
+    """Lets the command that began a run continue it, although defaults have changed since.
 
-    Args:
-        typed: the fields that the command sets, which are the user's whatever their value.
+    The values that the run began with replace the newer defaults in `config`, in place.
     """
-    if (earlier.get("defaults_version"), config.get("defaults_version")) != (1, 2):
-        return
-    kept = {
-        name: old
-        for name, (old, new) in _MOVED.items()
-        if name not in typed and (earlier[name], config[name]) == (old, new)
-    }
-    config.update_from_flattened_dict({"defaults_version": 1, **kept})
+    kept = {}
+    if stored.get("defaults_version") == 1:
+        changed = _CHANGED_SINCE_VERSION_1.items()
+        kept = {name: pair[0] for name, pair in changed if (stored[name], config[name]) == pair}
+    for group, field in (("data", "position_base"), ("inference", "keep_threshold")):
+        if config[group].get(field) == "auto" != stored[group].get(field, "auto"):
+            kept[f"{group}.{field}"] = stored[group][field]
+    with config.unlocked(), config.ignore_type():
+        config.update_from_flattened_dict(kept)
+        if "defaults_version" in stored:
+            config.defaults_version = stored.defaults_version
+        if "drops" in config.optimizer and "drops" not in stored.optimizer:
+            del config.optimizer.drops
+            kept["optimizer.drops"] = 1
     if kept:
         fields = ", ".join(f"{name}={value}" for name, value in kept.items())
-        _log.info("Keeping the earlier run's defaults, which have since moved: %s", fields)
-
-
-def resume(config: ConfigDict, stored: ConfigDict, typed: Collection[str]) -> None:
-    """Does what `follow` does, for the same run. It also keeps its numbers in place of "auto"."""
-    follow(config, stored, typed)
-    if (
-        "drops" in config.optimizer
-        and "drops" not in stored.optimizer
-        and "optimizer.drops" not in typed
-    ):
-        with config.unlocked():
-            del config.optimizer.drops
-    for name in _ONCE_NUMBERS:
-        group, field = name.split(".")
-        if name not in typed and config[group].get(field) == "auto" and field in stored[group]:
-            with config.ignore_type():
-                config[group][field] = stored[group][field]
+        _log.info("Keeping the values that the run began with: %s", fields)

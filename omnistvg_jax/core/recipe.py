@@ -1,64 +1,76 @@
-"""The config fields that are no model's own. docs/configuration.md explains them."""
+"""The config fields that all models share. docs/configuration.md explains them."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from omnistvg_jax.core import typed
+import pydantic
+from pydantic import Field
+
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.typed import BelowOne, Count, Fraction, Record, Weight, between
+from omnistvg_jax.core.typed import BelowOne, Count, Fraction, Positive, Record, Weight, Width
 
 PATH_FIELDS = "source", "features", "prepared_dir"  # The fields of `DataConfig` that hold paths.
-_LOCAL = typed.Rule(
-    lambda value: "://" not in value, "a folder on the machine that prepares the data"
-)
-_RATES = typed.Rule(
-    lambda rates: all(map(between(0).holds, rates.values())), "at least 0 for each part"
-)
+Size = Annotated[int, Field(ge=1, le=4096)]
+
+
+def _unconverted(value: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
+    """Keeps 2 from becoming 2.0, in a field whose spelling is part of the prepared data's name."""
+    converted = validate(value)
+    return value if isinstance(value, int) else converted
 
 
 class DataConfig(Record):
     builder: str
-    source: Annotated[str, _LOCAL]
-    generated_videos: Annotated[int, between(0, 100_000)]
+    source: str
+    generated_videos: Annotated[int, Field(ge=0, le=100_000)]
     prepared_dir: str
     val_fraction: BelowOne
     held_out: BelowOne = 0.0  # The `val_fraction` of a source that has no validation split.
     max_skipped: Fraction
-    max_frames: Annotated[int, between(1, 4096)]
-    buckets: Annotated[int, between(1, 32)]
+    max_frames: Size
+    buckets: Annotated[int, Field(ge=1, le=32)]
     fill_buckets: bool
+
+    def __post_init__(self) -> None:
+        for name in ("source", "features"):
+            if "://" in (path := getattr(self, name, "")):
+                raise UserError(
+                    f"config.data.{name} must be a folder on the machine that prepares the data, "
+                    f"not {path!r}."
+                )
 
 
 class TubeDataConfig(DataConfig):
-    fps: typed.Positive
-    max_frames: Annotated[int, between(2, 4096)]
+    fps: Annotated[Positive, pydantic.WrapValidator(_unconverted)]
+    max_frames: Annotated[int, Field(ge=2, le=4096)]
     position_base: Literal["auto", 0, 1]
 
 
 class VideoDataConfig(TubeDataConfig):
-    canvas: Annotated[tuple[int, int], typed.sizes(2, 2)]
+    canvas: Annotated[tuple[Size, ...], Field(min_length=2, max_length=2)]
 
 
 class CandidateDataConfig(TubeDataConfig):
     detector: str
     scorer: str
-    candidates: Annotated[int, between(1, 64)]
+    candidates: Annotated[int, Field(ge=1, le=64)]
     labelled: Literal["auto", "subject", "all"]
 
 
 class FeatureDataConfig(DataConfig):
-    features: Annotated[str, _LOCAL]
+    features: str
     resplit: Literal["", "len", "mom", "cd"]
-    video_features: tuple[str, ...]
-    video_widths: Annotated[tuple[int, ...], typed.sizes(1, 8, 65536)]
+    video_features: Annotated[tuple[str, ...], Field(min_length=1, max_length=8)]
+    video_widths: tuple[Annotated[int, Field(ge=1, le=65536)], ...]
     extractor: str
-    clip_seconds: Annotated[float, between(0.01, 3600)]
+    clip_seconds: Annotated[float, Field(ge=0.01, le=3600), pydantic.WrapValidator(_unconverted)]
     sentence_features: str
     sentence_encoder: str
-    sentence_width: typed.Width
+    sentence_width: Width
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if len(self.video_features) != len(self.video_widths):
             raise UserError("config.data.video_widths needs one number for each of video_features.")
 
@@ -70,8 +82,8 @@ class AugmentConfig(Record):
 class NetworkConfig(Record):
     dtype: Literal["auto", "float32", "bfloat16"]
     fused_attention: bool
-    remat: Literal[False, True]
-    width: typed.Width
+    remat: bool
+    width: Width
     heads: Count
     feedforward: Count
     dropout: BelowOne
@@ -94,10 +106,10 @@ class OptimizerConfig(Record):
     scaling: Literal["none", "linear", "sqrt"]
     base_batch_size: Count
     learning_rate: Weight
-    part_rates: Annotated[Mapping[str, float], _RATES] = dataclasses.field(default_factory=dict)
+    part_rates: Mapping[str, Weight] = dataclasses.field(default_factory=dict)
     frozen: tuple[str, ...]
     weight_decay: Weight
-    clip_norm: typed.Positive
+    clip_norm: Positive
     linear_parts: tuple[str, ...]
     warmup: BelowOne
     drop_after: Fraction
@@ -106,14 +118,14 @@ class OptimizerConfig(Record):
 
 
 class TrainConfig(Record):
-    batch_size: Annotated[int, between(1, 65536)]
+    batch_size: Annotated[int, Field(ge=1, le=65536)]
     accumulate: Count
-    epochs: Annotated[int, between(1, 100_000)]
-    steps: Annotated[int, between(0, 10**9)]
-    min_steps: Annotated[int, between(0, 10**9)] = 0  # However few videos the epochs have.
+    epochs: Annotated[int, Field(ge=1, le=100_000)]
+    steps: Annotated[int, Field(ge=0, le=10**9)]
+    min_steps: Annotated[int, Field(ge=0, le=10**9)] = 0  # However few videos the epochs have.
     log_every: Count
     checkpoint_every: Count
-    checkpoint_minutes: typed.Positive = 15.0
+    checkpoint_minutes: Positive = 15.0
     eval_every: Count
     best_by: str
     max_skipped: Count
@@ -121,30 +133,38 @@ class TrainConfig(Record):
     paper_row: Literal["", "OmniTube", "Baseline"] = ""
 
     def __post_init__(self) -> None:
-        between(1, self.batch_size).apply("config.train.accumulate", self.accumulate)
+        if self.accumulate > self.batch_size:
+            raise UserError(
+                f"config.train.accumulate must be from 1 to {self.batch_size}, the batch size, "
+                f"not {self.accumulate}."
+            )
 
     def count_steps(self, videos: int) -> int:
         return self.steps or max(-int(-self.epochs * videos // self.batch_size), self.min_steps)
 
 
 class InferenceConfig(Record):
-    videos_per_device: Annotated[int, between(1, 4096)]
+    videos_per_device: Size
     use_ema: bool
     scoring: Literal["product", "sum", "confidence"] = "product"
 
 
 class Recipe(Record):
-    seed: Annotated[int, between(0, 2**31 - 1)]
+    """A whole config, validated. A model's own config narrows the types of these fields."""
+
+    task: str = ""
+    model_name: str = ""  # A name in `models/registry.py`. Empty stands for the task's default.
+    seed: Annotated[int, Field(ge=0, lt=2**31)]
     init_from: str
     matcher: Literal["host", "device"]
     parallel: ParallelConfig
     data: DataConfig
     augment: AugmentConfig
     model: NetworkConfig
-    loss: Callable[..., Any]  # Maps outputs, their batch, a matcher and a gather to the terms.
+    loss: Callable[..., Any]  # Maps (outputs, batch, matcher, gather) to the loss terms.
     optimizer: OptimizerConfig
     train: TrainConfig
     inference: InferenceConfig
-    # The names of a user's code, and its keyword arguments, by what it stands in for.
+    # The user's classes and functions, and their keyword arguments, by the slot that each fills.
     code: Mapping[str, str] = dataclasses.field(default_factory=dict)
     options: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)

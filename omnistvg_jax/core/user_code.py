@@ -1,25 +1,22 @@
-"""Code that a config names, as `FILE.py:Name` or `package.module:Name`."""
+"""The user's classes and functions that `config.code` names (`FILE.py:Name` or `module:Name`)."""
 
+import functools
 import importlib
 import importlib.util
+import inspect
 import pathlib
-import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from omnistvg_jax import configs
 from omnistvg_jax.core.errors import UserError
-
-_SHIPPED = re.compile(rf"{re.escape(configs.__name__)}\.[a-z]+:[A-Z]\w*")
+from omnistvg_jax.core.recipe import Recipe
 
 
 def run_file(path: pathlib.Path) -> ModuleType:
-    """Runs it anew. The module is named after the file, and so tells where its classes are."""
+    """Imports the file anew, under its path, so that its classes can be named as `FILE.py:Name`."""
     path = path.resolve()
-    if path.parent == pathlib.Path(configs.__path__[0]):
-        return importlib.import_module(f"{configs.__name__}.{path.stem}")
     spec: Any = importlib.util.spec_from_file_location(str(path), path)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     try:
@@ -32,19 +29,19 @@ def run_file(path: pathlib.Path) -> ModuleType:
 
 
 def source(file: pathlib.Path) -> bytes:
-    """Returns what `load` runs, which a later edit of the file does not change."""
+    """Returns the source that was imported, even if the file has been edited since."""
     return getattr(sys.modules.get(str(file.resolve())), "__source__", None) or file.read_bytes()
 
 
 def forget_edited(code: Mapping[str, str]) -> None:
-    """Makes `load` run anew the files that have changed since it ran them."""
+    """Makes `load` import again the files that have been edited since it imported them."""
     for file in filter(None, map(file_of, code.values())):
         if file.is_file() and source(file) != file.read_bytes():
             del sys.modules[str(file.resolve())]
 
 
 def qualified_name(slot: str, code: Any) -> str:
-    """Takes a class, a function or a name, and returns a name that holds in any directory."""
+    """Takes a class, a function or a name, and returns a name that is valid from any directory."""
     if not isinstance(code, str):
         if not getattr(code, "__qualname__", "").isidentifier():
             raise UserError(
@@ -61,23 +58,25 @@ def file_of(name: str) -> pathlib.Path | None:
 
 
 def resolve_against(folder: pathlib.Path, name: str) -> str:
-    """Reads a relative file's name as one in that folder."""
+    """Makes the file in a name absolute, taking a relative one to be in `folder`."""
     file = file_of(name)
     return f"{(folder / file).resolve()}:{name.rpartition(':')[2]}" if file else name
 
 
 def without_folder(name: str) -> str:
-    """Leaves out the file's folder."""
     return f"{file.name}:{name.rpartition(':')[2]}" if (file := file_of(name)) else name
 
 
-def foreign(code: Mapping[str, Any]) -> list[str]:
-    """Returns the names of all but this package's own models."""
-    return [
-        str(name)
-        for slot, name in code.items()
-        if not (slot == "model" and _SHIPPED.fullmatch(str(name)))
-    ]
+def bind(config: Recipe, slot: str) -> Callable[..., Any] | None:
+    """Returns what `config.code` names for the slot, with `config.options` as its arguments."""
+    if not (name := config.code.get(slot)):
+        return None
+    code, options = load(slot, name), config.options.get(slot, {})
+    try:
+        inspect.signature(code).bind_partial(**options)
+    except TypeError as error:
+        raise UserError(f"{name} cannot take config.options.{slot}: {error}.") from error
+    return functools.partial(code, **options)
 
 
 def load(slot: str, name: str) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from omnistvg_jax.core import fields, json_stream, limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context, field, number, number_table, whole_number
-from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
+from omnistvg_jax.formats.grounding import Annotation, Event, Grounding, Occurrence, Request, Tube
 
 FORMAT_VERSION = 1
 PREPARED_LABELS_FILE = (
@@ -29,7 +29,7 @@ _TUBE_FIELDS = ("position_id", "category", "phrase", "score")
 class Records:
     """A file's records by their keys: those that can be read, and the faults of the others."""
 
-    groundings: dict[str, Grounding] = dataclasses.field(default_factory=dict)
+    annotations: dict[str, Annotation] = dataclasses.field(default_factory=dict)
     faults: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -41,17 +41,17 @@ class Records:
 
 
 def read_records(
-    path: storage.Path, parse: Callable[[str, Any, Records], Grounding] | None = None
+    path: storage.Path, parse: Callable[[str, Any, Records], Annotation] | None = None
 ) -> Records:
     records = Records()
     for key, record in iter_raw_records(path):
-        if records.groundings.pop(key, None) or key in records.faults:
+        if records.annotations.pop(key, None) or key in records.faults:
             records.faults[key] = ["The key is a duplicate: it appears more than once. Keep one."]
             continue
         with records.collecting(key):
             grounding = (parse or _parse_record)(key, record, records)
             if key not in records.faults:
-                records.groundings[key] = grounding
+                records.annotations[key] = grounding
     return records
 
 
@@ -59,20 +59,38 @@ def iter_raw_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
     return json_stream.members(path, "video names to records")
 
 
-def read_groundings(path: storage.Path) -> dict[str, Grounding]:
-    """Reads a file of annotations or predictions, or refuses its first faulty record."""
-    records = read_records(path)
+def read_predictions(path: storage.Path) -> dict[str, Grounding]:
+    """Reads a file of predictions, which has the format of annotations."""
+    used_labels = {}
+
+    def parse(key: str, record: Any, records: Records) -> Annotation:
+        annotation = _parse_record(key, record, records)
+        used_labels[key] = record.get("used_labels") is True
+        return annotation
+
+    return {
+        key: Grounding.from_event(x, used_labels=used_labels[key])
+        for key, x in _without_faults(path, read_records(path, parse)).items()
+    }
+
+
+def read_annotations(path: storage.Path) -> dict[str, Annotation]:
+    """Reads a file of annotations, or refuses its first faulty record."""
+    return _without_faults(path, read_records(path))
+
+
+def _without_faults(path: storage.Path, records: Records) -> dict[str, Annotation]:
     for key, faults in records.faults.items():
         raise UserError(f"{path}, video {key!r}: {faults[0]}")
-    return records.groundings
+    return records.annotations
 
 
-def write_groundings(path: storage.Path, groundings: Mapping[str, Grounding]) -> None:
+def write_events(path: storage.Path, groundings: Mapping[str, Event]) -> None:
     with outputs.writing(path) as partial:
         dump(partial, groundings)
 
 
-def write_splits(folder: pathlib.Path, splits: Mapping[str, Mapping[str, Grounding]]) -> None:
+def write_splits(folder: pathlib.Path, splits: Mapping[str, Mapping[str, Event]]) -> None:
     """Writes a data set's `annos/`. No file appears before all are whole."""
     with contextlib.ExitStack() as stack:
         for split, groundings in splits.items():
@@ -87,7 +105,7 @@ def check_no_dataset_or_model(folder: pathlib.Path) -> None:
         raise UserError(f"{folder} holds a model; choose another folder.")
 
 
-def dump(path: pathlib.Path, groundings: Mapping[str, Grounding]) -> None:
+def dump(path: pathlib.Path, groundings: Mapping[str, Event]) -> None:
     dump_records(path, ((key, to_record(grounding)) for key, grounding in groundings.items()))
 
 
@@ -99,38 +117,39 @@ def dump_records(path: pathlib.Path, records: Iterable[tuple[str, dict[str, Any]
         file.write("}\n")
 
 
-def to_record(grounding: Grounding) -> dict[str, Any]:
-    fps, seconds = grounding.fps, grounding.seconds
-    if fps and not seconds:
-        seconds = grounding.start / fps, grounding.end / fps
-    others = [_occurrence_record(one, fps) for one in grounding.occurrences[1:]]
+def to_record(event: Event) -> dict[str, Any]:
+    prediction = event if isinstance(event, Grounding) else Grounding()
+    moments, others = prediction.moments.tolist(), prediction.occurrences[1:]
+    others_records = [
+        _span_record(one, one.seconds, event.fps)
+        | {"score": round(one.score, 4), "bbox": list(map(_tube_record, one.tubes))}
+        for one in others
+    ]
     return {
         "format_version": FORMAT_VERSION,
-        "width": grounding.width,
-        "height": grounding.height,
-        "img_num": grounding.num_frames,
-        "fps": fps,
-        "st_frame": grounding.start + 1,
-        "end_frame": grounding.end,
-        "st_time": seconds and round(seconds[0], 3),
-        "ed_time": seconds and round(seconds[1], 3),
-        "caption": grounding.caption,
-        **{name: getattr(grounding, name) for name in _OPTIONAL if getattr(grounding, name)},
-        **({"moments": grounding.moments.tolist()} if len(grounding.moments) else {}),
-        "bbox": [_tube_record(tube) for tube in grounding.tubes],
-        **({"other_occurrences": others} if others and not len(grounding.moments) else {}),
+        "width": event.width,
+        "height": event.height,
+        "img_num": event.num_frames,
+        "fps": event.fps,
+        **_span_record(event, prediction.seconds, event.fps),
+        "caption": event.caption,
+        **{name: value for name in _OPTIONAL if (value := getattr(event, name, None))},
+        **({"moments": moments} if moments else {}),
+        "bbox": list(map(_tube_record, event.tubes)),
+        **({"other_occurrences": others_records} if others and not moments else {}),
     }
 
 
-def _occurrence_record(one: Occurrence, fps: float | None) -> dict[str, Any]:
-    seconds = one.seconds or (fps and (one.start / fps, one.end / fps))
+def _span_record(
+    span: Event | Occurrence, seconds: tuple[float, float] | None, fps: float | None
+) -> dict[str, Any]:
+    if fps and not seconds:
+        seconds = span.start / fps, span.end / fps
     return {
-        "st_frame": one.start + 1,
-        "end_frame": one.end,
+        "st_frame": span.start + 1,
+        "end_frame": span.end,
         "st_time": seconds and round(seconds[0], 3),
         "ed_time": seconds and round(seconds[1], 3),
-        "score": round(one.score, 4),
-        "bbox": [_tube_record(tube) for tube in one.tubes],
     }
 
 
@@ -144,7 +163,7 @@ def _tube_record(tube: Tube) -> dict[str, Any]:
     }
 
 
-def parse_request(key: str, record: Any) -> Grounding:
+def parse_request(key: str, record: Any) -> Request:
     """Reads what a record asks for: all of it that is not a label."""
     mended: list[str] = []
     caption = fields.clean_text(field(record, "caption", str), "caption", mended)
@@ -154,12 +173,16 @@ def parse_request(key: str, record: Any) -> Grounding:
         raise UserError(f"'segment' {list(segment)} must end after it starts.")
     if fields.leaves_folder(video or key):
         mended.append("the video is read from outside the data set's folder of videos")
-    count = None if record.get("img_num") is None else whole_number(record["img_num"], "img_num")
+    count = None if segment else _num_frames(record)
     mended += fields.misspelling_warnings(record, _FIELDS)
-    return Grounding(caption, num_frames=count, video=video, segment=segment, mended=tuple(mended))
+    return Request(caption, video=video, segment=segment, file_frames=count, mended=tuple(mended))
 
 
-def _parse_record(key: str, record: Any, records: Records) -> Grounding:
+def _num_frames(record: Any) -> int | None:
+    return None if record.get("img_num") is None else whole_number(record["img_num"], "img_num")
+
+
+def _parse_record(key: str, record: Any, records: Records) -> Annotation:
     request = parse_request(key, record)
     caption, mended = request.caption, list(request.mended)
     storage.check_version(record.get("format_version", 1), FORMAT_VERSION, "the record")
@@ -174,15 +197,17 @@ def _parse_record(key: str, record: Any, records: Records) -> Grounding:
     if not first:
         mended.append("'st_frame' 0 was read as 1, the first frame")
     kind = field(record, "sentence_type", str) if record.get("sentence_type") else ""
-    return dataclasses.replace(
-        request,
+    return Annotation(
+        caption,
+        video=request.video,
+        segment=request.segment,
+        num_frames=_num_frames(record),
         width=whole_number(field(record, "width"), "width", minimum=1),
         height=whole_number(field(record, "height"), "height", minimum=1),
         fps=None if fps is None else number(fps, "fps"),
         start=max(first - 1, 0),
         end=whole_number(field(record, "end_frame"), "end_frame"),
         tubes=tuple(tubes),
-        used_labels=record.get("used_labels") is True,
         sentence_type=fields.clean_text(kind, "sentence_type", mended) or None,
         mended=tuple(dict.fromkeys(mended)),
     )

@@ -1,7 +1,8 @@
-"""The one shape of an answer or a label. Formats, scores, drawings and text are made from it."""
+"""The types of a request, of its ground-truth annotation and of a model's prediction."""
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Self
 
 import numpy as np
 
@@ -10,7 +11,7 @@ import numpy as np
 class Tube:
     """One object, with a box in each frame of `[start, end)`, counted from 0."""
 
-    position_id: int
+    position_id: int  # The index of the caption's word that names the object.
     start: int
     boxes_xyxy: np.ndarray  # [frames, 4] pixels
     category: str | None = None
@@ -23,7 +24,7 @@ class Tube:
 
     @property
     def present(self) -> np.ndarray:
-        """[frames] false where the object is away, which a box of zeros says."""
+        """[frames] False where the object is out of view, which a box of zeros marks."""
         return np.count_nonzero(self.boxes_xyxy, axis=1) > 0
 
 
@@ -39,11 +40,20 @@ class Occurrence:
 
 
 @dataclasses.dataclass(frozen=True)
-class Grounding:
-    """A sentence, the frames `[start, end)` of its event, and the objects that it names.
+class Request:
+    """A sentence to ground in a video. It holds no label, so inference cannot read one."""
 
-    One that was made from features has ranked `moments`, but no picture and no frames.
-    """
+    caption: str = ""
+    _: dataclasses.KW_ONLY
+    video: str | None = None  # The file's name, if it is not the record's key.
+    segment: tuple[int, int] | None = None  # The file's frames `[first, end)` that are the video.
+    file_frames: int | None = None  # The number of frames in the whole file, if the record says.
+    mended: tuple[str, ...] = ()  # The faults that the reader corrected or ignored.
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """What labels and predictions share: a sentence, its frames `[start, end)` and its tubes."""
 
     caption: str = ""
     width: int = 0
@@ -53,55 +63,81 @@ class Grounding:
     start: int = 0
     end: int = 0
     tubes: tuple[Tube, ...] = ()
-    used_labels: bool = False
-    seconds: tuple[float, float] | None = None  # The span, where the frame rate may vary.
-    # [N, 3] start, end and score, best first, and [clips] how much each is to the point.
-    moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
-    saliency: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
-    occurrences: tuple[Occurrence, ...] = ()  # Best first.
-    sampled: tuple[int, ...] = ()  # The frames that the model saw. No file holds them.
-    part: range | None = None  # The frames that it was asked about, if not all.
-    notes: tuple[str, ...] = ()  # What the user should be told, such as what was not found.
-    video: str | None = None  # The file's name, if it is not the key.
-    segment: tuple[int, int] | None = None  # The file's frames `[first, end)` that are the video.
+    _: dataclasses.KW_ONLY
+    video: str | None = None  # These three are as in `Request`.
+    segment: tuple[int, int] | None = None
+    mended: tuple[str, ...] = ()
+
+    def shifted(self, *, frames: int = 0, words: int = 0) -> Self:
+        """Adds to every frame number and word position, and sorts the tubes by their words."""
+        tubes = _shifted(self.tubes, frames, words)
+        return dataclasses.replace(
+            self, start=self.start + frames, end=self.end + frames, tubes=tubes
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Annotation(Event):
+    """The ground truth for one sentence."""
+
     sentence_type: str | None = None  # Each type also gets scores of its own.
-    mended: tuple[str, ...] = ()  # The kinds of fault that its reader put right or passed over.
 
     @property
     def file_frames(self) -> int | None:
-        """What the record says is the number of frames in its whole file."""
+        """The number of frames in the whole file, if the record says."""
         return None if self.segment else self.num_frames
+
+
+@dataclasses.dataclass(frozen=True)
+class Grounding(Event):
+    """A prediction for one sentence. Its span and its tubes are those of its best occurrence.
+
+    A moment retrieval model fills `moments` and `saliency`, and has no tubes.
+    """
+
+    used_labels: bool = False  # True only for the authors' test procedure, `--as-published`.
+    seconds: tuple[float, float] | None = None  # The span, where the frame rate may vary.
+    # [N, 3] start, end and score, best first; and [clips] each clip's relevance to the sentence.
+    moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
+    saliency: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+    occurrences: tuple[Occurrence, ...] = ()  # Best first.
+    sampled: tuple[int, ...] = ()  # The frames that the model saw. They are not stored.
+    part: range | None = None  # The frames that were searched, if not all.
+    notes: tuple[str, ...] = ()  # What the user should be told, such as what was not found.
+
+    @classmethod
+    def from_event(cls, event: Event, *, used_labels: bool = False) -> Self:
+        fields = {field.name: getattr(event, field.name) for field in dataclasses.fields(Event)}
+        return cls(**fields, used_labels=used_labels)
 
     @property
     def all_tubes(self) -> tuple[Tube, ...]:
         """The tubes of the best occurrence, and then those of the others."""
         return *self.tubes, *(tube for one in self.occurrences[1:] for tube in one.tubes)
 
-    def with_occurrences(self, found: Iterable[Occurrence]) -> "Grounding":
-        """Ranks them, and takes its span and its tubes from the best."""
-        ranked = tuple(sorted(found, key=lambda occurrence: -occurrence.score))
+    def with_occurrences(self, occurrences: Iterable[Occurrence]) -> Self:
+        """Ranks the occurrences by score, and takes the span and the tubes from the best."""
+        ranked = tuple(sorted(occurrences, key=lambda occurrence: -occurrence.score))
         best = ranked[0] if ranked else Occurrence(0, 0, 0)
         return dataclasses.replace(
             self, occurrences=ranked, start=best.start, end=best.end, tubes=best.tubes
         )
 
-    def shifted(self, *, frames: int = 0, words: int = 0) -> "Grounding":
-        """Counts the frames or the words from elsewhere. The tubes come in their words' order."""
-
-        def shifted(tubes: Iterable[Tube]) -> tuple[Tube, ...]:
-            return tuple(
-                dataclasses.replace(t, position_id=t.position_id + words, start=t.start + frames)
-                for t in sorted(tubes, key=lambda tube: tube.position_id)
-            )
-
+    def shifted(self, *, frames: int = 0, words: int = 0) -> Self:
         return dataclasses.replace(
-            self,
-            start=self.start + frames,
-            end=self.end + frames,
-            tubes=shifted(self.tubes),
+            super().shifted(frames=frames, words=words),
             sampled=tuple(frame + frames for frame in self.sampled),
             occurrences=tuple(
-                Occurrence(o.start + frames, o.end + frames, o.score, shifted(o.tubes))
+                Occurrence(
+                    o.start + frames, o.end + frames, o.score, _shifted(o.tubes, frames, words)
+                )
                 for o in self.occurrences
             ),
         )
+
+
+def _shifted(tubes: Iterable[Tube], frames: int, words: int) -> tuple[Tube, ...]:
+    return tuple(
+        dataclasses.replace(tube, position_id=tube.position_id + words, start=tube.start + frames)
+        for tube in sorted(tubes, key=lambda tube: tube.position_id)
+    )

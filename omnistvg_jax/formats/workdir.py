@@ -108,7 +108,7 @@ class Workdir:
         for slot, name in config.get("code", {}).items():
             config.code[slot] = user_code.resolve_against(pathlib.Path(self.path), str(name))
         settings.override(config, overrides or {})
-        if not trust_code and (names := user_code.foreign(config.get("code", {}))):
+        if not trust_code and (names := list(config.get("code", {}).values())):
             raise UserError(
                 f"Opening {self.path} would run the code {', '.join(names)}. If you trust it, pass "
                 "--trust-code, or trust_code=True in Python."

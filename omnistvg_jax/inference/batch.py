@@ -12,7 +12,7 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context
 from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.formats import annotations, queries
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Grounding, Request
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.media import images
 from omnistvg_jax.media.video import Video, video_fingerprint
@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 class AnnotationJob:
     """Captions that are to be answered in BOSTVG's format."""
 
-    requests: dict[str, Grounding]
+    requests: dict[str, Request]
     inputs: list[Any]  # The files that they were read from.
     videos: pathlib.Path
     output: pathlib.Path
@@ -76,7 +76,7 @@ def read(path: pathlib.Path, videos: pathlib.Path, output: pathlib.Path) -> Anno
     if not (asked := queries.read_queries(path)):
         raise UserError(f"{path} holds no query.")
     names = _file_names(videos, {query.vid for query in asked.values()})
-    requests = {key: Grounding(q.sentence, video=names[q.vid]) for key, q in asked.items()}
+    requests = {key: Request(q.sentence, video=names[q.vid]) for key, q in asked.items()}
     return _MomentJob(requests, [path, *queries.companion_files(path)], videos, output, asked)
 
 
@@ -90,8 +90,8 @@ def _file_names(videos: pathlib.Path, vids: set[str]) -> dict[str, str]:
     return {vid: names.get(vid, vid) for vid in vids}
 
 
-def _read_requests(path: pathlib.Path) -> dict[str, Grounding]:
-    requests: dict[str, Grounding] = {}
+def _read_requests(path: pathlib.Path) -> dict[str, Request]:
+    requests: dict[str, Request] = {}
     expected = 'video names to {"caption": ...}'
     for key, record in json_stream.members(path, expected):
         with error_context(f"{path}, video {key!r}"):
@@ -111,10 +111,10 @@ def ground_all(runner: Runner, job: AnnotationJob, image_fps: float) -> dict[str
     journal, engine = Journal.beside(output), storage.digest(runner.identity())
 
     def work(key: str) -> object:
-        asked = type(job).__name__, key, annotations.to_record(requests[key])
+        asked = type(job).__name__, key, vars(requests[key])
         return [engine, *asked, video_fingerprint(job.video(key)), image_fps]
 
-    def ground(key: str, request: Grounding) -> Record:
+    def ground(key: str, request: Request) -> Record:
         path, count, segment = job.video(key), request.file_frames, request.segment
         found = runner.on_video(
             path, request.caption, image_fps=image_fps, count=count, segment=segment

@@ -5,6 +5,7 @@ import logging
 import os
 import pathlib
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 import jax
 from etils import epy
@@ -12,18 +13,19 @@ from etils import epy
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.typed import between, one_of
+from omnistvg_jax.core.typed import Fraction, validate
 from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.inference.result import Result, build_result
 from omnistvg_jax.inference.runner import Runner
-from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.inference.trained import TrainedEngine, stored_calibration
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector as detectors
 from omnistvg_jax.pretrained import scorer as scorers
 
 with epy.lazy_imports():  # Orbax is slow to import, and the zero-shot engine does without.
-    from omnistvg_jax import tasks
     from omnistvg_jax.formats import workdir as workdirs
+    from omnistvg_jax.models import registry
 
 DEFAULT_FPS = 2.0
 
@@ -62,9 +64,9 @@ class Grounder:
         """
         fields = {name: str(value) for name, value in (overrides or {}).items()}
         name = None if source is None else os.fspath(source)
-        second = None if scorer is None else os.fspath(scorer)
+        scorer = None if scorer is None else os.fspath(scorer)
         return cls(
-            load_runner(name, fps, detector, fields, long_videos, second, nouns_only, trust_code)
+            load_runner(name, fps, detector, fields, long_videos, scorer, nouns_only, trust_code)
         )
 
     def ground(
@@ -84,17 +86,19 @@ class Grounder:
             video: a video, a GIF or a folder of images.
             sentence: its objects may be marked, as in "[a woman] plays with [two dogs]".
             image_fps: the frame rate of a folder of images.
-            subject: give only the one best tube for the sentence's subject, however poor it is.
-            threshold: the chance of being there below which an object is not found.
+            subject: give only the one best tube for the sentence's subject, whatever its score.
+            threshold: the probability below which an object is not reported.
             start: the second from which to look. Times and frames stay the whole video's.
             end: the second at which to stop.
         """
         if threshold is not None:
-            between(0, 1).apply("threshold", threshold)
+            validate("threshold", threshold, Fraction)
         self._runner.options = DecodeOptions(subject, threshold)
         path = pathlib.Path(video).expanduser()
-        found = self._runner.on_video(path, sentence, (start, end), image_fps=image_fps)
-        return build_result(*found, sentence, self._runner.engine.NAME)
+        opened, prediction = self._runner.on_video(
+            path, sentence, (start, end), image_fps=image_fps
+        )
+        return build_result(opened, prediction, sentence, self._runner.engine.NAME)
 
 
 def load_runner(
@@ -107,7 +111,7 @@ def load_runner(
     nouns_only: bool,
     trust_code: bool = False,
 ) -> Runner:
-    one_of("windows", "thin").apply("long_videos", long_videos)
+    validate("long_videos", long_videos, Literal["windows", "thin"])
     if source is None:
         if overrides:
             raise UserError("Config fields are for a trained model; name one with --workdir.")
@@ -122,11 +126,11 @@ def load_runner(
     with logging_unchanged():
         workdir, device = workdirs.Workdir.open(source), Devices(jax.local_devices()[:1])
         config = workdir.read_config(overrides, trust_code=trust_code)
-        model = tasks.for_config(config, workdir.read_assets()).model
+        model = registry.build(config, workdir.read_assets())
         step, params = workdir.read_weights("best", device.abstract(model.shapes), model.config)
-        calibration = model.calibration(workdir.about(step).get("calibration"))
-    model.check_raw_video()
-    return Runner(model, long_videos, Batcher(model, 1, device), params, calibration=calibration)
+        calibration = stored_calibration(model, workdir.about(step))
+    _ = model.preprocessor  # A model that cannot take raw videos says so now.
+    return Runner(TrainedEngine(model, params, Batcher(model, 1, device), long_videos, calibration))
 
 
 @contextlib.contextmanager
@@ -140,12 +144,12 @@ def logging_unchanged() -> Iterator[None]:
 
 
 def _zero_shot(fps: float, detector: str, scorer: str | None, nouns_only: bool) -> ZeroShot:
-    first = detectors.Detector(detector)
+    owlvit = detectors.Detector(detector)
     try:
-        second = None if nouns_only else scorers.Scorer(scorer or scorers.DEFAULT)
+        siglip = None if nouns_only else scorers.Scorer(scorer or scorers.DEFAULT)
     except UserError as error:
         raise UserError(
             f"{error}\nTo do without it, pass --nouns-only, or nouns_only=True in Python. The "
             "engine then reads only the sentence's objects, and is wrong much more often."
         ) from error
-    return ZeroShot(fps, first, second)
+    return ZeroShot(fps, owlvit, siglip)

@@ -24,7 +24,7 @@ from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media import cutting
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.zero_shot import spans
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector as detectors

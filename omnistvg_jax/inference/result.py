@@ -84,7 +84,7 @@ class Result:
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
         """Writes a prediction in BOSTVG's format, keyed by the video's file name."""
-        annotations.write_groundings(self._target(path), {self._video.path.name: self._grounding})
+        annotations.write_events(self._target(path), {self._video.path.name: self._grounding})
 
     def save_mot(self, path: str | os.PathLike[str]) -> None:
         """Writes MOTChallenge text or, for a name that ends in .zip, CVAT's archive of it."""

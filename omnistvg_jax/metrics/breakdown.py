@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation, Grounding
 from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.ops import boxes
@@ -22,7 +22,7 @@ class MatchedPair(NamedTuple):
 
 
 def tube_breakdown(
-    truth: Grounding, guess: Grounding
+    truth: Annotation, guess: Grounding
 ) -> tuple[dict[str, float], list[MatchedPair]]:
     """Divides up the strict protocol's 1. A wrong word costs nothing there, so it is `KEPT`."""
     shares = dict.fromkeys(TUBE_CAUSES, 0.0)
@@ -54,7 +54,7 @@ def tube_breakdown(
 
 
 def _overlap(
-    truth: Grounding, guess: Grounding, row: int, column: int
+    truth: Annotation, guess: Grounding, row: int, column: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the frames in which both have a box, and their IoUs."""
     true, found = truth.tubes[row], guess.tubes[column]

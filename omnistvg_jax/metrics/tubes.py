@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation, Event, Grounding
 from omnistvg_jax.ops import boxes
 
 PROTOCOLS = ("strict", "official")
@@ -25,7 +25,7 @@ class _Video(NamedTuple):
 
 
 def score(
-    annotations: Mapping[str, Grounding], predictions: Mapping[str, Grounding], protocol: str
+    annotations: Mapping[str, Annotation], predictions: Mapping[str, Grounding], protocol: str
 ) -> dict[str, Any]:
     """Returns the metrics of each group (None where it is empty) and each video's scores."""
     videos = {
@@ -78,7 +78,7 @@ def _percent(share: float) -> float:
     return round(100 * float(share), 4)
 
 
-def _score_video(truth: Grounding, guess: Grounding | None, protocol: str) -> _Video:
+def _score_video(truth: Annotation, guess: Grounding | None, protocol: str) -> _Video:
     if guess is None:
         return _Video()
     true_end = truth.end
@@ -105,11 +105,11 @@ def _score_video(truth: Grounding, guess: Grounding | None, protocol: str) -> _V
     return _Video(tiou, total / union, right_words)
 
 
-def names_several(truth: Grounding) -> bool:
+def names_several(truth: Annotation) -> bool:
     return len({tube.position_id for tube in truth.tubes}) > 1
 
 
-def box_scale(truth: Grounding, guess: Grounding) -> np.ndarray:
+def box_scale(truth: Annotation, guess: Grounding) -> np.ndarray:
     """Takes predicted boxes to the annotation's pixels."""
     return np.tile([truth.width / guess.width, truth.height / guess.height], 2)
 
@@ -123,7 +123,7 @@ class _Stretch(NamedTuple):
     guess: np.ndarray  # [frames, M, 4] in the annotation's pixels
 
 
-def _runs(grounding: Grounding, gaps: bool) -> np.ndarray:
+def _runs(grounding: Event, gaps: bool) -> np.ndarray:
     """Returns [N, 3] the start and the end of each stay of an object, and the object's index."""
     runs = []
     for index, tube in enumerate(grounding.tubes):
@@ -133,7 +133,7 @@ def _runs(grounding: Grounding, gaps: bool) -> np.ndarray:
 
 
 def _stretches(
-    truth: Grounding, guess: Grounding, start: int, end: int, *, gaps: bool = True
+    truth: Annotation, guess: Grounding, start: int, end: int, *, gaps: bool = True
 ) -> Iterator[_Stretch]:
     """Leaves out the frames that lack either, which score 0. With `gaps`, zeros are no box."""
     factors, runs = box_scale(truth, guess), [_runs(side, gaps) for side in (truth, guess)]
@@ -148,12 +148,12 @@ def _stretches(
             yield _Stretch(objects, tubes, true, found * factors)
 
 
-def _boxes(grounding: Grounding, indices: np.ndarray, start: int, end: int) -> np.ndarray:
+def _boxes(grounding: Event, indices: np.ndarray, start: int, end: int) -> np.ndarray:
     tubes = (grounding.tubes[index] for index in indices)
     return np.stack([tube.boxes_xyxy[start - tube.start : end - tube.start] for tube in tubes], 1)
 
 
-def pair_up(truth: Grounding, guess: Grounding, start: int, end: int) -> list[_Pair]:
+def pair_up(truth: Annotation, guess: Grounding, start: int, end: int) -> list[_Pair]:
     """Gives each object the tube that it has under the strict protocol, if any."""
     sums = np.zeros((len(truth.tubes), len(guess.tubes)))
     for part in _stretches(truth, guess, start, end):

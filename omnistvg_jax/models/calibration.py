@@ -9,7 +9,7 @@ from scipy import optimize
 from scipy.special import expit, log_expit, logit
 
 from omnistvg_jax.core.typed import Fraction, Record
-from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
+from omnistvg_jax.formats.grounding import Annotation, Grounding, Occurrence, Tube
 from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.ops import boxes
 
@@ -32,7 +32,7 @@ class Calibration(Record):
         offset = float(np.log(np.clip(no_object_weight, 0.01, 100)))
         return cls(slope=1.0, offset=offset, least_score=float(expit(-offset)))
 
-    def fitted(self, truths: Mapping[str, Grounding], found: Mapping[str, Grounding]) -> Self:
+    def fitted(self, truths: Mapping[str, Annotation], found: Mapping[str, Grounding]) -> Self:
         """`found` holds every query's tube. The result keeps as many as there are objects."""
         judged = [pair for key in sorted(found) for pair in _judged(truths[key], found[key])]
         if not judged:
@@ -88,7 +88,7 @@ def _cut(scores: np.ndarray, count: int) -> float:
     return round(float(cuts[np.abs(kept - count).argmin()]), 6)
 
 
-def _judged(truth: Grounding, found: Grounding) -> Iterator[tuple[float, bool]]:
+def _judged(truth: Annotation, found: Grounding) -> Iterator[tuple[float, bool]]:
     """Yields each tube's score, and whether it follows an object that no surer tube follows."""
     free, scale = list(truth.tubes), metrics.box_scale(truth, found)
     for tube in sorted(found.tubes, key=lambda tube: -(tube.score or 0)):

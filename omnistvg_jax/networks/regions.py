@@ -8,9 +8,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import Field
 from scipy.cluster import vq
 
-from omnistvg_jax.core.typed import Layers, Record, between
+from omnistvg_jax.core.typed import Layers, Record
 from omnistvg_jax.networks import positions
 from omnistvg_jax.networks.attention import AttentionBlock, BlockSpec, FeedForwardBlock
 from omnistvg_jax.networks.layers import LayerNorm
@@ -40,7 +41,7 @@ def cluster_anchors(spans: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 class RegionDecoderConfig(Record):
     layers: Layers
-    count: Annotated[int, between(1, 1000)]
+    count: Annotated[int, Field(ge=1, le=1000)]
     anchors: Literal["kmeans", "grid", "random"]  # Only the last are learned.
     static_anchors: bool
     iou_head: bool

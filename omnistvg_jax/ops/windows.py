@@ -1,4 +1,4 @@
-"""Finds the windows of a long video that hold parts of one event."""
+"""Cuts a long video into windows, and finds those that hold parts of one event."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,14 @@ from omnistvg_jax.ops import boxes
 
 _EDGE = 0.05  # The share of a window within which a span reaches its edge.
 _AGREES = 0.5  # The IoU of two windows' spans, within the stretch that both see.
+
+
+def sliding_windows(length: int, size: int) -> list[slice]:
+    """Returns windows of `size` that overlap by half and cover `length`, or the one that fits."""
+    if length <= size:
+        return [slice(0, length)]
+    starts = *range(0, length - size, -(-size // 2)), length - size
+    return [slice(start, start + size) for start in starts]
 
 
 def group_by_event(seen: np.ndarray, scores: Sequence[float]) -> list[list[int]]:

@@ -15,7 +15,7 @@ from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context, leaves_folder, whole_number
 from omnistvg_jax.formats import annotations, mot, sentences_csv
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Annotation, Tube
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media.numbering import FRAME_COUNT_TOLERANCE
 from omnistvg_jax.media.video import Video
@@ -32,7 +32,7 @@ def convert(
 ) -> dict[str, int]:
     """Returns the number of records in each split."""
     annotations.check_no_dataset_or_model(folder)
-    splits: dict[str, dict[str, Grounding]] = collections.defaultdict(dict)
+    splits: dict[str, dict[str, Annotation]] = collections.defaultdict(dict)
     uses: collections.Counter[str] = collections.Counter()
     faults = []
     for place, row in sentences_csv.read(sentences):
@@ -75,7 +75,7 @@ def _place_videos(source: pathlib.Path, target: pathlib.Path, names: list[str]) 
                 shutil.copy2(file, partial)
 
 
-def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Grounding:
+def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Annotation:
     phrases.check_sentence(sentence := row["sentence"])
     tracks, labels = mot.read(path := _tracks_file(row, folder))
     if not tracks:
@@ -92,7 +92,7 @@ def _convert(row: dict[str, str], video: Video, folder: pathlib.Path) -> Groundi
     start = whole_number(row["st_frame"], "st_frame", 1) - 1 if row["st_frame"] else start
     end = whole_number(row["end_frame"], "end_frame") if row["end_frame"] else end
     about = video.width, video.height, video.fps, video.num_frames
-    grounding = Grounding(
+    grounding = Annotation(
         " ".join(phrases.strip_brackets(sentence).split()), *about, start, end, tubes
     )
     if fault := diagnostics.errors(checks.problems(grounding, None, 0)):

@@ -3,12 +3,12 @@
 import numpy as np
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation
 from omnistvg_jax.ops import boxes
 
 
 def sample_labels(
-    truth: Grounding, frame_ids: np.ndarray, num_frames: int
+    truth: Annotation, frame_ids: np.ndarray, num_frames: int
 ) -> dict[str, np.ndarray]:
     """Returns `span` [2] (both ends included), `boxes_cxcywh` [T, N, 4] and `box_mask` [T, N].
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation
 from omnistvg_jax.media.images import files_of
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.checks.diagnostics import AnnotationCheck, Problem
@@ -27,7 +27,7 @@ _LAYOUTS = {
 
 def check(
     task: Task, *, decode: bool
-) -> tuple[dict[str, Any], list[tuple[pathlib.Path, Grounding]]]:
+) -> tuple[dict[str, Any], list[tuple[pathlib.Path, Annotation]]]:
     """Returns what `check --json` prints, and the usable records of tubes with their videos."""
     builder, drawn = sources.builder_class(data := task.data()), []
     report: dict[str, Any] = {"errors": [], "warnings": [], "statistics": {}}

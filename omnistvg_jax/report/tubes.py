@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Annotation, Event, Grounding, Tube
 from omnistvg_jax.media import mp4, render, sampling
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.metrics import breakdown
@@ -31,11 +31,11 @@ def build_content(
     strict, official = (evaluation.scores[name]["videos"] for name in ("strict", "official"))
     playing = context.playing({key: strict[key]["vIoU"] for key in evaluation.predictions})
 
-    def case(key: str, truth: Grounding) -> ReportRow:
+    def case(key: str, truth: Annotation) -> ReportRow:
         if not (guess := evaluation.predictions.get(key)):
             return context.unusable(key, truth.caption, len(_COLUMNS))
         guess = dataclasses.replace(guess, caption=context.given.get(key, guess.caption))
-        sides = _Sides(*(side.shifted(words=-position_base) for side in (truth, guess)))
+        sides = _Sides(truth.shifted(words=-position_base), guess.shifted(words=-position_base))
         values = strict[key]["vIoU"], official[key]["vIoU"], strict[key]["tIoU"]
         notes, clip = context.notes(key, truth.caption), None
         try:
@@ -52,7 +52,7 @@ def build_content(
 class _Sides:
     """A video's labels and its prediction. Under a control, their words cannot be compared."""
 
-    def __init__(self, truth: Grounding, guess: Grounding) -> None:
+    def __init__(self, truth: Annotation, guess: Grounding) -> None:
         self._truth, self._guess, self._is_control = truth, guess, truth.caption != guess.caption
         self._fps = guess.fps or truth.fps or 1
         self.duration = max(truth.num_frames or 0, guess.num_frames or 0, truth.end) / self._fps
@@ -99,7 +99,7 @@ class _Sides:
             if len(file.getvalue()) <= _MOST_BYTES:
                 break
 
-        def drawn(side: Grounding, names: list[str]) -> list[dict[str, Any]]:
+        def drawn(side: Event, names: list[str]) -> list[dict[str, Any]]:
             return [
                 {"colour": self._colour(tube, side is truth), "label": name}
                 | {"boxes": _shown_boxes(tube, side, sampled.frame_ids)}
@@ -119,12 +119,12 @@ class _Sides:
             "" if score is None else f" (score {score:.2f})"
         )
 
-    def _bars(self, stretch: Grounding | Tube) -> list[list[float]]:
+    def _bars(self, stretch: Event | Tube) -> list[list[float]]:
         ends = [round(frame / self._fps, 2) for frame in (stretch.start, stretch.end)]
         return [ends] if stretch.end > stretch.start else []
 
 
-def _shown_boxes(tube: Tube, grounding: Grounding, frame_ids: np.ndarray) -> list[Any]:
+def _shown_boxes(tube: Tube, grounding: Event, frame_ids: np.ndarray) -> list[Any]:
     """Returns the box, in fractions, or None, for each frame of the clip."""
     fractions = (tube.boxes_xyxy / ([grounding.width, grounding.height] * 2)).round(4)
     start, end = max(tube.start, grounding.start), min(tube.end, grounding.end)

@@ -3,16 +3,17 @@
 import abc
 import dataclasses
 import functools
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from etils import epy
 
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.recipe import DataConfig
-from omnistvg_jax.core.typed import one_of
-from omnistvg_jax.formats.grounding import Grounding
-from omnistvg_jax.models.base import Model, Sample
+from omnistvg_jax.core.typed import validate
+from omnistvg_jax.formats.grounding import Annotation, Grounding
+from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.preprocessing import Sample
 from omnistvg_jax.pipelines.holdout import SeenVideos
 from omnistvg_jax.pipelines.splits import Split
 
@@ -35,7 +36,7 @@ class Task(abc.ABC):
 
     def __init__(self, model: Model) -> None:
         self.model, self.config = model, model.config
-        one_of(*self.SCORES).apply("config.train.best_by", self.config.train.best_by)
+        validate("config.train.best_by", self.config.train.best_by, Literal[*self.SCORES])
 
     def data(self) -> DataConfig:
         """Returns the settings of its splits."""
@@ -74,7 +75,7 @@ class Task(abc.ABC):
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
         """Scores the predictions of a whole split."""
 
-    def ground_truth(self, split: Split) -> dict[str, Grounding]:
+    def ground_truth(self, split: Split) -> dict[str, Annotation]:
         """Returns the labels to which a model's `calibration` is fitted."""
         raise NotImplementedError
 

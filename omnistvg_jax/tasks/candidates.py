@@ -7,7 +7,7 @@ from typing import Any
 from etils import epy
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.open.examples import WindowLabels
 from omnistvg_jax.pipelines.records import TubeSummary
@@ -44,7 +44,9 @@ class CandidateTask(TubeTask):
             raise found
         return found
 
-    def _source(self, split: Split) -> tuple["preparing.Store", dict[str, Grounding]]:
+    def _source(
+        self, split: Split
+    ) -> tuple["candidate_cache.CandidateCache", dict[str, Annotation]]:
         if (name := split.annotation_path) not in self._sources:
             data: Any = dataclasses.replace(
                 self.config.data, max_frames=split.builder_info["max_frames"]
@@ -53,5 +55,7 @@ class CandidateTask(TubeTask):
         return self._sources[name]
 
     @functools.cached_property
-    def _sources(self) -> dict[object, tuple["preparing.Store", dict[str, Grounding]]]:
+    def _sources(
+        self,
+    ) -> dict[object, tuple["candidate_cache.CandidateCache", dict[str, Annotation]]]:
         return {}

@@ -6,11 +6,11 @@ import tabulate
 
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import DataConfig
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation, Grounding
 from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.models.omnitube.model import OmniTubeModel
-from omnistvg_jax.models.omnitube.published import AsPublished, LabelledClip
+from omnistvg_jax.models.omnitube.published import AsPublished, LabelledSample
 from omnistvg_jax.pipelines.holdout import SeenVideos
 from omnistvg_jax.pipelines.records import TubeSummary
 from omnistvg_jax.pipelines.splits import Split
@@ -52,9 +52,9 @@ class PublishedTask(TubeTask):
             raise UserError("--as-published thins long videos, as the authors do.")
         return super().open(name, long_videos, sides)
 
-    def read_sample(self, split: Split, summary: TubeSummary) -> LabelledClip:
+    def read_sample(self, split: Split, summary: TubeSummary) -> LabelledSample:
         clip, labels = self.read_labelled(split, summary, slice(0, summary.length))
-        return LabelledClip(**vars(clip), labels=labels)
+        return LabelledSample(**vars(clip), labels=labels)
 
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
         evaluation = super().score(split, predictions)
@@ -69,7 +69,7 @@ class PublishedTask(TubeTask):
         note = "The paper's row is from its Table 3, and was not measured here."
         return dataclasses.replace(evaluation, table=f"{evaluation.table}\n\n{beside}\n{note}")
 
-    def ground_truth(self, split: Split) -> dict[str, Grounding]:
+    def ground_truth(self, split: Split) -> dict[str, Annotation]:
         """Unusable records are left out, and do not score zero."""
         known = super().ground_truth(split).items()
         return {key: truth for key, truth in known if key not in split.skipped and truth.num_frames}

@@ -8,16 +8,16 @@ import numpy as np
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.recipe import TubeDataConfig
 from omnistvg_jax.formats import annotations
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation, Grounding
 from omnistvg_jax.language import positions
 from omnistvg_jax.metrics import tubes as metrics
-from omnistvg_jax.models.base import Sample
+from omnistvg_jax.models.preprocessing import Sample
 from omnistvg_jax.ops import augment
 from omnistvg_jax.pipelines.records import TubeLabels, TubeSample, TubeSummary
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Evaluation, Task
 
-_UNREADABLE = Grounding(width=1, height=1)  # It scores zero.
+_UNREADABLE = Annotation(width=1, height=1)  # It scores zero.
 
 
 class TubeTask(Task):
@@ -56,8 +56,8 @@ class TubeTask(Task):
             categories=summary.categories,
         )
 
-    def ground_truth(self, split: Split) -> dict[str, Grounding]:
-        known = annotations.read_groundings(
+    def ground_truth(self, split: Split) -> dict[str, Annotation]:
+        known = annotations.read_annotations(
             split.annotation_path.parent / annotations.PREPARED_LABELS_FILE
         )
         return {key: known.get(key, _UNREADABLE) for key in split.keys}
@@ -87,10 +87,10 @@ class TubeTask(Task):
         return {key: 100.0 * (x > 100 * float(bar)) for key, x in each.items()} if bar else each
 
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None:
-        annotations.write_groundings(folder / "predictions.json", evaluation.predictions)
+        annotations.write_events(folder / "predictions.json", evaluation.predictions)
 
     def read_predictions(self, folder: storage.Path, split: Split) -> dict[str, Grounding]:
-        stored = annotations.read_groundings(folder / "predictions.json")
+        stored = annotations.read_predictions(folder / "predictions.json")
         return {key: found.shifted(words=-split.position_base) for key, found in stored.items()}
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -13,9 +13,10 @@ from omnistvg_jax import settings, tasks
 from omnistvg_jax.core import storage, user_code
 from omnistvg_jax.core.arrays import Batch
 from omnistvg_jax.core.errors import TerminatedError
-from omnistvg_jax.core.typed import one_of
+from omnistvg_jax.core.typed import validate
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.inference.grounder import logging_unchanged
+from omnistvg_jax.models import registry
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.training import evaluation, logs, run
 from omnistvg_jax.training.loader import Loader
@@ -37,7 +38,7 @@ def train(
     user_code.forget_edited(config.get("code", {}))
     with logging_unchanged():
         try:
-            task = run.train(config, folder, run.TrainOptions((), wandb, accept_changes))
+            task = run.train(config, folder, run.TrainOptions(wandb, accept_changes))
         except TerminatedError as notice:
             if notice.number == signal.SIGINT:
                 raise KeyboardInterrupt(str(notice)) from None
@@ -63,7 +64,7 @@ def evaluate(
     Args:
         config: takes the place of the stored one. It is the caller's own, and needs no trust.
     """
-    one_of("thin", "windows").apply("long_videos", long_videos)
+    validate("long_videos", long_videos, Literal["thin", "windows"])
     with logging_unchanged():
         folder = Workdir.open(os.fspath(workdir))
         folder.stored_config()  # It says so if this is no run.
@@ -83,7 +84,7 @@ def evaluate(
 def batches(config: ConfigDict, split: str = "train") -> Iterator[Batch]:
     """Yields one epoch of a split as training would see it: shuffled, augmented and in NumPy."""
     with logging_unchanged():
-        tasks.check_fields(config := settings.finalize(config))
+        registry.check_fields(config := settings.finalize(config))
         task = tasks.for_config(config)
         data = sources.open_split(task.data(), "train")
         task = task.fitted(data)

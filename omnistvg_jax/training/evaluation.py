@@ -9,6 +9,7 @@ from omnistvg_jax.core import hosts, outputs, storage, versions
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.formats.workdir import Workdir
+from omnistvg_jax.inference.trained import stored_calibration
 from omnistvg_jax.pipelines import holdout, sources
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.report.run_scores import METRICS_VERSION
@@ -46,7 +47,7 @@ class EvaluationJob:
             split, shared = self._open(long_videos)
             shapes = devices.abstract(task.model.shapes)
             step, params = workdir.read_weights(self.checkpoint, shapes, task.config)
-            calibration = task.model.calibration(workdir.about(step).get("calibration"))
+            calibration = stored_calibration(task.model, workdir.about(step))
             about = {
                 "annotations": str(split.source),
                 "split": split.name,

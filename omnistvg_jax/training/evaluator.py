@@ -12,8 +12,9 @@ from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.inference.batching import Batcher
-from omnistvg_jax.inference.runner import Runner
+from omnistvg_jax.inference.trained import TrainedEngine
 from omnistvg_jax.models.calibration import Calibration
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.tasks.base import Evaluation, Task
 
@@ -55,13 +56,11 @@ class Evaluator:
     ) -> dict[str, Grounding]:
         task, given = self._task, split.with_swapped_sentences() if swap else split
         params, predictions, journal = self._batcher.localize(params), {}, None
-        runner = Runner(
-            task.model, self._long_videos, self._batcher, params, calibration=calibration
-        )
+        engine = TrainedEngine(task.model, params, self._batcher, self._long_videos, calibration)
         own = given.summaries[jax.process_index() :: jax.process_count()]
         if resume:  # The prepared folder's name changes with its videos.
             data = str(split.annotation_path), list(map(vars, own))
-            journal = Journal.cached(["eval", runner.identity(), data])
+            journal = Journal.cached(["eval", engine.identity(), data])
             # Only this journal, in the user's own cache, is ever unpickled.
             kept = {summary.key: journal.get(summary.key) for summary in own}
             predictions = {k: pickle.loads(base64.b64decode(v)) for k, v in kept.items() if v}
@@ -69,7 +68,8 @@ class Evaluator:
                 _log.info("Going on after the %d records that are finished.", len(predictions))
         waiting = [summary for summary in own if summary.key not in predictions]
         with hosts.synchronized():
-            found = runner(((s.key, task.read_sample(given, s)) for s in waiting), given)
+            samples = ((s.key, task.read_sample(given, s)) for s in waiting)
+            found = engine.predict_samples(samples, DecodeOptions(), given)
             shown = {"total": len(waiting), "leave": False, "disable": not hosts.is_first()}
             for key, prediction in progress.bar(found, "Evaluating", **shown):
                 predictions[key] = prediction

@@ -13,6 +13,7 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import PATH_FIELDS
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.omnitube.tubes import TubeModel
 from omnistvg_jax.training import provenance
 
 _BEFORE_CONFIG = "model.safetensors", "assets.json", "run.json"
@@ -41,7 +42,9 @@ def export_pretrained(config: ConfigDict, target: str) -> None:
     """For weights that were trained elsewhere."""
     exported, model = _empty(target), tasks.for_config(config).model
     model.locate_weights()
-    params = (model := model.without_data()).pretrained()
+    if not isinstance(model, TubeModel):
+        raise UserError("This model is fitted to its data, so only a trained run can be exported.")
+    params = (model := model.with_pretrained_tokenizer()).pretrained()
     if missing := sorted(model.shapes.keys() - params.keys()):
         raise UserError(
             f"The config's pretrained files lack {len(missing)} parameters, the first "
@@ -77,4 +80,4 @@ def _write(
     config.init_from = ""  # These paths mean nothing on another machine.
     config.data.update({name: "" for name in PATH_FIELDS if name in config.data})
     exported.write_weights(step, params, about)
-    exported.write(config, model.stored_assets())
+    exported.write(config, model.assets.nonempty_fields())

@@ -15,7 +15,7 @@ from omnistvg_jax.core.arrays import Batch
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError, first_line
 from omnistvg_jax.core.recipe import Recipe
-from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.base import Model, with_model_fields
 from omnistvg_jax.ops.matching import Matcher
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.optimizer import Optimizer
@@ -81,7 +81,7 @@ class StepCandidate:
     ) -> None:
         """`example` is a batch of the longest videos, of any size."""
         same = model.config.model.remat == setting.remat
-        self.model = model if same else model.with_model_fields(remat=setting.remat)
+        self.model = model if same else with_model_fields(model, remat=setting.remat)
         self.devices = devices = Devices(target.devices, fsdp=setting.fsdp)
         self.step = TrainStep(self.model, optimizer, devices, target.matcher, setting.accumulate)
         self.strategy, self._options = setting, dict(target.options) or None

@@ -16,7 +16,7 @@ import numpy as np
 from omnistvg_jax.core import hosts, storage
 from omnistvg_jax.core.arrays import Batch
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.base import Model, fake_batch
 from omnistvg_jax.training.memory import Hardware, MemoryStrategy, StepCandidate
 from omnistvg_jax.training.optimizer import Optimizer
 
@@ -122,7 +122,7 @@ class MemorySearch:
 
     def _example(self, frames: int) -> Batch:
         if frames not in self._examples:
-            self._examples[frames] = self._model.fake_batch(np.random.default_rng(0), 1, frames)
+            self._examples[frames] = fake_batch(self._model, np.random.default_rng(0), 1, frames)
         return self._examples[frames]
 
     def _is_worth_trying(self, setting: MemoryStrategy) -> bool:

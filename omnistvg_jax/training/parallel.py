@@ -1,4 +1,4 @@
-"""Wraps the loss and the update for a mesh, under `jit` or `pmap`."""
+"""Compiles the gradients and the update of `step.py` for a device mesh, under `jit` or `pmap`."""
 
 import concurrent.futures
 import functools
@@ -12,7 +12,8 @@ import optax
 from omnistvg_jax.core import xla_workarounds
 from omnistvg_jax.core.arrays import Batch, Gather, Params
 from omnistvg_jax.core.devices import Devices
-from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.base import Model, fake_batch
+from omnistvg_jax.models.variables import is_state
 from omnistvg_jax.ops import matching
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training import step as steps
@@ -29,8 +30,8 @@ def _is_finite(loss: jax.Array, gradients: Params) -> jax.Array:
 class TrainStep:
     """Runs `gradients` on each microbatch, then `update` on their sum.
 
-    These are separate programs, so that only the first is compiled for each length of video.
-    Python loops over the microbatches, because a CPU runs convolutions very slowly in `lax.scan`.
+    These are separate programs, so that only the first is compiled for each length of video. The
+    microbatches run in a Python loop, because a CPU runs convolutions very slowly in `lax.scan`.
     """
 
     def __init__(
@@ -50,80 +51,88 @@ class TrainStep:
         self._state = TrainState(
             devices.abstract(np.int32(0)), trained, trained, (trained, trained)
         )
-        sharded, whole = devices.shardings(trained), devices.replicated
-        self._of_share: Any = PartialGradients(sharded, whole, whole, whole)  # type: ignore[arg-type]
-        self._gradients = self._program(Objective.gradients, self._of_share)
-        self._collect = self._program(Objective.gather_features, whole)
-        self._pull_back = self._program(Objective.backpropagate_gathered, sharded)
+        sharded, replicated = devices.shardings(trained), devices.replicated
+        self._output_shardings: Any = PartialGradients(sharded, *[replicated] * 5)  # type: ignore[arg-type]
+        self._gradients = self._program(Objective.gradients, self._output_shardings)
+        self._gather_features = self._program(Objective.gather_features, replicated)
+        self._backpropagate = self._program(Objective.backpropagate_gathered, sharded)
         self._add = jax.jit(optax.tree.add, donate_argnums=0)
         self._update = jax.jit(
             functools.partial(steps.update, optimizer=optimizer),
             out_shardings=(devices.shardings(self._state), devices.replicated, devices.replicated),
             donate_argnums=0,
         )
+        state_shardings = {p: x.sharding for p, x in self._frozen.items() if is_state(p)}
+        self._update_state = jax.jit(steps.update_model_state, out_shardings=state_shardings)
         self._compiled_update: concurrent.futures.Future[Any] | None = None
 
     def __call__(
         self, state: TrainState, frozen: Params, microbatches: Iterable[Batch]
     ) -> tuple[TrainState, StepMetrics]:
-        """Uses up `state`. The microbatches come from `put`."""
+        """Runs one training step, and donates `state`. The microbatches come from `put`."""
         self._compiled_update = self._compiled_update or self._compile_update()
+        frozen = frozen | state.model_state
         total = self.gradients(state.params, frozen, state.step, microbatches)
-        update = self._compiled_update.result()
+        update, state = self._compiled_update.result(), state.replace(model_state={})
         state, scalars, applied = update(state, total.gradients, total.terms["loss"])
+        if sums := total.model_state:
+            old = {path: frozen[path] for path in sums}
+            state = state.replace(model_state=self._update_state(old, sums, total.videos, applied))
         return state, StepMetrics(total.terms | scalars, applied, total.nonfinite)
 
     def is_finite(self, state: TrainState, frozen: Params, microbatches: Iterable[Batch]) -> bool:
         """Tells whether the step would be applied, and changes nothing."""
-        total = self.gradients(state.params, frozen, state.step, microbatches)
+        total = self.gradients(state.params, frozen | state.model_state, state.step, microbatches)
         return bool(_is_finite(total.terms["loss"], total.gradients))
 
     def gradients(
         self, params: Params, frozen: Params, step: jax.Array, microbatches: Iterable[Batch]
     ) -> PartialGradients:
-        """Returns the sum of the microbatches' shares."""
+        """Returns the sum of the microbatches' gradients."""
 
-        def summed(program: Any, gathered: Gathered, total: Any = None) -> Any:
+        def accumulate(program: Any, gathered: Gathered, total: Any = None) -> Any:
             for batch in microbatches:
-                share = program(params, gathered, frozen, step, self._seed, batch)
-                if self._pmap:  # It returns arrays that know only this host's devices.
-                    share = self._devices.as_replicated(share)
-                # Waiting keeps the host from filling the devices with microbatches to come.
-                total = share if total is None else self._add(jax.block_until_ready(total), share)
-                del share  # Or it would lie beside the next one.
+                partial = program(params, gathered, frozen, step, self._seed, batch)
+                if self._pmap:  # pmap's outputs list only this host's devices.
+                    partial = self._devices.as_replicated(partial)
+                # Blocking keeps the host from filling the devices with later microbatches.
+                total = (
+                    partial if total is None else self._add(jax.block_until_ready(total), partial)
+                )
+                del partial  # Frees its memory before the next one is computed.
             return total
 
         if not self._gathered:
-            return summed(self._gradients, [])
+            return accumulate(self._gradients, [])
         microbatches = list(microbatches)
-        total = summed(self._gradients, summed(self._collect, []))
+        total = accumulate(self._gradients, accumulate(self._gather_features, []))
         return total.replace(
-            gradients=summed(self._pull_back, total.gathered_gradients, total.gradients)
+            gradients=accumulate(self._backpropagate, total.gathered_gradients, total.gradients)
         )
 
     def put(self, rows: Batch) -> Batch:
         """Sends this host's rows of a batch to its devices."""
-        by_video = self._devices.batch_sharding
+        sharding = self._devices.batch_sharding
         if self._pmap:
-            local = len(by_video.addressable_devices)
-            by_video = jax.NamedSharding(self._devices.mesh.local_mesh, by_video.spec)
+            local = len(sharding.addressable_devices)
+            sharding = jax.NamedSharding(self._devices.mesh.local_mesh, sharding.spec)
             split = jax.tree.map(lambda x: x.reshape(local, -1, *x.shape[1:]), rows)
-            return jax.device_put(split, by_video)
-        return jax.make_array_from_process_local_data(by_video, rows)
+            return jax.device_put(split, sharding)
+        return jax.make_array_from_process_local_data(sharding, rows)
 
     def trace(self, batch: Batch) -> Any:
         """Traces the gradients as `jit` runs them. `batch` may be abstract."""
         program = self._gradients
         if self._pmap:
-            program = self._under_jit(Objective.gradients, self._of_share)
+            program = self._under_jit(Objective.gradients, self._output_shardings)
         return program.trace(*self._arguments(self._gathered, batch))
 
     @functools.cached_property
     def _gathered(self) -> Gathered:
-        """The shapes of what has to be collected before any microbatch's loss can be found."""
+        """The shapes of the features that the loss needs from all microbatches, if any."""
         if self._accumulate == 1:
             return []
-        batch = self._model.fake_batch(np.random.default_rng(0), self._devices.count, 2)
+        batch = fake_batch(self._model, np.random.default_rng(0), self._devices.count, 2)
         program = self._under_jit(Objective.gather_features, self._devices.replicated)
         shapes = program.trace(*self._arguments([], batch)).out_info
         return self._devices.abstract(shapes, self._devices.replicated)
@@ -133,14 +142,12 @@ class TrainStep:
         return state.params, gathered, self._frozen, state.step, self._seed, batch
 
     def _compile_update(self) -> concurrent.futures.Future[Any]:
-        """On another core, while Python traces the gradients."""
-        apart, loss = (
-            concurrent.futures.ThreadPoolExecutor(1),
-            self._devices.abstract(np.float32(0)),
-        )
+        """Compiles in another thread, while Python traces the gradients."""
+        executor = concurrent.futures.ThreadPoolExecutor(1)
+        loss = self._devices.abstract(np.float32(0))
         traced = self._update.trace(self._state, self._state.params, loss)
-        compiled = apart.submit(traced.lower().compile)
-        apart.shutdown(wait=False)
+        compiled = executor.submit(traced.lower().compile)
+        executor.shutdown(wait=False)
         return compiled
 
     def _program(self, method: Callable[..., Any], shardings: Any) -> Any:
@@ -158,12 +165,14 @@ class TrainStep:
         )
 
         def gradients(params: Params, gathered: Gathered, frozen: Params, *others: Any) -> Any:
-            # Left to itself, XLA might keep the parameters apart and move the videos instead.
+            # Otherwise XLA might leave the parameters sharded, and move the activations instead.
             params, frozen = jax.lax.with_sharding_constraint((params, frozen), devices.replicated)
             return method(self._objective(matcher, lambda x: x, frozen, *others), params, gathered)
 
         options = xla_workarounds.compiler_options(platform := devices.all[0].platform)
-        if platform == "gpu":  # Products that share a factor would be merged, at a loss.
+        if (
+            platform == "gpu"
+        ):  # XLA would merge matmuls that share an operand, which is slower here.
             options = {"xla_gpu_dot_merger_threshold_mb": 0}
         return jax.jit(gradients, out_shardings=shardings, compiler_options=options)
 
@@ -178,16 +187,15 @@ class TrainStep:
             gradients, "videos", in_axes=in_axes, out_axes=None, devices=self._devices.all
         )
         options = xla_workarounds.compiler_options(self._devices.all[0].platform)
-        # Compiled ahead, it would take all hosts' rows. Several hosts come from a command, which
-        # has set those options for the whole process.
+        # Compiled ahead of time, pmap would expect all hosts' rows. Only the command line starts
+        # several hosts, and it has already set these options for the whole process.
         if not options or jax.process_count() > 1:
             return mapped
         compiled: dict[str, Any] = {}  # `pmap` itself takes no options.
 
         def run(*arguments: Any) -> Any:
-            if (
-                shapes := repr(jax.tree.map(np.shape, (arguments[1], arguments[-1])))
-            ) not in compiled:
+            shapes = repr(jax.tree.map(np.shape, (arguments[1], arguments[-1])))
+            if shapes not in compiled:
                 compiled[shapes] = mapped.lower(*arguments).compile(options)
             return compiled[shapes](*arguments)
 

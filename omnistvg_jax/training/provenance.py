@@ -9,12 +9,12 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from omnistvg_jax import tasks
 from omnistvg_jax.core import code_copies, hosts, outputs, storage, versions
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.checkpoints import Checkpoints, CorruptCheckpointError
 from omnistvg_jax.formats.run_record import RunRecord
 from omnistvg_jax.formats.workdir import Workdir, changed_code
+from omnistvg_jax.models import registry
 from omnistvg_jax.pipelines import holdout, sources
 from omnistvg_jax.pipelines.holdout import SeenVideos, VideoSet
 from omnistvg_jax.pipelines.splits import Split
@@ -43,7 +43,7 @@ def recall(workdir: Workdir) -> RunRecord | None:
 
 def _prepared_for(config: ConfigDict, digest: str, saved: float) -> Splits | None:
     """Versions that differ only in their boxes have one digest, so the dates choose among them."""
-    data, found = tasks.data_of(config), []
+    data, found = registry.data_config(config), []
     builder, share = sources.builder_class(data), data.val_fraction or data.held_out
     for whole in builder.index(data).every_version(builder.SUMMARY):
         for splits in ({"train": whole}, holdout.split_train_val_by_count(whole, share)):

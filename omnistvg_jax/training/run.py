@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
@@ -16,6 +16,7 @@ from omnistvg_jax.core.recipe import PATH_FIELDS
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.formats.run_record import RunRecord
 from omnistvg_jax.formats.workdir import Workdir, parse_init_from
+from omnistvg_jax.models import registry
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.pipelines import holdout, sources
 from omnistvg_jax.pipelines.splits import Split
@@ -29,7 +30,6 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class TrainOptions:
-    typed: Collection[str] = ()  # The fields that it sets. The others may follow an earlier run.
     wandb: str | None = None
     accept_changes: bool = False  # Whether an unfinished run goes on with other data or code.
     words: Sequence[str] = dataclasses.field(default_factory=lambda: sys.argv[:])
@@ -62,7 +62,7 @@ def _check(config: ConfigDict, workdir: Workdir) -> None:
         "The hosts have different configs. Run the same command on each.",
     )
     if not any(hosts.gather(workdir.has_checkpoint())):
-        tasks.check_fields(config)
+        registry.check_fields(config)
     sources.check_present(recipe.data, "train")
     if workdir.is_export():
         raise UserError(f"{workdir.path} is an exported model; pass it as --config.init_from.")
@@ -71,7 +71,7 @@ def _check(config: ConfigDict, workdir: Workdir) -> None:
 def _prepare(
     config: ConfigDict, workdir: Workdir, command: TrainOptions, writes: bool
 ) -> tuple[Trainer, Task]:
-    earlier = _settle(config, workdir, command.typed)
+    earlier = _settle(config, workdir)
     task = tasks.for_config(config, earlier.read_assets() if earlier else None)
     if not (continuing := earlier is workdir):
         state.check_parts(task.model)
@@ -106,18 +106,18 @@ def _prepare(
         if writes and reached < steps:
             start = provenance.Start(reached, steps, command.words, changed)
             then = provenance.write(workdir, record, then, code, start)
-            workdir.write(config, task.model.stored_assets())
+            workdir.write(config, task.model.assets.nonempty_fields())
     changed_at = max(hosts.gather(then.changed_at if then else -1))
     return Trainer(task, workdir, loader, val, settings.auto_fields(config), changed_at), task
 
 
-def _settle(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> Workdir | None:
+def _settle(config: ConfigDict, workdir: Workdir) -> Workdir | None:
     """Completes the config in place. Returns the run whose weights training goes on from."""
 
     def resume() -> None:
-        migrations.resume(config, stored := workdir.stored_config(), typed)
+        migrations.keep_stored_defaults(config, stored := workdir.stored_config())
         if config.optimizer.frozen != stored.optimizer.frozen:
-            _thaw(config, typed)
+            _thaw(config)
         workdir.check_continues(config)
 
     for name in PATH_FIELDS:
@@ -131,16 +131,14 @@ def _settle(config: ConfigDict, workdir: Workdir, typed: Collection[str]) -> Wor
             resume()
         return workdir
     if not config.init_from:
-        _thaw(config, typed)
+        _thaw(config)
         return None
-    earlier, _ = parse_init_from(config.init_from)
-    migrations.follow(config, earlier.stored_config(), typed)
-    return earlier
+    return parse_init_from(config.init_from)[0]
 
 
-def _thaw(config: ConfigDict, typed: Collection[str]) -> None:
+def _thaw(config: ConfigDict) -> None:
     """Trains what the defaults would freeze at random weights."""
-    if "optimizer.frozen" in typed or config.init_from:
+    if config.init_from:
         return
     if patterns := tasks.for_config(config).model.frozen_at_random():
         _log.info("Not freezing %s, which would start from random weights.", ", ".join(patterns))

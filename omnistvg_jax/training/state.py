@@ -9,31 +9,36 @@ from omnistvg_jax.core.arrays import Params, matches
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.base import Model
+from omnistvg_jax.models.variables import is_state
 from omnistvg_jax.training.optimizer import part_of
 
 
 class TrainState(struct.PyTreeNode):
-    """Holds the trained parameters only. The frozen ones travel beside it."""
+    """All that a training step changes. The frozen parameters are passed separately."""
 
     step: jax.Array
     params: Params
-    ema: Params
-    moments: tuple[Params, Params]
+    ema: Params  # The exponential moving average of `params`.
+    moments: tuple[Params, Params]  # Adam's first and second moments.
+    # Variables that the forward pass has updated, such as batch statistics. Until it has, their
+    # values are among the frozen parameters, which is also where checkpoints store them.
+    model_state: Params = struct.field(default_factory=dict)
 
 
 def split_frozen(params: Params, model: Model) -> tuple[Params, Params]:
-    """Returns the trained and the frozen parameters."""
+    """Returns the variables that the optimiser updates, and all others, model state included."""
     patterns = model.config.optimizer.frozen
     for pattern in patterns:
         # The default is for the shipped backbones, which an ablation or a user's part removes.
-        is_gone = pattern == "motion/*" or pattern in model.frozen_at_random()
-        if not is_gone and not any(matches(path, [pattern]) for path in params):
+        may_be_absent = pattern == "motion/*" or pattern in model.frozen_at_random()
+        if not may_be_absent and not any(matches(path, [pattern]) for path in params):
             meant = errors.closest_name(pattern, {f"{part_of(path)}/*" for path in params}, 0)
             raise UserError(
                 f"The pattern {pattern!r} in optimizer.frozen matches no parameter; did you mean "
                 f"{meant!r}? Paths look like {min(params)!r}."
             )
-    frozen = {p: v for p, v in params.items() if matches(p, (*patterns, *model.CONSTANTS))}
+    patterns += model.CONSTANTS
+    frozen = {p: v for p, v in params.items() if is_state(p) or matches(p, patterns)}
     if len(frozen) == len(params):
         raise UserError("optimizer.frozen leaves no parameter to train.")
     return {p: v for p, v in params.items() if p not in frozen}, frozen
@@ -52,7 +57,7 @@ def check_parts(model: Model) -> None:
 
 
 def start(params: Params, devices: Devices) -> TrainState:
-    """Every array is its own copy, because the training step reuses their memory."""
+    """Returns the state at step 0. No two arrays share memory, since the step donates them."""
 
     def zeros() -> Params:
         return {path: devices.put(np.zeros(x.shape, x.dtype)) for path, x in params.items()}

@@ -1,4 +1,4 @@
-"""The one loss and the one update, whatever the model and however the devices share them."""
+"""The gradients and the update of a training step, for any model. `parallel.py` compiles them."""
 
 import collections
 import dataclasses
@@ -9,7 +9,7 @@ import optax
 from flax import struct
 
 from omnistvg_jax.core.arrays import Batch, Gather, Params
-from omnistvg_jax.models import mutable
+from omnistvg_jax.models import variables
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.ops import dropout_keys
 from omnistvg_jax.ops.matching import Matcher
@@ -17,21 +17,23 @@ from omnistvg_jax.training.optimizer import Optimizer, part_of
 from omnistvg_jax.training.state import TrainState
 
 Scalars = dict[str, jax.Array]
-Gathered = list[jax.Array]  # [global batch, ...] for each call of a loss's `gather`.
+Gathered = list[jax.Array]  # [global batch, ...] for each call that a loss makes to `gather`.
 
 
 class PartialGradients(struct.PyTreeNode):
-    """What some of a step's videos contribute. Adding the shares gives the whole step."""
+    """One microbatch's part of a step. The sum over microbatches and devices is the whole step."""
 
     gradients: Params
-    terms: Scalars  # With their sum, "loss".
+    terms: Scalars  # The loss terms, and their sum as "loss".
     nonfinite: jax.Array  # [global batch] 1 for a video whose loss is not finite.
-    gathered_gradients: Gathered  # The gradients of the arrays that were collected beforehand.
+    gathered_gradients: Gathered  # With respect to the features from `gather_features`.
+    videos: jax.Array  # The number of videos, without padding.
+    model_state: Params  # The new values, times `videos`.
 
 
 class StepMetrics(struct.PyTreeNode):
     scalars: Scalars
-    applied: jax.Array
+    applied: jax.Array  # False if the loss or a gradient was not finite.
     nonfinite: jax.Array
 
 
@@ -39,11 +41,10 @@ class StepMetrics(struct.PyTreeNode):
 class Objective:
     """The mean loss over all `batch_size` videos of a step, as far as `batch` contributes to it.
 
-    Each method's results add up, over the devices and the microbatches, to those of the step.
-
-    A loss that compares videos with each other needs them all. If they come in several
-    microbatches, `collect` first finds what the loss gathers, `differentiate` treats that as an
-    input, and `pull_back` carries its gradient on to the parameters (GradCache, Gao et al. 2021).
+    A contrastive loss needs features of the whole batch. With gradient accumulation, we follow
+    GradCache (Gao et al., 2021): `gather_features` computes them for all microbatches first,
+    `gradients` treats them as an input, and `backpropagate_gathered` carries their gradient on to
+    the parameters. Every other step needs only `gradients`.
     """
 
     model: Model
@@ -55,61 +56,69 @@ class Objective:
     seed: jax.Array
     batch: Batch
 
-    def gradients(self, params: Params, collected: Gathered) -> PartialGradients:
-        place, size = self.batch.index, self.batch_size
+    def gradients(self, params: Params, gathered: Gathered) -> PartialGradients:
+        index, size = self.batch.index, self.batch_size
 
-        def loss(params: Params, offsets: Gathered) -> tuple[jax.Array, tuple[Scalars, jax.Array]]:
-            waiting = zip(collected, offsets, strict=True)
+        def loss(params: Params, offsets: Gathered) -> tuple[jax.Array, tuple]:
+            # The gradient with respect to a zero offset is that of the feature it is added to.
+            remaining = zip(gathered, offsets, strict=True)
 
-            def recall(own: jax.Array) -> jax.Array:
-                whole, offset = next(waiting)
-                return (whole + offset if _is_real(own) else whole).astype(own.dtype)
+            def cached_gather(local: jax.Array) -> jax.Array:
+                features, offset = next(remaining)
+                return (features + offset if _is_float(local) else features).astype(local.dtype)
 
-            by_video = self._terms(params, recall if collected else self.gather)
-            terms = {f"loss/{name}": x.sum(where=place >= 0) / size for name, x in by_video.items()}
+            per_video, state = self._loss_terms(params, cached_gather if gathered else self.gather)
+            terms = {
+                f"loss/{name}": x.sum(where=index >= 0) / size for name, x in per_video.items()
+            }
             terms["loss"] = jnp.stack(list(terms.values())).sum()
-            return terms["loss"], (terms, jnp.isfinite(sum(by_video.values())))
+            return terms["loss"], (terms, jnp.isfinite(sum(per_video.values())), state)
 
-        offsets = [jnp.zeros(x.shape) for x in collected]
-        (gradients, others), (terms, finite) = jax.grad(loss, (0, 1), has_aux=True)(params, offsets)
-        faulty = jax.nn.one_hot(jnp.where(finite, -1, place), size).sum(0)
-        return PartialGradients(gradients, terms, faulty, others)
+        offsets = [jnp.zeros(x.shape) for x in gathered]
+        gradients, (terms, finite, state) = jax.grad(loss, (0, 1), has_aux=True)(params, offsets)
+        nonfinite = jax.nn.one_hot(jnp.where(finite, -1, index), size).sum(0)
+        videos = (index >= 0).sum(dtype=jnp.float32)
+        state = {path: videos * value for path, value in state.items()}
+        return PartialGradients(gradients[0], terms, nonfinite, gradients[1], videos, state)
 
     def gather_features(self, params: Params, _: Gathered) -> Gathered:
-        """The other videos' rows are zeros. XLA drops all work that these do not need."""
-        collected: Gathered = []
+        """Returns what the loss gathers, with zeros in the rows of other microbatches' videos."""
+        gathered: Gathered = []
         rows = jnp.where(self.batch.index < 0, self.batch_size, self.batch.index)
 
-        def keep(own: jax.Array) -> jax.Array:
-            dtype = jnp.float32 if _is_real(own) else jnp.int32
-            whole = jnp.zeros((self.batch_size, *own.shape[1:]), dtype)
-            collected.append(whole.at[rows].set(own.astype(dtype), mode="drop"))
-            return collected[-1].astype(own.dtype)
+        def record(local: jax.Array) -> jax.Array:
+            dtype = jnp.float32 if _is_float(local) else jnp.int32
+            zeros = jnp.zeros((self.batch_size, *local.shape[1:]), dtype)
+            gathered.append(zeros.at[rows].set(local.astype(dtype), mode="drop"))
+            return gathered[-1].astype(local.dtype)
 
-        self._terms(params, keep)
-        return collected
+        self._loss_terms(params, record)  # XLA removes all work that `gathered` does not need.
+        return gathered
 
-    def backpropagate_gathered(self, params: Params, of_gathered: Gathered) -> Params:
-        def product(params: Params) -> jax.Array:
-            pairs = zip(self.gather_features(params, []), of_gathered, strict=True)
+    def backpropagate_gathered(self, params: Params, gathered_gradients: Gathered) -> Params:
+        def inner_product(params: Params) -> jax.Array:
+            pairs = zip(self.gather_features(params, []), gathered_gradients, strict=True)
             return jnp.stack([(x * gradient).sum() for x, gradient in pairs]).sum()
 
-        return jax.grad(product)(params)
+        return jax.grad(inner_product)(params)
 
-    def _terms(self, params: Params, gather: Gather) -> Scalars:
+    def _loss_terms(self, params: Params, gather: Gather) -> tuple[Scalars, Params]:
+        """Returns the terms, [B] each, and the model state after the forward pass."""
         key = jax.random.fold_in(dropout_keys.for_step(self.seed, self.step), self.batch_size - 1)
         key = dropout_keys.for_videos(key, self.batch.index)
 
-        def without_padding(own: jax.Array) -> jax.Array:
-            real = (self.batch.index >= 0).reshape(-1, *[1] * (own.ndim - 1))
-            return gather(jnp.where(real, own, jnp.zeros_like(own)))
+        def gather_real(local: jax.Array) -> jax.Array:
+            is_real = (self.batch.index >= 0).reshape(-1, *[1] * (local.ndim - 1))
+            return gather(jnp.where(is_real, local, jnp.zeros_like(local)))
 
-        with mutable.collecting(len(self.batch.index)) as more:
-            arguments = self.batch, key, self.matcher, without_padding
-            return self.model.loss(params | self.frozen, *arguments) | more
+        with variables.recording(len(self.batch.index)) as mutations:
+            terms = self.model.loss(
+                params | self.frozen, self.batch, key, self.matcher, gather_real
+            )
+        return terms | mutations.losses, mutations.state
 
 
-def _is_real(array: jax.Array) -> bool:
+def _is_float(array: jax.Array) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
@@ -120,10 +129,18 @@ def update(
     by_part = collections.defaultdict(list)
     for path, gradient in gradients.items():
         by_part[part_of(path)].append(gradient)
-    norms = {f"gradient_norm/{part}": optax.tree.norm(own) for part, own in by_part.items()}
+    norms = {f"gradient_norm/{part}": optax.tree.norm(tree) for part, tree in by_part.items()}
     norm, step = jnp.where(jnp.isfinite(loss), optax.tree.norm(norms), jnp.nan), state.step
     params, moments = optimizer.update(state.params, gradients, state.moments, step, norm)
     finite = jnp.isfinite(norm)
     ema = optax.incremental_update(params, state.ema, finite * optimizer.ema_step_size(step))
     scalars = norms | {"learning_rate": optimizer.learning_rate("", step)}
     return TrainState(step + 1, params, ema, moments), scalars, finite
+
+
+def update_model_state(old: Params, sums: Params, videos: jax.Array, applied: jax.Array) -> Params:
+    """Averages the new values over the step's videos. A step that was not applied keeps the old."""
+    means = {path: total / videos for path, total in sums.items()}
+    return {
+        path: jnp.where(applied, x, old[path]).astype(old[path].dtype) for path, x in means.items()
+    }

@@ -10,6 +10,7 @@ from omnistvg_jax import settings, tasks
 from omnistvg_jax.core import hosts, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.workdir import Workdir
+from omnistvg_jax.models import registry
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.report import sweep
 from omnistvg_jax.training import logs
@@ -19,17 +20,17 @@ from omnistvg_jax.training.run import TrainOptions, train
 _log = logging.getLogger(__name__)
 _MOST_RUNS = 1000
 Choice = tuple[str, dict[str, str]]  # A name, and the fields that it sets.
-Configs = dict[tuple[str, int], tuple[ConfigDict, list[str]]]  # With the fields that were typed.
+Configs = dict[tuple[str, int], ConfigDict]
 
 
 def run(
     configs: Configs, folder: storage.Path, points: int, wandb: str | None
 ) -> list[sweep.SweepRun]:
     runs = []
-    for number, ((case, seed), (config, typed)) in enumerate(configs.items(), 1):
+    for number, ((case, seed), config) in enumerate(configs.items(), 1):
         _log.info("Run %d of %d: %s, seed %d", number, len(configs), case, seed)
         workdir = Workdir(folder / urllib.parse.quote(case, safe="=,") / f"seed={seed}")
-        runs.append(_run_one(case, config, typed, workdir, points, wandb))
+        runs.append(_run_one(case, config, workdir, points, wandb))
         if hosts.is_first():
             sweep.write(folder, runs)
     return runs
@@ -42,12 +43,11 @@ def plan(
     configs = {}
     for choices, seed in ((c, seed) for c in itertools.product(*axes) for seed in seeds or [0]):
         case = ",".join(name for name, _ in choices) or "default"
-        config, typed = settings.load(reference), []
+        config = settings.load(reference)
         for fields in (overrides, *(fields for _, fields in choices)):
             settings.override(config, fields)
-            typed += list(fields)
         config.seed = seed if seeds else config.seed
-        tasks.check_fields(config)
+        registry.check_fields(config)
         sources.check_present(data := tasks.for_config(config).data(), "train")
         if not sources.holdout_fraction(data) and "val" not in sources.split_names(data):
             raise UserError(
@@ -55,7 +55,7 @@ def plan(
             )
         if (case, config.seed) in configs:
             raise UserError(f"The run {case!r} with seed {config.seed} is listed twice.")
-        configs[case, config.seed] = config, typed
+        configs[case, config.seed] = config
         if len(configs) > _MOST_RUNS:
             raise UserError(f"A sweep may have at most {_MOST_RUNS} runs.")
     return configs
@@ -64,7 +64,6 @@ def plan(
 def _run_one(
     case: str,
     config: ConfigDict,
-    typed: list[str],
     workdir: Workdir,
     points: int,
     wandb: str | None,
@@ -73,7 +72,7 @@ def _run_one(
     with hosts.synchronized():
         videos = len(sources.open_train_and_val(recipe.data)["train"].summaries)
     config.train.eval_every = -(-recipe.train.count_steps(videos) // points)
-    task = train(config, workdir, TrainOptions(typed, wandb))
+    task = train(config, workdir, TrainOptions(wandb))
     _, about, control = EvaluationJob(workdir, task, "val", "latest", True, "thin").measure()
     rows = [row for row in logs.read_history(workdir.path) if f"val/{config.train.best_by}" in row]
     scores = ({name: row.get(f"val/{name}") for name in control.headline} for row in rows)

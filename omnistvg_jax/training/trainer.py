@@ -97,7 +97,8 @@ class Trainer:
                     "calibration": self._calibration,
                 }
                 arrays = state.params, state.ema, *state.moments
-                items = dict(zip(_ITEMS, arrays, strict=True)) | {"frozen": frozen}
+                items = dict(zip(_ITEMS, arrays, strict=True))
+                items["frozen"] = frozen | state.model_state
                 checkpoints.save(step, items, about | asdict(self._choice))
                 watch.restart_clock()
 
@@ -220,6 +221,7 @@ class Trainer:
 
     def _calibrate(self, state: TrainState, frozen: Params, split: Split) -> Evaluation:
         params = (state.ema if self._config.inference.use_ema else state.params) | frozen
+        params |= state.model_state
         evaluation, calibration = self._evaluator.calibrate(params, split)
         self._calibration = asdict(calibration) if calibration else None
         return evaluation

@@ -17,7 +17,7 @@ from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.media import mp4, sampling
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import Engine
+from omnistvg_jax.models.engine import Engine
 from omnistvg_jax.pretrained import scorer
 from tests import helpers, videos
 

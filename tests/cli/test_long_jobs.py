@@ -17,7 +17,7 @@ from omnistvg_jax.formats import annotations, feature_files
 from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.media import ffmpeg, mp4, sampling
-from omnistvg_jax.models.base import Engine
+from omnistvg_jax.models.engine import Engine
 from omnistvg_jax.models.omnitube import decoding
 from tests import helpers, videos
 
@@ -76,10 +76,10 @@ LABEL = ["ground", "--annotations=captions.json", "--videos=videos", "--json=ann
 
 def test_labelling_goes_on_after_sigterm(label, tmp_path):
     label("one two SIGTERM four", RedFinder(signals=True), 143)
-    assert list(annotations.read_groundings(tmp_path / "annos/train.json")) == ["a.mp4", "b.mp4"]
+    assert list(annotations.read_annotations(tmp_path / "annos/train.json")) == ["a.mp4", "b.mp4"]
     assert cli.main(["check", "."]) == 0
     assert label("one two SIGTERM four") == ["SIGTERM", "four"]
-    assert len(annotations.read_groundings(tmp_path / "annos/train.json")) == 4
+    assert len(annotations.read_annotations(tmp_path / "annos/train.json")) == 4
     assert [path.name for path in (tmp_path / "annos").iterdir()] == ["train.json"]
 
 
@@ -114,7 +114,7 @@ def test_corrected_labels_and_whole_results_outlive_a_new_job(label, tmp_path):
 
 def test_a_records_video_and_segment_are_followed(label, tmp_path):
     label({"x#2": {"caption": "red", "video": "a.mp4", "segment": [5, 8], "img_num": 3}})
-    [found] = annotations.read_groundings(tmp_path / "annos/train.json").values()
+    [found] = annotations.read_annotations(tmp_path / "annos/train.json").values()
     assert (found.video, found.segment, found.num_frames, found.end) == ("a.mp4", (5, 8), 3, 3)
     assert found.tubes[0].boxes_xyxy[:, 0].tolist() == [10, 12, 14]
     assert cli.main(["check", "."]) == 0

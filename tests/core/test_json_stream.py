@@ -45,7 +45,7 @@ def test_annotations_are_never_all_held_as_python_numbers(tmp_path):
     path.write_text(json.dumps({f"{n}\U0001f415": helpers.record(boxes) for n in range(300)}))
     tracemalloc.start()
     try:
-        annotations.write_groundings(tmp_path / "b.json", annotations.read_groundings(path))
+        annotations.write_events(tmp_path / "b.json", annotations.read_annotations(path))
         assert tracemalloc.get_traced_memory()[1] < 3 * path.stat().st_size
     finally:
         tracemalloc.stop()

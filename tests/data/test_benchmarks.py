@@ -44,11 +44,11 @@ def test_vidstgs_real_files_load_with_made_up_boxes(shared, tmp_path, split, cou
     )
     records = Vidstg.read(tmp_path / name)
     kinds = collections.Counter(
-        key.rpartition("/")[2][0] for key in (*records.groundings, *records.faults)
+        key.rpartition("/")[2][0] for key in (*records.annotations, *records.faults)
     )
     assert kinds == {"d": count, "i": sum(len(item["questions"]) for item in items)}
-    assert records.groundings and all("in neither" in f for [f] in records.faults.values())
-    for truth in records.groundings.values():
+    assert records.annotations and all("in neither" in f for [f] in records.faults.values())
+    for truth in records.annotations.values():
         assert (
             0
             <= truth.start

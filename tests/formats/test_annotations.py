@@ -15,7 +15,7 @@ def read(tmp_path):
     def run(content):
         path = tmp_path / "a.json"
         path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-        return annotations.read_groundings(path)
+        return annotations.read_annotations(path)
 
     return run
 
@@ -28,7 +28,7 @@ def test_frames_count_from_zero_and_exclude_the_end(read):
 
 def test_what_is_written_reads_back(read, tmp_path):
     original = record(start=5, caption="Un café 猫")
-    annotations.write_groundings(path := tmp_path / "out.json", read({"v": original}))
+    annotations.write_events(path := tmp_path / "out.json", read({"v": original}))
     written = json.loads(path.read_text())["v"]
     assert written == original | {"format_version": 1, "st_time": 0.5, "ed_time": 0.9}
 
@@ -62,13 +62,13 @@ def test_faults_are_named(read, content, message):
         read(content)
 
 
-@hypothesis.given(strategies.groundings(), st.booleans())
+@hypothesis.given(strategies.annotations(), st.booleans())
 def test_any_record_survives_writing_and_reading(tmp_path_factory, grounding, windows):
-    annotations.write_groundings(path := tmp_path_factory.mktemp("a") / "a.json", {"é": grounding})
+    annotations.write_events(path := tmp_path_factory.mktemp("a") / "a.json", {"é": grounding})
     if windows:
         text = json.dumps(json.loads(path.read_text(), parse_int=float), indent=1)
         path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    again = annotations.read_groundings(path)["é"]
+    again = annotations.read_annotations(path)["é"]
     assert annotations.to_record(again) == annotations.to_record(grounding)
 
 
@@ -77,5 +77,5 @@ def test_any_value_in_any_field_is_read_or_spoils_only_its_record(tmp_path_facto
     path = tmp_path_factory.mktemp("a") / "a.json"
     path.write_text(json.dumps({"odd": record() | {name: value}, "good": record()}))
     records = annotations.read_records(path)
-    assert "good" in records.groundings
-    assert ("odd" in records.groundings) != ("odd" in records.faults)
+    assert "good" in records.annotations
+    assert ("odd" in records.annotations) != ("odd" in records.faults)

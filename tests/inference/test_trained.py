@@ -40,7 +40,7 @@ def test_an_export_grounds_raw_videos_as_evaluation_did(exported, run, shapes, t
     )
     assert cli.main(["ground", f"--workdir={exported}", *flags]) == 0
     found, expected = map(
-        annotations.read_groundings, (tmp_path / "annos/train.json", run / "eval/predictions.json")
+        annotations.read_annotations, (tmp_path / "annos/train.json", run / "eval/predictions.json")
     )
     for key, grounding in expected.items():
         assert (found[key].start, found[key].end) == (grounding.start, grounding.end)
@@ -114,7 +114,7 @@ def test_eval_and_ground_give_the_same_tubes_of_a_long_video_under_each_option(
 
     def answers(*flags):
         assert [cli.main([*command, *common, *flags]) for command in commands.values()] == [0, 0]
-        return [annotations.read_groundings(path)["long.mp4"] for path in commands]
+        return [annotations.read_annotations(path)["long.mp4"] for path in commands]
 
     def same(a, b):
         extents = [[(t.position_id, t.start, t.end) for t in (found.tubes)] for found in (a, b)]
@@ -164,7 +164,7 @@ def test_a_part_is_grounded_like_a_video_of_its_own_but_keeps_the_whole_videos_n
         np.testing.assert_allclose(ours.boxes, theirs.boxes_xyxy, atol=0.01)
     part.save_json(tmp_path / "a.json")
     part.save_video(tmp_path / "a.mp4")
-    record = annotations.read_groundings(tmp_path / "a.json")["long.mp4"]
+    record = annotations.read_annotations(tmp_path / "a.json")["long.mp4"]
     assert (record.start, record.num_frames) == (part.span.start_frame, video.num_frames)
     assert Video.open(tmp_path / "a.mp4").num_frames == 32
     assert grounder.ground(path, "the red square glows", end=3).span.end_seconds <= 3
@@ -176,7 +176,7 @@ def test_a_clip_a_table_and_a_coco_folder_hold_the_result(exported, long_video, 
     flags = [f"--{flag}={tmp_path / name}" for flag, name in names.items()]
     asked = f"--workdir={exported}", "--start=0:02.5", "--end=7", "--threshold=0"
     assert cli.main(["ground", str(path), sentence, *asked, *flags]) == 0
-    found = annotations.read_groundings(tmp_path / "a.json")["long.mp4"]
+    found = annotations.read_annotations(tmp_path / "a.json")["long.mp4"]
     assert 20 <= found.start < found.end <= 56
     assert Video.open(tmp_path / "a.mp4").num_frames == found.end - found.start
 
@@ -217,7 +217,7 @@ def test_the_three_outputs_and_the_round_trip_through_mot(exported, shapes, tmp_
     paths = str(tmp_path / "s.csv"), str(tmp_path / "set"), f"--tracks={tmp_path}"
     assert cli.main(["convert", *paths, f"--videos={shapes / 'videos'}"]) == 0
     before, after = (
-        annotations.read_groundings(tmp_path / n)[KEY] for n in ("a.json", "set/annos/train.json")
+        annotations.read_annotations(tmp_path / n)[KEY] for n in ("a.json", "set/annos/train.json")
     )
     assert before.tubes and after.caption == sentence
     for ours, theirs in zip(before.tubes, after.tubes, strict=True):

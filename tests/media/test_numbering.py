@@ -85,7 +85,7 @@ def test_each_record_is_checked_and_prepared_in_its_own_numbering(folder, capsys
 def test_predictions_use_their_records_numbering(folder, run, tmp_path):
     workdir = shutil.copytree(run, tmp_path / "run")
     assert cli.main(["eval", f"--workdir={workdir}", f"--config.data.source={folder}"]) == 0
-    found = annotations.read_groundings(workdir / "eval/predictions.json")
+    found = annotations.read_annotations(workdir / "eval/predictions.json")
     assert [grounding.num_frames for grounding in found.values()] == [49, 40]
     helpers.edit_json(path := folder / "annos/test.json", lambda records: records.pop("decoded"))
     flags = (
@@ -94,4 +94,4 @@ def test_predictions_use_their_records_numbering(folder, run, tmp_path):
         f"--json={tmp_path / 'a.json'}",
     )
     assert cli.main(["ground", f"--workdir={run}", *flags]) == 0
-    assert annotations.read_groundings(tmp_path / "a.json")["gap.mp4"].num_frames == 49
+    assert annotations.read_annotations(tmp_path / "a.json")["gap.mp4"].num_frames == 49

@@ -51,7 +51,7 @@ def test_so_is_each_fault_of_a_moment(moment, expected):
 
 def test_the_shares_add_up_and_what_is_kept_is_the_score(shared):
     names = "annotations.json", "predictions.json"
-    truths, guesses = (annotations.read_groundings(shared / "golden/bostvg" / n) for n in names)
+    truths, guesses = (annotations.read_annotations(shared / "golden/bostvg" / n) for n in names)
     scores = tubes.score(truths, guesses, "strict")["videos"]
     keys = truths.keys() & guesses.keys()
     assert len(keys) > 5

@@ -95,7 +95,7 @@ def test_word_accuracy_judges_good_pairs_where_there_is_a_choice(
     assert (header[-1], row[-1]) == ("word_accuracy", "-" if expected is None else f"{expected}.00")
 
 
-@hypothesis.given(strategies.groundings(), strategies.groundings())
+@hypothesis.given(strategies.annotations(), strategies.annotations())
 def test_strict_scores_are_bounded_symmetric_and_blind_to_the_order_of_tubes(truth, guess):
     def scores(a, b):
         return tube_metrics.score({"v": a}, {"v": b}, "strict")["videos"]["v"]

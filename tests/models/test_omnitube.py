@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import settings, tasks
+from omnistvg_jax.models.base import fake_batch
 from omnistvg_jax.networks.omnitube import queries
 from omnistvg_jax.networks.omnitube.encoder import Tokens
 from omnistvg_jax.networks.structs import Proposals
@@ -25,7 +26,7 @@ def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anc
         helpers.tiny_config(model__anchors=anchors, model__temporal_decoder=decoder, **swin)
     )
     params, rng = helpers.noise_like(shapes), np.random.default_rng(0)
-    padded = model.fake_batch(rng, 2, 9)  # Its noise stays in what is masked.
+    padded = fake_batch(model, rng, 2, 9)  # Its noise stays in what is masked.
     padded.inputs.frame_mask[0, 3:] = padded.inputs.token_mask[0, 7:] = False
     padded.targets.span[0] = 1, 2
     padded.targets.box_mask[0] = False
@@ -64,7 +65,7 @@ def test_bfloat16_compute_keeps_float32_parameters_and_stays_near_float32():
     for dtype in ("float32", "bfloat16"):
         config = helpers.tiny_config(model__dtype=dtype, model__anchors="learned", model__top_m=999)
         model, shapes = build(config)
-        inputs = model.fake_batch(np.random.default_rng(0), 1, 4).inputs
+        inputs = fake_batch(model, np.random.default_rng(0), 1, 4).inputs
         outputs[dtype] = jax.jit(model.infer)(helpers.noise_like(shapes), inputs)
         assert {x.dtype.name for x in jax.tree.leaves((shapes, outputs[dtype]))} == {"float32"}
     error = np.abs(outputs["bfloat16"].boxes_cxcywh - outputs["float32"].boxes_cxcywh).max()
@@ -138,7 +139,7 @@ def test_rematerialisation_changes_no_gradient():
     gradients, small = [], {k: v for k, v in helpers.LEAN.items() if k != "model.use_motion"}
     for remat in (False, True):
         model, shapes = build(helpers.tiny_config(model__remat=remat, model__dropout=0.1, **small))
-        batch = model.fake_batch(np.random.default_rng(0), 1, 2)
+        batch = fake_batch(model, np.random.default_rng(0), 1, 2)
 
         def loss(params, model=model, batch=batch):
             return sum(model.loss(params, batch, jax.random.key(0), match_on_host, None).values())[

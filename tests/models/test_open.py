@@ -112,7 +112,7 @@ def test_untrained_it_has_the_engines_notes_and_occurrences_in_windows_too(
 ):
     engine, several = Grounder.load(), 0
     model = Grounder.load(trained[2], overrides={"data.max_frames": 4})
-    for key, truth in list(annotations.read_groundings(source / "annos/test.json").items())[:6]:
+    for key, truth in list(annotations.read_annotations(source / "annos/test.json").items())[:6]:
         frames = list(Video.open(source / "videos" / key).frames(range(28)))
         with (path := tmp_path / key).open("wb") as file:
             mp4.write(file, [*frames, *np.zeros_like(frames), *frames[:16]], 8)

@@ -11,6 +11,7 @@ import pytest
 
 import omnistvg_jax
 from omnistvg_jax import UserError, cli, load_config, parts, settings, tasks
+from omnistvg_jax.models.base import fake_batch
 from tests import helpers
 
 CODE = """
@@ -105,7 +106,7 @@ def config_with(file, options=None, **code):
 
 def terms_of(config):
     model = tasks.for_config(config).model
-    batch, key = model.fake_batch(np.random.default_rng(0), 2, 4), jax.random.key(0)
+    batch, key = fake_batch(model, np.random.default_rng(0), 2, 4), jax.random.key(0)
     return model, jax.eval_shape(
         lambda params: model.loss(params, batch, key, parts.match_on_device, None), model.shapes
     )

@@ -7,6 +7,7 @@ import pytest
 from flax import traverse_util
 
 from omnistvg_jax import settings, tasks
+from omnistvg_jax.models.base import fake_batch
 from omnistvg_jax.networks import regions
 from omnistvg_jax.networks.losses.regions import RegionLoss
 from omnistvg_jax.networks.structs import SpanOutputs
@@ -27,7 +28,7 @@ def build(name="rgtr:demo", **fields):
 def test_padded_clips_words_and_videos_change_no_output_and_no_loss(form):
     model, shapes = build(loss__rank_form=form, loss__align_form=form, model__regions__layers="2")
     params = helpers.noise_like(shapes)
-    alone = model.fake_batch(np.random.default_rng(0), 2, 6)
+    alone = fake_batch(model, np.random.default_rng(0), 2, 6)
 
     def grow(x):
         widths = [(0, 1), (0, 3 if x.ndim > 1 and x.shape[1] in (6, 32) else 0), (0, 0)][: x.ndim]
@@ -90,7 +91,10 @@ def test_both_models_have_the_same_decoder():
 @pytest.fixture(scope="module")
 def unablated():
     full, shapes = build(model__regions__layers="2")
-    params, inputs = helpers.noise_like(shapes), full.random_inputs(np.random.default_rng(0), 1, 5)
+    params, inputs = (
+        helpers.noise_like(shapes),
+        fake_batch(full, np.random.default_rng(0), 1, 5).inputs,
+    )
     return params, inputs, jax.jit(full.infer)(params, inputs)[1]
 
 

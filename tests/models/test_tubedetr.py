@@ -128,7 +128,7 @@ def test_the_authors_checkpoints_get_sentences_as_written():
         stored = json.loads(text.fit_tokenizer(["the"]))
         stored["model"]["vocab"]["The"] = 2
         task = tasks.for_config(load_config(name), {"tokenizer": json.dumps(stored), **assets})
-        return task.model.tokenize("The the"), task.model.stored_assets().get("cased")
+        return task.model.tokenize("The the"), task.model.assets.nonempty_fields().get("cased")
 
     assert tokens("tubedetr:published") == tokens("tubedetr:vidstg", cased=True) == ([2, 1], True)
     assert tokens("tubedetr:vidstg") == ([1, 1], None)

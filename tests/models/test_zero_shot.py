@@ -15,7 +15,7 @@ from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.media import mp4
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.metrics import tubes
-from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.zero_shot import fit_weights, weights
 from omnistvg_jax.ops import boxes
@@ -240,8 +240,9 @@ def test_someone_small_and_blurred_is_found(grounder, shared):
 
 def test_two_animals_among_four_in_real_video(grounder, shared, tmp_path):
     key, folder = "grid-train-2b.mp4", shared / "data/real_tubes"
-    truth = annotations.read_groundings(folder / "annos/train.json")[key]
+    truth = annotations.read_annotations(folder / "annos/train.json")[key]
     grounder.ground(folder / "videos" / key, truth.caption).save_json(path := tmp_path / "a.json")
     assert (
-        tubes.score({key: truth}, annotations.read_groundings(path), "strict")["all"]["m_vIoU"] > 70
+        tubes.score({key: truth}, annotations.read_annotations(path), "strict")["all"]["m_vIoU"]
+        > 70
     )

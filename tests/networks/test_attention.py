@@ -14,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 from omnistvg_jax import settings, tasks
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.inference.batching import Batcher
+from omnistvg_jax.models.base import fake_batch
 from omnistvg_jax.networks import cudnn_check, precision
 from omnistvg_jax.networks.attention import Attention, BlockSpec
 from omnistvg_jax.training.optimizer import Optimizer
@@ -128,7 +129,7 @@ def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
     # A host callback can be lowered only for a platform that is present.
     config, devices = settings.override(settings.load("omnitube"), {"matcher": "device"}), Devices()
     model = tasks.for_config(config).model
-    batch = model.fake_batch(np.random.default_rng(0), devices.count, 8)
+    batch = fake_batch(model, np.random.default_rng(0), devices.count, 8)
     training = TrainStep(model, Optimizer(config.optimizer, 10, 2), devices).trace(batch)
     inference = Batcher(model, 1, devices).infer.trace(model.shapes, batch.inputs)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import settings, tasks
-from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.ops import windows
 from omnistvg_jax.pipelines.records import MomentSample
 

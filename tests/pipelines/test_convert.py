@@ -34,7 +34,7 @@ def convert(shapes, tmp_path):
 )
 def test_tracks_become_tubes_of_their_words(convert, tmp_path, table):
     assert convert(table) == 0
-    [found] = annotations.read_groundings(tmp_path / "set/annos/train.json").values()
+    [found] = annotations.read_annotations(tmp_path / "set/annos/train.json").values()
     dog, owner = found.tubes
     assert (found.start, found.end, dog.position_id, owner.position_id) == (0, 3, 6, 2)
     assert dog.boxes_xyxy[1].tolist() == [12, 10, 32, 40] and owner.boxes_xyxy.tolist() == [
@@ -74,7 +74,7 @@ def test_classes_that_the_release_counted_otherwise_need_labels(convert, capsys,
 
 def test_an_empty_cell_does_not_shift_the_class(convert, tmp_path):
     assert convert("video,sentence\ntest-00000.mp4,a man and a dog", "1,1,0,0,5,5,,2\n") == 0
-    [found] = annotations.read_groundings(tmp_path / "set/annos/train.json").values()
+    [found] = annotations.read_annotations(tmp_path / "set/annos/train.json").values()
     assert [tube.position_id for tube in found.tubes] == [4]
 
 
@@ -98,7 +98,7 @@ TWO = f"{ONE} and a dog"
 )
 def test_other_tools_tracks(convert, tmp_path, capsys, tracks, words, box, message):
     assert convert(ONE if words == [1] else TWO, tracks) == 0
-    [found] = annotations.read_groundings(tmp_path / "set/annos/train.json").values()
+    [found] = annotations.read_annotations(tmp_path / "set/annos/train.json").values()
     assert [tube.position_id for tube in found.tubes] == words
     assert found.tubes[0].boxes_xyxy[0].tolist() == box
     said = capsys.readouterr().err
@@ -131,7 +131,7 @@ def test_a_line_break_in_a_cell_and_a_column_of_notes_are_read(convert, capsys):
 
 
 def tubes(folder):
-    [found] = annotations.read_groundings(folder / "set/annos/train.json").values()
+    [found] = annotations.read_annotations(folder / "set/annos/train.json").values()
     return found.tubes
 
 
@@ -191,7 +191,7 @@ def test_a_draft_is_not_taken_for_its_correction(convert, tmp_path, capsys):
         f"./test-00000.mp4,a man and a dog,{n}" for n in ("test-00000.zip", "unpacked/gt/gt.txt")
     )
     assert convert("\n".join(["video,sentence,tracks", *rows])) == 0
-    found = annotations.read_groundings(tmp_path / "set/annos/train.json")
+    found = annotations.read_annotations(tmp_path / "set/annos/train.json")
     assert {key: own.tubes[0].position_id for key, own in found.items()} == {
         "test-00000.mp4": 4,
         "test-00000.mp4#2": 4,

@@ -65,7 +65,7 @@ def test_a_flip_exchanges_whole_words_only():
     assert mirrored == "right of the bright light, turn left."
 
 
-@hypothesis.given(strategies.groundings(), st.integers(0, 1000))
+@hypothesis.given(strategies.annotations(), st.integers(0, 1000))
 def test_boxes_come_back_from_a_resize_a_crop_and_a_flip(truth, seed):
     frames = np.arange(truth.num_frames)
     labels = sample_labels(truth, frames, frames[-1] + 1)

@@ -35,7 +35,7 @@ def decoded(monkeypatch):
 
 def test_records_hold_the_annotated_boxes_at_the_sampled_frames(config, shapes):
     split = helpers.open_split(config, "train")
-    truths = annotations.read_groundings(shapes / "annos/train.json")
+    truths = annotations.read_annotations(shapes / "annos/train.json")
     assert split.keys == list(truths)
     for summary in split.summaries:
         record, truth = split.read(summary), truths[summary.key]

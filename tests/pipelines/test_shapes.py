@@ -9,7 +9,7 @@ from tests import videos
 
 def test_each_box_holds_a_shape_of_the_colour_that_its_words_name(shapes):
     bright = {"red": "r", "green": "g", "blue": "b", "yellow": "rg", "purple": "rb", "cyan": "gb"}
-    for key, truth in annotations.read_groundings(shapes / "annos/train.json").items():
+    for key, truth in annotations.read_annotations(shapes / "annos/train.json").items():
         _, frames = videos.scanned(shapes / "videos" / key)
         assert len(frames) == truth.num_frames > truth.end - truth.start
         assert 1 <= len(truth.tubes) <= 4
@@ -24,7 +24,7 @@ def test_each_box_holds_a_shape_of_the_colour_that_its_words_name(shapes):
 
 def test_no_fixed_span_scores_50(tmp_path):
     assert cli.main(["generate", str(tmp_path), "--videos", "60", "--seed", "1"]) == 0
-    truths = annotations.read_groundings(tmp_path / "annos/test.json").values()
+    truths = annotations.read_annotations(tmp_path / "annos/test.json").values()
     start, end = np.array([(t.start / t.num_frames, t.end / t.num_frames) for t in truths]).T
     first, last = np.array(list(itertools.combinations(np.linspace(0, 1, 67), 2))).T[..., None]
     overlap = (np.minimum(end, last) - np.maximum(start, first)).clip(0)

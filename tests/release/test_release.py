@@ -76,7 +76,7 @@ def test_an_export_grounds_the_same(release, name):
     result.save_json(release / "found.json")
     paths = release / "found.json", release / f"grounded/{name}.json"
     assert_same(*(json.loads(path.read_text()) for path in paths))
-    assert len(annotations.read_groundings(paths[1])[video.name].tubes) == len(result.objects) > 0
+    assert len(annotations.read_annotations(paths[1])[video.name].tubes) == len(result.objects) > 0
 
 
 @pytest.mark.parametrize(("name", "kind"), [("paper", "runs"), ("moments", "exports")])

@@ -47,7 +47,7 @@ def report(shapes, tmp_path, browser):
     """Opens 150 copies of one video with two objects, of which a few have a fault each."""
     name, truth = next(
         (key, truth)
-        for key, truth in annotations.read_groundings(shapes / "annos/test.json").items()
+        for key, truth in annotations.read_annotations(shapes / "annos/test.json").items()
         if metrics.names_several(truth) and truth.start
     )
     first, other = truth.tubes[0], truth.tubes[-1]

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from omnistvg_jax import tasks
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.inference.runner import Runner
-from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.omnitube import decoding, published
 from omnistvg_jax.pipelines.records import RecordSummary, TubeLabels, TubeSample
 from omnistvg_jax.pipelines.splits import Split

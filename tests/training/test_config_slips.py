@@ -8,6 +8,7 @@ import pytest
 import omnistvg_jax
 from omnistvg_jax import UserError, cli, load_config, settings, tasks
 from omnistvg_jax.language import text
+from omnistvg_jax.models import registry
 from omnistvg_jax.training import state as states
 from tests import helpers
 
@@ -34,7 +35,7 @@ def test_a_slip_in_a_config_file_is_named(tmp_path, capsys, name, line, said):
 
 @pytest.mark.parametrize("name", ["omnitube:demo_region", "omnitube:open", "rgtr", "tubedetr:demo"])
 def test_the_shipped_configs_have_none(name):
-    tasks.check_fields(config := settings.load(name))
+    registry.check_fields(config := settings.load(name))
     states.check_parts(tasks.for_config(config).model)
 
 

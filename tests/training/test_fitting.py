@@ -9,6 +9,7 @@ import pytest
 from omnistvg_jax import cli, settings, tasks
 from omnistvg_jax.core.arrays import pad
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.models.base import fake_batch, with_model_fields
 from omnistvg_jax.training import memory, memory_search
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.memory import Hardware, MemoryStrategy
@@ -46,7 +47,7 @@ def search(monkeypatch):
         devices = [type("Device", (), {"device_kind": kind})] * 8
         optimizer = Optimizer(model.config.optimizer, 1, 32)
         return memory_search.MemorySearch(
-            model.with_model_fields(**fields),
+            with_model_fields(model, **fields),
             optimizer,
             Hardware(devices, capacity, ample=ample),
             automatic,
@@ -115,9 +116,9 @@ def test_a_run_moves_to_smaller_devices_and_ends_the_same(run, shapes, tmp_path,
 @pytest.mark.parametrize("name", ["omnitube", "rgtr"])
 def test_with_dropout_no_setting_changes_the_loss_or_the_gradients(name):
     config = helpers.tiny_config() if name == "omnitube" else settings.load("rgtr:demo")
-    model = tasks.for_config(config).model.with_model_fields(dropout=0.2)
+    model = with_model_fields(tasks.for_config(config).model, dropout=0.2)
     trained, frozen = map(helpers.noise_like, states.shapes(model))
-    batch, results = model.fake_batch(np.random.default_rng(0), 5, 4), []
+    batch, results = fake_batch(model, np.random.default_rng(0), 5, 4), []
     optimizer = Optimizer(model.config.optimizer, 1, 5)
     for devices, setting in [(1, MemoryStrategy(1, False, 1)), (2, MemoryStrategy(3, True, 2))]:
         target = Hardware(jax.devices()[:devices], 0)

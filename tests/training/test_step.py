@@ -7,6 +7,7 @@ from omnistvg_jax import tasks
 from omnistvg_jax.core.arrays import pad
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.models.base import fake_batch
 from omnistvg_jax.ops import matching
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.optimizer import Optimizer
@@ -19,7 +20,7 @@ def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch)
     model, calls, solve = tasks.for_config(config).model, [], matching._solve
     monkeypatch.setattr(matching, "_solve", lambda *a: calls.append(len(a[0])) or solve(*a))
     trained, frozen = map(helpers.noise_like, states.shapes(model))
-    batch = model.fake_batch(np.random.default_rng(0), 3, 4)
+    batch = fake_batch(model, np.random.default_rng(0), 3, 4)
 
     def step(devices):
         train = TrainStep(model, Optimizer(model.config.optimizer, 10, 3), devices)

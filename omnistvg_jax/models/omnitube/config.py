@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from omnistvg_jax.core import recipe
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.typed import Fraction, Record, Rule, Weight, between
+from omnistvg_jax.core.typed import Fraction, Record, Weight
 from omnistvg_jax.networks.losses.tubes import TubeLoss
 from omnistvg_jax.networks.omnitube.config import OmniTubeNetworkConfig, TubeSizes
 from omnistvg_jax.networks.regions import Anchors
-
-_THRESHOLD = Rule(lambda value: value == "auto" or 0 <= value <= 1, "from 0 to 1, or auto")
 
 
 class PretrainedWeights(Record):
@@ -25,12 +25,12 @@ class PretrainedWeights(Record):
 
 class TubeAugmentConfig(recipe.AugmentConfig):
     flip: Fraction
-    min_crop: Annotated[float, Rule(lambda share: 0 < share <= 1, "above 0 and at most 1")]
+    min_crop: Annotated[float, Field(gt=0, le=1)]
 
 
 class TubeInferenceConfig(recipe.InferenceConfig):
-    keep_threshold: Annotated[Any, _THRESHOLD]
-    max_tubes: Annotated[int, between(0)]
+    keep_threshold: Fraction | Literal["auto"]
+    max_tubes: Annotated[int, Field(ge=0)]
     inside_weight: Weight
 
 
@@ -53,13 +53,13 @@ class TubeConfig(recipe.Recipe):
 
 
 class OmniTubeConfig(TubeConfig):
-    defaults_version: Literal[1, 2]
+    defaults_version: Literal[1, 2] = 2  # See `core/migrations.py`.
     model: OmniTubeNetworkConfig
     weights: PretrainedWeights
 
 
 class TubeAssets(Record):
-    tokenizer: str = ""  # Its JSON.
+    tokenizer: str = ""  # The JSON of a Hugging Face tokenizer.
     cased: bool = False  # Whether the weights were trained on sentences with their capitals.
-    categories: Mapping[str, Sequence[str]] | None = None  # The words that stand for each.
+    categories: Mapping[str, Sequence[str]] | None = None  # The words that name each.
     anchors: Anchors = ()

@@ -1,21 +1,22 @@
 """From the model's outputs to a span and tubes (paper, section 4.3). No label is used here."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from scipy.special import softmax
 
 from omnistvg_jax.core.arrays import Array
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
 from omnistvg_jax.language import parser
 from omnistvg_jax.language.words import split_words
-from omnistvg_jax.models.base import DecodeOptions
 from omnistvg_jax.models.calibration import NO_OBJECT, Calibration
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.omnitube.classes import ClassVocabulary
 from omnistvg_jax.models.omnitube.config import TubeInferenceConfig
-from omnistvg_jax.networks.attention import MASKED_LOGIT
 from omnistvg_jax.networks.losses.spans import inside_span
 from omnistvg_jax.ops import linking
 from omnistvg_jax.pipelines.records import TubeSample
@@ -25,92 +26,105 @@ class FrameOutputs(struct.PyTreeNode):
     """The last decoder layer's outputs for one video."""
 
     boxes_cxcywh: Array  # [T, Q, 4]
-    class_logits: Array  # [T, Q, C + 1]
+    class_logits: Array  # [T, Q, C + 1], where the last class is "no object"
     probabilities: Array  # [T, Q, C + 1]
-    boundary_logits: Array  # [T, 2]
-    inside_logits: Array  # [T]
+    inside_scores: Array  # [T] what each frame adds to the score of a span that holds it
+    boundary_logits: Array = None  # [T, 2] from the boundary decoder
+    span: Array = None  # [2] first and last frame, from the region-guided decoder
 
-    def first(self, count: int) -> "FrameOutputs":
-        return jax.tree.map(lambda x: x[:count], self)
+    def unpadded(self, frames: int) -> "FrameOutputs":
+        return jax.tree.map(lambda x: x[:frames], self).replace(span=self.span)
+
+    def best_span(self) -> tuple[int, int]:
+        """Returns the first and the last frame of the event."""
+        if self.span is not None:
+            return int(self.span[0]), int(self.span[1])
+        return linking.best_span(self.boundary_logits, self.inside_scores)
+
+    def span_confidence(self) -> float:
+        return 1.0 if self.span is not None else softmax(self.boundary_logits, 0).max(0).prod()
 
 
-def boundaries_of_best(
-    spans: jax.Array, scores: jax.Array, frame_scores: jax.Array, frame_mask: jax.Array
+def best_region_span(
+    spans: jax.Array, scores: jax.Array, inside_scores: jax.Array, frame_mask: jax.Array
 ) -> jax.Array:
-    """Returns boundary logits [B, T, 2] that allow only the best of the spans [B, Q, 2].
+    """Returns the first and last frame [B, 2] of the best of the spans [B, Q, 2].
 
-    A span is worth the logarithm of its score [B, Q], plus its frames' scores [B, T].
+    Spans are ranked by the logarithm of their score [B, Q], plus their frames' scores [B, T].
     """
-    length, frames = frame_mask.sum(1)[:, None, None], jnp.arange(frame_mask.shape[1])
+    length = frame_mask.sum(1)[:, None, None]
     ends = (jnp.round(spans * length) - jnp.arange(2)).clip(0, length - 1)
     ends = jax.lax.cummax(ends, axis=2)
-    held = jax.vmap(inside_span, in_axes=(1, None), out_axes=1)(ends, frame_mask)
-    worth = jnp.log(scores) + jnp.where(held, frame_scores[:, None], 0).sum(-1)
-    best = jnp.take_along_axis(ends, worth.argmax(-1)[:, None, None], axis=1)
-    return jnp.where(frames[:, None] == best, 0, MASKED_LOGIT)
+    inside = jax.vmap(inside_span, in_axes=(1, None), out_axes=1)(ends, frame_mask)
+    totals = jnp.log(scores) + jnp.where(inside, inside_scores[:, None], 0).sum(-1)
+    return jnp.take_along_axis(ends, totals.argmax(-1)[:, None, None], axis=1)[:, 0]
 
 
 @dataclasses.dataclass(frozen=True)
 class TubePostprocessor:
+    """Links the queries' boxes into tubes, and keeps those that are of an object."""
+
     classes: ClassVocabulary
     inference: TubeInferenceConfig
-    prior: Calibration | None  # With one, every tube is returned, for a calibration to choose from.
+    prior: Calibration | None  # With one, every tube is kept, and the calibration filters later.
 
     def __call__(
-        self, outputs: FrameOutputs, clip: TubeSample, offset: int, wanted: DecodeOptions
-    ) -> Grounding:
-        """`offset` is the clip's sample at which the outputs begin."""
-        (first, last), threshold, tubes = self.span(outputs), self._threshold(wanted), []
-        frames, subject = np.arange(first, last + 1), _subject(clip.caption, wanted)
-        for queries in linking.link_queries(
-            outputs.boxes_cxcywh[frames], outputs.probabilities[frames]
-        ).T:
+        self,
+        outputs: FrameOutputs,
+        frames: np.ndarray,
+        sample: TubeSample,
+        offset: int,
+        options: DecodeOptions,
+    ) -> Occurrence:
+        """`frames` are the span's, within a window that starts at the sample's frame `offset`."""
+        threshold, subject = self._threshold(options), _subject_position(sample.caption, options)
+        tubes, timeline = [], sample.frame_ids
+        linked = linking.link_queries(outputs.boxes_cxcywh[frames], outputs.probabilities[frames])
+        for queries in linked.T:
             probabilities = outputs.probabilities[frames, queries]
-            absent, index = probabilities[:, -1], int(probabilities[:, :-1].mean(0).argmax())
-            word = self.classes.word(index, clip.caption)
+            absent, class_id = probabilities[:, -1], int(probabilities[:, :-1].mean(0).argmax())
+            word = self.classes.word(class_id, sample.caption)
             word = subject if word is None else word
-            if (absent.mean() < threshold or wanted.subject or self.prior) and word is not None:
+            if (absent.mean() < threshold or options.subject or self.prior) and word is not None:
                 # An object may enter after the event starts, or leave before it ends.
-                seen = np.flatnonzero((absent < threshold) | (absent >= threshold).all())
-                kept = slice(seen[0], seen[-1] + 1)
-                cxcywh, samples = (
-                    outputs.boxes_cxcywh[frames[kept], queries[kept]],
-                    offset + frames[kept],
-                )
-                start, end = linking.covered_frames(clip.frame_ids, samples, clip.num_frames)
-                xyxy = linking.pixel_boxes(clip.size, clip.frame_ids[samples], cxcywh, start, end)
-                names = self.classes.category(index), split_words(clip.caption)[word]
+                visible = np.flatnonzero((absent < threshold) | (absent >= threshold).all())
+                kept = slice(visible[0], visible[-1] + 1)
+                cxcywh = outputs.boxes_cxcywh[frames[kept], queries[kept]]
+                indices = offset + frames[kept]
+                start, end = linking.covered_frames(timeline, indices, sample.num_frames)
+                xyxy = linking.pixel_boxes(sample.size, timeline[indices], cxcywh, start, end)
+                names = self.classes.category(class_id), split_words(sample.caption)[word]
                 tubes.append(Tube(word, start, xyxy, *names, round(1 - float(absent.mean()), 4)))
-        if wanted.subject:  # A model that learned from one tube a sentence names no word.
-            named = [
-                t for t in tubes if t.position_id == subject and (t.score or 0) > 1 - threshold
-            ]
-            tubes = [max(named or tubes, key=lambda tube: tube.score or 0)]
-        if most := self.inference.max_tubes:
-            tubes = sorted(tubes, key=lambda tube: -(tube.score or 0))[:most]
-        start, end = linking.covered_frames(clip.frame_ids, offset + frames, clip.num_frames)
-        return grounding(clip, start, end, tubes)
+        if options.subject:  # A model trained on one tube for each sentence may name any word.
+            named = [t for t in tubes if t.position_id == subject and _score(t) > 1 - threshold]
+            tubes = [max(named or tubes, key=_score)]
+        if max_tubes := self.inference.max_tubes:
+            tubes = sorted(tubes, key=_score, reverse=True)[:max_tubes]
+        start, end = linking.covered_frames(timeline, offset + frames, sample.num_frames)
+        score = float(outputs.span_confidence() * max(map(_score, tubes), default=0))
+        return Occurrence(start, end, score, tuple(sorted(tubes, key=lambda t: t.position_id)))
 
-    def _threshold(self, wanted: DecodeOptions) -> float:
-        """Returns the no-object probability below which an object is seen."""
+    def _threshold(self, options: DecodeOptions) -> float:
+        """Returns the no-object probability below which an object counts as visible."""
         if self.prior:
             return 1 - self.prior.least_score
-        return self.inference.keep_threshold if wanted.threshold is None else 1 - wanted.threshold
-
-    def span(self, outputs: FrameOutputs) -> tuple[int, int]:
-        inside = self.inference.inside_weight * outputs.inside_logits
-        return linking.best_span(outputs.boundary_logits, inside)
+        if options.threshold is not None:
+            return 1 - options.threshold
+        return float(self.inference.keep_threshold)
 
 
-def _subject(caption: str, wanted: DecodeOptions) -> int | None:
-    if not wanted.subject:
+def _score(tube: Tube) -> float:
+    return tube.score or 0
+
+
+def _subject_position(caption: str, options: DecodeOptions) -> int | None:
+    if not options.subject:
         return None
-    return next(
-        (m.phrase.position for m in parser.parse_sentence(caption, subject=True).mentions), 0
-    )
+    mentions = parser.parse_sentence(caption, subject=True).mentions
+    return mentions[0].phrase.position if mentions else 0
 
 
-def grounding(clip: TubeSample, start: int, end: int, tubes: list[Tube]) -> Grounding:
-    about = clip.caption, *clip.size, clip.fps, clip.num_frames
-    notes = () if tubes else (NO_OBJECT,)
-    return Grounding(*about, start, end, tuple(tubes), notes=notes).shifted()
+def build_grounding(sample: TubeSample, start: int, end: int, tubes: Iterable[Tube]) -> Grounding:
+    metadata = sample.caption, *sample.size, sample.fps, sample.num_frames
+    ordered = tuple(sorted(tubes, key=lambda tube: tube.position_id))
+    return Grounding(*metadata, start, end, ordered, notes=() if ordered else (NO_OBJECT,))

@@ -9,6 +9,7 @@ from typing import Any, Self
 import flax.linen as nn
 import numpy as np
 
+from omnistvg_jax.core import user_code
 from omnistvg_jax.core.arrays import Params
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.omnitube import weights
@@ -30,13 +31,15 @@ class OmniTubeModel(TubeModel):
     @functools.cached_property
     def network(self) -> nn.Module:
         model = self.config.model
-        given = model, precision.block_spec(model), self.num_classes
-        own = {part: code for part in REPLACEABLE_PARTS if (code := self.own_code(part))}
-        if not (whole := self.own_code("network")):
-            return OmniTube(*given, own=own)
+        arguments = model, precision.block_spec(model), self.num_classes
+        own = {
+            part: code for part in REPLACEABLE_PARTS if (code := user_code.bind(self.config, part))
+        }
+        if not (whole := user_code.bind(self.config, "network")):
+            return OmniTube(*arguments, own=own)
         if own:
             raise UserError(f"config.code.{min(own)} would not be used beside config.code.network.")
-        return whole(*given)
+        return whole(*arguments)
 
     def locate_weights(self) -> dict[str, pathlib.Path]:
         return weights.locate(self.config)

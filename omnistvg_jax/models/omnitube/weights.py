@@ -2,6 +2,7 @@
 
 import logging
 import pathlib
+from collections.abc import Mapping
 
 from omnistvg_jax.core.arrays import Params
 from omnistvg_jax.core.errors import UserError
@@ -10,7 +11,7 @@ from omnistvg_jax.models.omnitube.config import OmniTubeConfig
 from omnistvg_jax.pretrained import convert, layouts
 
 _log = logging.getLogger(__name__)
-_WHERE = {
+_URLS = {
     "mdetr": files.MDETR,
     "motion": files.VIDEO_SWIN,
     "appearance": "https://huggingface.co/facebook/detr-resnet-50",
@@ -20,20 +21,26 @@ _WHERE = {
 
 def locate(config: OmniTubeConfig) -> dict[str, pathlib.Path]:
     """Returns the files in the order of loading: a backbone's own file replaces MDETR's part."""
-    found, faults = {}, []
-    for part, address in _WHERE.items():
-        source = getattr(config.weights, part)
-        if config.weights.pretrained and source and (part != "motion" or config.model.use_motion):
-            try:
-                found[part] = files.locate(source)
-            except UserError as error:
-                faults.append(
-                    f"{error} Get it from {address} and pass --config.weights.{part}=PATH."
-                )
+    sources = {part: source for part in _URLS if (source := getattr(config.weights, part))}
+    if not config.model.use_motion:
+        sources.pop("motion", None)
+    return locate_all(sources if config.weights.pretrained else {}, _URLS)
+
+
+def locate_all(sources: Mapping[str, str], urls: Mapping[str, str]) -> dict[str, pathlib.Path]:
+    """Takes fields of `config.weights`, and says where to get each file that is missing."""
+    paths, faults = {}, []
+    for field, source in sources.items():
+        try:
+            paths[field] = files.locate(source)
+        except UserError as error:
+            faults.append(
+                f"{error} Get it from {urls[field]} and pass --config.weights.{field}=PATH."
+            )
     if faults:
         advice = "To start from random weights instead, pass --config.weights.pretrained=false."
         raise UserError("\n".join([*faults, advice]))
-    return found
+    return paths
 
 
 def load(config: OmniTubeConfig, expected: Params) -> Params:

@@ -15,7 +15,7 @@ from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import CandidateDataConfig
 from omnistvg_jax.media import video
-from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.open.proposing import Proposer, check
 from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
@@ -43,12 +43,12 @@ class CandidateCache:
         path, wanted = videos / source[0], DecodeOptions(subject)
         name = storage.digest([self.identity, video.video_fingerprint(path), source[1:]])
         found: dict[str, Candidates | UserError] = {}
-        with self._proposer() as propose:
+        with self._proposer() as proposer:
 
             @functools.cache
             def watched() -> VideoFeatures:
                 opened = video.Video.open(path, segment=source[1], count=source[2])
-                return propose.encode_video(opened, self._data.max_frames)
+                return proposer.encode_video(opened, self._data.max_frames)
 
             def made(sentence: str) -> bytes:
                 return propose(watched(), sentence, wanted).to_bytes()

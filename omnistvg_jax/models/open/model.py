@@ -10,18 +10,17 @@ import numpy as np
 
 from omnistvg_jax.core.arrays import Batch, Params, pad
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation, Grounding
 from omnistvg_jax.language import phrases
-from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import DecodeOptions, Model, Rng, WindowOutputs
+from omnistvg_jax.models.base import Model, Rng, WindowOutputs
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.open import decoding, examples, proposing
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.open.config import OpenAssets, OpenConfig
 from omnistvg_jax.models.zero_shot import engine
-from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.omnitube.corrector import EMBEDDING_MEANS, Corrector
-from omnistvg_jax.networks.structs import CandidateInputs, Corrections
+from omnistvg_jax.networks.structs import CandidateInputs
 from omnistvg_jax.ops import buckets
 from omnistvg_jax.pipelines.checks import object_count
 from omnistvg_jax.pipelines.checks.diagnostics import Problem
@@ -43,7 +42,7 @@ class OpenModel(Model):
         return Corrector(self.config.model, precision.block_spec(self.config.model))
 
     @functools.cached_property
-    def proposer(self) -> proposing.Proposer:
+    def preprocessor(self) -> proposing.Proposer:
         return proposing.Proposer(self.config.data)
 
     @property
@@ -69,24 +68,15 @@ class OpenModel(Model):
         fitted = {name: np.mean(each, 0).round(6).tolist() for name, each in means.items()}
         return dataclasses.replace(self, assets=OpenAssets(means=fitted))
 
-    def problems(self, truth: Grounding) -> Iterator[Problem]:
+    def problems(self, truth: Annotation) -> Iterator[Problem]:
         yield from object_count.problems(truth, "data.candidates", self.config.data.candidates)
         try:
-            self.check_sentence(truth.caption, DecodeOptions(subject=len(truth.tubes) == 1))
+            proposing.check(truth.caption, DecodeOptions(subject=len(truth.tubes) == 1))
         except UserError as error:
             yield Problem(str(error))
 
-    def check_sentence(self, sentence: str, wanted: DecodeOptions) -> None:
-        proposing.check(sentence, wanted)
-
     def max_tokens(self, split: Split) -> int:
         return max(len(phrases.strip_brackets(s.caption).split()) for s in split.summaries)
-
-    def encode_video(self, video: Video, most: int) -> VideoFeatures:
-        return self.proposer.encode_video(video, most)
-
-    def build_query(self, watched: Any, sentence: str, wanted: DecodeOptions) -> Candidates:
-        return self.proposer(watched, sentence, wanted)
 
     def inputs(
         self, question: Candidates, part: slice, frames: int, tokens: int
@@ -114,9 +104,6 @@ class OpenModel(Model):
 
     def fake_example(self, rng: Rng, frames: int) -> Batch:
         return examples.noise(rng, frames, self.config.data.candidates, self._widths)
-
-    def infer(self, params: Params, inputs: CandidateInputs) -> Corrections:
-        return self.apply(params, inputs)
 
     def decode(
         self, question: Candidates, passes: WindowOutputs, wanted: DecodeOptions

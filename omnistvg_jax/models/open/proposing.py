@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from omnistvg_jax.core.recipe import CandidateDataConfig
 from omnistvg_jax.language import phrases
 from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.open import pool
 from omnistvg_jax.models.open.candidates import TUBE_EVIDENCE, Candidates
+from omnistvg_jax.models.preprocessing import Preprocessor
 from omnistvg_jax.models.zero_shot import engine, evidence, spans, weights
 from omnistvg_jax.models.zero_shot.engine import Finding, Inquiry, ZeroShot
 from omnistvg_jax.models.zero_shot.evidence import Evidence
@@ -33,7 +35,7 @@ def check(sentence: str, wanted: DecodeOptions) -> None:
     )
 
 
-class Proposer:
+class Proposer(Preprocessor):
     """It loads the frozen models when it first needs them, on the default device of that moment."""
 
     def __init__(self, data: CandidateDataConfig) -> None:
@@ -50,10 +52,13 @@ class Proposer:
         models = [hub.identity(source, dated=False) for source in (data.detector, data.scorer)]
         return [models, weights.tables(), data.fps, data.candidates]
 
+    def check_sentence(self, sentence: str, options: DecodeOptions) -> None:
+        check(sentence, options)
+
     def encode_video(self, video: Video, most: int) -> VideoFeatures:
         return self.engine.encode_video(video, most)
 
-    def __call__(self, footage: VideoFeatures, sentence: str, wanted: DecodeOptions) -> Candidates:
+    def build_query(self, footage: Any, sentence: str, wanted: DecodeOptions) -> Candidates:
         inquiry = self.engine.inquire(footage, sentence, wanted)
         findings, reading = inquiry.findings(), inquiry.reading
         best = findings[0] if findings else None

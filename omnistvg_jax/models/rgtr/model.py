@@ -9,27 +9,25 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from omnistvg_jax.core import user_code
 from omnistvg_jax.core.arrays import Batch, Params, pad
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.feature_files import normalized
 from omnistvg_jax.formats.grounding import Grounding
-from omnistvg_jax.language import phrases
-from omnistvg_jax.media.sampling import SampledFrames
-from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import DecodeOptions, Model, Rng, WindowOutputs
+from omnistvg_jax.models.base import Model, Rng, WindowOutputs
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.rgtr.config import FeatureProvenance, RgtrAssets, RgtrConfig
+from omnistvg_jax.models.rgtr.preprocessing import FeatureExtractor
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.regions import FIXED_ANCHORS, scored_spans
 from omnistvg_jax.networks.rgtr.model import WORD_STATISTICS, Rgtr, prelu
 from omnistvg_jax.networks.structs import MomentInputs, MomentTargets
-from omnistvg_jax.ops import boxes, buckets, windows
+from omnistvg_jax.ops import boxes, buckets
+from omnistvg_jax.ops.windows import group_by_event, sliding_windows
 from omnistvg_jax.pipelines.records import MomentLabels, MomentSample, MomentSummary
 from omnistvg_jax.pipelines.splits import Split
-from omnistvg_jax.pretrained import clips, hub
-from omnistvg_jax.pretrained.sentences import SentenceEncoder
 
 _SAMPLED_SENTENCES = 1000
-_KEPT = 10
+_MAX_MOMENTS = 10
 _BENCHMARK_TOKENS = 32
 
 
@@ -43,7 +41,7 @@ class RgtrModel(Model):
     @functools.cached_property
     def network(self) -> nn.Module:
         model, xavier = self.config.model, nn.initializers.xavier_uniform()
-        network = self.own_code("network") or Rgtr
+        network = user_code.bind(self.config, "network") or Rgtr
         return network(model, precision.block_spec(model, activation=prelu, kernel_init=xavier))
 
     def pretrained(self) -> Params:
@@ -55,13 +53,15 @@ class RgtrModel(Model):
         self, train: Split[MomentSummary], read: Callable[[Any], MomentSample], *, inherit: bool
     ) -> Self:
         config, summaries, assets = self.config, train.summaries, self.assets
-        if bare := [summary.key for summary in summaries if not summary.windows]:
-            raise UserError(f"{train.source}: query {bare[0]} has no 'relevant_windows' to learn.")
+        if unlabelled := [summary.key for summary in summaries if not summary.windows]:
+            raise UserError(
+                f"{train.source}: query {unlabelled[0]} has no 'relevant_windows' to learn."
+            )
         if not inherit:
             statistics = []
             if config.model.standardize:
-                sample = summaries[:: -(-len(summaries) // _SAMPLED_SENTENCES)]
-                words = np.concatenate([read(summary).words for summary in sample], dtype=float)
+                subset = summaries[:: -(-len(summaries) // _SAMPLED_SENTENCES)]
+                words = np.concatenate([read(summary).words for summary in subset], dtype=float)
                 statistics = [words.mean(0).tolist(), (words.std(0) + 1e-4).tolist()]
             spans = np.concatenate([s.spans(config.data.clip_seconds) for s in summaries])
             anchors = config.model.regions.fit(spans, config.seed)
@@ -76,73 +76,29 @@ class RgtrModel(Model):
         if not (self.assets.features.clip_seconds > 0 and len(self.assets.features.video_widths)):
             raise ValueError("its 'features' do not say how they were made")
 
-    def check_raw_video(self) -> None:
-        _ = self._encoders
-
     @functools.cached_property
-    def _encoders(self) -> tuple[clips.ClipEncoder, SentenceEncoder]:
-        data, trained = self.config.data, self.assets.features
-        extractor, encoder = (
-            hub.canonical_name(data.extractor),
-            hub.canonical_name(data.sentence_encoder),
-        )
-        trained.check_same(extractor=extractor, sentence_encoder=encoder)
-        extractor, encoder = trained.extractor or extractor, trained.sentence_encoder or encoder
-        if len(trained.video_widths) > 1 or not encoder:
-            raise UserError(
-                "This model reads features that cannot be made here, such as SlowFast's, so it "
-                "cannot take a raw video. Train on features from `omnistvg features`."
-            )
-        if not extractor:
-            raise UserError(
-                "This model's features came from an unknown extractor. If they are CLIP's, name "
-                "it, as in --config.data.extractor=openai/clip-vit-base-patch32."
-            )
-        frames, sentences = clips.ClipEncoder(extractor), SentenceEncoder(encoder)
-        trained.check_same(video_widths=[frames.width])
-        if sentences.width != data.sentence_width:
-            raise UserError(
-                f"{encoder} gives features of width {sentences.width}, not {data.sentence_width}."
-            )
-        return frames, sentences
-
-    def check_sentence(self, sentence: str, wanted: DecodeOptions) -> None:
-        if wanted.subject:
-            raise UserError("RGTR finds moments and no objects, so it has no tube for a subject.")
-        self._encoders[1].tokens(phrases.strip_brackets(sentence))
+    def preprocessor(self) -> FeatureExtractor:
+        return FeatureExtractor(self.config.data, self.assets.features)
 
     def max_tokens(self, split: Split) -> int:
         self.assets.features.check_same(**split.builder_info)
         return max(summary.tokens for summary in split.summaries)
 
-    @property
-    def window(self) -> int:
-        return self.assets.longest
+    def windows(self, length: int, long_videos: str) -> list[slice]:
+        """A window is as long as the longest training video."""
+        return sliding_windows(length, length if long_videos == "thin" else self.assets.longest)
 
-    def encode_video(self, video: Video, most: int) -> SampledFrames:
-        return self._encoders[0](video, self.assets.features.clip_seconds, most)
-
-    def build_query(
-        self, watched: SampledFrames, sentence: str, wanted: DecodeOptions
-    ) -> MomentSample:
-        caption, encode, video = phrases.strip_brackets(sentence), self._encoders[1], watched.video
-        [words] = encode([encode.tokens(caption)], batch=1)
-        rows, seconds = np.stack(watched.samples[:]), self.assets.features.clip_seconds
-        if len(rows) < clips.count_clips(video, seconds):  # It was thinned.
-            seconds = video.duration / len(rows)
-        return MomentSample(caption, normalized(rows), normalized(words), seconds, video.duration)
-
-    def inputs(self, question: MomentSample, part: slice, frames: int, tokens: int) -> MomentInputs:
-        rows, words = question.clips[part], question.words
+    def inputs(self, sample: MomentSample, window: slice, frames: int, tokens: int) -> MomentInputs:
+        rows, words = sample.clips[window], sample.words
         tokens = max(tokens, buckets.round_up(len(words)))
         masks = np.arange(frames) < len(rows), np.arange(tokens) < len(words)
         return MomentInputs(pad(rows, frames), masks[0], pad(words, tokens), masks[1])
 
     def example(
-        self, question: MomentSample, labels: MomentLabels, rng: Rng, frames: int, tokens: int
+        self, sample: MomentSample, labels: MomentLabels, rng: Rng, frames: int, tokens: int
     ) -> Batch:
-        targets = _targets(labels, len(question), self.config, rng, frames)
-        return Batch(self.inputs(question, slice(None), frames, tokens), targets)
+        targets = _targets(labels, len(sample), self.config, rng, frames)
+        return Batch(self.inputs(sample, slice(None), frames, tokens), targets)
 
     def fake_example(self, rng: Rng, frames: int) -> Batch:
         data = self.config.data
@@ -157,41 +113,43 @@ class RgtrModel(Model):
         return *scored_spans(outputs.regions, self.config.inference.scoring), outputs.saliency
 
     def decode(
-        self, question: MomentSample, passes: WindowOutputs, wanted: DecodeOptions
+        self, sample: MomentSample, windows: WindowOutputs, options: DecodeOptions
     ) -> Grounding:
-        """Ranks the spans of all the windows together, and leaves out those that repeat another.
+        """Ranks the spans of all the windows together, with non-maximum suppression.
 
-        The windows' best spans are first joined, where an event goes on from one to the next.
+        The windows' best spans are first merged, where an event continues from one to the next.
         """
-        inference, rows, saliency = self.config.inference, [], np.full(len(question), -np.inf)
-        seen = []
-        for part, (spans, scores, salient) in passes:
-            length = part.stop - part.start
-            spans = spans.clip(0, 1) if length < len(question) else spans
-            ends = part.start + spans.astype(float) * length
-            seconds = (ends.round() if inference.round_to_clips else ends) * question.clip_seconds
-            rows.append(np.column_stack([seconds.clip(0, question.duration), scores]))
-            seen.append([(part.start, part.stop), ends[scores.argmax()]])
-            saliency[part] = np.maximum(saliency[part], salient[:length])
-        bests = [own[own[:, 2].argmax()] for own in rows]  # Views, which are widened in place.
-        for chain in windows.group_by_event(np.array(seen), [best[2] for best in bests]):
-            span = bests[chain[0]][0], bests[chain[-1]][1]
-            for index in chain:
+        inference, rows, saliency = self.config.inference, [], np.full(len(sample), -np.inf)
+        extents = []
+        for window, (spans, scores, salient) in windows:
+            length = window.stop - window.start
+            spans = spans.clip(0, 1) if length < len(sample) else spans
+            ends = window.start + spans.astype(float) * length
+            seconds = (ends.round() if inference.round_to_clips else ends) * sample.clip_seconds
+            rows.append(np.column_stack([seconds.clip(0, sample.duration), scores]))
+            extents.append([(window.start, window.stop), ends[scores.argmax()]])
+            saliency[window] = np.maximum(saliency[window], salient[:length])
+        bests = [
+            spans[spans[:, 2].argmax()] for spans in rows
+        ]  # Views, which are widened in place.
+        for group in group_by_event(np.array(extents), [best[2] for best in bests]):
+            span = bests[group[0]][0], bests[group[-1]][1]
+            for index in group:
                 bests[index][:2] = span
-        found = np.concatenate(rows)
-        found = found[np.argsort(-found[:, 2], kind="stable")].round(4)
-        moments = found[boxes.non_maximum_suppression(found[:, :2], inference.nms, _KEPT)]
+        ranked = np.concatenate(rows)
+        ranked = ranked[np.argsort(-ranked[:, 2], kind="stable")].round(4)
+        moments = ranked[boxes.non_maximum_suppression(ranked[:, :2], inference.nms, _MAX_MOMENTS)]
         moments = (
-            moments if wanted.threshold is None else moments[moments[:, 2] >= wanted.threshold]
+            moments if options.threshold is None else moments[moments[:, 2] >= options.threshold]
         )
-        return Grounding(question.caption, moments=moments, saliency=saliency.round(4))
+        return Grounding(sample.caption, moments=moments, saliency=saliency.round(4))
 
 
 def _targets(
     labels: MomentLabels, length: int, config: RgtrConfig, rng: Rng, frames: int
 ) -> MomentTargets:
     # With more moments than queries, every query gets one, so none is taught to find nothing.
-    moments, most = labels.spans, config.model.regions.count
+    moments, queries = labels.spans, config.model.regions.count
     relevant, grades = np.zeros(length, bool), np.zeros(length, np.float32)
     if rated := labels.grades:
         clip_ids, values = np.array(rated).T
@@ -208,10 +166,10 @@ def _targets(
     if rated:
         order = inside[np.argsort(grades[inside], kind="stable")]
         pairs[: 1 if len(outside) else 2] = order[-1], order[0]
-    drawn = boxes.to_cxcywh(rng.permutation(moments)[:most]).astype(np.float32)
+    drawn = boxes.to_cxcywh(rng.permutation(moments)[:queries]).astype(np.float32)
     return MomentTargets(
-        spans=pad(drawn, most),
-        span_mask=np.arange(most) < len(drawn),
+        spans=pad(drawn, queries),
+        span_mask=np.arange(queries) < len(drawn),
         relevant=pad(relevant, frames),
         grades=pad(grades, frames),
         pairs=pairs.astype(np.int32),

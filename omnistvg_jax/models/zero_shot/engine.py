@@ -13,7 +13,7 @@ from omnistvg_jax.language import parser as readings
 from omnistvg_jax.language.parser import Mention, ParsedSentence
 from omnistvg_jax.media.sampling import SampledFrames
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import DecodeOptions, Engine, WindowOutputs
+from omnistvg_jax.models.engine import DecodeOptions, Engine
 from omnistvg_jax.models.zero_shot import choosing, search, spans, timeline, video_features, weights
 from omnistvg_jax.models.zero_shot.choosing import Chosen
 from omnistvg_jax.models.zero_shot.evidence import OPPOSITES, Landmark
@@ -45,7 +45,7 @@ def scored(occurrence: Occurrence, factor: float) -> Occurrence:
 
 
 class ZeroShot(Engine):
-    """Its networks see one picture at a time, so it needs no passes."""
+    """Grounds with a frozen detector and a frozen image-text model, without any training."""
 
     def __init__(self, fps: float, detector: Detector, scorer: Scorer | None) -> None:
         self._fps, self._detector, self._scorer = fps, detector, scorer
@@ -67,15 +67,9 @@ class ZeroShot(Engine):
         fps = min(self._fps, most / video.duration)
         return video_features.watch(video, fps, self._detector, self._scorer)
 
-    def build_query(
-        self, watched: SampledFrames, sentence: str, wanted: DecodeOptions
-    ) -> tuple[SampledFrames, str]:
-        return watched, sentence
-
-    def decode(
-        self, question: tuple[VideoFeatures, str], passes: WindowOutputs, wanted: DecodeOptions
-    ) -> Grounding:
-        inquiry = self.inquire(*question, wanted)
+    def predict(self, encoded: SampledFrames, sentence: str, options: DecodeOptions) -> Grounding:
+        assert isinstance(encoded, VideoFeatures)
+        inquiry = self.inquire(encoded, sentence, options)
         occurrences = (finding.occurrence for finding in inquiry.findings())
         found = Grounding(inquiry.reading.caption).with_occurrences(occurrences)
         return dataclasses.replace(

@@ -13,11 +13,11 @@ from scipy.special import log_softmax, logsumexp
 
 from omnistvg_jax.core import limits, outputs, progress
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation
 from omnistvg_jax.language import parser, words
 from omnistvg_jax.language.parser import Mention
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.base import DecodeOptions
+from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.zero_shot import choosing, evidence, search, weights
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.models.zero_shot.evidence import Evidence
@@ -64,7 +64,7 @@ def fit(cases: Sequence[Case], wanted: Iterable[str]) -> weights.Table:
 
 
 def refit(
-    engine: ZeroShot, records: Mapping[str, Grounding], videos: pathlib.Path, output: pathlib.Path
+    engine: ZeroShot, records: Mapping[str, Annotation], videos: pathlib.Path, output: pathlib.Path
 ) -> int:
     """Writes the table, and returns the number of sentences that it comes from."""
     cases = gather(engine, records, videos)
@@ -76,7 +76,7 @@ def refit(
 
 
 def gather(
-    engine: ZeroShot, records: Mapping[str, Grounding], videos: pathlib.Path
+    engine: ZeroShot, records: Mapping[str, Annotation], videos: pathlib.Path
 ) -> dict[str, list[Case]]:
     """Returns each table's cases. The table in use says which candidates are cropped."""
     by_video = collections.defaultdict(list)
@@ -102,7 +102,7 @@ def gather(
     return cases
 
 
-def _right(footage: VideoFeatures, tracks: Sequence[Track], record: Grounding) -> np.ndarray:
+def _right(footage: VideoFeatures, tracks: Sequence[Track], record: Annotation) -> np.ndarray:
     """A track is right if its mean IoU, over the samples of either, is at least a half."""
     [tube], size = record.tubes, np.tile([record.width, record.height], 2)
     truth = {
@@ -122,7 +122,7 @@ def _right(footage: VideoFeatures, tracks: Sequence[Track], record: Grounding) -
 class _Strangers:
     """Finds wrong names for a box: other sentences' nouns, unless people use them for one thing."""
 
-    def __init__(self, by_video: Mapping[str, list[Grounding]]) -> None:
+    def __init__(self, by_video: Mapping[str, list[Annotation]]) -> None:
         self._mentions, self._rng = [], np.random.default_rng(0)
         names = collections.defaultdict(set)
         for video, records in by_video.items():

@@ -3,20 +3,24 @@
 import math
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import NetworkConfig
-from omnistvg_jax.core.typed import BelowOne, Count, Layers, Record, Width, between, sizes
+from omnistvg_jax.core.typed import BelowOne, Count, Layers, Record, Width
 from omnistvg_jax.networks.regions import RegionDecoderConfig
 
 
 class ResNetConfig(Record):
     width: Width
-    depths: Annotated[tuple[int, ...], sizes(1, 4, 256)]
+    depths: Annotated[tuple[Layers, ...], Field(min_length=1, max_length=4)]
 
 
 class VideoSwinConfig(ResNetConfig):
-    heads: Annotated[tuple[int, ...], sizes(1, 4)]
-    window: Annotated[tuple[int, int, int], sizes(3, 3, 32)]
+    heads: tuple[Count, ...]
+    window: Annotated[
+        tuple[Annotated[int, Field(ge=1, le=32)], ...], Field(min_length=3, max_length=3)
+    ]
     patch: Layers
 
 
@@ -33,11 +37,11 @@ class TubeSizes(NetworkConfig):
     appearance: ResNetConfig
     tokenizer: str
     text: RobertaConfig
-    max_words: Annotated[int, between(1, 512)]
+    max_words: Annotated[int, Field(ge=1, le=512)]
     head_dropout: BelowOne
     encoder_layers: Layers
     decoder_layers: Layers
-    num_queries: Annotated[int, between(1, 1000)]
+    num_queries: Annotated[int, Field(ge=1, le=1000)]
     anchors: Literal["learned", "text"]
     pointing: bool
     classes: Literal["position", "category"]

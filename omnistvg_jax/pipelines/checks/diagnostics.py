@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +14,9 @@ class Problem:
     warning_kind: str = ""  # The kind of fault, if it has one safe reading. If not, it is an error.
 
 
-ModelCheck = Callable[[Grounding], Iterable[Problem]]  # What a model cannot take of a sound record.
+ModelCheck = Callable[
+    [Annotation], Iterable[Problem]
+]  # What a model cannot take of a sound record.
 
 
 @dataclasses.dataclass
@@ -25,7 +27,7 @@ class AnnotationCheck:
     problems: list[tuple[str, str, Problem]] = dataclasses.field(default_factory=list)
     videos: dict[str, str] = dataclasses.field(default_factory=dict)  # By record.
     statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
-    usable: dict[str, Grounding] = dataclasses.field(default_factory=dict)  # Words count from 0.
+    usable: dict[str, Annotation] = dataclasses.field(default_factory=dict)  # Words count from 0.
     folder: pathlib.Path = pathlib.Path()  # Of the videos.
 
     def add(self, record: str, problems: list[Problem]) -> None:
@@ -37,7 +39,7 @@ def errors(problems: list[Problem]) -> str:
 
 
 def mended(problems: list[Problem]) -> list[str]:
-    return sorted({problem.warning_kind for problem in problems if problem.mended})
+    return sorted({problem.warning_kind for problem in problems if problem.warning_kind})
 
 
 def spread(values: list[Any]) -> str:

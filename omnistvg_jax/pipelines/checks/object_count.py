@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation
 from omnistvg_jax.pipelines.checks.diagnostics import Problem
 from omnistvg_jax.pipelines.records import TubeSummary
 
@@ -19,7 +19,7 @@ def check(summaries: Sequence[TubeSummary], field: str, most: int) -> None:
         )
 
 
-def problems(truth: Grounding, field: str, most: int) -> Iterator[Problem]:
+def problems(truth: Annotation, field: str, most: int) -> Iterator[Problem]:
     if (count := len(truth.tubes)) > most:
         yield Problem(
             f"There are too many objects, {count}, for {field}={most}. Pass "

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping
 
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation, Grounding
 from omnistvg_jax.formats.queries import Query
 
 
@@ -45,7 +45,7 @@ def _names(video: str) -> set[str]:
     return {name, re.sub(r"\.[A-Za-z]\w{1,3}$", "", name)}
 
 
-def tubes(truths: Mapping[str, Grounding], found: Mapping[str, Grounding]) -> dict[str, Grounding]:
+def tubes(truths: Mapping[str, Annotation], found: Mapping[str, Grounding]) -> dict[str, Grounding]:
     """Returns the predictions under the annotations' spelling of their keys."""
     keys = {_composed(key): key for key in truths}
     paired = {

@@ -7,16 +7,16 @@ import os
 import pathlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from omnistvg_jax.core import limits, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context
-from omnistvg_jax.core.typed import one_of
+from omnistvg_jax.core.typed import validate
 from omnistvg_jax.formats import annotations, queries
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation, Grounding
 from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.language.positions import PositionBaseVotes
 from omnistvg_jax.metrics import moments as moment_metrics
@@ -32,7 +32,7 @@ def score(annotations: Any, predictions: Any, protocol: str = "strict") -> dict[
 
     Each is a path or its loaded JSON: a dict for tubes, or a list of the lines for moments.
     """
-    one_of(*tube_metrics.PROTOCOLS).apply("protocol", protocol)
+    validate("protocol", protocol, Literal[*tube_metrics.PROTOCOLS])
     with tempfile.TemporaryDirectory() as folder:
         truth = _as_file(annotations, pathlib.Path(folder, "annotations"))
         guess = _as_file(predictions, pathlib.Path(folder, "predictions"))
@@ -98,7 +98,7 @@ def _of_files(
         if not (scores := moment_metrics.score(asked, answers)):
             raise UserError(f"{truth} has no 'relevant_windows' to score against.")
         return scores, moment_metrics.format_table(scores)
-    truths, guesses = annotations.read_groundings(truth), annotations.read_groundings(guess)
+    truths, guesses = annotations.read_annotations(truth), annotations.read_predictions(guess)
     if not truths:
         raise UserError(f"{truth} holds no video.")
     with error_context(f"{guess} does not go with {truth}"):
@@ -111,7 +111,7 @@ def _of_files(
 
 
 def _counted_like(
-    truths: Mapping[str, Grounding], guesses: Mapping[str, Grounding]
+    truths: Mapping[str, Annotation], guesses: Mapping[str, Grounding]
 ) -> Mapping[str, Grounding]:
     """`ground` counts words from 0, whatever the annotations do."""
     theirs, ours = (
@@ -143,7 +143,7 @@ def _warn(
         _log.warning("%s", cases[0] + f" ({len(cases)} {kind} are like this.)" * (len(cases) > 1))
 
 
-def _of_tubes(truth: Grounding, guess: Grounding) -> Iterator[tuple[str, str]]:
+def _of_tubes(truth: Annotation, guess: Grounding) -> Iterator[tuple[str, str]]:
     if (guess.width, guess.height) != (truth.width, truth.height):
         sizes = f"{guess.width} x {guess.height}", f"{truth.width} x {truth.height}"
         yield "size", "the prediction's size is {}; its boxes are scaled to {}.".format(*sizes)

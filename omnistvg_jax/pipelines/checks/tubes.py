@@ -14,7 +14,7 @@ from omnistvg_jax.core import progress, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.formats.annotations import Records
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Annotation, Event
 from omnistvg_jax.language import positions
 from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media import sampling
@@ -32,7 +32,7 @@ NOTHING_FOUND = "The record has no span and no object, so there is nothing to le
 _SLACK_SHARE = 0.05  # Of the frame's side, by which a box may stick out.
 
 
-def problems(truth: Grounding, video: VideoMetadata | None, position_base: int) -> list[Problem]:
+def problems(truth: Annotation, video: VideoMetadata | None, position_base: int) -> list[Problem]:
     """Without the facts of the video, the annotation is compared only with itself."""
     if truth.end <= truth.start and not truth.tubes:
         return [Problem(NOTHING_FOUND, "nothing was found")]
@@ -45,15 +45,15 @@ def problems(truth: Grounding, video: VideoMetadata | None, position_base: int) 
     ]
 
 
-def labelled(truths: Mapping[str, Grounding]) -> list[positions.LabelledCaption]:
+def labelled(truths: Mapping[str, Event]) -> list[positions.LabelledCaption]:
     return [(own.caption, [tube.position_id for tube in own.tubes]) for own in truths.values()]
 
 
-def _same_shape(truth: Grounding, video: VideoMetadata) -> bool:
+def _same_shape(truth: Annotation, video: VideoMetadata) -> bool:
     return math.isclose(truth.width / truth.height, video.size[0] / video.size[1], rel_tol=0.01)
 
 
-def _against_video(truth: Grounding, video: VideoMetadata | None) -> Iterator[Problem]:
+def _against_video(truth: Annotation, video: VideoMetadata | None) -> Iterator[Problem]:
     if video is None:
         return
     if video.bad_packets:
@@ -77,7 +77,7 @@ def _against_video(truth: Grounding, video: VideoMetadata | None) -> Iterator[Pr
             yield Problem(f"{message} Use the video that was labelled, or correct the numbers.")
 
 
-def _span(truth: Grounding, video: VideoMetadata | None) -> Iterator[Problem]:
+def _span(truth: Annotation, video: VideoMetadata | None) -> Iterator[Problem]:
     if truth.end <= truth.start:
         yield Problem(
             f"'st_frame' {truth.start + 1} is after 'end_frame' {truth.end}; exchange them."
@@ -96,7 +96,7 @@ def _span(truth: Grounding, video: VideoMetadata | None) -> Iterator[Problem]:
         yield Problem("No object has a box inside the span. Correct 'st_frame' and 'end_frame'.")
 
 
-def _words(truth: Grounding, base: int) -> Iterator[Problem]:
+def _words(truth: Annotation, base: int) -> Iterator[Problem]:
     if not (count := len(truth.caption.split())):
         yield Problem("The caption is empty; write one.")
     elif wrong := [t.position_id for t in truth.tubes if not 0 <= t.position_id - base < count]:
@@ -107,7 +107,7 @@ def _words(truth: Grounding, base: int) -> Iterator[Problem]:
         )
 
 
-def box_problems(truth: Grounding, video: VideoMetadata | None) -> dict[str, Problem]:
+def box_problems(truth: Event, video: VideoMetadata | None) -> dict[str, Problem]:
     """Returns them by their kind."""
     size = np.array([truth.width, truth.height])
     if video and not _same_shape(truth, video):
@@ -152,7 +152,7 @@ def _box_fault(xyxy: np.ndarray, size: np.ndarray) -> tuple[str, int] | None:
     return None
 
 
-def cut_to_frame(truth: Grounding) -> Grounding:
+def cut_to_frame(truth: Annotation) -> Annotation:
     """Reads a published benchmark's boxes, which users cannot correct, as TubeDETR does.
 
     Each is cut to the frame. One of which nothing is left, as of an inverted one, is no box.
@@ -181,7 +181,7 @@ def _decode(path: pathlib.Path, count: int | None, journal: Journal) -> VideoMet
 def inspect(
     records: Records, folder: pathlib.Path, base: int, decode: bool, for_model: ModelCheck
 ) -> AnnotationCheck:
-    truths, found = records.groundings, AnnotationCheck(folder=folder)
+    truths, found = records.annotations, AnnotationCheck(folder=folder)
     found.videos = {key: truth.video or key for key, truth in truths.items()}
     files = {key: (found.videos[key], truth.file_frames) for key, truth in truths.items()}
     names = list(dict.fromkeys(files.values()))

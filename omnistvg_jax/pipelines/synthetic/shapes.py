@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw
 from omnistvg_jax.core import outputs, progress, storage
 from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.formats import annotations
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Annotation, Tube
 from omnistvg_jax.media import mp4
 
 VERSION = 1
@@ -78,7 +78,7 @@ def generate(folder: pathlib.Path, videos: Mapping[str, int], seed: int) -> None
 
 def _write_video(
     folder: pathlib.Path, journal: Journal, seed: int, split: str, index: int
-) -> tuple[str, Grounding]:
+) -> tuple[str, Annotation]:
     rng = np.random.default_rng([seed, index, *split.encode()])
     length = int(rng.choice([29, 33]))
     groups = _draw_groups(length, rng)
@@ -135,7 +135,7 @@ def _draw_episodes(length: int, groups: int, rng: np.random.Generator) -> list[_
 
 def _describe(
     groups: list[_Group], episode: _Episode, length: int, rng: np.random.Generator
-) -> Grounding:
+) -> Annotation:
     words: list[str] = []
     tubes: list[Tube] = []
     for actor in episode.actors[: rng.integers(1, 3)]:
@@ -150,7 +150,7 @@ def _describe(
             for track in group.tracks
         ]
     caption = " ".join([*words, _EVENTS[episode.event][len(tubes) > 1]]).capitalize()
-    return Grounding(caption, _SIZE, _SIZE, _FPS, length, episode.start, episode.end, tuple(tubes))
+    return Annotation(caption, _SIZE, _SIZE, _FPS, length, episode.start, episode.end, tuple(tubes))
 
 
 def _render(groups: list[_Group], episode: _Episode, frame: int) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""TubeDETR as a `Model`."""
