@@ -46,8 +46,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("export needs either --workdir or --config")
     if args.command == "plan" and (bool(args.tpu) == bool(args.gpu) or (args.tpu and args.dump)):
         parser.error("give either --tpu or --gpu; --dump goes with --gpu")
-    if args.command == "bench" and [args.config, args.search, args.report].count(None) != 2:
-        parser.error("bench needs one of --config, --search and --report")
     return args
 
 
@@ -156,12 +154,10 @@ def _parser() -> argparse.ArgumentParser:
 
         return flag
 
-    def configured(name: str, purpose: str, *, required: bool = True) -> Flag:
+    def configured(name: str, purpose: str) -> Flag:
         flag = command(name, purpose, overrides=True)
         examples = "configs/omnitube.py, omnitube:demo"
-        flag(
-            "--config", f"a path or a name, with a variant if wanted: {examples}", required=required
-        )
+        flag("--config", f"a path or a name, with a variant if wanted: {examples}", required=True)
         return flag
 
     flag = command("ground", "Find a sentence's span and objects in a video.", overrides=True)
@@ -285,23 +281,13 @@ def _parser() -> argparse.ArgumentParser:
     flag("--split", "default: every split of the source")
     flag("--long-videos", "as `eval` will be given it", choices=("thin", "windows"))
 
-    flag = configured(
-        "bench", "Measure speed and memory, on random data and weights.", required=False
-    )
+    flag = configured("bench", "Measure speed and memory, on random data and weights.")
     flag("--frames", type=_whole(1, 4096), default=64)
     flag("--batch", "videos on each device", type=_whole(1, 4096), default=1)
     flag("--repeats", type=_whole(1, 10_000), default=5)
     flag("--parts", "split the training step by part", action="store_true")
     flag("--trace", "keep a profiler trace there", type=_path, metavar="DIR")
     flag("--pipeline", "time the loader on the config's data instead", action="store_true")
-    hours = {"type": _real(0.01, 1000), "metavar": "HOURS"}
-    flag("--search", "time a search of made-up features instead; it needs no config", **hours)
-    flag(
-        "--report",
-        "or a report of so many videos, in Chromium",
-        type=_whole(8, 100_000),
-        metavar="N",
-    )
     flag("--json", "print JSON", action="store_true")
 
     flag = command("features", "Extract CLIP features from a folder of videos, for RGTR.")

@@ -13,8 +13,6 @@ from omnistvg_jax.core.errors import UserError
 with epy.lazy_imports():  # Each command waits only for the libraries that it uses.
     from omnistvg_jax import settings, tasks
     from omnistvg_jax.benchmark import planning, steps
-    from omnistvg_jax.benchmark import report as report_benchmark
-    from omnistvg_jax.benchmark import search as search_benchmark
     from omnistvg_jax.cli import app, doctor, ground, process, search
     from omnistvg_jax.core import hosts, outputs, storage
     from omnistvg_jax.formats import annotations
@@ -158,11 +156,7 @@ def run_plan(args: argparse.Namespace) -> None:
 
 def run_bench(args: argparse.Namespace) -> None:
     process.reuse_memory()
-    if args.search:
-        results = search_benchmark.measure(args.search, args.repeats)
-    elif args.report:
-        results = report_benchmark.measure(args.report, args.repeats)
-    elif args.pipeline:
+    if args.pipeline:
         from omnistvg_jax.benchmark import pipeline
 
         results = pipeline.measure(tasks.for_config(_config(args)))

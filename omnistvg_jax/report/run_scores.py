@@ -1,9 +1,7 @@
 """A run's stored evaluation, or a file of predictions, as `compare` needs it. No code is run."""
 
-import contextlib
 import dataclasses
 import functools
-import json
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +14,7 @@ from omnistvg_jax.core.fields import error_context, field, number
 from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.metrics import moments, tubes
 from omnistvg_jax.pipelines.checks import scoring
+from omnistvg_jax.report import history
 
 with epy.lazy_imports():  # It needs JAX, and files of predictions do without.
     from omnistvg_jax.formats import workdir as workdirs
@@ -74,12 +73,7 @@ def read(name: str, truth: pathlib.Path | None, protocol: str) -> RunScores:
 
 def _from_the_log(workdir: storage.Path, about: dict[str, Any]) -> dict[str, Any]:
     """An evaluation by an earlier release does not say how its weights were trained."""
-    rows = []
-    for line in (
-        path.read_bytes().splitlines() if (path := workdir / "metrics.jsonl").exists() else ()
-    ):
-        with contextlib.suppress(ValueError):
-            rows.append(json.loads(line))
+    rows = history.read_history(workdir)
     was_chosen = any(name.startswith("val/") for row in rows for name in row)
     steps = rows[-1]["step"] if was_chosen else about.get("step", 0)
     skipped = [row.get("skipped_steps", 0) for row in rows if row["step"] <= steps]

@@ -178,11 +178,6 @@ def test_a_flicker_does_not_part_an_action_but_a_pause_does():
     assert spans.action_spans(range(144), scores, 2) == [range(40, 81), range(84, 104)]
 
 
-def test_the_benchmark_searches_the_hours_that_it_is_given(capsys):
-    assert cli.main(["bench", "--search=0.5", "--repeats=1", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["frames"] == 1800
-
-
 def test_clips_in_the_folder_are_not_footage_while_their_video_is_there(folder):
     assert cli.main(["search", str(folder), "red", "--top=3", f"--clip={folder / 'clips'}"]) == 0
     assert found(Library(folder), folder) == found(Library(folder), folder) == BEST
