@@ -51,7 +51,7 @@ class CandidateCache:
                 return proposer.encode_video(opened, self._data.max_frames)
 
             def made(sentence: str) -> bytes:
-                return propose(watched(), sentence, wanted).to_bytes()
+                return proposer.build_query(watched(), sentence, wanted).to_bytes()
 
             for sentence in dict.fromkeys(sentences):
                 try:
