@@ -126,9 +126,13 @@ def _parse(name: str, text: str, current: Any) -> Any:
     value: Any = text.strip()
     with contextlib.suppress(ValueError, SyntaxError):
         value = ast.literal_eval(value)
+        if isinstance(current, tuple) and not isinstance(value, list | tuple):
+            value = (value,)
     kind: Any = type(current)
     if isinstance(current, tuple):
-        value = value if isinstance(value, list | tuple) else (value,)
+        if isinstance(value, str):
+            example = current or ("text/*",)
+            raise UserError(f'--config.{name} must be a tuple such as "{example}", not {text!r}.')
         kind = tuple[type(current[0]) if current else str, ...]  # type: ignore[misc]
     return typed.validate(f"--config.{name}", value, kind)
 

@@ -34,12 +34,15 @@ def test_overrides_keep_the_field_type(name, text, value):
     ("name", "text", "message"),
     [
         ("train.batchsize", "2", "did you mean 'train.batch_size'"),
-        ("train.steps", "1.5", "a whole number"),
-        ("model.use_motion", "maybe", "true or false"),
-        ("train.batch_size", "0", "train.batch_size must be from 1"),
-        ("model.anchors", "grid", "one of learned, text"),
+        ("train.steps", "1.5", "steps must be a valid integer"),
+        ("model.use_motion", "maybe", "use_motion must be a valid boolean"),
+        ("train.batch_size", "0", "train.batch_size must be greater than or equal to 1, not 0"),
+        ("model.anchors", "grid", "anchors must be 'learned' or 'text', not 'grid'"),
         ("model.heads", "7", "multiple of 28"),
-        ("data.canvas", "64", "2 whole numbers"),
+        ("data.canvas", "64", "canvas must have at least 2 items"),
+        ("optimizer.learning_rate", "nan", "learning_rate must be a finite number"),
+        ("inference.keep_threshold", "2", "keep_threshold must be less than or equal to 1"),
+        ("optimizer.frozen", "text/*,motion/*", "must be a tuple"),
     ],
 )
 def test_bad_overrides_are_explained(name, text, message):
@@ -50,3 +53,10 @@ def test_bad_overrides_are_explained(name, text, message):
 def test_a_mistyped_variant_gets_the_nearest():
     with pytest.raises(UserError, match="did you mean 'demo'"):
         settings.load("omnitube:dmeo")
+
+
+def test_a_model_is_found_by_its_name():
+    config = settings.load("tubedetr:demo")
+    assert tasks.for_config(config).model.NAME == "TubeDETR."
+    with pytest.raises(UserError, match="did you mean 'tubedetr'"):
+        tasks.for_config(settings.override(config, {"model_name": "tubeDTER"}))

@@ -47,7 +47,8 @@ def test_padded_clips_words_and_videos_change_no_output_and_no_loss(form):
 def test_parameters_are_drawn_as_flax_draws_them():
     """`Model.init` edits the traced program, through parts of JAX that may move."""
     model, _ = build()
-    expected = jax.jit(model.network.init)(*model.init_arguments(3))["params"]
+    inputs = fake_batch(model, np.random.default_rng(0), 1, 1).inputs
+    expected = jax.jit(model.network.init)(jax.random.key(3, impl="rbg"), inputs)["params"]
     chex.assert_trees_all_close(
         model.init(3), traverse_util.flatten_dict(expected, sep="/"), atol=1e-6
     )

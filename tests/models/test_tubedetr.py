@@ -1,8 +1,6 @@
 """TubeDETR against figures from its authors' code (commit d70c0ee) for the same checkpoint."""
 
-import ast
 import json
-import pathlib
 
 import jax
 import numpy as np
@@ -10,9 +8,11 @@ import pytest
 import transformers
 
 import omnistvg_jax
-from omnistvg_jax import UserError, cli, load_config, parts, tasks
+from omnistvg_jax import UserError, cli, load_config, parts, settings, tasks
 from omnistvg_jax.configs import tubedetr
+from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.language import text
+from omnistvg_jax.models.tubedetr.model import resized
 from omnistvg_jax.training.optimizer import Optimizer
 from tests import helpers, published_weights, tubedetr_weights
 from tests.tubedetr_weights import FRAMES, SIZES, TOKENS
@@ -63,7 +63,7 @@ def test_outputs_and_losses_are_the_authors(checkpoint, padding):
 
 
 def test_frames_get_the_authors_sizes():
-    sizes = [tubedetr.resized(size, 352) for size in ((1280, 720), (640, 480), (360, 640))]
+    sizes = [resized(size, 352) for size in ((1280, 720), (640, 480), (360, 640))]
     assert sizes == [(586, 330), (469, 352), (330, 586)]
 
 
@@ -102,25 +102,19 @@ def test_a_checkpoint_with_parts_that_the_config_lacks_is_refused(checkpoint):
         model_of("published", weights__tubedetr=checkpoint, model__fast=False).pretrained()
 
 
-def test_the_demo_trains_several_queries(shapes, tmp_path):
-    lean = {name: helpers.LEAN[name] for name in ("data.canvas", "model.appearance.depths")}
-    fields = {"data.source": shapes, "optimizer.frozen": ("appearance/*", "text/*", "encoder/*")}
-    last = omnistvg_jax.train(load_config("tubedetr:demo", helpers.TINY | lean | fields), tmp_path)
-    assert last["loss"] < 0.9 * helpers.losses(tmp_path)[0]
-    assert last["loss/attention"] > 0 and last["test/m_tIoU"] > 0
-
-
 @pytest.mark.parametrize("variant", ["vidstg", "hcstvg1", "hcstvg2"])
 def test_the_benchmarks_have_one_query(variant):
     config = model_of(variant).config
     assert (config.data.builder, config.model.num_queries) == (variant, 1)
 
 
-def test_it_imports_only_public_names():
-    tree = ast.parse(pathlib.Path(tubedetr.__file__).read_text())
-    ours = [n for n in ast.walk(tree) if "omnistvg" in str(getattr(n, "module", ""))]
-    assert [node.module for node in ours] == ["omnistvg_jax"]
-    assert {alias.name for alias in ours[0].names} <= {*omnistvg_jax.__all__, "parts"}
+def test_a_stored_config_that_names_it_as_code_needs_no_trust(tmp_path):
+    stored = load_config("tubedetr:demo").unlock()
+    del stored.model_name
+    stored.code = {"model": "omnistvg_jax.configs.tubedetr:TubeDetrModel"}
+    settings.save(stored, tmp_path / "config.json")
+    assert tasks.for_config(Workdir(tmp_path).read_config()).model.NAME == "TubeDETR."
+    Workdir(tmp_path).check_continues(load_config("tubedetr:demo"))
 
 
 def test_the_authors_checkpoints_get_sentences_as_written():

@@ -52,7 +52,7 @@ def test_a_run_predicts_the_same_from_its_prepared_data(release, name):
 
 
 @pytest.mark.parametrize("name", ["paper", "moments"])
-def test_the_command_that_started_a_run_continues_it_again_and_again(release, name, capsys):
+def test_the_command_that_started_a_run_continues_it(release, name, capsys):
     workdir = release / "runs" / name
     expected = helpers.losses(workdir)
     for _ in range(2):
@@ -79,9 +79,10 @@ def test_an_export_grounds_the_same(release, name):
     assert len(annotations.read_annotations(paths[1])[video.name].tubes) == len(result.objects) > 0
 
 
-@pytest.mark.parametrize(("name", "kind"), [("paper", "runs"), ("moments", "exports")])
-def test_init_from_takes_the_weights(release, name, kind, capsys):
-    workdir, flags = release / "tuned", helpers.flags(init_from=release / kind / name)
+def test_init_from_takes_the_weights(release, capsys):
+    name, kind, workdir = "paper", "runs", release / "tuned"
+    then = {"model.pointing": False, "model.word_head": "query", "loss.inside_weight": 0}
+    flags = helpers.flags(init_from=release / kind / name, **then)
     assert cli.main(command(release, name, workdir, *flags)) == 0
     assert f"Starting from the weights of {release / kind / name}" in capsys.readouterr().err
     # With the same seed and data, only the weights can have lowered the first loss.

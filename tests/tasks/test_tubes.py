@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from omnistvg_jax import tasks
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.inference.runner import Runner
+from omnistvg_jax.inference.trained import TrainedEngine
 from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.omnitube import decoding, published
 from omnistvg_jax.pipelines.records import RecordSummary, TubeLabels, TubeSample
@@ -25,7 +25,7 @@ def outputs(boxes, labels, span, num_classes):
     shuffle = np.arange(len(labels))[:, None], order
     ends = 20 * np.eye(len(labels))[list(span)].T
     return decoding.FrameOutputs(
-        boxes[shuffle], logits[shuffle], softmax(logits[shuffle], -1), ends, np.zeros(len(labels))
+        boxes[shuffle], logits[shuffle], softmax(logits[shuffle], -1), np.zeros(len(labels)), ends
     )
 
 
@@ -50,9 +50,9 @@ def evaluate(config, *, as_published=False, absent=False, long_videos="thin"):
     split = tasks.for_config(config).open("train", long_videos)
     task = tasks.for_config(config).fitted(split)
     task = PublishedTask(task.model) if as_published else task
-    runner = Runner(task.model, long_videos, oracle(task, split, absent=absent))
-    questions = ((summary.key, task.read_sample(split, summary)) for summary in split.summaries)
-    return task.score(split, dict(runner(questions, split)))
+    engine = TrainedEngine(task.model, {}, oracle(task, split, absent=absent), long_videos)
+    samples = ((summary.key, task.read_sample(split, summary)) for summary in split.summaries)
+    return task.score(split, dict(engine.predict_samples(samples, DecodeOptions(), split)))
 
 
 def test_an_event_that_is_longer_than_a_window_is_found_whole(config):
@@ -92,7 +92,7 @@ def test_the_published_procedure_steps_by_a_fifth_whatever_the_gap():
     labels = TubeLabels(span=None, boxes_cxcywh=None, box_mask=None, positions=[0], categories=[])
     model = PublishedTask(tasks.for_config(helpers.tiny_config(model__max_words=1)).model).model
     [tube] = model.decode(
-        published.LabelledClip(**vars(clip), labels=labels), passes, DecodeOptions()
+        published.LabelledSample(**vars(clip), labels=labels), passes, DecodeOptions()
     ).tubes
     assert tube.boxes_xyxy[:, 0].tolist() == [0, 2, 4, 6, 8, 10, 12, 14, 10]
     assert tube.boxes_xyxy[0, 3] == 105
@@ -115,7 +115,7 @@ def test_a_tube_lasts_while_its_object_is_seen_and_needs_a_word_of_the_sentence(
     decoder = tasks.for_config(
         helpers.tiny_config(model__max_words=8, inference__keep_threshold=0.5)
     ).model.postprocessor
-    result = decoder(outputs(boxes, labels, (1, 3), 8), clip, 0, DecodeOptions())
+    result = decoder(outputs(boxes, labels, (1, 3), 8), np.arange(1, 4), clip, 0, DecodeOptions())
     [tube] = result.tubes
     assert (result.start, result.end, tube.start, tube.end) == (6, 36, 16, 36)
     assert (tube.position_id, tube.phrase) == (1, "dog")
@@ -143,5 +143,5 @@ def test_a_caption_past_the_limit_is_refused(config):
 def test_the_frames_inside_scores_can_overrule_the_ranking_of_regions(weight, expected):
     spans, scores = np.array([[[0, 0.25], [0.5, 1.2]]]), np.array([[0.6, 0.4]])
     inside, mask = np.array([[-1] * 4 + [1] * 4 + [-99] * 2]), np.arange(10)[None] < 8
-    boundaries = decoding.boundaries_of_best(spans, scores, weight * inside, mask)
-    assert boundaries[0].argmax(0).tolist() == expected
+    span = decoding.best_region_span(spans, scores, weight * inside, mask)
+    assert span[0].tolist() == expected
