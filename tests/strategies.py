@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Annotation, Tube
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -15,14 +15,16 @@ json_values = st.recursive(
 
 
 @st.composite
-def groundings(draw):
-    """A sound record of a video of 20 frames, whose objects are there for the whole span."""
+def annotations(draw):
+    """A valid annotation of a video of 20 frames, whose objects are there for the whole span."""
     rng, start = np.random.default_rng(draw(st.integers(0, 10**6))), draw(st.integers(0, 18))
     end, tubes = draw(st.integers(start + 1, 20)), []
     for _ in range(draw(st.integers(1, 4))):
         low = rng.uniform(0, 24, (end - start, 2))
         tubes.append(Tube(0, start, np.hstack([low, low + rng.uniform(1, 24, low.shape)]).round(2)))
-    return Grounding("a " + draw(st.text(max_size=20)), 100, 50, 10.0, 20, start, end, tuple(tubes))
+    return Annotation(
+        "a " + draw(st.text(max_size=20)), 100, 50, 10.0, 20, start, end, tuple(tubes)
+    )
 
 
 windows = st.lists(

@@ -1,1 +1,1 @@
-"""What every other layer needs: errors, limits, files, typed settings, arrays and devices."""
+"""What every other layer needs: errors, limits, files, typed configs, arrays and devices."""

@@ -1,149 +1,141 @@
-"""The user's own source that a config's code rests on, and what tells an edit of it."""
+"""Finds the user's source files that `config.code` depends on, so that a run can keep copies.
+
+A file's digest ignores comments, docstrings, layout and any statement that the named classes and
+functions do not use. An edit of `get_config` therefore does not count as an edit of the model.
+"""
 
 import ast
-import collections
 import contextlib
 import importlib.util
 import inspect
 import pathlib
+import re
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from omnistvg_jax.core import storage, user_code
 
-_LIBRARIES = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
-_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+_LIBRARY_FOLDERS = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
 
 
 class Source(NamedTuple):
     content: bytes
-    digest: str  # Comments, layout and statements that the named code does not use are no part.
+    digest: str
     file: pathlib.Path | None
+    imports: list[str]  # The names that it imports. Some may not be modules.
 
 
 def copy_name(code: Mapping[str, str], slot: str) -> str:
-    """Returns the name of the copy of that field's file."""
+    """Returns the name, within a run's `code/`, of the copy of the file that `code[slot]` names."""
     files = {file for name in code.values() if (file := user_code.file_of(name))}
     own: Any = user_code.file_of(code[slot])
     return own.name if sum(file.name == own.name for file in files) == 1 else f"{slot}/{own.name}"
 
 
 def read_source(code: Mapping[str, str], slot: str) -> Source:
-    """Reads that field's file, without running it."""
-    file: Any = user_code.file_of(code[slot])
-    used = [name.rpartition(":")[2] for name in code.values() if user_code.file_of(name) == file]
-    return _read(user_code.source(file), used, file)[0]
+    """Reads the file, or the main program, that `code[slot]` names, without running it."""
+    module = code[slot].rpartition(":")[0]
+    used = [name.rpartition(":")[2] for name in code.values() if name.startswith(f"{module}:")]
+    file = user_code.file_of(code[slot])
+    return _parse(user_code.source(file) if file else _main_source(used), file, used)
 
 
 def collect_sources(code: Mapping[str, str]) -> dict[str, Source]:
-    """Returns, by their copies' names, the named files and the user's modules that they import.
-
-    The code must have been loaded.
-    """
-    places, found = collections.defaultdict(list), {}
-    waiting: list[str] = []
+    """Returns the named files and the user's modules that they import, by their copies' names."""
+    sources, pending = {}, []
     for slot, name in code.items():
-        places[name.rpartition(":")[0]].append((slot, name.rpartition(":")[2]))
-    for place, own in places.items():
-        slot, used = own[0][0], [attribute for _, attribute in own]
-        if file := user_code.file_of(code[slot]):
-            found[copy_name(code, slot)], imports = _read(user_code.source(file), used, file)
-        elif place == "__main__":
-            found["__main__.py"], imports = _read(_main(used), used, None)
+        if user_code.file_of(name):
+            sources[copy_name(code, slot)] = read_source(code, slot)
+        elif name.startswith("__main__:"):
+            sources["__main__.py"] = read_source(code, slot)
         else:
-            imports = [place]
-        waiting += imports
-    while waiting:
-        if file := _users_file(module := waiting.pop()):
-            is_package = file.name == "__init__.py"
-            if (name := module.replace(".", "/") + "/__init__" * is_package + ".py") not in found:
-                package = module if is_package else module.rpartition(".")[0]
-                found[name], imports = _read(file.read_bytes(), None, file, package)
-                waiting += [*imports, module.rpartition(".")[0]]
-    return found
+            pending.append(name.rpartition(":")[0])
+    pending += [module for source in sources.values() for module in source.imports]
+    while pending:
+        if file := _user_module_file(module := pending.pop()):
+            is_package, parent = file.name == "__init__.py", module.rpartition(".")[0]
+            name = module.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+            if name not in sources:
+                package = module if is_package else parent
+                sources[name] = _parse(file.read_bytes(), file, package=package)
+                pending += [*sources[name].imports, parent]
+    return sources
 
 
-def _main(used: Collection[str]) -> bytes:
-    """A notebook has no file, but may know its definitions' source."""
-    main, pieces = sys.modules["__main__"], []
+def _main_source(used: list[str]) -> bytes:
+    """Returns the main script or, in a notebook, the source of the definitions in `used`."""
+    main, parts = sys.modules["__main__"], []
     for owner in [main] if hasattr(main, "__file__") else [getattr(main, name) for name in used]:
         with contextlib.suppress(OSError, TypeError):
-            pieces.append(inspect.getsource(owner))
-    return "\n".join(pieces).encode()
+            parts.append(inspect.getsource(owner))
+    return "\n".join(parts).encode()
 
 
-def _users_file(module: str) -> pathlib.Path | None:
+def _user_module_file(module: str) -> pathlib.Path | None:
+    """Returns the module's source file, unless it is part of an installed library."""
     top = module.partition(".")[0]
-    if top in ("", "__main__", __name__.partition(".")[0]):
-        return None
-    with contextlib.suppress(ImportError, ValueError, AttributeError):
-        for name in dict.fromkeys([top, module]):  # Finding a submodule imports its package.
-            spec: Any = importlib.util.find_spec(name)
-            place = pathlib.Path(spec.origin or next(iter(spec.submodule_search_locations)))
-            if _is_installed(place):
-                return None
-        return place if place.suffix == ".py" else None
+    if top not in ("", "__main__", "omnistvg_jax"):
+        with contextlib.suppress(ImportError, ValueError, AttributeError):
+            for name in (top, module):  # Finding a submodule imports its package, so that is first.
+                spec: Any = importlib.util.find_spec(name)
+                path = pathlib.Path(spec.origin or next(iter(spec.submodule_search_locations)))
+                if _is_installed(path):
+                    return None
+            return path if path.suffix == ".py" else None
     return None
 
 
-def _is_installed(place: pathlib.Path) -> bool:
-    """A package's own folder lies beside the `.dist-info` folders, wherever pip has put those."""
-    beside = place.parents[place.name == "__init__.py"]
+def _is_installed(path: pathlib.Path) -> bool:
+    parent = path.parents[1 if path.name == "__init__.py" else 0]
     return (
-        any(map(place.is_relative_to, _LIBRARIES))
-        or not {"site-packages", "dist-packages"}.isdisjoint(place.resolve().parts)
-        or any(beside.glob("*.dist-info"))
+        any(map(path.is_relative_to, _LIBRARY_FOLDERS))
+        or not {"site-packages", "dist-packages"}.isdisjoint(path.resolve().parts)
+        or any(parent.glob("*.dist-info"))  # As after `pip install --target`.
     )
 
 
-def _read(
-    content: bytes, used: Collection[str] | None, file: pathlib.Path | None, package: str = ""
-) -> tuple[Source, list[str]]:
-    """Also returns what it may import. With `used`, only what those names need counts."""
+def _parse(
+    content: bytes, file: pathlib.Path | None, used: list[str] | None = None, package: str = ""
+) -> Source:
+    """With `used`, the digest and the imports cover only what those top-level names depend on."""
     statements = ast.parse(content).body
-    statements = statements if used is None else _needed(statements, set(used))
+    if used is not None:
+        statements = _dependencies(statements, {*used, "*"})
     imports = [name for statement in statements for name in _imports(statement, package)]
     try:
-        digest = storage.digest(_plain(statements))
-    except RecursionError:  # As a sum of hundreds of terms gives.
-        digest = storage.digest(content.hex())
-    return Source(content, digest, file), imports
+        return Source(content, storage.digest(_canonical(statements)), file, imports)
+    except RecursionError:  # A sum of hundreds of terms is nested too deeply.
+        return Source(content, storage.digest(content.hex()), file, imports)
 
 
-def _needed(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
-    statements = [single for statement in statements for single in _one_name_each(statement)]
+def _dependencies(body: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
+    """Returns the statements that affect `names`, directly or through other names."""
+    statements: list[ast.stmt] = []
+    for node in body:
+        if isinstance(node, ast.ImportFrom):  # Each imported name is a dependency of its own.
+            statements += [ast.ImportFrom(node.module, [name], node.level) for name in node.names]
+        else:
+            statements.append(node)
     kept: set[ast.stmt] = set()
-    while new := [one for one in statements if one not in kept and _changes(one) & {*names, "*"}]:
+    while new := [s for s in statements if s not in kept and _affected_names(s) & names]:
         kept.update(new)
-        names |= {node.id for one in new for node in ast.walk(one) if isinstance(node, ast.Name)}
+        names |= {node.id for s in new for node in ast.walk(s) if isinstance(node, ast.Name)}
     return [statement for statement in statements if statement in kept]
 
 
-def _one_name_each(statement: ast.stmt) -> list[ast.stmt]:
-    if isinstance(statement, ast.ImportFrom):
-        return [ast.ImportFrom(statement.module, [n], statement.level) for n in statement.names]
-    return [statement]
-
-
-def _changes(node: ast.AST) -> set[str]:
-    """Returns the module's names that a statement binds, or whose objects it may change."""
-    if isinstance(node, _DEFINITIONS):
+def _affected_names(node: ast.AST) -> set[str]:
+    """Returns the top-level names that a statement binds, or whose objects it may modify."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return {node.name}
     if isinstance(node, ast.alias):
         return {(node.asname or node.name).partition(".")[0]}
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return _root(node.value.func)
-    if isinstance(getattr(node, "ctx", None), ast.Store) and not isinstance(node, ast.Tuple):
-        return _root(node)
-    return set().union(*map(_changes, ast.iter_child_nodes(node)))
-
-
-def _root(node: ast.AST) -> set[str]:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return {node.id} if isinstance(node, ast.Name) else set()
+    is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+    is_target = isinstance(getattr(node, "ctx", None), ast.Store)
+    if is_call or (is_target and not isinstance(node, ast.Tuple | ast.List | ast.Starred)):
+        return set(re.findall(r"^\w+", ast.unparse(node)))  # The `a` of `a.b[c] = d` or `a.b(c)`.
+    return set().union(*map(_affected_names, ast.iter_child_nodes(node)))
 
 
 def _imports(statement: ast.stmt, package: str) -> Iterator[str]:
@@ -156,12 +148,12 @@ def _imports(statement: ast.stmt, package: str) -> Iterator[str]:
                 yield from (name, *(f"{name}.{alias.name}" for alias in node.names))
 
 
-def _plain(node: Any) -> Any:
-    """Unlike `ast.dump`, it is the same in every version of Python, and has no docstrings."""
+def _canonical(node: Any) -> Any:
+    """Returns the tree as JSON without docstrings. `ast.dump` differs between Python versions."""
     if isinstance(node, list):
-        is_text = [isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant) for x in node]
-        return [_plain(x) for x, text in zip(node, is_text, strict=True) if not text]
+        code = (x for x in node if not (type(x) is ast.Expr and type(x.value) is ast.Constant))
+        return list(map(_canonical, code))
     if not isinstance(node, ast.AST):
         return repr(node)
-    fields = {name: _plain(x) for name, x in ast.iter_fields(node) if x is not None and x != []}
+    fields = {name: _canonical(x) for name, x in ast.iter_fields(node) if x not in (None, [])}
     return [type(node).__name__, fields]

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def _close(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # A write that failed has been reported, and fails again.
+    with contextlib.suppress(OSError):  # After a failed write, closing raises the same error again.
         file.close()
 
 

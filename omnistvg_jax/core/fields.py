@@ -1,4 +1,4 @@
-"""Reads the values of a JSON record, and says what is wrong with one that cannot be used."""
+"""Reads and validates the fields of a JSON record, with errors that name the field."""
 
 import contextlib
 import functools
@@ -13,25 +13,27 @@ import numpy as np
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError, closest_name
 
-_LARGEST = 1e15  # Products of two still fit in float32.
+_MAX_MAGNITUDE = 1e15  # The product of two such values still fits in float32.
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_closest_name = functools.lru_cache(1024)(closest_name)  # A file repeats its field names.
 
 
 @contextlib.contextmanager
-def error_context(place: str) -> Iterator[None]:
-    """Starts the message of a fault in the block with where it was found."""
+def error_context(location: str) -> Iterator[None]:
+    """Prefixes the message of any `UserError` in the block with `location`."""
     try:
         yield
     except UserError as error:
-        raise UserError(f"{place}: {error}") from error
+        raise UserError(f"{location}: {error}") from error
 
 
 def number_table(rows: list[Any], columns: int, expectation: str) -> np.ndarray:
+    """Returns [N, columns] finite numbers, or raises with `expectation` as the message."""
     try:
         values = np.asarray_chkfinite(rows, np.float64).reshape(len(rows), columns)
     except (TypeError, ValueError, OverflowError) as error:
         raise UserError(expectation) from error
-    if (largest := np.abs(values).max(initial=0)) > _LARGEST:
+    if (largest := np.abs(values).max(initial=0)) > _MAX_MAGNITUDE:
         raise UserError(f"{expectation} {largest:g} is too large.")
     return values
 
@@ -40,33 +42,26 @@ def field(record: Any, name: str, kind: type = object) -> Any:
     if not isinstance(record, dict):
         raise UserError(f"expected a JSON object, not {record!r:.60}.")
     if name not in record:
-        slip = closest_name(name, record)
-        raise UserError(f"{name!r} is missing" + (f"; is it {slip!r}?" if slip else "."))
+        typo = closest_name(name, record)
+        raise UserError(f"{name!r} is missing" + (f"; is it {typo!r}?" if typo else "."))
     if not isinstance(record[name], kind):
         raise UserError(f"{name!r} must be a {kind.__name__}, not {record[name]!r:.60}.")
     return record[name]
 
 
 def clean_text(value: str, name: str, mended: list[str]) -> str:
-    """Mends half an emoji, which JSON can hold and no tokenizer takes."""
+    """Replaces lone surrogates, which tokenizers refuse, and notes that in `mended`."""
     if _SURROGATE.search(value):
         mended.append(f"a lone surrogate in {name!r} was replaced by U+FFFD")
     return _SURROGATE.sub("\ufffd", value)
 
 
-def misspelled_fields(record: dict[str, Any], known: tuple[str, ...]) -> dict[str, str]:
-    """Maps each of the known fields that the record lacks to one of nearly that name, if any."""
-    meant = {_meant(name, known): name for name in record if name not in known}
-    return {name: slip for name, slip in meant.items() if name and name not in record}
-
-
-_meant = functools.lru_cache(1024)(closest_name)
-
-
 def misspelling_warnings(record: dict[str, Any], known: tuple[str, ...]) -> list[str]:
+    """Returns a warning for each unknown field that looks like a missing known one."""
     return [
-        f"the field {slip!r} is not read; did you mean {name!r}"
-        for name, slip in misspelled_fields(record, known).items()
+        f"the field {name!r} is not read; did you mean {closest!r}"
+        for name in record
+        if name not in known and (closest := _closest_name(name, known)) and closest not in record
     ]
 
 

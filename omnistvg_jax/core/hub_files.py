@@ -1,11 +1,12 @@
-"""Files of models on the Hugging Face hub. The default models are pinned to a revision."""
+"""Downloads model files from the Hugging Face hub. The default models are pinned to commits."""
 
+import functools
 import logging
 import pathlib
 from collections.abc import Iterable
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from omnistvg_jax.core import downloads
 from omnistvg_jax.core.errors import first_line
@@ -19,11 +20,11 @@ REVISIONS = {
     "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
     "openai/clip-vit-base-patch32": "3d74acf9a28c67741b2f4f2ea7635f0aaf6f0268",
 }
-_WORTH_SAYING = 50 * 10**6  # Bytes.
+_MIN_ANNOUNCED_BYTES = 50 * 10**6
 
 
 def folder(source: str, *choices: str, beside: Iterable[str] = ()) -> str:
-    """Returns the folder `source` or, for a name, the one into which `fetch` gets those files."""
+    """Returns `source` if it is a local folder, and otherwise the folder that `fetch` fills."""
     if (path := pathlib.Path(source).expanduser()).is_dir():
         return str(path.resolve())
     if path.is_absolute() or source.startswith("."):
@@ -32,23 +33,21 @@ def folder(source: str, *choices: str, beside: Iterable[str] = ()) -> str:
 
 
 def fetch(name: str, *choices: str, beside: Iterable[str] = ()) -> pathlib.Path:
-    """Returns the first of the files `choices` that the model has.
+    """Downloads the first of the files `choices` that the model has, and returns its path.
 
-    Those of `beside` that it has come first, so a cached choice vouches for them. A model that is
-    in the cache needs no network.
+    The optional files `beside` are downloaded before it. So if a choice is in the cache they are
+    too, and no network is needed.
     """
-    for file in choices:
-        if cached := _cached(name, file):
-            return cached
     try:
+        if cached := next(filter(None, (_cached(name, file) for file in choices)), None):
+            return cached
         for file in beside:
             _download(name, file)
-        found = next(filter(None, (_download(name, file) for file in choices)), None)
-    except Exception as error:  # The HTTP client's kinds differ between the hub's versions.
+        return next(filter(None, (_download(name, file) for file in choices)))
+    except StopIteration:
+        raise downloads.DownloadError(f"it has no {' or '.join(choices)}") from None
+    except Exception as error:  # The hub's versions use different HTTP clients.
         raise downloads.DownloadError(first_line(error)) from error
-    if not found:
-        raise downloads.DownloadError(f"it has no {' or '.join(choices)}")
-    return found
 
 
 def _cached(name: str, file: str) -> pathlib.Path | None:
@@ -57,25 +56,18 @@ def _cached(name: str, file: str) -> pathlib.Path | None:
 
 
 def _download(name: str, file: str) -> pathlib.Path | None:
-    """Returns None only if the hub says that there is no such file."""
-    revision = REVISIONS.get(name)
+    """Returns the file's path, or None if the hub says that the model has no such file."""
+    download = functools.partial(huggingface_hub.hf_hub_download, revision=REVISIONS.get(name))
     try:
-        if not _cached(name, file):
-            about = huggingface_hub.hf_hub_download(name, file, revision=revision, dry_run=True)
-            if (size := about.file_size or 0) >= _WORTH_SAYING:
-                place = huggingface_hub.constants.HF_HUB_CACHE
-                _log.warning(
-                    "Downloading %s (%s) into %s.", name, downloads.format_size(size), place
-                )
-        return pathlib.Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
-    except (OSError, EntryNotFoundError) as error:
-        # A mirror may answer 404 without the hub's own error code.
-        answers = (getattr(e, "response", None) for e in (error, error.__cause__))
-        if isinstance(error, RemoteEntryNotFoundError) or any(
-            answer is not None
-            and answer.status_code == 404
-            and "x-error-code" not in answer.headers
-            for answer in answers
-        ):
-            return None
+        size = 0 if _cached(name, file) else download(name, file, dry_run=True).file_size or 0
+        if size >= _MIN_ANNOUNCED_BYTES:
+            cache = huggingface_hub.constants.HF_HUB_CACHE
+            _log.warning("Downloading %s (%s) into %s.", name, downloads.format_size(size), cache)
+        return pathlib.Path(download(name, file))
+    except RemoteEntryNotFoundError:
+        return None
+    except OSError as error:
+        for response in (getattr(e, "response", None) for e in (error, error.__cause__)):
+            if response and response.status_code == 404 and "x-error-code" not in response.headers:
+                return None  # A mirror may answer 404 without the hub's own error code.
         raise

@@ -1,9 +1,9 @@
-"""The largest inputs that are accepted. docs/checking.md lists them."""
+"""The largest inputs that are accepted. docs/data.md lists them."""
 
 from omnistvg_jax.core.errors import UserError
 
 SENTENCE_CHARACTERS = 5000
-WORDS = 256  # For `:open`, which weighs each against each tube.
+WORDS = 256  # For `:open`, which scores every word against every tube.
 OBJECTS = 1000
 HITS = 10_000
 FRAMES = 10_000_000
@@ -15,7 +15,7 @@ UPLOAD_BYTES = 8 * 2**30
 
 
 def check(value: float, limit: int, what: str) -> None:
-    """`what` has {} where the value goes, as in "it has {} objects"."""
+    """Raises if `value` exceeds `limit`. `what` is a template such as "it has {} objects"."""
     if value > limit:
         raise UserError(f"{what.replace('{}', f'{value:,}')}; the limit is {limit:,}.")
 

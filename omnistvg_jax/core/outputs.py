@@ -1,11 +1,10 @@
-"""The one way to write a file that a user asked for, so that nothing of theirs is destroyed."""
+"""Writes the files that users ask for, and backs up any file of theirs that is in the way."""
 
 import contextlib
 import itertools
 import logging
 import os
 import pathlib
-import tempfile
 from collections.abc import Iterable, Iterator
 
 from omnistvg_jax.core import storage
@@ -15,26 +14,24 @@ _log = logging.getLogger(__name__)
 
 
 def check(outputs: Iterable[pathlib.Path], inputs: Iterable[pathlib.Path]) -> None:
-    """Refuses, before any work, outputs that are inputs. A folder stands for all that it holds."""
+    """Refuses outputs that are unwritable, or that overlap each other or an input."""
     targets: dict[pathlib.Path, pathlib.Path] = {}
     for path in outputs:
         if path.resolve() in targets or (path.exists() and not path.is_file()):
             raise UserError(f"{path} is another output, or not a file; choose another name.")
-        check_writable(path.parent)
+        _check_writable(path.parent)
         targets[path.resolve()] = path
     for target, path in targets.items():
         if not targets.keys().isdisjoint(target.parents):
             raise UserError(f"{path} is inside another output; choose another name.")
     for source in filter(storage.exists, inputs):
         for target, path in targets.items():
-            if any(
-                place.exists() and place.samefile(source) for place in (target, *target.parents)
-            ):
+            if any(p.exists() and p.samefile(source) for p in (target, *target.parents)):
                 raise UserError(f"{path} is an input; choose another name.")
 
 
-def check_writable(folder: pathlib.Path) -> None:
-    """Refuses a folder that can be neither written to nor made."""
+def _check_writable(folder: pathlib.Path) -> None:
+    """Refuses a folder that can be neither written to nor created."""
     nearest = next(filter(storage.exists, (folder.resolve(), *folder.resolve().parents)))
     if not nearest.is_dir():
         raise UserError(f"{nearest} is not a folder; choose another name.")
@@ -44,30 +41,24 @@ def check_writable(folder: pathlib.Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: storage.Path, *, remember: bool = True) -> Iterator[pathlib.Path]:
-    """Gives a local file to write, which takes the place of `path` once it is whole.
+    """Yields a temporary local path, which replaces `path` at the end of the block.
 
-    What was there is kept beside it, unless it is an unchanged earlier output. With
-    `remember=False`, this one will not count as such.
+    An existing file is backed up, unless we wrote it and nobody has edited it since. With
+    `remember=False` the new file is not recorded as ours, so a later write would back it up.
     """
-    remote = storage.is_remote(path)
-    with contextlib.ExitStack() as stack:
-        if remote:
-            partial = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()), "output")
-        else:
-            path = pathlib.Path(path).resolve() if pathlib.Path(path).is_symlink() else path
-            partial = stack.enter_context(storage.atomic_path(pathlib.Path(path)))
+    if pathlib.Path(path).is_symlink():
+        path = path.resolve()
+    with storage.atomic_path(path) as partial:
         yield partial
-        written = _content(partial)
+        written = _checksum(partial)
         if path.exists():
             if not path.is_file():
                 raise UserError(f"{path} is not a file; choose another name.")
-            if _content(path) not in (written, _last_written(path)):
+            if _checksum(path) not in (written, _last_written(path)):
                 back_up(path)
-        if remote:
-            path.write_bytes(partial.read_bytes())
     if remember:
-        with contextlib.suppress(OSError):  # The next write then keeps this file, which is safe.
-            storage.write_atomically(_note(path), written)
+        with contextlib.suppress(OSError):  # Without the record, the next write backs it up.
+            storage.write_atomically(_checksum_file(path), written)
 
 
 def write(path: storage.Path, content: bytes, *, remember: bool = True) -> None:
@@ -76,25 +67,25 @@ def write(path: storage.Path, content: bytes, *, remember: bool = True) -> None:
 
 
 def remove_stale(path: pathlib.Path, inputs: Iterable[pathlib.Path]) -> None:
-    """Removes an unchanged earlier output, which would pass for a part of the present one."""
-    if _content(path) == _last_written(path) and not any(map(path.samefile, inputs)):
+    """Deletes an unedited output of an earlier command, which could be mistaken for a new one."""
+    if _checksum(path) == _last_written(path) and not any(map(path.samefile, inputs)):
         path.unlink()
 
 
 def back_up(path: storage.Path) -> None:
-    """Moves a file or a folder to a name that no command reads, and says where."""
+    """Renames a file or a folder to `NAME.N.bak`, with a warning."""
     names = (path.parent / f"{path.name}.{number}.bak" for number in itertools.count(1))
-    storage.move(path, kept := next(name for name in names if not name.exists()))
-    _log.warning("The earlier %s is kept as %s.", path, kept)
+    storage.move(path, backup := next(name for name in names if not name.exists()))
+    _log.warning("The earlier %s is kept as %s.", path, backup)
 
 
-def _note(path: storage.Path) -> pathlib.Path:
+def _checksum_file(path: storage.Path) -> pathlib.Path:
     return storage.cache_dir("outputs") / storage.digest(str(storage.absolute(path)))
 
 
 def _last_written(path: storage.Path) -> bytes:
-    return note.read_bytes() if storage.exists(note := _note(path)) else b""
+    return file.read_bytes() if storage.exists(file := _checksum_file(path)) else b""
 
 
-def _content(path: storage.Path) -> bytes:
+def _checksum(path: storage.Path) -> bytes:
     return bytes.fromhex(storage.sha256(path))

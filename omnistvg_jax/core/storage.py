@@ -1,4 +1,4 @@
-"""Files, local or in a bucket: strict JSON, atomic writing and format versions."""
+"""Reads and writes local and `gs://` files: strict JSON, atomic writes and format versions."""
 
 import codecs
 import collections
@@ -23,9 +23,8 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context
 
 Path: TypeAlias = pathlib.Path | epath.Path
-_CHUNK = 2**20
-_SAMPLE = 2**14
-_MOST_DEFLATED = 1032  # Bytes that one byte of gzip can stand for.
+_CHUNK_BYTES = 2**20
+_SAMPLE_BYTES = 2**14
 
 
 def to_path(text: str) -> Path:
@@ -39,7 +38,7 @@ def to_path(text: str) -> Path:
 
 @functools.cache
 def _check_bucket(url: str) -> None:
-    """Elsewhere, a bucket that is missing or closed to the user would look like an empty one."""
+    """Refuses a missing or forbidden bucket, which would otherwise look like an empty one."""
     import fsspec  # Slow to import.
     from gcsfs.retry import HttpError
 
@@ -66,18 +65,18 @@ def absolute(path: Path) -> Path:
 
 
 def cache_dir(name: str = "") -> pathlib.Path:
-    """Returns a folder for what may be lost at no cost but time."""
+    """Returns a folder in the user's cache, for files that can be made again."""
     caches = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
     return caches / "omnistvg_jax" / name
 
 
 def exists(path: pathlib.Path) -> bool:
-    """Unlike pathlib, it also says no to a name that is too long for the disk."""
+    """Like `Path.exists`, but returns False for a name that is too long, where that raises."""
     return os.path.exists(path)  # noqa: PTH110
 
 
 def name_on_disk(folder: pathlib.Path, name: str) -> str:
-    """Returns a file's name as the disk has it. macOS writes "é" as two characters."""
+    """Returns the Unicode form of `name` that exists. macOS stores "é" as two characters."""
     if name.isascii():
         return name
     forms = name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
@@ -85,34 +84,34 @@ def name_on_disk(folder: pathlib.Path, name: str) -> str:
 
 
 def sha256(path: Path) -> str:
-    """`hashlib.file_digest` cannot read TensorFlow's files, which etils may give for a bucket."""
-    found = hashlib.sha256()
+    """Hashes a file. `hashlib.file_digest` fails on the `GFile` that etils may open."""
+    hasher = hashlib.sha256()
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            found.update(chunk)
-    return found.hexdigest()
+        while chunk := file.read(_CHUNK_BYTES):
+            hasher.update(chunk)
+    return hasher.hexdigest()
 
 
 def fingerprint_files(
     paths: Iterable[pathlib.Path], *, dated: bool = True, named: bool = True
 ) -> str:
-    """Tells files from others of their names, even of one size and date, by sampling them."""
-    found = hashlib.sha256()
+    """Returns a quick hash of each file's name, size, date and three samples of its bytes."""
+    hasher = hashlib.sha256()
     for path in paths:
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
             status = path.stat()
-            about = path.name * named, status.st_size, status.st_mtime_ns * dated
-            found.update(ascii(about).encode())
-            for offset in (0, status.st_size // 2, max(status.st_size - _SAMPLE, 0)):
+            header = path.name * named, status.st_size, status.st_mtime_ns * dated
+            hasher.update(ascii(header).encode())
+            for offset in (0, status.st_size // 2, max(status.st_size - _SAMPLE_BYTES, 0)):
                 file.seek(offset)
-                found.update(file.read(_SAMPLE))
-    return found.hexdigest()[:16]
+                hasher.update(file.read(_SAMPLE_BYTES))
+    return hasher.hexdigest()[:16]
 
 
 def move(source: Path, target: Path) -> None:
     if not is_remote(source):
         source.rename(target)
-    elif source.is_dir():  # A bucket's folders are only the starts of its objects' names.
+    elif source.is_dir():  # A bucket's folders are only prefixes of its objects' names.
         for entry in list(source.iterdir()):
             if entry != source:
                 move(entry, target / entry.name)
@@ -131,7 +130,7 @@ def copy_tree(source: pathlib.Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def local_copy(path: Path) -> Iterator[pathlib.Path]:
-    """Gives a file for a library that cannot read from a bucket."""
+    """Yields a local path with the file's content, for a library that cannot read a bucket."""
     if not is_remote(path):
         yield pathlib.Path(path)
         return
@@ -150,57 +149,40 @@ def read_text(path: Path | zipfile.Path) -> str:
 
 
 def read_text_chunks(path: Path | zipfile.Path) -> Iterator[str]:
-    """Yields what `read_text` returns, a megabyte at a time."""
+    """Yields the text a megabyte at a time, after checking that the file is not too large."""
+    is_gzip, limit = path.suffix.lower() == ".gz", limits.TEXT_FILE_BYTES
     try:
-        with error_context(str(path)):
-            _check_size(path)
-        with path.open("rb") as file:
-            source = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
-            yield from codecs.iterdecode(iter(lambda: source.read(_CHUNK), b""), "utf-8-sig")
+        with path.open("rb") as stored, error_context(str(path)):
+            file = gzip.GzipFile(fileobj=stored) if is_gzip else stored
+            if isinstance(path, zipfile.Path):
+                size = path.root.getinfo(path.at).file_size
+            else:  # Seeking in a gzip file decompresses it without keeping the data.
+                file.seek(*((limit + 1,) if is_gzip else (0, os.SEEK_END)))
+                size = file.tell()
+                file.seek(0)
+            limits.check(size, limit, "it holds at least {} bytes")
+            yield from codecs.iterdecode(iter(lambda: file.read(_CHUNK_BYTES), b""), "utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file: {error}.") from error
 
 
-def _check_size(path: Path | zipfile.Path) -> None:
-    """Refuses a file that is too large without holding any of it."""
-    most = limits.TEXT_FILE_BYTES
-    if isinstance(path, zipfile.Path):
-        limits.check(path.root.getinfo(path.at).file_size, most, "it unpacks to {} bytes")
-        return
-    with path.open("rb") as file:
-        file.seek(0, os.SEEK_END)  # TensorFlow's files return nothing from it.
-        limits.check(size := file.tell(), most, "it has {} bytes")
-        if path.suffix.lower() == ".gz" and size * _MOST_DEFLATED > most:
-            file.seek(max(size - 4, 0))
-            if (stated := int.from_bytes(file.read(), "little")) <= size * _MOST_DEFLATED:
-                limits.check(stated, most, "it is cut off, or unpacks to {} bytes")
-            file.seek(0)  # That figure is modulo 4 GiB, and of the last member only.
-            unpacked = gzip.GzipFile(fileobj=file)
-            while unpacked.read(_CHUNK):
-                limits.check(unpacked.tell(), most, "it unpacks to at least {} bytes")
-
-
-def json_decoder(where: object, repeated: list[str] | None = None) -> json.JSONDecoder:
-    """It refuses a repeated key, or lists it in `repeated`. `json` would silently keep the last."""
+def json_decoder(where: object) -> json.JSONDecoder:
+    """Returns a decoder that refuses a repeated key, of which `json` would keep the last."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result = dict(pairs)
-        if len(result) < len(pairs):
-            counts = collections.Counter(key for key, _ in pairs)
-            if repeated is None:
-                [(key, count)] = counts.most_common(1)
-                raise UserError(f"{where}: the key {key!r} appears {count} times; keep one.")
-            repeated.extend(key for key, count in counts.items() if count > 1)
+        if len(result := dict(pairs)) < len(pairs):
+            [(key, count)] = collections.Counter(key for key, _ in pairs).most_common(1)
+            raise UserError(f"{where}: the key {key!r} appears {count} times; keep one.")
         return result
 
     return json.JSONDecoder(object_pairs_hook=unique)
 
 
-def parse_json(text: str, where: object, repeated: list[str] | None = None) -> Any:
+def parse_json(text: str, where: object) -> Any:
     try:
-        return json_decoder(where, repeated).decode(text)
+        return json_decoder(where).decode(text)
     except UserError:
         raise
     except (ValueError, RecursionError) as error:
@@ -212,7 +194,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_object(path: Path, version: int | None = None) -> dict[str, Any]:
-    """Reads a JSON object, less its `format_version` if that has to be `version`."""
+    """Reads a JSON object. With `version`, it checks and removes the key `format_version`."""
     if not isinstance(content := read_json(path), dict):
         raise UserError(f"{path} must hold a JSON object, not {content!r:.60}.")
     if version:
@@ -221,20 +203,20 @@ def read_object(path: Path, version: int | None = None) -> dict[str, Any]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Writes one of this package's own files; `outputs` writes those that users ask for.
-
-    An interruption leaves either the old content or the new.
-    """
-    if is_remote(path):  # An object appears whole or not at all.
-        path.write_bytes(content)
-        return
-    with atomic_path(pathlib.Path(path)) as partial:
+    """Writes one of the package's own files. `outputs.write` is for files that users ask for."""
+    with atomic_path(path) as partial:
         partial.write_bytes(content)
 
 
 @contextlib.contextmanager
-def atomic_path(path: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Gives a file to write, which takes the place of `path` once it is whole."""
+def atomic_path(path: Path) -> Iterator[pathlib.Path]:
+    """Yields a temporary local path, which replaces `path` if the block ends without an error."""
+    if is_remote(path):  # An upload is atomic already.
+        with tempfile.TemporaryDirectory() as folder:
+            yield (partial := pathlib.Path(folder, "upload"))
+            path.write_bytes(partial.read_bytes())
+        return
+    path = pathlib.Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{digest(path.name)}.partial")
     try:

@@ -1,4 +1,4 @@
-"""Which source and which libraries are running."""
+"""Describes the source code and the library versions that are running, for a run's record."""
 
 import contextlib
 import functools
@@ -35,14 +35,14 @@ def git_commit(file: pathlib.Path = _PACKAGE / "__init__.py") -> str | None:
 
 
 def uncommitted_diff() -> str:
-    """Returns what has not been committed of the shipped models' source, as a patch."""
+    """Returns the uncommitted changes to the shipped models' source, as a patch."""
     flags = "--no-ext-diff", "--no-textconv", "--no-color"
     return _git(_PACKAGE, "diff", *flags, "HEAD", "--", *_MODEL_FOLDERS) if git_commit() else ""
 
 
-def _git(folder: pathlib.Path, *words: str) -> str:
+def _git(folder: pathlib.Path, *arguments: str) -> str:
     try:
-        done = subprocess.run(["git", *words], cwd=folder, capture_output=True, check=True)
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         return ""
     return done.stdout.decode(errors="replace")

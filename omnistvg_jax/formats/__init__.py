@@ -1,1 +1,1 @@
-"""The one result, and every file that is read or stored."""
+"""The types of annotations and predictions, and every file format that is read or written."""

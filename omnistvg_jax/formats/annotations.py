@@ -16,9 +16,7 @@ from omnistvg_jax.core.fields import error_context, field, number, number_table,
 from omnistvg_jax.formats.grounding import Annotation, Event, Grounding, Occurrence, Request, Tube
 
 FORMAT_VERSION = 1
-PREPARED_LABELS_FILE = (
-    "_groundings.json"  # Any data set's readable records, kept with its prepared data.
-)
+PREPARED_LABELS_FILE = "_groundings.json"  # A copy of the valid records, beside prepared data.
 _OPTIONAL = ("used_labels", "video", "segment", "sentence_type")
 _SPAN = ("st_frame", "end_frame", "st_time", "ed_time")
 _FIELDS = (*_OPTIONAL, "moments", "other_occurrences", "caption", "img_num", "fps", *_SPAN)
@@ -27,13 +25,14 @@ _TUBE_FIELDS = ("position_id", "category", "phrase", "score")
 
 @dataclasses.dataclass
 class Records:
-    """A file's records by their keys: those that can be read, and the faults of the others."""
+    """A file's records by key: the annotation of each valid one, and the errors of the others."""
 
     annotations: dict[str, Annotation] = dataclasses.field(default_factory=dict)
     faults: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
     def collecting(self, key: str) -> Iterator[None]:
+        """Adds a `UserError` in the block to that record's errors, instead of raising it."""
         try:
             yield
         except UserError as error:
@@ -43,15 +42,16 @@ class Records:
 def read_records(
     path: storage.Path, parse: Callable[[str, Any, Records], Annotation] | None = None
 ) -> Records:
+    """Reads every record with `parse`, by default as BOSTVG, and collects their errors."""
     records = Records()
     for key, record in iter_raw_records(path):
         if records.annotations.pop(key, None) or key in records.faults:
             records.faults[key] = ["The key is a duplicate: it appears more than once. Keep one."]
             continue
         with records.collecting(key):
-            grounding = (parse or _parse_record)(key, record, records)
+            annotation = (parse or _parse_record)(key, record, records)
             if key not in records.faults:
-                records.annotations[key] = grounding
+                records.annotations[key] = annotation
     return records
 
 
@@ -75,7 +75,7 @@ def read_predictions(path: storage.Path) -> dict[str, Grounding]:
 
 
 def read_annotations(path: storage.Path) -> dict[str, Annotation]:
-    """Reads a file of annotations, or refuses its first faulty record."""
+    """Reads a file of annotations, or refuses its first invalid record."""
     return _without_faults(path, read_records(path))
 
 
@@ -85,17 +85,17 @@ def _without_faults(path: storage.Path, records: Records) -> dict[str, Annotatio
     return records.annotations
 
 
-def write_events(path: storage.Path, groundings: Mapping[str, Event]) -> None:
+def write_events(path: storage.Path, events: Mapping[str, Event]) -> None:
     with outputs.writing(path) as partial:
-        dump(partial, groundings)
+        dump(partial, events)
 
 
 def write_splits(folder: pathlib.Path, splits: Mapping[str, Mapping[str, Event]]) -> None:
-    """Writes a data set's `annos/`. No file appears before all are whole."""
+    """Writes a data set's `annos/`. No file appears until all of them are complete."""
     with contextlib.ExitStack() as stack:
-        for split, groundings in splits.items():
+        for split, events in splits.items():
             writing = outputs.writing(folder / "annos" / f"{split}.json", remember=False)
-            dump(stack.enter_context(writing), groundings)
+            dump(stack.enter_context(writing), events)
 
 
 def check_no_dataset_or_model(folder: pathlib.Path) -> None:
@@ -105,19 +105,20 @@ def check_no_dataset_or_model(folder: pathlib.Path) -> None:
         raise UserError(f"{folder} holds a model; choose another folder.")
 
 
-def dump(path: pathlib.Path, groundings: Mapping[str, Event]) -> None:
-    dump_records(path, ((key, to_record(grounding)) for key, grounding in groundings.items()))
+def dump(path: pathlib.Path, events: Mapping[str, Event]) -> None:
+    dump_records(path, ((key, to_record(event)) for key, event in events.items()))
 
 
 def dump_records(path: pathlib.Path, records: Iterable[tuple[str, dict[str, Any]]]) -> None:
     with path.open("w", newline="") as file:
         file.write("{")
-        for index, (key, record) in enumerate(records):
-            file.write(",\n" * bool(index) + f"{json.dumps(key)}: {json.dumps(record)}")
+        for index, (key, record) in enumerate(records):  # One record on each line.
+            file.write((",\n" if index else "") + f"{json.dumps(key)}: {json.dumps(record)}")
         file.write("}\n")
 
 
 def to_record(event: Event) -> dict[str, Any]:
+    """Returns the JSON record. Its `st_frame` counts from 1, and its `temp` from 0."""
     prediction = event if isinstance(event, Grounding) else Grounding()
     moments, others = prediction.moments.tolist(), prediction.occurrences[1:]
     others_records = [
@@ -164,7 +165,7 @@ def _tube_record(tube: Tube) -> dict[str, Any]:
 
 
 def parse_request(key: str, record: Any) -> Request:
-    """Reads what a record asks for: all of it that is not a label."""
+    """Reads the fields of a record that inference may see, which are all but the labels."""
     mended: list[str] = []
     caption = fields.clean_text(field(record, "caption", str), "caption", mended)
     video = field(record, "video", str) if record.get("video") else None
@@ -196,7 +197,7 @@ def _parse_record(key: str, record: Any, records: Records) -> Annotation:
     fps, first = record.get("fps"), whole_number(field(record, "st_frame"), "st_frame")
     if not first:
         mended.append("'st_frame' 0 was read as 1, the first frame")
-    kind = field(record, "sentence_type", str) if record.get("sentence_type") else ""
+    sentence_type = field(record, "sentence_type", str) if record.get("sentence_type") else ""
     return Annotation(
         caption,
         video=request.video,
@@ -208,7 +209,7 @@ def _parse_record(key: str, record: Any, records: Records) -> Annotation:
         start=max(first - 1, 0),
         end=whole_number(field(record, "end_frame"), "end_frame"),
         tubes=tuple(tubes),
-        sentence_type=fields.clean_text(kind, "sentence_type", mended) or None,
+        sentence_type=fields.clean_text(sentence_type, "sentence_type", mended) or None,
         mended=tuple(dict.fromkeys(mended)),
     )
 
@@ -223,19 +224,13 @@ def _parse_tube(item: Any) -> Tube:
     start, end = _range(item, "temp")
     rows = field(item, "bbox", list)
     if len(rows) != end - start:
-        raise UserError(
-            f"'temp' {[start, end]} covers {end - start} frames but has {len(rows)} boxes. Give "
-            "one box for each frame."
-        )
-    boxes = number_table(rows, 4, "every box must be four finite numbers: x1, y1, x2, y2.")
-    category, phrase = (
-        None if item.get(name) is None else str(item[name]) for name in ("category", "phrase")
-    )
+        problem = f"'temp' {[start, end]} covers {end - start} frames but has {len(rows)} boxes"
+        raise UserError(f"{problem}. Give one box for each frame.")
     return Tube(
+        boxes_xyxy=number_table(rows, 4, "every box must be four finite numbers: x1, y1, x2, y2."),
         position_id=whole_number(field(item, "position_id"), "position_id"),
         start=start,
-        boxes_xyxy=boxes,
-        category=category,
-        phrase=phrase,
+        category=None if item.get("category") is None else str(item["category"]),
+        phrase=None if item.get("phrase") is None else str(item["phrase"]),
         score=None if item.get("score") is None else number(item["score"], "score", -math.inf),
     )

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from omnistvg_jax.core import outputs
 
-_FORMULA = tuple("=+-@")
-
 
 class BoxRow(NamedTuple):
-    """A box or, without an object and its corners, a moment. The fields are the columns."""
+    """One box, or one moment if it has no object and no corners. The fields are the columns."""
 
     video: str
     seconds: float
@@ -26,11 +24,11 @@ class BoxRow(NamedTuple):
     y1: float | None = None
     x2: float | None = None
     y2: float | None = None
-    occurrence: int = 1  # Its rank.
+    occurrence: int = 1  # The rank of its occurrence, best first.
 
 
 def write(path: pathlib.Path, rows: Iterable[BoxRow]) -> None:
-    """Excel needs the byte order mark to read UTF-8, and other readers are better off without."""
+    """Writes the table. Text that is not ASCII gets the byte order mark that Excel needs."""
     writer = csv.writer(table := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(BoxRow._fields)
     writer.writerows(map(_cell, row) for row in rows)
@@ -40,7 +38,7 @@ def write(path: pathlib.Path, rows: Iterable[BoxRow]) -> None:
 
 def escape_formula(cell: str) -> str:
     """Keeps a spreadsheet from taking the cell for a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(_FORMULA) else cell
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def _cell(value: object) -> object:

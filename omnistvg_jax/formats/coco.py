@@ -36,21 +36,20 @@ def check(folder: pathlib.Path) -> None:
 
 
 def files(folder: pathlib.Path) -> list[pathlib.Path]:
-    """Returns what it writes, with one image that stands for all, to be checked beforehand."""
+    """Returns the paths to check before writing. One image name stands for all of them."""
     return [folder / _ANNOTATIONS, folder / _IMAGES / "frame.jpg"]
 
 
 def write(folder: pathlib.Path, frames: Iterable[Frame]) -> None:
     check(folder)
     (folder / _IMAGES).mkdir(parents=True, exist_ok=True)
-    images: list[dict[str, Any]] = []
-    boxes: list[tuple[int, Box]] = []
+    images, boxes = [], list[tuple[int, Box]]()
     for image_id, frame in enumerate(frames, 1):
-        # Two cameras' folders may hold files of one name.
+        # The digest tells apart videos of one name in different folders.
         stem = frame.video.stem.encode(errors="replace")[:100].decode(errors="ignore")
         name = f"{stem}_{storage.digest(str(frame.video))[:6]}_{frame.number:06d}.jpg"
         outputs.write(folder / _IMAGES / name, frame.jpeg, remember=False)
-        size = dict(zip(("width", "height"), frame.size, strict=True))
+        size = {"width": frame.size[0], "height": frame.size[1]}
         source = {"video": frame.video.name, "frame": frame.number}
         images.append({"id": image_id, "file_name": name, **size, **source})
         boxes += [(image_id, box) for box in frame.boxes]
@@ -58,9 +57,7 @@ def write(folder: pathlib.Path, frames: Iterable[Frame]) -> None:
     content = {
         "info": {"description": "Model-labelled by omnistvg_jax", "format_version": FORMAT_VERSION},
         "licenses": [],
-        "categories": [
-            {"id": n, "name": name, "supercategory": "object"} for name, n in ids.items()
-        ],
+        "categories": [{"id": ids[name], "name": name, "supercategory": "object"} for name in ids],
         "images": images,
         "annotations": [
             {"id": n, "image_id": image_id, "category_id": ids[box.category], **_fields(box)}

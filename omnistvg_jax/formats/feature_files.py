@@ -1,4 +1,4 @@
-"""Folders of features: a `.npz` file for each video or sentence, and a note of what made them."""
+"""Precomputed features for moment retrieval: one `.npz` file for each video or sentence."""
 
 import dataclasses
 import io
@@ -13,18 +13,17 @@ from omnistvg_jax.core.recipe import FeatureDataConfig
 from omnistvg_jax.formats.queries import Query
 
 FORMAT_VERSION = 1
-_NOTE = "extractor.json"
+_INFO_FILE = "extractor.json"
 
 
 def read_extractor_info(folder: pathlib.Path) -> dict[str, Any]:
     """Returns the `extractor` and `clip_seconds` of a folder that `omnistvg features` wrote."""
-    if not (folder / _NOTE).is_file():
-        return {}
-    return storage.read_object(folder / _NOTE, FORMAT_VERSION)
+    path = folder / _INFO_FILE
+    return storage.read_object(path, FORMAT_VERSION) if path.is_file() else {}
 
 
-def write_extractor_info(folder: pathlib.Path, note: dict[str, Any]) -> None:
-    outputs.write(folder / _NOTE, storage.to_json({"format_version": FORMAT_VERSION, **note}))
+def write_extractor_info(folder: pathlib.Path, info: dict[str, Any]) -> None:
+    outputs.write(folder / _INFO_FILE, storage.to_json({"format_version": FORMAT_VERSION, **info}))
 
 
 def pack(**arrays: Any) -> bytes:
@@ -44,7 +43,7 @@ def read(path: pathlib.Path, key: str) -> np.ndarray:
             features = np.asarray_chkfinite(stored[key], np.float32)
     except PermissionError:
         raise
-    except Exception as error:  # zipfile, zlib and NumPy's parser each raise their own kinds.
+    except Exception as error:  # zipfile, zlib and NumPy's parser each raise their own types.
         raise UserError(f"{path} must be a .npz file with finite numbers under {key!r}.") from error
     if features.ndim != 2 or not features.size:
         raise UserError(f"{path} must hold rows of features, not the shape {features.shape}.")
@@ -52,25 +51,26 @@ def read(path: pathlib.Path, key: str) -> np.ndarray:
 
 
 def source_fingerprint(path: pathlib.Path) -> str:
-    """Returns the stamp of the video that a file was made from, if it says."""
+    """Returns the fingerprint of the video that the features came from, or "" if it has none."""
     with np.load(path) as stored:
         return str(stored.get("source", ""))
 
 
 def normalized(features: np.ndarray) -> np.ndarray:
+    """Returns the rows with unit L2 norm, in float16."""
     features = features.astype(np.float32)
     return (features / (np.linalg.norm(features, axis=1, keepdims=True) + 1e-5)).astype(np.float16)
 
 
 @dataclasses.dataclass(frozen=True)
 class FeatureFolders:
-    """The features that a config's data fields name, under `root`."""
+    """Reads the video and sentence features that `config.data` names, from folders in `root`."""
 
     root: pathlib.Path
     data: FeatureDataConfig
 
     def folder(self, name: str) -> pathlib.Path:
-        """Lighthouse leaves "_features" off the names that Moment-DETR gave."""
+        """Finds a folder by Moment-DETR's name, or by Lighthouse's, which lacks "_features"."""
         short = self.root / name.removesuffix("_features")
         return short if short.is_dir() and not (self.root / name).is_dir() else self.root / name
 
@@ -87,7 +87,7 @@ class FeatureFolders:
         return self.folder(self.data.sentence_features) / f"{name}.npz"
 
     def video(self, vid: str) -> np.ndarray:
-        """Joins the sources, cut to the shortest."""
+        """Returns [clips, D]: each extractor's normalised features, cut to the shortest."""
         parts = []
         for path, width in zip(self.video_paths(vid), self.data.video_widths, strict=True):
             parts.append(normalized(read(path, "features")))
@@ -102,7 +102,5 @@ class FeatureFolders:
 
 def _check_width(path: pathlib.Path, features: np.ndarray, width: int, field: str) -> None:
     if features.shape[1] != width:
-        raise UserError(
-            f"{path} has features of width {features.shape[1]}, but config.data.{field} says "
-            f"{width}."
-        )
+        problem = f"{path} has features of width {features.shape[1]}"
+        raise UserError(f"{problem}, but config.data.{field} says {width}.")

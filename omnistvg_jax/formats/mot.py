@@ -1,4 +1,4 @@
-"""MOTChallenge text: `frame, id, left, top, width, height, used, class, visibility`."""
+"""Reads and writes MOTChallenge tracks: `frame, id, left, top, width, height, used, class`."""
 
 import collections
 import csv
@@ -24,20 +24,20 @@ from omnistvg_jax.language.words import split_words
 _log = logging.getLogger(__name__)
 _COLUMNS = ", ".join(track_columns.STANDARD[:6])
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_Line = tuple[int, list[str]]  # Its number and its cells.
+_Line = tuple[int, list[str]]  # The line's number and its cells.
 
 
 @dataclasses.dataclass(frozen=True)
 class MotTrack:
     identity: int
-    label: int | None  # Counted from 0.
-    frames: np.ndarray  # [N] rising, counted from 0.
+    label: int | None  # The class, counted from 0.
+    frames: np.ndarray  # [N] increasing, counted from 0.
     boxes_xyxy: np.ndarray  # [N, 4]
-    unused: frozenset[int]  # The frames in which the file says that it has no box.
+    unused: frozenset[int]  # The frames in which the file marks the box as not used.
 
 
 def write(path: pathlib.Path, grounding: Grounding, named: Sequence[int]) -> None:
-    """Class n is the nth of the words at the positions `named`, and then of any others."""
+    """Writes text, or a CVAT archive for a `.zip`. Class n is the word at `named[n-1]`."""
     positions = list(dict.fromkeys([*named, *(tube.position_id for tube in grounding.all_tubes)]))
     rows = sorted(
         (frame + 1, identity, *box[:2], *box[2:] - box[:2], positions.index(tube.position_id) + 1)
@@ -61,18 +61,20 @@ def write(path: pathlib.Path, grounding: Grounding, named: Sequence[int]) -> Non
 def read(path: pathlib.Path) -> tuple[list[MotTrack], list[str]]:
     """Reads a text file, or a folder or archive with a gt.txt. Returns tracks and label names."""
     try:
-        file: Any = path if path.is_file() and path.suffix.lower() != ".zip" else _find(path)
-        named = file.parent / "labels.txt"
-        labels = storage.read_text(named) if file.name == "gt.txt" and named.exists() else ""
+        file: Any = (
+            path if path.is_file() and path.suffix.lower() != ".zip" else _find_gt_file(path)
+        )
+        beside = file.parent / "labels.txt"
+        labels = storage.read_text(beside) if file.name == "gt.txt" and beside.exists() else ""
         text = storage.read_text(file)
-    except (zipfile.BadZipFile, RuntimeError) as error:  # The second is a password, or a method.
+    except (zipfile.BadZipFile, RuntimeError) as error:  # The latter means, say, a password.
         raise UserError(f"{path} is not a whole, ordinary zip archive: {error}.") from error
     tracks, names = _parse(text, path)
     return tracks, names or [line.strip() for line in labels.splitlines() if line.strip()]
 
 
-def _find(path: pathlib.Path) -> pathlib.Path | zipfile.Path:
-    """An export may have been unpacked, and its folder zipped again."""
+def _find_gt_file(path: pathlib.Path) -> pathlib.Path | zipfile.Path:
+    """Finds gt.txt at any depth, since an export may have been unpacked and zipped again."""
     if path.is_dir():
         names = [file.relative_to(path).as_posix() for file in path.rglob("gt.txt")]
     else:
@@ -86,18 +88,17 @@ def _find(path: pathlib.Path) -> pathlib.Path | zipfile.Path:
 
 
 def _parse(text: str, path: pathlib.Path) -> tuple[list[MotTrack], list[str]]:
-    """Also returns the classes' names, if the file has names in place of numbers."""
-    header, lines = _lines(text, path)
+    """Returns the tracks, and the class names if the file has names in place of numbers."""
+    header, lines = _split_lines(text, path)
     if not lines:
         if text.strip() and not header:
             raise UserError(f"{path} has no line of {_COLUMNS}.")
         return [], []
-    columns = header or {role: column for column, role in enumerate(track_columns.STANDARD)}
-    rows = np.array([_numbers(line, columns, path) for line in lines])
-    xyxy, (labels, names) = (
-        track_columns.boxes_xyxy(columns, rows[:, 2:6]),
-        _labels(lines, header, path),
-    )
+    columns = header or {field: column for column, field in enumerate(track_columns.STANDARD)}
+    rows = np.array([_parse_line(line, columns, path) for line in lines])
+    xyxy = track_columns.boxes_xyxy(columns, rows[:, 2:6])
+    labels, names = _parse_classes(lines, header, path)
+    # For each id and class, the row of each frame.
     by_track: dict[tuple[int, int], dict[int, int]] = collections.defaultdict(dict)
     unused = collections.defaultdict(set)
     for row, (frame, identity, used) in enumerate(rows[:, [0, 1, 6]].astype(int).tolist()):
@@ -117,16 +118,15 @@ def _parse(text: str, path: pathlib.Path) -> tuple[list[MotTrack], list[str]]:
     classes = collections.Counter(identity for identity, _ in by_track)
     if mixed := [identity for identity, count in classes.items() if count > 1]:
         _log.warning("%s: the id %d has several classes, and a tube for each.", path, mixed[0])
+    tracks = []
+    for (identity, label), by_frame in sorted(by_track.items()):
+        frames, indices = np.array(sorted(by_frame.items())).T
+        known_label, skipped = label if label >= 0 else None, frozenset(unused[identity])
+        tracks.append(MotTrack(identity, known_label, frames, xyxy[indices], skipped))
+    return tracks, names
 
-    def track(identity: int, label: int) -> MotTrack:
-        frames, own = map(list, zip(*sorted(by_track[identity, label].items()), strict=True))
-        named = identity, None if label < 0 else label
-        return MotTrack(*named, np.array(frames), xyxy[own], frozenset(unused[identity]))
 
-    return [track(*key) for key in sorted(by_track)], names
-
-
-def _lines(text: str, path: pathlib.Path) -> tuple[Columns | None, list[_Line]]:
+def _split_lines(text: str, path: pathlib.Path) -> tuple[Columns | None, list[_Line]]:
     """Returns the header, if there is one, and the lines below it."""
     header = None
     lines: list[_Line] = []
@@ -151,12 +151,12 @@ def _cell(cells: list[str], column: int | None) -> str:
     return cells[column] if column is not None and column < len(cells) else ""
 
 
-def _numbers(line: _Line, columns: Columns, path: pathlib.Path) -> list[float]:
+def _parse_line(line: _Line, columns: Columns, path: pathlib.Path) -> list[float]:
     """Returns the frame, the id, the box's four values, and 1 or 0 for whether it is used."""
     count, cells = line
     with error_context(f"{path}, line {count}"):
-        roles = "frame", "id", *track_columns.box_roles(columns)
-        if not all(given := [_cell(cells, columns[role]) for role in roles]):
+        fields = "frame", "id", *track_columns.box_fields(columns)
+        if not all(given := [_cell(cells, columns[field]) for field in fields]):
             raise UserError(f"expected {_COLUMNS}.")
         values = [number(cell, "each value", -np.inf) for cell in given]
         whole_number(values[0], "frame", 1)
@@ -166,21 +166,20 @@ def _numbers(line: _Line, columns: Columns, path: pathlib.Path) -> list[float]:
     return [*values, bool(used and not outside)]
 
 
-def _labels(
+def _parse_classes(
     lines: list[_Line], header: Columns | None, path: pathlib.Path
 ) -> tuple[list[int], list[str]]:
-    """Returns each line's class, counted from 0 or else -1, and the classes' names if given."""
+    """Returns each line's class, counted from 0 or -1 if it has none, and any class names."""
     given = [_cell(cells, header.get("class") if header else 7) for _, cells in lines]
     if not all(_NUMBER.fullmatch(cell or "-1") for cell in given):
         names = list(dict.fromkeys(filter(None, given)))
         return [names.index(cell) if cell else -1 for cell in given], names
     classes = np.array([float(cell or -1) for cell in given])
     fractional = (classes % 1 != 0).any()
-    later = [[_cell(cells, 8), _cell(cells, 9)] for _, cells in lines]
-    visibility, height = np.array(
-        [[float(c) if _NUMBER.fullmatch(c) else -1 for c in two] for two in later]
-    ).T
-    if not header and (height != -1).any() and (fractional or (abs(visibility) > 1).any()):
+    # In MOT15 the columns 8 to 10 are a position in the world, not a class and a visibility.
+    tail = [_cell(cells, column) for _, cells in lines for column in (8, 9)]
+    visibility, z = np.reshape([float(c) if _NUMBER.fullmatch(c) else -1 for c in tail], (-1, 2)).T
+    if not header and (z != -1).any() and (fractional or (abs(visibility) > 1).any()):
         _log.info("%s: the last three columns are read as MOT15's world x, y and z.", path)
         return [-1] * len(lines), []
     if fractional or classes.max() > limits.FRAMES:

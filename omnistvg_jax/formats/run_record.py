@@ -14,12 +14,13 @@ NAME = "run.json"
 
 class RunRecord(Record):
     data: Mapping[str, Mapping[str, str]]  # The fingerprint of "train" and of "val".
-    # The digests of each video's name and content. A run inherits those of its `init_from`.
+    # Digests of the name and the content of each training and validation video. A run inherits
+    # the training videos of its `init_from`.
     trained: Sequence[Sequence[str]]
     validated: Sequence[Sequence[str]]
     code: Mapping[str, str] | None = None  # The digest of each file in `code/`.
-    # For each command that has trained it: its first `step`, the `steps` of its schedule, what
-    # `changed` before it, and what it ran. docs/training.md lists the rest.
+    # One entry for each time that training started or resumed: the first `step`, the `steps` of
+    # the schedule, what had `changed`, the `command` and the versions.
     starts: Sequence[Mapping[str, Any]] = ()
 
     @classmethod
@@ -34,17 +35,17 @@ class RunRecord(Record):
 
     @property
     def changed_at(self) -> int:
-        """The step after which its data or its code last changed, or -1."""
+        """The step after which the run's data or code last changed, or -1."""
         return max((start["step"] for start in self.starts if start["changed"]), default=-1)
 
     def for_export(self) -> Self:
-        """Leaves out the commands, which name folders."""
+        """Returns the record without the commands and commits, which name the user's folders."""
         private = "command", "commits"
         starts = [{k: v for k, v in start.items() if k not in private} for start in self.starts]
         return dataclasses.replace(self, code=None, starts=starts)
 
     def summary(self, step: int) -> dict[str, Any]:
-        """Returns what tells its weights at that step from those of a run of the same config."""
+        """Returns what, besides the config, shaped the weights at that step."""
         starts = [start for start in self.starts if start["step"] < step] or self.starts[:1]
         if not starts:
             return {}

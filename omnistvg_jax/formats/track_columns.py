@@ -1,4 +1,4 @@
-"""Which column of a file of tracks holds what: by its header, or else as in MOTChallenge."""
+"""Reads the header of a file of tracks, in which each tool has its own column names."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,10 +7,10 @@ import numpy as np
 
 from omnistvg_jax.core.errors import UserError
 
-Columns = Mapping[str, int]
+Columns = Mapping[str, int]  # The index of each field's column.
 STANDARD = "frame", "id", "left", "top", "width", "height", "used", "class"
 _BOX = "(bb|bbox|box)?"
-# What a header may call each, without its punctuation.
+# The names that a header may use for each field, in lower case and without punctuation.
 _NAMES = {
     "frame": "(frame|image|img)(id|number|num|no|nr|index|idx)?",
     "id": "(track|tracker|tracking|object|obj|target|instance)?(id|identity)|track|object",
@@ -26,7 +26,7 @@ _NAMES = {
     "class": "(object)?(class|cls|category|label|type)(id|name)?",
     "outside": "outside|lost|ignored?",
 }
-_BOXES = (
+_BOX_FORMATS = (
     ("left", "top", "width", "height"),
     ("left", "top", "right", "bottom"),
     ("centre x", "centre y", "width", "height"),
@@ -34,26 +34,24 @@ _BOXES = (
 
 
 def parse_header(cells: Sequence[str]) -> Columns | None:
-    """Reads a header. A title, or a header with no known name, gives None."""
+    """Returns each field's column, or None if the line is a title rather than a header."""
     names = [re.sub(r"\(.*\)|[\W_]", "", cell.lower()) for cell in cells]
     if any(re.fullmatch(f"{_BOX}x0", name) for name in names):  # Then x1 is the second corner.
         names = [re.sub(r"([xy])1$", r"\g<1>2", name) for name in names]
     columns: dict[str, int] = {}
     for column, name in enumerate(names):
-        if role := next((role for role, own in _NAMES.items() if re.fullmatch(own, name)), None):
-            # MOT15's x and y, after the box, are places in the world.
-            if role in columns and name not in ("x", "y"):
-                raise UserError(
-                    f"{cells[columns[role]]!r} and {cells[column]!r} both name the {role}."
-                )
-            columns.setdefault(role, column)
+        if field := next((key for key in _NAMES if re.fullmatch(_NAMES[key], name)), None):
+            # MOT15's x and y, after the box, are world coordinates.
+            if field in columns and name not in ("x", "y"):
+                other = cells[columns[field]]
+                raise UserError(f"{other!r} and {cells[column]!r} both name the {field}.")
+            columns.setdefault(field, column)
     if len(cells) < 6 or len(columns) < 3:
         return None
-    if all(STANDARD[column] == role for role, column in columns.items() if column < 6):
-        columns = {
-            role: column for column, role in enumerate(STANDARD) if not 6 <= column < len(cells)
-        } | columns
-    if not ({"frame", "id"} <= columns.keys() and box_roles(columns)):
+    if all(STANDARD[column] == field for field, column in columns.items() if column < 6):
+        # The header agrees with MOTChallenge, which supplies the box and any columns past its end.
+        columns = {x: n for n, x in enumerate(STANDARD) if not 6 <= n < len(cells)} | columns
+    if not ({"frame", "id"} <= columns.keys() and box_fields(columns)):
         raise UserError(
             f"the header {', '.join(cells):.200} does not say where the frame, the id and the box "
             f"are. Name them {', '.join(STANDARD[:6])}."
@@ -61,12 +59,12 @@ def parse_header(cells: Sequence[str]) -> Columns | None:
     return columns
 
 
-def box_roles(columns: Columns) -> tuple[str, ...]:
-    return next((roles for roles in _BOXES if columns.keys() >= set(roles)), ())
+def box_fields(columns: Columns) -> tuple[str, ...]:
+    return next((fields for fields in _BOX_FORMATS if columns.keys() >= set(fields)), ())
 
 
 def boxes_xyxy(columns: Columns, values: np.ndarray) -> np.ndarray:
-    """Takes [N, 4] in the order of `box_roles`."""
-    first, second, roles = values[:, :2], values[:, 2:], box_roles(columns)
-    first = first - second / 2 if "centre x" in roles else first
-    return values if "right" in roles else np.hstack([first, first + second])
+    """Converts [N, 4] values, in the order of `box_fields`, to corners."""
+    first, second, fields = values[:, :2], values[:, 2:], box_fields(columns)
+    first = first - second / 2 if "centre x" in fields else first
+    return values if "right" in fields else np.hstack([first, first + second])

@@ -1,4 +1,4 @@
-"""Finds and reads PyTorch-named tensors: in a file or a folder, on the hub, or at their source."""
+"""Finds pretrained weights on disk, on the Hugging Face hub or at a URL, and reads them."""
 
 import logging
 import os
@@ -19,14 +19,14 @@ VIDEO_SWIN = (
     "https://github.com/SwinTransformer/storage/releases/download/v1.0.4/"
     "swin_tiny_patch244_window877_kinetics400_1k.pth"
 )
-# By the paths that the shipped configs give them. Their authors publish no checksums.
+# The URL for each path that the shipped configs name. The authors publish no checksums.
 _PUBLISHED = {f"pretrained/{url.rpartition('/')[2]}": url for url in (MDETR, VIDEO_SWIN)}
 _NAMES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 
 
 def locate(source: str) -> pathlib.Path:
-    """Returns the weights file. A hub name's, or one of the paper's two, is downloaded once."""
+    """Returns the weights file for a file, a folder or a hub name, and downloads it if needed."""
     path = pathlib.Path(source).expanduser()
     for candidate in (path, *(path / name for name in _NAMES)):
         if candidate.is_file():
@@ -34,39 +34,37 @@ def locate(source: str) -> pathlib.Path:
     if path.is_dir():
         raise UserError(f"{source} holds neither {' nor '.join(_NAMES)}.")
     if source in _PUBLISHED:
-        return _from_its_authors(_PUBLISHED[source], storage.cache_dir("weights") / path.name)
+        return _download_published(_PUBLISHED[source], storage.cache_dir("weights") / path.name)
     if path.suffix in _SUFFIXES or path.is_absolute():
         raise UserError(f"There is no file {source}.")
     try:
         return hub_files.fetch(source, *_NAMES)
     except downloads.DownloadError as error:
-        raise UserError(
-            f"{source} is no file, and the Hugging Face hub gave no weights for it ({error})."
-        ) from error
+        problem = f"{source} is no file, and the Hugging Face hub gave no weights for it"
+        raise UserError(f"{problem} ({error}).") from error
 
 
-def _from_its_authors(url: str, target: pathlib.Path) -> pathlib.Path:
+def _download_published(url: str, target: pathlib.Path) -> pathlib.Path:
     if target.exists() and torch_files.is_torch_checkpoint(target):
         return target
     target.unlink(missing_ok=True)
     if mirror := os.environ.get("OMNISTVG_WEIGHTS_MIRROR"):
         url = f"{mirror.rstrip('/')}/{target.name}"
     download = downloads.Download(url, target, downloads.remote_size(url))
-    elsewhere = "XDG_CACHE_HOME chooses another disk."
-    downloads.check_free_space(
-        target.parent, download.size - download.bytes_on_disk(), target.name, elsewhere
-    )
-    _log.warning(
-        "Downloading %s (%s) into %s.", url, downloads.format_size(download.size), target.parent
-    )
+    needed = download.size - download.bytes_on_disk()
+    remedy = "XDG_CACHE_HOME chooses another disk."
+    downloads.check_free_space(target.parent, needed, target.name, remedy)
+    size = downloads.format_size(download.size)
+    _log.warning("Downloading %s (%s) into %s.", url, size, target.parent)
     downloads.download_all([download], "Downloading")
-    if not torch_files.is_torch_checkpoint(target):  # A proxy's page, say.
+    if not torch_files.is_torch_checkpoint(target):  # It may be a proxy's login page.
         target.unlink()
         raise downloads.DownloadError(f"{url} gave something that is no PyTorch checkpoint.")
     return target
 
 
 def read(path: pathlib.Path) -> Tensors:
+    """Reads a safetensors file or a PyTorch checkpoint, and returns the tensors by name."""
     if path.suffix != ".safetensors":
         return torch_files.read(path)
     try:

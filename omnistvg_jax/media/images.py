@@ -1,4 +1,4 @@
-"""Folders of images, and of videos, in the order in which a person would list them."""
+"""Lists folders of images and of videos in natural order, and reads images."""
 
 import dataclasses
 import functools
@@ -30,41 +30,39 @@ _VIDEOS = {
 # Previews, snapshots and recycle bins, as Synology, QNAP, Windows and others name them.
 _SYSTEM_FOLDERS = {
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@transcode"),
-    *("$recycle.bin", "recycler", "system volume information", "__macosx", "lost+found"),
+    *("$recycle.bin", "recycler", "system volume information", "__macosx", "lost+listing"),
 }
-_LARGE = 2**20  # A file of an unknown kind may be a video if it has so many bytes.
 
 
-def _listed(folder: pathlib.Path, suffixes: set[str]) -> list[pathlib.Path]:
-    """Leaves out hidden files, and puts "2" before "10"."""
+def _sorted_files(folder: pathlib.Path, suffixes: set[str]) -> list[pathlib.Path]:
+    """Returns the files with those suffixes, except hidden ones, with "2" before "10"."""
     paths = [p for p in folder.glob("[!.]*") if p.suffix.lower() in suffixes]
     return sorted(paths, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name.lower()))
 
 
-def _left_out(others: Iterable[pathlib.Path], kind: str) -> str:
-    """Names the files that may be of that kind, "video" or "image", but are not read."""
+def _skipped_message(others: Iterable[pathlib.Path], kind: str) -> str:
+    """Describes the unread files that could be of that kind, "video" or "image", if any."""
 
-    def may_be(path: pathlib.Path) -> bool:
-        if known := mimetypes.guess_type(path)[0]:
-            return known.startswith(f"{kind}/")
-        is_kept = path.suffix == ".bak"
-        return kind == "video" and not is_kept and path.is_file() and path.stat().st_size > _LARGE
+    def could_be(path: pathlib.Path) -> bool:
+        if mime_type := mimetypes.guess_type(path)[0]:
+            return mime_type.startswith(f"{kind}/")
+        is_large = path.is_file() and path.stat().st_size > 2**20
+        return kind == "video" and is_large and path.suffix != ".bak"
 
-    if not (like := sorted(filter(may_be, others))):
+    if not (paths := sorted(filter(could_be, others))):
         return ""
-    return f"Left out {len(like)} files such as {like[0]}, whose ending is not a known {kind}'s."
+    return f"Left out {len(paths)} files such as {paths[0]}, whose ending is not a known {kind}'s."
 
 
-def _name_left_out(folder: pathlib.Path, suffixes: set[str], kind: str) -> None:
-    others = (p for p in folder.glob("[!.]*") if p.suffix.lower() not in suffixes)
-    if said := _left_out(others, kind):
-        _log.warning("%s", said)
+def _warn_of_skipped(folder: pathlib.Path, read: list[pathlib.Path], kind: str) -> None:
+    if message := _skipped_message(set(folder.glob("[!.]*")) - set(read), kind):
+        _log.warning("%s", message)
 
 
 def find_videos(folder: pathlib.Path) -> list[pathlib.Path]:
-    if not (paths := _listed(folder, _VIDEOS)):
+    if not (paths := _sorted_files(folder, _VIDEOS)):
         raise UserError(f"{folder} is not a folder with videos, such as .mp4, .mov or .mkv.")
-    _name_left_out(folder, _VIDEOS, "video")
+    _warn_of_skipped(folder, paths, "video")
     return paths
 
 
@@ -72,8 +70,8 @@ def find_videos(folder: pathlib.Path) -> list[pathlib.Path]:
 class VideoListing:
     # Each video's size and dates, by its path within the folder.
     videos: dict[str, tuple[int, int, int]] = dataclasses.field(default_factory=dict)
-    skipped: list[str] = dataclasses.field(default_factory=list)  # What to tell the user.
-    # A link to a disk that is away is broken, and the folder where one is mounted is empty.
+    skipped: list[str] = dataclasses.field(default_factory=list)  # Warnings for the user.
+    # True after a broken link or an empty folder, either of which may be an unmounted disk.
     may_be_incomplete: bool = False
 
     def skip(self, error: OSError) -> None:
@@ -82,36 +80,40 @@ class VideoListing:
 
 
 def walk_videos(folder: pathlib.Path) -> VideoListing:
-    """Links are followed."""
-    found, others, seen = VideoListing(), [], set()
-    for root, folders, files in os.walk(folder, onerror=found.skip, followlinks=True):
-        if (place := pathlib.Path(root).resolve()) in seen:
+    """Lists the videos in a folder and its subfolders, following links."""
+    listing, others, seen = VideoListing(), [], set()
+    for root, folders, files in os.walk(folder, onerror=listing.skip, followlinks=True):
+        if (resolved := pathlib.Path(root).resolve()) in seen:
             folders.clear()
             continue
-        seen.add(place)
-        found.may_be_incomplete |= not (folders or files)
+        seen.add(resolved)
+        listing.may_be_incomplete |= not (folders or files)
         folders[:] = sorted(n for n in folders if n[0] != "." and n.lower() not in _SYSTEM_FOLDERS)
-        inner = pathlib.Path(root).relative_to(folder)
+        relative = pathlib.Path(root).relative_to(folder)
         for name in sorted(name for name in files if not name.startswith(".")):
             try:
-                own = os.stat(f"{root}/{name}")  # noqa: PTH116  A `Path` would take longer.
+                status = os.stat(f"{root}/{name}")  # noqa: PTH116  A `Path` would take longer.
             except OSError as error:
-                found.skip(error)
+                listing.skip(error)
                 continue
             if name[name.rfind(".") :].lower() not in _VIDEOS:
                 others.append(f"{root}/{name}")
-            elif stat.S_ISREG(own.st_mode):
-                found.videos[str(inner / name)] = own.st_size, own.st_mtime_ns, own.st_ctime_ns
-    found.skipped += filter(None, [_left_out(map(pathlib.Path, others), "video")])
-    if not found.videos:
-        said = f"There is no video, such as .mp4, .mov or .mkv, under {folder}."
-        raise UserError(" ".join([said, *found.skipped[:3]]))
-    return found
+            elif stat.S_ISREG(status.st_mode):
+                listing.videos[str(relative / name)] = (
+                    status.st_size,
+                    status.st_mtime_ns,
+                    status.st_ctime_ns,
+                )
+    listing.skipped += filter(None, [_skipped_message(map(pathlib.Path, others), "video")])
+    if not listing.videos:
+        message = f"There is no video, such as .mp4, .mov or .mkv, under {folder}."
+        raise UserError(" ".join([message, *listing.skipped[:3]]))
+    return listing
 
 
 def files_of(video: pathlib.Path) -> list[pathlib.Path]:
     """Returns the files that a video is read from: itself, or a folder's images."""
-    return _listed(video, _IMAGES) or [video]
+    return _sorted_files(video, _IMAGES) or [video]
 
 
 def check_outputs(targets: Sequence[pathlib.Path], videos: Iterable[pathlib.Path]) -> None:
@@ -121,26 +123,27 @@ def check_outputs(targets: Sequence[pathlib.Path], videos: Iterable[pathlib.Path
     for path in targets:
         is_image = path.suffix.lower() in _IMAGES and path.parent.exists()
         if is_image and any(map(path.parent.samefile, videos)):
-            raise UserError(
-                f"{path.parent} is an input, and would gain frames; choose another name."
-            )
+            problem = f"{path.parent} is an input, and would gain frames"
+            raise UserError(f"{problem}; choose another name.")
 
 
 def find_frames(folder: pathlib.Path) -> list[pathlib.Path]:
-    if not (counted := _listed(folder, _IMAGES)):
+    """Returns a folder's images in order. Their names may hold counters or decimal seconds."""
+    if not (by_counter := _sorted_files(folder, _IMAGES)):
         raise UserError(f"{folder} is a folder with no images.")
-    _name_left_out(folder, _IMAGES, "image")
+    _warn_of_skipped(folder, by_counter, "image")
     # Seconds are not written "1.10" beside "1.9", so such names hold two counters.
-    if any(re.search(r"\d\.\d+0(?!\d)", path.stem) for path in counted):
-        return counted
-    timed = sorted(counted, key=lambda p: re.sub(r"(\d+)(\.\d+)?", _as_decimal, p.stem.lower()))
-    if timed != counted:
+    if any(re.search(r"\d\.\d+0(?!\d)", path.stem) for path in by_counter):
+        return by_counter
+    by_seconds = sorted(by_counter, key=_decimal_sort_key)
+    if by_seconds != by_counter:
         _log.info("%s: the images' names are read as decimals, so 0.25 precedes 0.5.", folder)
-    return timed
+    return by_seconds
 
 
-def _as_decimal(number: re.Match[str]) -> str:
-    return number[1].zfill(20) + (number[2] or ".").ljust(20, "0")
+def _decimal_sort_key(path: pathlib.Path) -> str:
+    name = path.stem.lower()
+    return re.sub(r"(\d+)(\.\d+)?", lambda n: n[1].zfill(20) + (n[2] or ".").ljust(20, "0"), name)
 
 
 def check_side(path: pathlib.Path, pixels: int) -> None:
@@ -149,6 +152,7 @@ def check_side(path: pathlib.Path, pixels: int) -> None:
 
 
 def read(path: pathlib.Path) -> Image.Image:
+    """Returns the image upright and in 8-bit sRGB."""
     try:
         with Image.open(path) as stored:
             check_side(path, max(stored.size))
@@ -158,7 +162,7 @@ def read(path: pathlib.Path) -> Image.Image:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} cannot be read: {error}.") from error
     profile = image.info.get("icc_profile")
-    if image.mode.startswith("I;16"):  # Pillow would cut these at 255.
+    if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F") and (top := np.asarray(image).max()) and not 1 < top <= 255:
         raise UserError(f"{path} has 32-bit pixels of unknown range; save it with 8 or 16 bits.")

@@ -1,4 +1,4 @@
-"""The frames' stored form."""
+"""Encodes and decodes the JPEG frames that prepared data holds."""
 
 import io
 from collections.abc import Sequence

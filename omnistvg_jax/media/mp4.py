@@ -22,9 +22,10 @@ def write(
     sound: Iterable[Any] = (),
     comment: str = "",
 ) -> None:
-    """Encodes RGB frames of even height and width. `times` are their starts, and then the end.
+    """Encodes RGB frames of even height and width. Without `times`, their rate is `fps`.
 
-    `sound` is PyAV's audio frames.
+    `times` gives each frame's start in seconds, and then the end. `sound`, which needs `times`,
+    holds PyAV's audio frames.
     """
     av = optional.require("av", "Writing video")
     with av.open(target, "w", format="mp4") as container:
@@ -40,36 +41,23 @@ def write(
             # B-frames would make the muxer misjudge the length of a video with uneven times.
             stream.codec_context.time_base, stream.codec_context.max_b_frames = _TICK, 0
             stream.codec_context.colorspace = _BT601
-        tick, track = -1, _SoundTrack(container, sound)
+        if (next_sound := next(sound := iter(sound), None)) is not None:
+            audio = container.add_stream("aac", next_sound.rate, layout=next_sound.layout.name)
+        tick = -1
         for index, rgb in enumerate(itertools.chain([first], frames)):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb))
             if times is not None:
                 tick = max(round(times[index] / _TICK), tick + 1)
                 frame.pts, frame.time_base = tick, _TICK
             container.mux(stream.encode(frame))
-            track.write_until(index / fps if times is None else times[index])
+            # Interleave the audio with the video, so that a player finds both in one place.
+            while next_sound is not None and next_sound.time <= tick * _TICK:
+                container.mux(audio.encode(next_sound))
+                next_sound = next(sound, None)
         packets = stream.encode()
-        if times is not None:  # A GIF may rest on its last frame.
+        if times is not None:  # The last frame may be shown for long, as in a GIF.
             packets[-1].duration = max(round(times[index + 1] / _TICK) - tick, 1)
         container.mux(packets)
-        track.finish()
-
-
-class _SoundTrack:
-    """It is written along with the picture, so that a player finds both in one place."""
-
-    def __init__(self, container: Any, frames: Iterable[Any]) -> None:
-        self._container, self._frames, self._stream = container, iter(frames), None
-        if (first := next(self._frames, None)) is not None:
-            self._stream = container.add_stream("aac", first.sample_rate, layout=first.layout.name)
-        self._next = first
-
-    def write_until(self, seconds: float) -> None:
-        while self._stream and self._next is not None and self._next.time <= seconds:
-            self._container.mux(self._stream.encode(self._next))
-            self._next = next(self._frames, None)
-
-    def finish(self) -> None:
-        self.write_until(np.inf)
-        if self._stream:
-            self._container.mux(self._stream.encode())
+        if container.streams.audio:
+            for frame in [*filter(None, [next_sound]), *sound, None]:  # None flushes the encoder.
+                container.mux(audio.encode(frame))

@@ -1,8 +1,8 @@
-"""When a video's frames are shown, and the two ways to number them.
+"""The timestamps of a video's frames, and the two ways to number those frames.
 
-The first is decoding order. The second is that of `ffmpeg -f rawvideo`, by which BOSTVG's authors
+The first is decoding order. The second is that of `ffmpeg -f rawvideo`, with which BOSTVG's authors
 read their videos. It repeats and drops frames to keep a constant rate, so the two differ if the
-rate varies or the picture starts late.
+rate varies or the video stream starts after the audio.
 """
 
 import dataclasses
@@ -12,25 +12,27 @@ import numpy as np
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError
 
-FRAME_COUNT_TOLERANCE = 2  # By which two programs' counts of one video may differ.
-_DRIFT = 1.1  # Frames by which FFmpeg lets its output run ahead or behind.
+FRAME_COUNT_TOLERANCE = 2  # Two programs' frame counts for one video may differ by this much.
+_MAX_DRIFT = 1.1  # FFmpeg repeats or drops a frame when its output is off by this many frames.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FrameTiming:
-    starts: np.ndarray  # The seconds at which each of the file's frames appears.
-    last: float  # For how long the last one stays.
-    rate: float
-    count: int | None
+    """Maps frame numbers to the file's frames and to seconds."""
+
+    starts: np.ndarray  # The timestamp of each of the file's frames.
+    last_duration: float  # The seconds for which the last frame is shown.
+    nominal_fps: float
+    count: int | None  # A record's `img_num`, which selects the numbering.
     segment: tuple[int, int] | None
-    is_stamped: bool  # Whether the `starts` are the file's own, and so identify its frames.
-    late: float  # The wait for the picture, if sound begins first. It is no part of the rate.
+    has_timestamps: bool  # False if the file's were unusable, so that `starts` is made up.
+    delay: float  # The seconds of audio before the first frame. They do not count towards `fps`.
     fps: float
-    stored: np.ndarray  # The file's frame that each number shows.
-    times: np.ndarray  # The seconds at which each number appears, and then the end.
+    file_indices: np.ndarray  # [N] the file's frame for each frame number.
+    times: np.ndarray  # [N + 1] the start of each frame number in seconds, and then the end.
 
     @classmethod
-    def of(
+    def build(
         cls,
         starts: np.ndarray,
         last: float,
@@ -38,36 +40,37 @@ class FrameTiming:
         count: int | None,
         segment: tuple[int, int] | None,
     ) -> "FrameTiming":
+        """Takes the first five fields, and computes the others."""
         starts = np.sort(starts)
-        if not (stamped := bool((np.diff(starts) > 0).all() and not np.isnan(starts).any())):
+        if not (usable := bool((np.diff(starts) > 0).all() and not np.isnan(starts).any())):
             starts = np.arange(len(starts)) * last
         times = np.concatenate([[0], starts[1:].clip(min=0), [max(starts[-1], 0) + last]])
-        late = float(starts[0]) if starts[0] > 2 * (times[-1] - starts[0]) / len(starts) else 0
-        stored = at_constant_rate(times, rate, count) if count and count <= limits.FRAMES else None
-        if stored is None:
-            stored = np.arange(len(starts))
+        delay = float(starts[0]) if starts[0] > 2 * (times[-1] - starts[0]) / len(starts) else 0
+        ids = at_constant_rate(times, rate, count) if count and count <= limits.FRAMES else None
+        if ids is None:
+            ids = np.arange(len(starts))
         else:
-            times, late = np.arange(len(stored) + 1) / rate, 0
-        fps = round(len(stored) / float(times[-1] - late), 6)
-        first, end = segment or (0, len(stored))
-        if first >= len(stored):
-            raise UserError(f"it has {len(stored)} frames, none in the segment {first, end}.")
-        stored, times = stored[first:end], times[first : end + 1] - times[first]
-        limits.check(len(stored), limits.FRAMES, "it has {} frames")
+            times, delay = np.arange(len(ids) + 1) / rate, 0
+        fps = round(len(ids) / float(times[-1] - delay), 6)
+        first, end = segment or (0, len(ids))
+        if first >= len(ids):
+            raise UserError(f"it has {len(ids)} frames, none in the segment {first, end}.")
+        limits.check(len(ids[first:end]), limits.FRAMES, "it has {} frames")
+        return cls(starts, last, rate, count, None, usable, delay, fps, ids, times).cut(segment)
+
+    def cut(self, segment: tuple[int, int] | None) -> "FrameTiming":
+        """Returns the timing of the frames `[first, end)`, numbered and timed from 0."""
+        first, end = segment or (0, len(self.file_indices))
+        ids, times = self.file_indices[first:end], self.times[first : end + 1] - self.times[first]
         times.flags.writeable = False
-        return cls(starts, last, rate, count, segment, stamped, late, fps, stored, times)
+        return dataclasses.replace(self, segment=segment, file_indices=ids, times=times)
 
-    def part(self, frames: range) -> "FrameTiming":
-        first, end = frames.start, frames.stop
-        stored, times = self.stored[first:end], self.times[first : end + 1] - self.times[first]
-        return dataclasses.replace(self, segment=(first, end), stored=stored, times=times)
-
-    def restarted(self, starts: np.ndarray) -> "FrameTiming":
-        return FrameTiming.of(starts, self.last, self.rate, self.count, self.segment)
+    def with_starts(self, starts: np.ndarray) -> "FrameTiming":
+        return self.build(starts, self.last_duration, self.nominal_fps, self.count, self.segment)
 
 
 def at_constant_rate(times: np.ndarray, rate: float, count: int) -> np.ndarray | None:
-    """Returns the decoded frame that each number shows, if `count` was counted that way.
+    """Returns the file's frame for each constant-rate number, or None if `count` does not fit.
 
     Args:
         times: the seconds at which each decoded frame appears, and then the end.
@@ -77,16 +80,17 @@ def at_constant_rate(times: np.ndarray, rate: float, count: int) -> np.ndarray |
     decoded = len(times) - 1
     if count == decoded:
         return None
-    copies, put_out, held = np.zeros(decoded, int), 0, [0, 0, 0]
+    # This follows FFmpeg's constant-rate sync. `repeats` counts extra copies of previous frames.
+    copies, written, repeats = np.zeros(decoded, int), 0, [0, 0, 0]
     for frame, tick in enumerate((times[:-1] * rate).tolist()):
-        behind = tick - put_out
-        added = round(behind + 1) if behind + 1 > _DRIFT else int(behind + 1 >= -_DRIFT)
-        held = [*held[1:], round(behind - 0.6) if behind > _DRIFT else 0]
-        copies[frame - 1] += held[-1]
-        copies[frame] += added - held[-1]
-        put_out += added
+        behind = tick - written
+        added = round(behind + 1) if behind + 1 > _MAX_DRIFT else int(behind + 1 >= -_MAX_DRIFT)
+        repeats = [*repeats[1:], round(behind - 0.6) if behind > _MAX_DRIFT else 0]
+        copies[frame - 1] += repeats[-1]
+        copies[frame] += added - repeats[-1]
+        written += added
     # How long the last frame is held depends on FFmpeg's version.
-    ends = put_out + sorted(held)[1], round(times[-1] * rate)
+    ends = written + sorted(repeats)[1], round(times[-1] * rate)
     nearest = int(np.clip(count, min(ends), max(ends)))
     if abs(count - nearest) > FRAME_COUNT_TOLERANCE or abs(count - nearest) >= abs(count - decoded):
         return None

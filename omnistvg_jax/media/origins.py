@@ -1,4 +1,4 @@
-"""Clips and drawings name the video that they were made from, so that a search can tell them."""
+"""Tags the videos that we write with their source, so that `search` can skip such copies."""
 
 import contextlib
 import pathlib
@@ -11,7 +11,7 @@ _PREFIX = "omnistvg_jax made this from "
 
 
 def identity(name: str, size: int) -> str:
-    """Stands for a file wherever it is moved, and does not give its name away."""
+    """Returns an id for a file that survives a move, and does not reveal the file's name."""
     return storage.digest([pathlib.PurePath(name).name, size])
 
 
@@ -23,6 +23,6 @@ def comment(source: pathlib.Path) -> str:
 def read(path: pathlib.Path) -> str:
     """Returns the identity of the video that this one was made from, if any."""
     with contextlib.suppress(UserError), ffmpeg.read(path) as reader:
-        if (said := reader.container.metadata.get("comment", "")).startswith(_PREFIX):
-            return said.removeprefix(_PREFIX)
+        if (tag := reader.container.metadata.get("comment", "")).startswith(_PREFIX):
+            return tag.removeprefix(_PREFIX)
     return ""

@@ -1,4 +1,4 @@
-"""Draws a result on its video: boxes and labels, the sentence in their colours, and a timeline."""
+"""Draws a prediction on its video: labelled boxes, the sentence in their colours, a timeline."""
 
 import collections
 import pathlib
@@ -17,9 +17,10 @@ from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media import mp4, origins
 from omnistvg_jax.media.video import Video
 
-_SIDES = 480, 960  # The longer side of the picture is brought within these.
-_MARGIN, _LINE, _MOST_LINES, _BAR = 10, 24, 4, 10
-_PANEL = 24, 24, 28
+_SIDE_RANGE = 480, 960  # The frame is scaled so that its longer side is in this range.
+_MARGIN, _LINE, _BAR = 10, 24, 10  # Pixels: the margin, a line of text and the timeline's bar.
+_MAX_LINES = 4
+_BACKGROUND = 24, 24, 28
 
 
 def word_colours(positions: Iterable[int]) -> dict[int, str]:
@@ -29,7 +30,7 @@ def word_colours(positions: Iterable[int]) -> dict[int, str]:
 
 
 def tube_names(caption: str, tubes: Sequence[Tube]) -> list[str]:
-    """Returns each tube's word or, for several of one word, the like of "dog 1" and "dog 2"."""
+    """Returns each tube's word. Tubes that share a word are numbered: "dog 1", "dog 2"."""
     words, totals = split_words(caption), collections.Counter(tube.position_id for tube in tubes)
     names, seen = [], collections.Counter[int]()
     for position in (tube.position_id for tube in tubes):
@@ -46,12 +47,14 @@ def write(target: IO[bytes], video: Video, grounding: Grounding, frames: range) 
 
 
 class Painter:
+    """Draws the boxes on each frame, above a panel that holds the timeline and the sentence."""
+
     def __init__(self, video: Video, grounding: Grounding) -> None:
         self._video, self._grounding = video, grounding
         longer = max(video.width, video.height)
-        scale = float(np.clip(longer, *_SIDES)) / longer
+        scale = float(np.clip(longer, *_SIDE_RANGE)) / longer
         self._size = [2 * max(round(side * scale / 2), 1) for side in (video.width, video.height)]
-        self._width = max(self._size[0], _SIDES[0] // 2)
+        self._width = max(self._size[0], _SIDE_RANGE[0] // 2)
         face = pathlib.Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
         self._font, self._small = ImageFont.truetype(face, 17), ImageFont.truetype(face, 13)
         self._face = ft2font.FT2Font(str(face))
@@ -71,24 +74,24 @@ class Painter:
             picture, canvas = Image.fromarray(rgb), self._background.copy()
             self._draw_boxes(ImageDraw.Draw(picture), index)
             canvas.paste(picture, ((self._width - picture.width) // 2, 0))
-            x, top = self._x(index), self._size[1] + _MARGIN
+            x, top = self._timeline_x(index), self._size[1] + _MARGIN
             ImageDraw.Draw(canvas).rectangle((x - 1, top - 3, x + 1, top + _BAR + 3), "white")
             yield np.asarray(canvas)
 
     def _drawable(self, text: str, otherwise: str) -> str:
-        """The font would draw a square for a letter that it lacks."""
+        """Returns `text`, or `otherwise` if the font lacks any of its characters."""
         return text if all(self._face.get_char_index(ord(c)) for c in text) else otherwise
 
-    def _x(self, frame: int) -> float:
-        share = self._video.times[min(frame, self._video.num_frames)] / self._video.duration
-        return _MARGIN + share * (self._width - 2 * _MARGIN)
+    def _timeline_x(self, frame: int) -> float:
+        fraction = self._video.times[min(frame, self._video.num_frames)] / self._video.duration
+        return _MARGIN + fraction * (self._width - 2 * _MARGIN)
 
     def _draw_panel(self) -> Image.Image:
         placed, x, line = [], 0.0, 0
         for position, word in enumerate(self._grounding.caption.split()):
             word = self._drawable(word, "…")
             if x and x + self._font.getlength(word) > self._width - 3 * _MARGIN:
-                if line == _MOST_LINES - 1:
+                if line == _MAX_LINES - 1:
                     placed.append((x, line, "…", "white"))
                     break
                 x, line = 0, line + 1
@@ -96,13 +99,13 @@ class Painter:
             x += self._font.getlength(word + " ")
         top = self._size[1] + _MARGIN
         text_top = top + _BAR + _MARGIN
-        canvas = Image.new("RGB", (self._width, text_top + (line + 1) * _LINE + 6), _PANEL)
+        canvas = Image.new("RGB", (self._width, text_top + (line + 1) * _LINE + 6), _BACKGROUND)
         pen = ImageDraw.Draw(canvas)
-        pen.rectangle((self._x(0), top, self._width - _MARGIN, top + _BAR), "#444")
+        pen.rectangle((self._timeline_x(0), top, self._width - _MARGIN, top + _BAR), "#444")
         for rank, one in reversed(list(enumerate(self._occurrences))):
             if one.end > one.start:
-                bar = self._x(one.start), top, self._x(one.end), top + _BAR
-                pen.rectangle(bar, "#3f5f93" if rank else "#3b82f6")
+                left, right = self._timeline_x(one.start), self._timeline_x(one.end)
+                pen.rectangle((left, top, right, top + _BAR), "#3f5f93" if rank else "#3b82f6")
         for x, line, word, colour in placed:
             pen.text((_MARGIN + x, text_top + line * _LINE), word, colour, self._font)
         return canvas

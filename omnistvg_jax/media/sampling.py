@@ -1,4 +1,4 @@
-"""Which frames of a video are looked at, and the one way in which they are read."""
+"""Chooses the frames of a video that a model sees, and decodes them."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,9 +14,9 @@ from omnistvg_jax.media.video import Video
 
 @dataclasses.dataclass(frozen=True)
 class SampledFrames:
-    video: Video  # As decoding has shown it to be.
+    video: Video  # With the frame count that decoding found.
     frame_ids: np.ndarray
-    samples: DiskBackedList[Any]  # What was kept of each of those frames.
+    samples: DiskBackedList[Any]  # What `keep` returned for each of those frames.
 
 
 def sample(
@@ -26,35 +26,34 @@ def sample(
     size: Sequence[int] | None = None,
     label: str = "",
 ) -> SampledFrames:
-    """Keeps `keep(frames)` of the chosen frames. If the packets had misled, it chooses again.
+    """Decodes the frames that `choose` returns, at `size` (H, W), and stores `keep(frames)`.
 
-    With a `label` it shows a bar.
+    If decoding finds another number of frames than the packets implied, it samples again.
+    With a `label`, it shows a progress bar.
     """
-    frame_ids, seen = choose(video), video
+    frame_ids, decoded = choose(video), video
 
     def frames() -> Iterator[np.ndarray]:
-        nonlocal seen
-        seen = yield from video.frames(frame_ids, size, scan=True)
+        nonlocal decoded
+        decoded = yield from video.frames(frame_ids, size, scan=True)
 
-    total = len(frame_ids)
-    counted = (
-        progress.bar(frames(), label, total=total, leave=False, unit="frame")
-        if label
-        else progress.without_bar(frames(), "Reading", total)
-    )
-    samples = DiskBackedList(keep(iter(counted)))
-    if seen.clock is not video.clock and len(frame_ids):
-        return sample(seen, choose, keep, size, label)
-    return SampledFrames(seen, frame_ids, samples)
+    if label:
+        stream = progress.bar(frames(), label, total=len(frame_ids), leave=False, unit="frame")
+    else:
+        stream = progress.without_bar(frames(), "Reading", len(frame_ids))
+    samples = DiskBackedList(keep(iter(stream)))
+    if decoded.timing is not video.timing and len(frame_ids):
+        return sample(decoded, choose, keep, size, label)
+    return SampledFrames(decoded, frame_ids, samples)
 
 
 def verify_by_decoding(video: Video) -> Video:
-    """Decodes every frame, and returns the video as that shows it to be."""
+    """Decodes every frame, and returns the video with its true counts of frames and bad packets."""
     return sample(video, lambda _: np.arange(len(video.images)), size=(1, 1)).video
 
 
 def uniform_sampler(rate: float, most: int) -> Callable[[Video], np.ndarray]:
-    """Chooses about `rate` frames a second, evenly spaced from the first frame to the last."""
+    """Returns a function that picks about `rate` evenly spaced frames a second, up to `most`."""
 
     def choose(video: Video) -> np.ndarray:
         last = video.num_frames - 1
@@ -70,11 +69,11 @@ def clip_center_frames(video: Video, count: int, seconds: float) -> np.ndarray:
 
 
 def frames_at_rate(video: Video, fps: float) -> np.ndarray:
-    """Returns the middle frames of equal clips, about `fps` to a second, that fill the video."""
+    """Divides the video into equal clips, about `fps` a second, and returns their middle frames."""
     count = int(np.clip(round(video.duration * fps), 1, 100 * video.num_frames))
     return np.unique(clip_center_frames(video, count, video.duration / count))
 
 
 def sample_jpegs(video: Video, *, rate: float, most: int, size: Sequence[int]) -> SampledFrames:
-    """Samples a video as prepared data holds it."""
+    """Samples frames uniformly and encodes them as JPEG, which is how prepared data holds them."""
     return sample(video, uniform_sampler(rate, most), lambda frames: map(jpeg.encode, frames), size)

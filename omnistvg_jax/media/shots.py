@@ -1,4 +1,4 @@
-"""Where a video is cut, and how its camera moves."""
+"""Shot boundary detection by frame differences, and camera motion by phase correlation."""
 
 import itertools
 from typing import NamedTuple
@@ -9,36 +9,33 @@ from scipy import ndimage
 from omnistvg_jax.core import progress
 from omnistvg_jax.media.video import Video
 
-_SMALL = 18, 32
-_JUMP = 1.6  # How many times the usual change between two frames makes a jump.
-_NOISE = 2.0  # Levels of 255.
-_REPLACED = 10  # The levels by which half of the picture changes at a cut.
-_STEADY = 3  # Those by which half of it changes under a still camera, at most.
+_THUMBNAIL_SIZE = 18, 32
+_JUMP_RATIO = 1.6  # A jump's mean difference is this many times the usual one, plus the noise.
+_NOISE = 2.0  # This and the next two are in 8-bit pixel values.
+_MIN_CUT_MEDIAN = 10  # The median difference at a cut exceeds this.
+_MAX_STILL_MEDIAN = 3  # The median difference under a still camera does not exceed this.
 
 
 class ShotBoundaries(NamedTuple):
-    """Each holds the frames that follow one."""
-
-    jumps: np.ndarray  # Something changes at once.
-    cuts: np.ndarray  # Most of the picture does.
+    jumps: np.ndarray  # The frames that follow a sudden change.
+    cuts: np.ndarray  # Those of them in which most of the frame changed.
 
 
 def find_shot_boundaries(video: Video) -> ShotBoundaries:
-    frames = video.frames(range(video.num_frames), _SMALL)
+    frames = video.frames(range(video.num_frames), _THUMBNAIL_SIZE)
     small = progress.without_bar(frames, "Finding cuts", video.num_frames)
-    steps = (np.abs(a.astype(int) - b).max(-1) for a, b in itertools.pairwise(small))
-    mean, median = np.fromiter(((s.mean(), np.median(s)) for s in steps), "2f").reshape(-1, 2).T
-    # The usual change is a high one, since some videos show each picture several times.
+    diffs = (np.abs(a.astype(int) - b).max(-1) for a, b in itertools.pairwise(small))
+    mean, median = np.fromiter(((s.mean(), np.median(s)) for s in diffs), "2f").reshape(-1, 2).T
+    # Take the third largest of 13 as the usual difference, since some videos repeat each frame.
     usual = ndimage.rank_filter(mean, -3, size=13, mode="constant")
-    jumps = mean > _JUMP * (usual + _NOISE)
-    return ShotBoundaries(
-        np.flatnonzero(jumps) + 1, np.flatnonzero(jumps & (median > _REPLACED)) + 1
-    )
+    jumps = mean > _JUMP_RATIO * (usual + _NOISE)
+    cuts = jumps & (median > _MIN_CUT_MEDIAN)
+    return ShotBoundaries(np.flatnonzero(jumps) + 1, np.flatnonzero(cuts) + 1)
 
 
 def camera_shift(before: np.ndarray, after: np.ndarray) -> np.ndarray | None:
-    """Returns how far a grey square has slid, as x and y in its sides; None for a still camera."""
-    if np.median(np.abs(after - before)) <= _STEADY:
+    """Returns the (x, y) shift between two square grey frames, in sides, or None if still."""
+    if np.median(np.abs(after - before)) <= _MAX_STILL_MEDIAN:
         return None
     side = len(before)
     window = np.outer(np.hanning(side), np.hanning(side))

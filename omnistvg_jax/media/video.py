@@ -21,12 +21,12 @@ _DEFAULT_FPS = 25.0
 
 
 def video_fingerprint(path: pathlib.Path) -> str:
-    """Changes when the video is replaced. Whatever is kept from a video is kept under it."""
+    """Returns a quick hash that changes when the video does. Caches use it as their key."""
     return storage.fingerprint_files(images.files_of(path) if storage.exists(path) else [])
 
 
 def matches_v1_decoding(path: pathlib.Path) -> bool:
-    """Tells whether version 1 of the stored formats, which corrected less, read a video rightly."""
+    """Returns whether data of format version 1, whose decoder corrected less, is still right."""
     try:
         return Video.open(path).matches_v1_decoding
     except UserError:
@@ -35,10 +35,10 @@ def matches_v1_decoding(path: pathlib.Path) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class VideoMetadata:
-    """What an annotation can be checked against."""
+    """The properties of a video that its annotation is checked against."""
 
     size: tuple[int, int]  # As shown, width first.
-    stored_size: tuple[int, int]  # Upright, but before pixels that are not square are stretched.
+    stored_size: tuple[int, int]  # After rotation, but before non-square pixels are stretched.
     num_frames: int
     bad_packets: int = 0
 
@@ -49,20 +49,20 @@ class VideoMetadata:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Video:
-    """A description that never changes. Frames count from 0, in the order they are shown."""
+    """An immutable description of a video. Frames count from 0, in presentation order."""
 
     path: pathlib.Path
     fingerprint: str
     width: int
     height: int
     stored_size: tuple[int, int]
-    clock: FrameTiming
-    images: Sequence[pathlib.Path] = ()
-    orientation: tuple[bool, int, int] = (False, 1, 1)
+    timing: FrameTiming
+    images: Sequence[pathlib.Path] = ()  # The frames' files, if `path` is a folder.
+    orientation: tuple[bool, int, int] = (False, 1, 1)  # See `ffmpeg.orientation`.
     matches_v1_decoding: bool = False
     is_indexed: bool = False
     bad_packets: int = 0
-    is_part: bool = False
+    is_part: bool = False  # Whether `part` made it.
 
     @classmethod
     def open(
@@ -73,9 +73,9 @@ class Video:
         count: int | None = None,
         segment: tuple[int, int] | None = None,
     ) -> "Video":
-        """`count` is a record's `img_num`. If that was at a constant rate, the frames are too.
+        """Opens a file or a folder of images. A `segment` keeps only the frames `[first, end)`.
 
-        With a `segment`, the video is only those frames `[first, end)` of the file.
+        `count` is a record's `img_num`, which selects how frames are numbered (`numbering.py`).
         """
         limits.check_rate("image_fps", image_fps)
         if not storage.exists(path):
@@ -84,19 +84,18 @@ class Video:
             return _probe(path, count, segment)
         size = images.read((files := images.find_frames(path))[0]).size
         with error_context(str(path)):
-            clock = FrameTiming.of(
-                np.arange(len(files)) / image_fps, 1 / image_fps, 0, None, segment
-            )
-        return cls(path, video_fingerprint(path), *size, size, clock, files)
+            starts = np.arange(len(files)) / image_fps
+            timing = FrameTiming.build(starts, 1 / image_fps, 0, None, segment)
+        return cls(path, video_fingerprint(path), *size, size, timing, files)
 
     @property
     def times(self) -> np.ndarray:
         """The seconds at which each frame appears, and then the end."""
-        return self.clock.times
+        return self.timing.times
 
     @property
     def fps(self) -> float:
-        return self.clock.fps
+        return self.timing.fps
 
     @property
     def num_frames(self) -> int:
@@ -108,9 +107,8 @@ class Video:
 
     @property
     def metadata(self) -> VideoMetadata:
-        return VideoMetadata(
-            (self.width, self.height), self.stored_size, self.num_frames, self.bad_packets
-        )
+        size = self.width, self.height
+        return VideoMetadata(size, self.stored_size, self.num_frames, self.bad_packets)
 
     def frame_at(self, seconds: np.ndarray) -> np.ndarray:
         return (np.searchsorted(self.times, seconds + 1e-6) - 1).clip(0, self.num_frames - 1)
@@ -119,19 +117,19 @@ class Video:
         """Returns the frames that are shown at any time between those seconds."""
         start, end = start or 0.0, np.inf if end is None else end
         if not 0 <= start < self.duration:
-            raise UserError(
-                f"{self.path} lasts {self.duration:.2f} s, so nothing starts at {start:g} s."
-            )
+            length = f"{self.path} lasts {self.duration:.2f} s"
+            raise UserError(f"{length}, so nothing starts at {start:g} s.")
         if not start < end:
             raise UserError(f"The end, {end:g} s, must come after the start, {start:g} s.")
         first, last = self.frame_at(np.array([start, max(start, end - 1e-3)])).tolist()
         return range(first, last + 1)
 
     def part(self, frames: range) -> "Video":
-        """Returns those frames as a video. Unlike a segment, it is read without all before it."""
+        """Returns those frames as a video. Unlike a `segment`, it is never scanned from frame 0."""
         if len(frames) == self.num_frames:
             return self
-        return dataclasses.replace(self, clock=self.clock.part(frames), is_part=True)
+        timing = self.timing.cut((frames.start, frames.stop))
+        return dataclasses.replace(self, timing=timing, is_part=True)
 
     def frames(
         self,
@@ -141,23 +139,22 @@ class Video:
         scan: bool = False,
         as_played: bool = False,
     ) -> Generator[np.ndarray, None, "Video"]:
-        """Yields uint8 RGB for each of the rising `frame_ids`, stretched to `size` (H, W).
+        """Yields uint8 RGB for each of the increasing `frame_ids`, resized to `size` (H, W).
 
-        It starts at the key frame before the first, and holds the picture over a frame that cannot
-        be decoded. With `scan`, it decodes the file from its start, and returns the video as that
-        shows it to be; `sampling.sample` acts on any difference.
+        It seeks to the key frame before the first, and replaces an undecodable frame with the
+        previous one. With `scan` it decodes the whole file instead, and the generator returns the
+        video with its true frame count, which `sampling.sample` checks.
 
-        `as_played` is for a new video that people will watch: it removes interlacing, and reads HD
-        with no colour tag as BT.709. Models see FFmpeg's defaults, as their training data did.
+        `as_played` is for output that people will watch: it deinterlaces, and reads untagged HD as
+        BT.709. Models get FFmpeg's defaults, as their training data did.
         """
         if video_fingerprint(self.path) != self.fingerprint:
             raise UserError(f"{self.path} has been changed or removed since it was opened.")
         height, width = size or (self.height, self.width)
-        ids = map(self.clock.stored.__getitem__, frame_ids)
+        ids = map(self.timing.file_indices.__getitem__, frame_ids)
         if not self.images:
-            return (
-                yield from self._decode(ids, height, width, scan and not self.is_part, as_played)
-            )
+            scan = scan and not self.is_part
+            return (yield from self._decode(ids, height, width, scan, as_played))
         for index in ids:
             if (image := images.read(self.images[index])).size != self.stored_size:
                 raise UserError(f"{self.images[index]} is not the size of the first image.")
@@ -167,71 +164,72 @@ class Video:
     def _decode(
         self, ids: Iterator[int], height: int, width: int, scan: bool, as_played: bool
     ) -> Generator[np.ndarray, None, "Video"]:
-        clock, wanted, times, held = self.clock, next(ids, None), array.array("d"), None
+        timing, wanted, times, previous = self.timing, next(ids, None), array.array("d"), None
         with ffmpeg.read(self.path) as reader:
-            picture = functools.partial(self._picture, reader, height, width, as_played)
-            seek = not scan and clock.is_stamped and self.is_indexed
-            frames = reader.frames_from(clock.starts[wanted or 0]) if seek else reader.frames()
-            for frame in reader.deinterlaced(frames) if as_played else frames:
-                times.append(reader.shown(frame))
-                number = clock.starts.searchsorted(times[-1] + 1e-6) - 1 if seek else len(times) - 1
-                while wanted is not None and wanted <= number:
-                    yield picture(frame if wanted == number or held is None else held)
+            to_rgb = functools.partial(self._to_rgb, reader, height, width, as_played)
+            seek = not scan and timing.has_timestamps and self.is_indexed
+            frames = reader.frames_from(timing.starts[wanted or 0]) if seek else reader.frames()
+            for frame in ffmpeg.deinterlaced(frames) if as_played else frames:
+                times.append(reader.frame_time(frame))
+                index = timing.starts.searchsorted(times[-1] + 1e-6) - 1 if seek else len(times) - 1
+                while wanted is not None and wanted <= index:
+                    yield to_rgb(frame if wanted == index or previous is None else previous)
                     wanted = next(ids, None)
-                if wanted is None and (clock.segment or not scan):
+                if wanted is None and (timing.segment or not scan):
                     break
-                held = frame
+                previous = frame
             else:
                 if scan:
-                    reader.check_whole()
-                if scan and len(times) != len(clock.starts):
+                    reader.check_intact()
+                if scan and len(times) != len(timing.starts):
                     with error_context(str(self.path)):
-                        clock = clock.restarted(np.array(times))
+                        timing = timing.with_starts(np.array(times))
             while wanted is not None:
-                yield picture(held)
+                yield to_rgb(previous)
                 wanted = next(ids, None)
         if (bad := reader.bad_packets) > self.bad_packets:
             _log.warning("%s: %d packets cannot be decoded, and are left out.", self.path, bad)
-        return dataclasses.replace(self, clock=clock, bad_packets=bad)
+        return dataclasses.replace(self, timing=timing, bad_packets=bad)
 
-    def _picture(
+    def _to_rgb(
         self, reader: ffmpeg.Reader, height: int, width: int, as_played: bool, frame: Any
     ) -> np.ndarray:
-        exchanged, y, x = self.orientation
-        if exchanged:
+        transposed, y, x = self.orientation
+        if transposed:
             return reader.rgb(frame, height, width, as_played).swapaxes(0, 1)[::y, ::x]
         return reader.rgb(frame, width, height, as_played)[::y, ::x]
 
 
 def _probe(path: pathlib.Path, count: int | None, segment: tuple[int, int] | None) -> Video:
-    """Headers miss or misstate the frames. The packets are quick to read, and seldom wrong."""
-    source, starts, reached, last = video_fingerprint(path), array.array("d"), 0.0, 0.0
+    """Opens a file by reading its packets' timestamps, since headers misstate the frame count."""
+    fingerprint, starts, end, last = video_fingerprint(path), array.array("d"), 0.0, 0.0
     with ffmpeg.read(path) as reader:
         stream, indexed = reader.stream, reader.is_indexed
         for packet in reader.packets():
-            start, length = reader.seconds(packet)
-            reached = max(reached, start + length)
+            start, length = reader.packet_time(packet)
+            end = max(end, start + length)
             if packet.stream is stream and not packet.is_discard:
                 if packet.size:
                     starts.append(start)
                     indexed &= packet.pts is not None
                 last = length if packet.size else last + length
-        usual = 1 / float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
-        rate = float(stream.guessed_rate or 1 / usual)
-        promised = (reader.container.duration or 0) / 1e6 - max(reader.origin, 0)
-        if not (jumps := reader.jumps) and 0 < reached < 0.95 * promised - max(0.2, 2 * usual):
-            raise UserError(f"{path} is cut off: it ends after {reached:.1f} of {promised:.1f} s.")
+        frame_seconds = 1 / float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
+        rate = float(stream.guessed_rate or 1 / frame_seconds)
+        declared = (reader.container.duration or 0) / 1e6 - max(reader.start_time, 0)
+        if not (jumps := reader.jumps) and 0 < end < 0.95 * declared - max(0.2, 2 * frame_seconds):
+            raise UserError(f"{path} is cut off: it ends after {end:.1f} of {declared:.1f} s.")
     with ffmpeg.read(path) as reader:
         if not starts or (first := next(reader.frames(), None)) is None:
-            reader.check_whole()
+            reader.check_intact()
             raise UserError(f"{path} has no frame that can be decoded.")
         aspect = reader.stream.sample_aspect_ratio or 1
-    orientation = exchanged, y, x = ffmpeg.orientation(first)
+    orientation = transposed, y, x = ffmpeg.orientation(first)
     stored, shown = (first.width, first.height), (round(first.width * aspect) or 1, first.height)
-    if exchanged:
+    if transposed:
         stored, shown = stored[::-1], shown[::-1]
     images.check_side(path, max(shown))
     with error_context(str(path)):
-        clock = FrameTiming.of(np.array(starts), last or usual, rate, count, segment)
-    plain = not ((y * x < 0) != exchanged or jumps or clock.late or ffmpeg.is_hdr(first))
-    return Video(path, source, *shown, stored, clock, (), orientation, plain, indexed)
+        timing = FrameTiming.build(np.array(starts), last or frame_seconds, rate, count, segment)
+    # Version 1 misread mirrored, joined, delayed and HDR videos.
+    as_v1 = not ((y * x < 0) != transposed or jumps or timing.delay or ffmpeg.is_hdr(first))
+    return Video(path, fingerprint, *shown, stored, timing, (), orientation, as_v1, indexed)

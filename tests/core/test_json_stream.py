@@ -26,7 +26,7 @@ def test_it_reads_what_json_does_wherever_the_pieces_end(tmp_path_factory, conte
     path = tmp_path_factory.getbasetemp() / "members.json"
     path.write_text(f" {json.dumps(content, indent=indent, ensure_ascii=False)}\r\n", "utf-8-sig")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(storage, "_CHUNK", piece)
+        patch.setattr(storage, "_CHUNK_BYTES", piece)
         assert list(json_stream.members(path, "")) == list(content.items())
 
 

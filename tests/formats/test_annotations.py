@@ -21,9 +21,9 @@ def read(tmp_path):
 
 
 def test_frames_count_from_zero_and_exclude_the_end(read):
-    grounding = read({"v": record(start=5)})["v"]
-    assert (grounding.start, grounding.end) == (5, 9)
-    assert (grounding.tubes[0].start, grounding.tubes[0].end) == (5, 9)
+    annotation = read({"v": record(start=5)})["v"]
+    assert (annotation.start, annotation.end) == (5, 9)
+    assert (annotation.tubes[0].start, annotation.tubes[0].end) == (5, 9)
 
 
 def test_what_is_written_reads_back(read, tmp_path):
@@ -63,13 +63,13 @@ def test_faults_are_named(read, content, message):
 
 
 @hypothesis.given(strategies.annotations(), st.booleans())
-def test_any_record_survives_writing_and_reading(tmp_path_factory, grounding, windows):
-    annotations.write_events(path := tmp_path_factory.mktemp("a") / "a.json", {"é": grounding})
+def test_any_record_survives_writing_and_reading(tmp_path_factory, annotation, windows):
+    annotations.write_events(path := tmp_path_factory.mktemp("a") / "a.json", {"é": annotation})
     if windows:
         text = json.dumps(json.loads(path.read_text(), parse_int=float), indent=1)
         path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     again = annotations.read_annotations(path)["é"]
-    assert annotations.to_record(again) == annotations.to_record(grounding)
+    assert annotations.to_record(again) == annotations.to_record(annotation)
 
 
 @hypothesis.given(st.sampled_from([*record(), "segment", "video"]), strategies.json_values)

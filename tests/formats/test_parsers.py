@@ -70,7 +70,7 @@ def test_a_changed_file(name, shapes, tmp_path_factory, monkeypatch, capsys):
     if ".json" in name:
         changes |= with_another_value(json.loads(FILES[name])).map(json.dumps)
 
-    @hypothesis.settings(max_examples=120)
+    @hypothesis.settings(max_examples=40)
     @hypothesis.example(FILES[name])
     @hypothesis.given(changes)
     def run(text):

@@ -108,7 +108,7 @@ def test_a_proxys_page_is_not_kept_as_the_weights(mdetr, served):
 
 
 def test_a_default_model_comes_at_its_revision_and_then_needs_no_hub(served, warnings, monkeypatch):
-    monkeypatch.setattr(hub_files, "_WORTH_SAYING", 0)
+    monkeypatch.setattr(hub_files, "_MIN_ANNOUNCED_BYTES", 0)
     (served.folder / (name := "FacebookAI/roberta-base")).mkdir(parents=True)
     (served.folder / name / "pytorch_model.bin").write_bytes(bytes(200_000))
     path = files.locate(name)

@@ -86,7 +86,7 @@ def test_a_part_is_read_from_its_key_frame_where_the_file_lists_them(
 ):
     video, seen = Video.open(moving(tmp_path / name, g="10", qp="0")), []
     part = video.part(video.frames_between(4.25, 4.6))
-    helpers.spy(monkeypatch, readers.Reader, "shown", seen)
+    helpers.spy(monkeypatch, readers.Reader, "frame_time", seen)
     assert lefts(part) == [42, 43, 44, 45] and len(seen) <= decoded
     assert video.frames_between(4, 99) == range(40, 50)
     for start, end in (5, None), (-1, 2), (2, 2), (np.nan, 2), (0, np.nan):

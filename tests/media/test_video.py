@@ -27,8 +27,10 @@ def test_a_video_is_read_from_any_frame(tmp_path, monkeypatch, name, options):
     path = videos.write(
         tmp_path / name, map(videos.picture, range(50)), start=3, **{"x264-params": options}
     )
-    (opened, every), decoded, shown = videos.scanned(path), [], ffmpeg.Reader.shown
-    monkeypatch.setattr(ffmpeg.Reader, "shown", lambda *both: decoded.append(1) or shown(*both))
+    (opened, every), decoded, shown = videos.scanned(path), [], ffmpeg.Reader.frame_time
+    monkeypatch.setattr(
+        ffmpeg.Reader, "frame_time", lambda *both: decoded.append(1) or shown(*both)
+    )
     for first in range(48):
         decoded.clear()
         np.testing.assert_array_equal(
