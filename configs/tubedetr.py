@@ -35,7 +35,7 @@ def _from_omnitube(variant: str) -> ConfigDict:
     config.model.update(stride=5, fast=True, head_dropout=0.5, resolution=0)
     config.weights = {"pretrained": True, "mdetr": config.weights.mdetr, "tubedetr": ""}
     config.loss.attention_weight, config.train.paper_row = 1.0, ""
-    del config.loss.regions, config.optimizer.part_rates.motion
+    del config.defaults_version, config.loss.regions, config.optimizer.part_rates.motion
     return config
 
 

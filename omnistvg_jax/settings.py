@@ -146,4 +146,6 @@ def read(path: storage.Path) -> ConfigDict:
     if (version := fields.pop(("format_version",), None)) not in (1, 2):
         storage.check_version(version, FORMAT_VERSION, path)
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-    return migrations.upgrade_config(ConfigDict(traverse_util.unflatten_dict(fields))).lock()
+    return migrations.upgrade_config(
+        ConfigDict(traverse_util.unflatten_dict(fields)), version
+    ).lock()

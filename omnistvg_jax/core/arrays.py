@@ -13,8 +13,8 @@ from flax import struct
 Array = Any
 # Parameters by their path, such as "encoder/layer_0/attention/norm/scale".
 Params = dict[str, Array]
-# Maps [B, ...] to the same for all the videos of a step, of which a loss may see only some. What
-# it is given must not depend on what it has returned.
+# An all-gather for contrastive losses: it maps a microbatch's [B, ...] to the whole batch's. Its
+# argument must not depend on the result of an earlier call.
 Gather = Callable[[Array], Array]
 
 
@@ -36,7 +36,7 @@ class Batch(struct.PyTreeNode):
 
 
 def stack(examples: Sequence[Any], rows: int) -> Any:
-    """Stacks examples into `rows` rows. The spare rows are zeros, so their masks are False."""
+    """Stacks examples into `rows` rows. The remaining rows are zeros, so their masks are False."""
 
     def fill(*leaves: np.ndarray) -> np.ndarray:
         batch = np.zeros((rows, *leaves[0].shape), leaves[0].dtype)

@@ -20,9 +20,9 @@ _CHANGED_SINCE_VERSION_1: dict[str, tuple[Any, Any]] = {
 _TUBEDETR_AS_CODE = "omnistvg_jax.configs.tubedetr:TubeDetrModel"  # How 858d059 named it.
 
 
-def upgrade_config(stored: ConfigDict) -> ConfigDict:
+def upgrade_config(stored: ConfigDict, version: int) -> ConfigDict:
     """Brings a stored config to today's format, in place, without changing what it does."""
-    if stored.get("task") == "tubes" and "defaults_version" not in stored:
+    if version == 1 and stored.get("task") == "tubes":
         stored.defaults_version = 1
         for name, value in _ADDED_SINCE_VERSION_1.items():
             stored.model[name] = stored.model.get(name, value)

@@ -15,7 +15,7 @@ import huggingface_hub
 import jax
 import numpy as np
 import safetensors.numpy
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings
@@ -69,21 +69,21 @@ class Workdir:
         return self.path / "code"
 
     def record(self) -> RunRecord | None:
-        """Runs and exports of earlier releases have none."""
+        """Returns what `run.json` holds. Runs and exports of earlier releases have none."""
         return RunRecord.load(self.path)
 
     def has_checkpoint(self) -> bool:
         return bool(Checkpoints(self.checkpoints).steps())
 
     def copy_between_hosts(self) -> None:
-        """Gives each host's disk the run, as the one that has got furthest holds it."""
+        """Copies the run from the host with the latest checkpoint to every other host's disk."""
         reached = hosts.gather(Checkpoints(self.checkpoints).steps())
         if all(steps == reached[0] for steps in reached):
             return
         newest, own = max(reached, key=lambda steps: steps[-1:]), reached[jax.process_index()]
         writes = disks.is_writer(self.path)
         with hosts.synchronized():
-            if writes and not set(own[-1:]) & set(newest):  # It had no part in the latest steps.
+            if writes and not set(own[-1:]) & set(newest):  # Its own files are of another run.
                 for name in _BESIDE_CHECKPOINTS:
                     if (path := self.path / name).exists():
                         outputs.back_up(path)
@@ -94,7 +94,7 @@ class Workdir:
         Checkpoints(self.checkpoints).copy_between_hosts(writes)
 
     def stored_config(self) -> ConfigDict:
-        """Returns it to be looked at. A model is built only from `read_config`'s."""
+        """Returns the config for inspection. Models are built from `read_config`."""
         if not (self.path / "config.json").is_file():
             raise UserError(
                 f"{self.path} has no config.json. Pass the --workdir of a training run."
@@ -116,7 +116,7 @@ class Workdir:
         return self.with_stored_code(config)
 
     def with_stored_code(self, config: ConfigDict) -> ConfigDict:
-        """Loads the code, and names the run's copy of each file that has changed or is gone.
+        """Imports the user's code, from the run's copy of any file that has changed or is gone.
 
         A config that names other code than the run's is left as it is.
         """
@@ -179,7 +179,7 @@ class Workdir:
         }
 
     def about(self, step: int) -> dict[str, Any]:
-        """Returns what is stored with that step's weights, such as their `calibration`."""
+        """Returns the metadata of that step's weights, such as their `calibration`."""
         if self.is_export():
             return json.loads(self._metadata().get("about", "{}"))
         return Checkpoints(self.checkpoints).about(step)
@@ -197,12 +197,14 @@ class Workdir:
 
     def write_weights(self, step: int, params: Params, about: Mapping[str, Any]) -> None:
         arrays = {name: np.array(value, order="C") for name, value in params.items()}
-        said = {
+        metadata = {
             "format_version": str(EXPORT_VERSION),
             "step": str(step),
             "about": json.dumps(about),
         }
-        outputs.write(self.path / _EXPORTED, safetensors.numpy.save(arrays, said), remember=False)
+        outputs.write(
+            self.path / _EXPORTED, safetensors.numpy.save(arrays, metadata), remember=False
+        )
 
     def check_continues(self, config: ConfigDict) -> None:
         """Refuses a config that would turn the run in this folder into another one."""
@@ -228,7 +230,11 @@ def _from_the_hub(source: str) -> pathlib.Path:
     download = functools.partial(huggingface_hub.hf_hub_download, name, revision=revision or None)
     try:
         found = [download(file) for file in ("config.json", "assets.json", _EXPORTED)]
-        with contextlib.suppress(EntryNotFoundError):
+        # Exports of earlier releases have no run.json. The cache remembers a file's absence.
+        cached = huggingface_hub.try_to_load_from_cache(
+            name, run_record.NAME, revision=revision or None
+        )
+        with contextlib.suppress(EntryNotFoundError if cached else RemoteEntryNotFoundError):
             download(run_record.NAME)
     except Exception as error:  # The HTTP client's kinds differ between the hub's versions.
         raise UserError(

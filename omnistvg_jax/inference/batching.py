@@ -12,7 +12,7 @@ from omnistvg_jax.core.arrays import Params, stack
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.models.base import Model
 
-Tagged = tuple[Any, Any]
+Tagged = tuple[Any, Any]  # Any label that identifies an example, with its inputs or outputs.
 
 
 class Batcher:

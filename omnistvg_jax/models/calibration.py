@@ -1,4 +1,4 @@
-"""Makes chances of a trained model's tube scores, and keeps the right number of tubes."""
+"""Turns a trained model's tube scores into probabilities, and chooses which tubes to keep."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -14,9 +14,9 @@ from omnistvg_jax.metrics import tubes as metrics
 from omnistvg_jax.ops import boxes
 
 NO_OBJECT = "No object was found."
-_FOLLOWS = 0.3  # The mean IoU above which a tube follows an object.
-_EDGE = 5e-5  # Scores have four decimals.
-_PRIOR = 0.5  # The weight of the squared distance from the prior, against that of one tube.
+_MIN_IOU = 0.3  # The mean IoU above which a tube is a true positive.
+_EPSILON = 5e-5  # Scores have four decimals.
+_L2_WEIGHT = 0.5  # Of the squared distance from the prior, relative to one tube's log loss.
 
 
 class Calibration(Record):
@@ -24,7 +24,7 @@ class Calibration(Record):
 
     slope: float
     offset: float
-    least_score: Fraction  # Of a tube that is kept, before the scaling.
+    least_score: Fraction  # The raw score that a tube has to exceed to be kept.
 
     @classmethod
     def prior(cls, no_object_weight: float) -> Self:
@@ -32,33 +32,43 @@ class Calibration(Record):
         offset = float(np.log(np.clip(no_object_weight, 0.01, 100)))
         return cls(slope=1.0, offset=offset, least_score=float(expit(-offset)))
 
-    def fitted(self, truths: Mapping[str, Annotation], found: Mapping[str, Grounding]) -> Self:
-        """`found` holds every query's tube. The result keeps as many as there are objects."""
-        judged = [pair for key in sorted(found) for pair in _judged(truths[key], found[key])]
-        if not judged:
+    def fitted(
+        self, truths: Mapping[str, Annotation], predictions: Mapping[str, Grounding]
+    ) -> Self:
+        """Takes predictions with every query's tube. The result keeps as many as are annotated."""
+        matches = [
+            pair
+            for key in sorted(predictions)
+            for pair in _match_tubes(truths[key], predictions[key])
+        ]
+        if not matches:
             return self
-        scores, right = np.array(judged).T
-        logits, signs = _logit(scores), 2 * right - 1
+        scores, labels = np.array(matches).T
+        logits, signs = _logit(scores), 2 * labels - 1
 
-        def cost(line: np.ndarray) -> float:
-            distance = np.square(line - [self.slope, self.offset]).sum()
-            return _PRIOR * distance - log_expit(signs * (line[0] * logits + line[1])).sum()
+        def cost(weights: np.ndarray) -> float:
+            distance = np.square(weights - [self.slope, self.offset]).sum()
+            return (
+                _L2_WEIGHT * distance - log_expit(signs * (weights[0] * logits + weights[1])).sum()
+            )
 
         start, bounds = [self.slope, self.offset], [(0.05, None), (None, None)]
         slope, offset = optimize.minimize(cost, start, bounds=bounds).x.round(4).tolist()
-        objects = sum(len(truths[key].tubes) for key in found)
-        return type(self)(slope=slope, offset=offset, least_score=_cut(scores, objects))
+        objects = sum(len(truths[key].tubes) for key in predictions)
+        return type(self)(
+            slope=slope, offset=offset, least_score=_threshold_for_count(scores, objects)
+        )
 
     def probability(self, score: float) -> float:
         return round(float(expit(self.slope * _logit(np.array(score)) + self.offset)), 4)
 
-    def __call__(self, found: Grounding, least_chance: float | None = None) -> Grounding:
-        """`least_chance` takes the place of its own threshold."""
+    def __call__(self, prediction: Grounding, threshold: float | None = None) -> Grounding:
+        """Calibrates and filters the tubes. A `threshold` on probability replaces `least_score`."""
 
         def is_kept(score: float) -> bool:
-            if least_chance is None:
+            if threshold is None:
                 return score > self.least_score
-            return self.probability(score) >= least_chance
+            return self.probability(score) >= threshold
 
         def calibrated(one: Occurrence) -> Occurrence:
             kept = [(tube, tube.score or 0) for tube in one.tubes if is_kept(tube.score or 0)]
@@ -69,39 +79,46 @@ class Calibration(Record):
             score = best and one.score * self.probability(best) / best
             return dataclasses.replace(one, score=score, tubes=tubes)
 
-        given = found.occurrences or [Occurrence(found.start, found.end, 1, found.tubes)]
-        best, *others = sorted(map(calibrated, given), key=lambda one: -one.score)
-        found = found.with_occurrences([best, *(one for one in others if one.tubes)])
-        notes = found.notes if found.tubes else tuple(dict.fromkeys([*found.notes, NO_OBJECT]))
-        return dataclasses.replace(found, notes=notes)
+        occurrences = prediction.occurrences or [
+            Occurrence(prediction.start, prediction.end, 1, prediction.tubes)
+        ]
+        best, *others = sorted(map(calibrated, occurrences), key=lambda one: -one.score)
+        prediction = prediction.with_occurrences([best, *(one for one in others if one.tubes)])
+        notes = (
+            prediction.notes
+            if prediction.tubes
+            else tuple(dict.fromkeys([*prediction.notes, NO_OBJECT]))
+        )
+        return dataclasses.replace(prediction, notes=notes)
 
 
 def _logit(scores: np.ndarray) -> np.ndarray:
-    return logit(scores.clip(_EDGE, 1 - _EDGE))
+    return logit(scores.clip(_EPSILON, 1 - _EPSILON))
 
 
-def _cut(scores: np.ndarray, count: int) -> float:
-    """Returns the score that the nearest to `count` of the scores exceed."""
+def _threshold_for_count(scores: np.ndarray, count: int) -> float:
+    """Returns the threshold that about `count` of the scores exceed."""
     levels = np.unique(scores)
     cuts = np.hstack([0, expit((_logit(levels[:-1]) + _logit(levels[1:])) / 2)])
     kept = len(scores) - np.searchsorted(np.sort(scores), cuts, "right")
     return round(float(cuts[np.abs(kept - count).argmin()]), 6)
 
 
-def _judged(truth: Annotation, found: Grounding) -> Iterator[tuple[float, bool]]:
-    """Yields each tube's score, and whether it follows an object that no surer tube follows."""
-    free, scale = list(truth.tubes), metrics.box_scale(truth, found)
-    for tube in sorted(found.tubes, key=lambda tube: -(tube.score or 0)):
-        overlaps = [mean_iou(tube, other, scale) for other in free]
-        if follows := max(overlaps, default=0) > _FOLLOWS:
-            del free[int(np.argmax(overlaps))]
-        yield tube.score or 0, follows
+def _match_tubes(truth: Annotation, prediction: Grounding) -> Iterator[tuple[float, bool]]:
+    """Yields each tube's score and whether it is a true positive, by greedy matching."""
+    unmatched, scale = list(truth.tubes), metrics.box_scale(truth, prediction)
+    for tube in sorted(prediction.tubes, key=lambda tube: -(tube.score or 0)):
+        overlaps = [mean_iou(tube, other, scale) for other in unmatched]
+        if is_match := max(overlaps, default=0) > _MIN_IOU:
+            del unmatched[int(np.argmax(overlaps))]
+        yield tube.score or 0, is_match
 
 
 def mean_iou(tube: Tube, other: Tube, scale: np.ndarray | float = 1) -> float:
-    """Over the frames that both have. `scale` takes the first's boxes to the other's pixels."""
+    """Averages over the frames in which both have a box. `scale` multiplies the first's boxes."""
     start, end = max(tube.start, other.start), min(tube.end, other.end)
     if end <= start:
         return 0.0
     first, second = (t.boxes_xyxy[start - t.start : end - t.start] for t in (tube, other))
-    return float(boxes.iou(first * scale, second).mean())
+    both = first.any(1) & second.any(1)
+    return float(boxes.iou(first * scale, second)[both].mean()) if both.any() else 0.0

@@ -1,4 +1,4 @@
-"""What a task provides."""
+"""The interface of a task: reading prepared records, and scoring predictions on them."""
 
 import abc
 import dataclasses
@@ -17,7 +17,7 @@ from omnistvg_jax.models.preprocessing import Sample
 from omnistvg_jax.pipelines.holdout import SeenVideos
 from omnistvg_jax.pipelines.splits import Split
 
-with epy.lazy_imports():  # It needs TFDS, and `bench` does without.
+with epy.lazy_imports():  # TFDS is slow to import, and `bench` does not need it.
     from omnistvg_jax.pipelines import sources
 
 
@@ -31,29 +31,29 @@ class Evaluation:
 
 
 class Task(abc.ABC):
-    LONG_VIDEOS: ClassVar[str] = "windows"  # How it sees them by default.
-    SCORES: ClassVar[tuple[str, ...]]  # Those by which the best checkpoint may be chosen.
+    LONG_VIDEOS: ClassVar[str] = "windows"  # The default of `--long-videos`.
+    SCORES: ClassVar[tuple[str, ...]]  # The metrics that `train.best_by` may name.
 
     def __init__(self, model: Model) -> None:
         self.model, self.config = model, model.config
         validate("config.train.best_by", self.config.train.best_by, Literal[*self.SCORES])
 
     def data(self) -> DataConfig:
-        """Returns the settings of its splits."""
+        """Returns the settings with which its data is prepared."""
         return self.config.data
 
     @property
     def shares_videos(self) -> bool:
-        """Tells whether its protocol scores every record, even one of a training video."""
+        """Tells whether the protocol also scores records whose video is in the training split."""
         return False
 
     def has_labels(self, split: Split) -> bool:
         return True
 
-    def open(self, name: str, long_videos: str, sides: SeenVideos | None = None) -> Split:
-        """Opens a split to be scored. To be seen in windows, a video is prepared whole."""
+    def open(self, name: str, long_videos: str, seen: SeenVideos | None = None) -> Split:
+        """Opens a split to be scored. For "windows", long videos keep their full frame rate."""
         opener = sources.open_split if long_videos == "thin" else sources.open_with_all_frames
-        return opener(self.data(), name, sides)
+        return opener(self.data(), name, seen)
 
     def fitted(self, train: Split, *, inherit: bool = False) -> Self:
         read = functools.partial(self.read_sample, train)
@@ -65,11 +65,11 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def sample_window(self, summary: Any, rng: np.random.Generator) -> slice:
-        """Chooses the samples of a record that one training step sees."""
+        """Draws a temporal crop: the record's sampled frames that one training step sees."""
 
     @abc.abstractmethod
     def read_labelled(self, split: Split, summary: Any, window: slice) -> tuple[Sample, Any]:
-        """Reads the question and the labels of those samples."""
+        """Reads the sample and the labels within a window."""
 
     @abc.abstractmethod
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
@@ -81,7 +81,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def digest(self, evaluation: Evaluation) -> str:
-        """Tells its labels from any others, wherever their file lies and in whatever order."""
+        """Hashes the annotations, independently of their file and their order."""
 
     def scores_by_record(self, evaluation: Evaluation) -> dict[str, float]:
         """Returns the scores whose mean is `train.best_by`. Only `WORKS_UNTRAINED` needs them."""
@@ -92,4 +92,4 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def read_predictions(self, folder: storage.Path, split: Split) -> dict[str, Grounding]:
-        """Returns what was written, as `score` takes it."""
+        """Returns what `write_predictions` wrote, in the form that `score` takes."""

@@ -47,10 +47,10 @@ class PublishedTask(TubeTask):
     def data(self) -> DataConfig:
         return self._data
 
-    def open(self, name: str, long_videos: str, sides: SeenVideos | None = None) -> Split:
+    def open(self, name: str, long_videos: str, seen: SeenVideos | None = None) -> Split:
         if long_videos != "thin":
             raise UserError("--as-published thins long videos, as the authors do.")
-        return super().open(name, long_videos, sides)
+        return super().open(name, long_videos, seen)
 
     def read_sample(self, split: Split, summary: TubeSummary) -> LabelledSample:
         clip, labels = self.read_labelled(split, summary, slice(0, summary.length))

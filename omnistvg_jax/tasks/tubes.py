@@ -1,4 +1,4 @@
-"""The task of finding a sentence's span, and a tube for each object that it names."""
+"""The task of finding a sentence's span, and a tube for scores object that it names."""
 
 import dataclasses
 from typing import Any, Self, cast
@@ -25,13 +25,12 @@ class TubeTask(Task):
 
     def fitted(self, train: Split, *, inherit: bool = False) -> Self:
         if cast(TubeDataConfig, self.config.data).position_base != "auto":
-            positions.check(
-                [(s.caption, s.positions) for s in train.summaries], train.position_base
-            )
+            captions = [(summary.caption, summary.positions) for summary in train.summaries]
+            positions.check(captions, train.position_base)
         return super().fitted(train, inherit=inherit)
 
     def read_sample(self, split: Split, summary: TubeSummary) -> Sample:
-        return _clip(split.read(summary), summary, slice(None))
+        return _tube_sample(split.read(summary), summary, slice(None))
 
     def sample_window(self, summary: TubeSummary, rng: np.random.Generator) -> slice:
         if rng.random() < self.config.augment.temporal_crop:
@@ -43,7 +42,7 @@ class TubeTask(Task):
     ) -> tuple[Sample, Any]:
         record = split.read(summary)
         labels = self._labels(split, record.get("sentence", record), summary, window)
-        return _clip(record, summary, window), labels
+        return _tube_sample(record, summary, window), labels
 
     def _labels(
         self, split: Split, labels: dict[str, Any], summary: TubeSummary, window: slice
@@ -57,9 +56,8 @@ class TubeTask(Task):
         )
 
     def ground_truth(self, split: Split) -> dict[str, Annotation]:
-        known = annotations.read_annotations(
-            split.annotation_path.parent / annotations.PREPARED_LABELS_FILE
-        )
+        path = split.annotation_path.parent / annotations.PREPARED_LABELS_FILE
+        known = annotations.read_annotations(path)
         return {key: known.get(key, _UNREADABLE) for key in split.keys}
 
     def score(self, split: Split, predictions: dict[str, Grounding]) -> Evaluation:
@@ -82,9 +80,9 @@ class TubeTask(Task):
         )
 
     def scores_by_record(self, evaluation: Evaluation) -> dict[str, float]:
-        name, _, bar = self.config.train.best_by.removeprefix("m_").partition("@")
-        each = {key: own[name] for key, own in evaluation.scores["strict"]["videos"].items()}
-        return {key: 100.0 * (x > 100 * float(bar)) for key, x in each.items()} if bar else each
+        name, _, iou = self.config.train.best_by.removeprefix("m_").partition("@")
+        scores = {key: video[name] for key, video in evaluation.scores["strict"]["videos"].items()}
+        return {key: 100.0 * (x > 100 * float(iou)) for key, x in scores.items()} if iou else scores
 
     def write_predictions(self, folder: storage.Path, evaluation: Evaluation) -> None:
         annotations.write_events(folder / "predictions.json", evaluation.predictions)
@@ -94,7 +92,7 @@ class TubeTask(Task):
         return {key: found.shifted(words=-split.position_base) for key, found in stored.items()}
 
 
-def _clip(record: dict[str, Any], summary: TubeSummary, window: slice) -> TubeSample:
+def _tube_sample(record: dict[str, Any], summary: TubeSummary, window: slice) -> TubeSample:
     frames = list(record["frames"])[window], np.asarray(record["frame_ids"])[window]
     size = int(record["width"]), int(record["height"])
     return TubeSample(

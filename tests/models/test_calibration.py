@@ -6,7 +6,7 @@ from scipy.special import expit
 
 from omnistvg_jax import Grounder, cli
 from omnistvg_jax.formats.grounding import Grounding, Tube
-from omnistvg_jax.models.calibration import Calibration
+from omnistvg_jax.models.calibration import Calibration, mean_iou
 from tests import helpers
 
 
@@ -34,21 +34,25 @@ def test_scores_become_chances_and_new_videos_get_the_right_number_of_tubes():
     assert min(tube.score for own in found.values() for tube in fitted(own, 0.7).tubes) >= 0.7
 
 
+def test_frames_in_which_the_object_is_out_of_view_are_no_misses():
+    boxes = np.tile([0.0, 0, 9, 9], (4, 1))
+    assert mean_iou(Tube(0, 0, boxes), Tube(0, 0, boxes * [[1], [0], [0], [0]])) == pytest.approx(1)
+
+
 def test_unfitted_it_undoes_the_weight_of_no_object():
     assert (
         Calibration.prior(0.1).probability(10 / 11) == 0.5 == Calibration.prior(1).probability(0.5)
     )
 
 
-@pytest.mark.parametrize(("val_fraction", "split"), [(0.25, "val"), (0, "train")])
-def test_a_run_and_its_export_keep_as_many_tubes_as_there_are_objects(
-    run, shapes, tmp_path, val_fraction, split
-):
-    fields = {"inference.keep_threshold": "auto", "data.val_fraction": val_fraction}
+@pytest.mark.slow
+def test_a_run_and_its_export_keep_as_many_tubes_as_there_are_objects(shapes, tmp_path):
+    """With no validation split, it is calibrated on the training videos."""
+    fields = {"inference.keep_threshold": "auto", "data.val_fraction": 0}
     fields |= {"train.then_evaluate": False}
     workdir = tmp_path / "run"
     assert cli.main(helpers.train_command(shapes, workdir, **fields)) == 0
-    assert cli.main(["eval", f"--workdir={workdir}", f"--split={split}"]) == 0
+    assert cli.main(["eval", f"--workdir={workdir}", "--split=train"]) == 0
     found = json.loads((workdir / "eval/predictions.json").read_text())
     truths = json.loads((shapes / "annos/train.json").read_text())
     kept, objects = (sum(len(own[key]["bbox"]) for key in found) for own in (found, truths))

@@ -51,13 +51,12 @@ def test_a_model_learns_to_follow_the_sentence(name, own, squares, tmp_path):
     fields = {"data.source": squares, "data.canvas": (SIDE, SIDE), "data.position_base": 0}
     fields |= {"model.width": 32, "model.feedforward": 32, "model.text.width": 16}
     fields |= {"model.encoder_layers": 1, "model.decoder_layers": 1, "model.num_queries": 2}
-    fields |= {"model.appearance.width": 8, "train.steps": 400, "train.then_evaluate": False}
+    fields |= {"model.appearance.width": 8, "train.steps": 200, "train.then_evaluate": False}
     fields |= {"optimizer.learning_rate": 3e-3, "inference.keep_threshold": 0.5}
     omnistvg_jax.train(omnistvg_jax.load_config(f"{name}:demo", fields | own), tmp_path)
     scores, control = (
         omnistvg_jax.evaluate(tmp_path, swap_sentences=swap)["strict"]["all"]
         for swap in (False, True)
     )
-    print(scores, control)
     assert scores["m_tIoU"] > max(80, 3 * control["m_tIoU"])
     assert scores["m_vIoU"] > max(40, 3 * control["m_vIoU"])

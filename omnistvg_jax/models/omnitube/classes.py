@@ -1,4 +1,4 @@
-"""What the class head names: a word's position in the sentence, or a category (Table 6)."""
+"""The classes that the model predicts: word positions in the sentence, or categories (Table 6)."""
 
 import collections
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The padded targets of one example, and an example of noise."""
+"""The padded targets of one example, and a random example."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _BENCHMARK_TOKENS = 30  # The paper's sentence length.
 def targets(
     labels: TubeLabels, classes: Sequence[int], config: TubeConfig, rng: Rng, frames: int
 ) -> tuple[np.ndarray, TubeTargets]:
-    """Draws a view, and returns it with the targets that are seen in it."""
+    """Draws a random crop and flip, the `view`, and returns it with the targets in that view."""
     queries, settings = config.model.num_queries, config.augment
     # Only a run from an earlier release can have more objects than queries.
     kept = np.argsort(-labels.box_mask.sum(0), kind="stable")[:queries]

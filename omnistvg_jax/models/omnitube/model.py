@@ -32,14 +32,16 @@ class OmniTubeModel(TubeModel):
     def network(self) -> nn.Module:
         model = self.config.model
         arguments = model, precision.block_spec(model), self.num_classes
-        own = {
+        replaced = {
             part: code for part in REPLACEABLE_PARTS if (code := user_code.bind(self.config, part))
         }
-        if not (whole := user_code.bind(self.config, "network")):
-            return OmniTube(*arguments, own=own)
-        if own:
-            raise UserError(f"config.code.{min(own)} would not be used beside config.code.network.")
-        return whole(*arguments)
+        if not (network_class := user_code.bind(self.config, "network")):
+            return OmniTube(*arguments, own=replaced)
+        if replaced:
+            raise UserError(
+                f"config.code.{min(replaced)} would not be used beside config.code.network."
+            )
+        return network_class(*arguments)
 
     def locate_weights(self) -> dict[str, pathlib.Path]:
         return weights.locate(self.config)
@@ -51,7 +53,7 @@ class OmniTubeModel(TubeModel):
         return bool(files.pretrained and (files.mdetr or getattr(files, part)))
 
     def pretrained(self) -> Params:
-        """A user's part starts at random."""
+        """A part that `config.code` replaces starts from random weights."""
         fitted = {FIXED_ANCHORS: np.array(self.assets.anchors, "f")} if self.assets.anchors else {}
         shipped = {p: x for p, x in self.shapes.items() if p.split("/")[0] not in self.config.code}
         return weights.load(self.config, shipped) | fitted
