@@ -20,4 +20,4 @@ jobs:
             ${{ matrix.python }}
       # With the TPU compiler, the test that compiles for a TPU runs too.
       - run: make .venv/.test && .venv/bin/python -m pip install --quiet --editable '.[tpu]'
-      - run: .ci/run
+      - run: NEWEST_TESTS=tests .ci/run

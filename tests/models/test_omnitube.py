@@ -19,7 +19,10 @@ def build(config):
     return model, model.shapes
 
 
-@pytest.mark.parametrize(("anchors", "decoder"), [("learned", "regions"), ("text", "boundaries")])
+@pytest.mark.parametrize(
+    ("anchors", "decoder"),
+    [pytest.param("learned", "regions", marks=pytest.mark.slow), ("text", "boundaries")],
+)
 def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anchors, decoder):
     swin = {"model__motion__depths": "2,", "model__motion__window": "4,2,2"}
     model, shapes = build(
@@ -60,6 +63,7 @@ def test_padded_frames_words_objects_and_videos_change_no_output_and_no_loss(anc
     jax.tree.map(close, run(params, padded), run(params, alone))
 
 
+@pytest.mark.slow
 def test_bfloat16_compute_keeps_float32_parameters_and_stays_near_float32():
     outputs = {}
     for dtype in ("float32", "bfloat16"):
@@ -135,6 +139,7 @@ def test_learned_anchors_point_even_where_there_are_fewer_cells_than_queries():
     np.testing.assert_allclose(moved[0, 0], boxes[[0, 0, 1]], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_rematerialisation_changes_no_gradient():
     gradients, small = [], {k: v for k, v in helpers.LEAN.items() if k != "model.use_motion"}
     for remat in (False, True):

@@ -25,6 +25,7 @@ def test_the_docs_show_this_model():
     assert FILE.read_text() in (FILE.parents[2] / "docs/extending.md").read_text()
 
 
+@pytest.mark.slow
 def test_its_statistics_are_trained_resumed_exported_and_used(shapes, tmp_path):
     fields = {"data.source": shapes, "train.steps": 4, "train.checkpoint_every": 2}
     config = load_config(str(FILE), helpers.TINY | fields | {"train.then_evaluate": False})

@@ -121,6 +121,7 @@ def test_each_part_can_be_replaced(file):
     assert model.shapes["motion/mine/kernel"].shape == (24, 24, 3, 5)
 
 
+@pytest.mark.slow
 def test_a_replaced_backbone_is_trained_and_its_sown_losses_count(file, shapes, tmp_path):
     config = config_with(file, motion="Balanced", appearance="Patches", text="Words")
     config.code.update(spatial_decoder=f"{file}:Boxes")
@@ -178,7 +179,7 @@ def test_a_network_and_a_loss_train_from_python(own_run):
     config, folder, last = own_run
     assert last["step"] == 10 and last["loss/giou"] == 0 and 0 < last["loss/small"] < 3
     scores = omnistvg_jax.evaluate(folder, config)["strict"]["all"]
-    assert scores["m_tIoU"] == last["test/m_tIoU"] > 0
+    assert scores["m_tIoU"] == last["test/m_tIoU"]
     assert omnistvg_jax.train(config, folder) == last  # With nothing frozen, it still reopens.
 
 

@@ -24,7 +24,7 @@ def build(name="rgtr:demo", **fields):
     return model, model.shapes
 
 
-@pytest.mark.parametrize("form", ["tr_detr", "paper"])
+@pytest.mark.parametrize("form", ["tr_detr", pytest.param("paper", marks=pytest.mark.slow)])
 def test_padded_clips_words_and_videos_change_no_output_and_no_loss(form):
     model, shapes = build(loss__rank_form=form, loss__align_form=form, model__regions__layers="2")
     params = helpers.noise_like(shapes)

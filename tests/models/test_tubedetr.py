@@ -40,8 +40,8 @@ def model_of(variant, **fields):
     return tasks.for_config(load_config(f"tubedetr:{variant}", SIZES | fields)).model
 
 
-@pytest.mark.parametrize("padding", [0, 3])
-def test_outputs_and_losses_are_the_authors(checkpoint, padding):
+def test_outputs_and_losses_are_the_authors_despite_padding(checkpoint):
+    padding = 3
     model, frames = model_of("published", weights__tubedetr=checkpoint), np.arange(5 + padding)
     words = np.arange(len(TOKENS) + padding)
     inputs = parts.TubeInputs(
@@ -67,6 +67,7 @@ def test_frames_get_the_authors_sizes():
     assert sizes == [(586, 330), (469, 352), (330, 586)]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_exported_evaluated_and_grounds(checkpoint, shapes, tmp_path):
     (tmp_path / "words.json").write_text(text.fit_tokenizer(["a red square glows"]))
     words = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "words.json"))

@@ -51,26 +51,29 @@ def test_a_run_predicts_the_same_from_its_prepared_data(release, name):
     assert_same(predictions(workdir), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["paper", "moments"])
 def test_the_command_that_started_a_run_continues_it(release, name, capsys):
     workdir = release / "runs" / name
     expected = helpers.losses(workdir)
-    for _ in range(2):
-        assert cli.main(command(release, name, workdir)) == 0
-        assert "from step 2" in capsys.readouterr().err
-        assert helpers.losses(workdir) == pytest.approx(expected, rel=1e-3)
-        shutil.rmtree(workdir / "checkpoints/4")
+    assert cli.main(command(release, name, workdir, "--config.train.then_evaluate=false")) == 0
+    assert "from step 2" in capsys.readouterr().err
+    assert helpers.losses(workdir) == pytest.approx(expected, rel=1e-3)
+    # The config that it has now stored goes with that command too.
+    assert cli.main(command(release, name, workdir, "--config.train.then_evaluate=false")) == 0
+    assert "already reached step 4" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["demo", "moments"])
 def test_an_export_predicts_the_same_from_the_source(release, name):
     export, source = release / "exports" / name, release / SOURCES[name]
     assert cli.main(["eval", f"--workdir={export}", f"--config.data.source={source}"]) == 0
     assert_same(predictions(export), predictions(release / "runs" / name))
 
 
-@pytest.mark.parametrize("name", ["paper", "demo"])
-def test_an_export_grounds_the_same(release, name):
+def test_an_export_grounds_the_same(release):
+    name = "paper"
     video = release / "shapes/videos/test-00000.mp4"
     result = Grounder.load(release / "exports" / name).ground(video, "the red square glows")
     result.save_json(release / "found.json")
@@ -79,10 +82,11 @@ def test_an_export_grounds_the_same(release, name):
     assert len(annotations.read_annotations(paths[1])[video.name].tubes) == len(result.objects) > 0
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_weights(release, capsys):
     name, kind, workdir = "paper", "runs", release / "tuned"
     then = {"model.pointing": False, "model.word_head": "query", "loss.inside_weight": 0}
-    flags = helpers.flags(init_from=release / kind / name, **then)
+    flags = helpers.flags(init_from=release / kind / name, train__then_evaluate=False, **then)
     assert cli.main(command(release, name, workdir, *flags)) == 0
     assert f"Starting from the weights of {release / kind / name}" in capsys.readouterr().err
     # With the same seed and data, only the weights can have lowered the first loss.

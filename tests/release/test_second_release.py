@@ -19,6 +19,7 @@ def commit():
     return "858d059"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["paper", "moments"])
 def test_a_run_and_its_export_predict_the_same_and_the_run_continues(release, name, capsys):
     workdir = release / "runs" / name
@@ -28,7 +29,7 @@ def test_a_run_and_its_export_predict_the_same_and_the_run_continues(release, na
     for folder in (workdir, release / "exports" / name):
         assert cli.main(["eval", f"--workdir={folder}", *source]) == 0
         assert_same(predictions(folder), expected)
-    assert cli.main(command(release, name, workdir)) == 0
+    assert cli.main(command(release, name, workdir, "--config.train.then_evaluate=false")) == 0
     assert "from step 2" in capsys.readouterr().err
     last = helpers.read_lines(workdir / "metrics.jsonl")[-1]
     for scalar in {"loss", "val/m_tIoU", "val/m_vIoU"} & history[-1].keys():

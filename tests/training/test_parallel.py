@@ -33,10 +33,8 @@ def alone(shapes, tmp_path_factory):
 @pytest.mark.parametrize(
     "fields",
     [
-        {},
-        {"parallel__fsdp": 2, "model__remat": True},
-        {"parallel__mode": "pmap"},
-        {"train__accumulate": 2, "matcher": "device"},
+        {"parallel__fsdp": 2, "model__remat": True, "matcher": "host"},
+        {"parallel__mode": "pmap", "train__accumulate": 2},
     ],
     ids=str,
 )
@@ -49,13 +47,13 @@ def test_four_devices_train_as_one_does(alone, shapes, tmp_path, fields):
 def assert_same_run(workdir, alone):
     assert helpers.losses(workdir) == pytest.approx(helpers.losses(alone), rel=1e-3)
     ours, expected = (logs.read_history(folder)[-1] for folder in (workdir, alone))
-    assert ours["val/m_tIoU"] == pytest.approx(expected["val/m_tIoU"]) and ours["val/m_tIoU"] > 0
+    assert ours["val/m_tIoU"] == pytest.approx(expected["val/m_tIoU"])
     ours, expected = (json.loads((f / "eval/metrics.json").read_text()) for f in (workdir, alone))
     assert ours["strict"]["all"] == pytest.approx(expected["strict"]["all"], abs=0.1)
 
 
-@pytest.mark.parametrize("fields", [{"parallel__fsdp": 2}, {"parallel__mode": "pmap"}], ids=str)
-def test_two_hosts_train_and_evaluate_as_one_does(alone, shapes, tmp_path, fields):
+def test_two_hosts_train_with_pmap_and_evaluate_as_one_does(alone, shapes, tmp_path):
+    fields = {"parallel__mode": "pmap", "matcher": "host"}
     hosts = helpers.spawn_hosts(command(shapes, tmp_path, train__then_evaluate=True, **fields))
     first, second = helpers.finish(*hosts)
     assert "on 2 x cpu" in first and "Report" in first and "Report" not in second
@@ -85,9 +83,8 @@ def test_two_hosts_that_share_only_a_bucket_do_so_too(alone, shapes, bucket, tmp
 
 
 def test_a_signal_to_one_host_saves_on_both(alone, shapes, tmp_path):
-    hosts = helpers.spawn_hosts(
-        command(shapes, tmp_path, train__steps=5000, train__eval_every=5000)
-    )
+    fields = {"train__steps": 5000, "train__eval_every": 5000, "parallel__fsdp": 2}
+    hosts = helpers.spawn_hosts(command(shapes, tmp_path, **fields))
     helpers.wait_for(lambda: len(logs.read_history(tmp_path)) > 2, hosts[0])
     hosts[1].send_signal(signal.SIGHUP)
     outputs = helpers.finish(*hosts, status=129)

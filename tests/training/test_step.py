@@ -15,8 +15,9 @@ from omnistvg_jax.training.parallel import TrainStep
 from tests import helpers
 
 
+@pytest.mark.slow
 def test_two_devices_and_a_padded_video_give_the_step_of_one_device(monkeypatch):
-    config = helpers.tiny_config(**helpers.LEAN | {"optimizer.frozen": "()"})
+    config = helpers.tiny_config(**helpers.LEAN | {"matcher": "host"})
     model, calls, solve = tasks.for_config(config).model, [], matching._solve
     monkeypatch.setattr(matching, "_solve", lambda *a: calls.append(len(a[0])) or solve(*a))
     trained, frozen = map(helpers.noise_like, states.shapes(model))
