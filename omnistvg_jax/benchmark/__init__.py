@@ -1,1 +1,1 @@
-"""Speed and memory measurements. Only `pipeline` needs TFDS, Grain and PyAV."""
+"""The `bench`, `plan` and `doctor` commands. Only `pipeline` needs TFDS, Grain and PyAV."""

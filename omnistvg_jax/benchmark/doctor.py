@@ -1,10 +1,10 @@
-"""Proves a machine before hours are spent on it. It needs no network and no data."""
+"""Checks that a machine can train correctly, without using the network or any data."""
 
 import functools
 import pathlib
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -26,13 +26,14 @@ from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.parallel import TrainStep
 
 FORMAT_VERSION = 1
-_FRAMES, _FEW_FRAMES, _REPEATS, _TRIAL_STEPS = 64, 4, 5, 60
-# Every kind of layer, once, with dropout.
+_TRIAL_FRAMES, _TRIAL_STEPS = 4, 60
+_OMNITUBE, _RGTR = "omnitube:demo_paper", "rgtr:demo"
+# These have one layer of every kind, with dropout.
 _SMALL = {
-    "omnitube:demo_paper": {"encoder_layers": 1, "decoder_layers": 1, "dropout": 0.1},
-    "rgtr:demo": {"encoder_layers": 1, "cross_layers": 1, "dropout": 0.1},
+    _OMNITUBE: {"encoder_layers": 1, "decoder_layers": 1, "dropout": 0.1},
+    _RGTR: {"encoder_layers": 1, "cross_layers": 1, "dropout": 0.1},
 }
-Result = dict[str, Any]  # With "passed".
+Result = dict[str, Any]  # Every result has the key "passed".
 
 
 def run_checks(
@@ -42,69 +43,60 @@ def run_checks(
     gpu_fault: str,
     keep: Callable[[str, Result], None],
 ) -> None:
-    """Hands each result to `keep` as it comes. One that fails does not stop the others."""
+    """Passes each result to `keep` as soon as it is known. A failure does not stop the rest."""
 
     def run(name: str, check: Callable[[], Result]) -> bool:
         start = time.perf_counter()
         try:
             result = check()
-        except Exception as error:  # Whatever it is, it is the finding.
+        except Exception as error:  # Any error is reported as the result of the check.
             result = {"passed": False, "error": f"{type(error).__name__}: {first_line(error)}"}
         keep(name, result | {"seconds": time.perf_counter() - start})
         return result["passed"]
 
     run("software", lambda: machine.software(gpu_fault))
-    if run("devices", machine.devices):
-        for name, check in _checks(quick, config, frames):
-            run(name, check)
-
-
-def _checks(
-    quick: bool, config: ConfigDict | None, frames: int
-) -> Iterator[tuple[str, Callable[[], Result]]]:
-    yield "the compiler's sums", gradients.check_reductions
-    yield from gradients.attention_checks()
-    models = (
-        {"the config's": tasks.for_config(config).model}
-        if config
-        else {
-            "a small OmniTube's": _small("omnitube:demo_paper"),
-            "a small RGTR's": _small("rgtr:demo"),
+    if not run("devices", machine.devices):
+        return
+    run("the compiler's sums", gradients.check_reductions)
+    for name, check in gradients.attention_checks():
+        run(name, check)
+    if config:
+        models = {"the config's": tasks.for_config(config).model}
+    else:
+        models = {
+            "a small OmniTube's": _small_model(_OMNITUBE),
+            "a small RGTR's": _small_model(_RGTR),
         }
-    )
     for name, model in models.items():
-        yield (
-            f"{name} loss and gradients",
-            functools.partial(gradients.check_model, model, frames),
-        )
+        run(f"{name} loss and gradients", functools.partial(gradients.check_model, model, frames))
     if not quick:
-        yield "the paper's OmniTube", lambda: _timed("omnitube", _FRAMES, 1)
-        yield "the paper's RGTR", lambda: _timed("rgtr", 75, 32)
-        yield "training in bfloat16, saving and restoring", _trial
+        run("the paper's OmniTube", lambda: _time_step("omnitube", frames=64, videos=1))
+        run("the paper's RGTR", lambda: _time_step("rgtr", frames=75, videos=32))
+        run("training in bfloat16, saving and restoring", _check_training)
 
 
-def _small(name: str) -> Model:
+def _small_model(name: str) -> Model:
     return with_model_fields(tasks.for_config(settings.load(name)).model, **_SMALL[name])
 
 
-def _timed(name: str, frames: int, videos: int) -> Result:
+def _time_step(name: str, frames: int, videos: int) -> Result:
     model = tasks.for_config(settings.load(name)).model
     benchmark = StepBenchmark(
         model, frames=frames, videos_per_device=videos, automatic=["model.remat"]
     )
-    results = benchmark.measure(_REPEATS, by_part=True, trace=None)
+    results = benchmark.measure(repeats=5, by_part=True, trace=None)
     return {"passed": bool(np.isfinite(results["loss"])), **results}
 
 
-def _trial() -> Result:
-    """The trainer's step learns a few random videos by heart."""
-    model, devices = with_model_fields(_small("omnitube:demo_paper"), dtype="bfloat16"), Devices()
+def _check_training() -> Result:
+    """Overfits two random videos in bfloat16, then saves and restores the parameters."""
+    model, devices = with_model_fields(_small_model(_OMNITUBE), dtype="bfloat16"), Devices()
     optimizer = Optimizer(model.config.optimizer, _TRIAL_STEPS, videos := 2 * devices.count)
     step = TrainStep(model, optimizer, devices)
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         params = model.init(0)
     trained, frozen = states.split_frozen(devices.put(params), model)
-    two = fake_batch(model, np.random.default_rng(0), 2, _FEW_FRAMES)
+    two = fake_batch(model, np.random.default_rng(0), 2, _TRIAL_FRAMES)
     rows = jax.tree.map(lambda x: np.concatenate([x] * devices.count), two)
     batch = step.put(hosts.local_batch(rows.replace(index=np.arange(videos, dtype=np.int32))))
     state, losses = states.start(trained, devices), []

@@ -1,4 +1,4 @@
-"""NVIDIA cards, described well enough for XLA to compile for one that is not there."""
+"""Descriptions of NVIDIA GPUs, with which XLA can compile for a GPU that this machine lacks."""
 
 import dataclasses
 import importlib.metadata
@@ -33,7 +33,7 @@ gpu_device_info {{
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """The makers' figures. `flops` is the dense peak in bfloat16, or in float32 without that."""
+    """NVIDIA's figures. `flops` is the dense peak in bfloat16 if supported, else in float32."""
 
     name: str
     capability: tuple[int, int]
@@ -70,12 +70,12 @@ _CARDS = {
     "l4": Card("L4", (8, 9), 22.0, 300e9, 121e12, 58, 128, 1536, 2.04, 100, 48),
     "t4": Card("T4", (7, 5), 14.6, 320e9, 8.1e12, 40, 64, 1024, 1.59, 64, 4),
 }
-# Tuning needs the card, and Triton's products do not compile untuned.
+# Autotuning needs a real GPU, and Triton's matmuls do not compile without it.
 OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def compiles_cudnn_attention(devices: list[Any]) -> bool:
-    """JAX 0.12.2 does so only for a card that is there."""
+    """Tells whether it compiles without a real GPU. With JAX 0.12.2 it does not."""
     heads = jax.ShapeDtypeStruct((1, 128, 1, 32), "bfloat16", sharding=Devices(devices).replicated)
     attend = jax.jit(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn"))
     try:

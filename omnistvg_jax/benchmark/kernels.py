@@ -1,4 +1,4 @@
-"""Lists the kernels that a compiled GPU program launches, from its text."""
+"""Lists the kernels that a compiled GPU program launches, by parsing its HLO text."""
 
 import math
 import re
@@ -20,7 +20,7 @@ class Kernel(NamedTuple):
     scope: str
     launches: int
     bytes: int  # Of its operands and results, at one launch. Caches are ignored.
-    unbounded: bool  # It is in a loop whose trips depend on the data, and that is counted once.
+    unbounded: bool  # Whether it is in a loop with a data-dependent length, counted as one trip.
 
 
 def parse_kernels(program: str) -> list[Kernel]:

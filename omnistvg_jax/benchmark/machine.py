@@ -21,7 +21,7 @@ _SETTINGS = "JAX_PLATFORMS", "XLA_FLAGS", "XLA_PYTHON_CLIENT_MEM_FRACTION", "CUD
 
 
 def software(gpu_fault: str) -> dict[str, Any]:
-    """It starts no device, so that it can say why none starts."""
+    """Lists package versions. This initialises no device, so it works when the devices do not."""
     found = {
         (d.name or "").lower().replace("_", "-"): d.version
         for d in importlib.metadata.distributions()
@@ -39,15 +39,20 @@ def software(gpu_fault: str) -> dict[str, Any]:
 
 
 def mismatches(versions: dict[str, str]) -> list[str]:
-    """A GPU's plugin has jaxlib's version, and JAX names the libtpu that it goes with."""
+    """Describes each GPU plugin or libtpu whose version is not the one that JAX needs."""
     plugins = (name for name in versions if re.fullmatch(r"jax-\w+-(plugin|pjrt)", name))
-    wanted = [Requirement(f"{name}=={versions['jaxlib']}") for name in plugins]
-    named = map(Requirement, importlib.metadata.requires("jax") or ())
-    wanted += [next((own for own in named if own.name == "libtpu"), Requirement("libtpu"))]
+    requirements = [Requirement(f"{name}=={versions['jaxlib']}") for name in plugins]
+    declared = map(Requirement, importlib.metadata.requires("jax") or ())
+    requirements += [
+        next(
+            (required for required in declared if required.name == "libtpu"), Requirement("libtpu")
+        )
+    ]
     return [
-        f"{own.name} is {versions[own.name]}, but this JAX needs {own.specifier}."
-        for own in wanted
-        if own.name in versions and not own.specifier.contains(versions[own.name], prereleases=True)
+        f"{required.name} is {versions[required.name]}, but this JAX needs {required.specifier}."
+        for required in requirements
+        if required.name in versions
+        and not required.specifier.contains(versions[required.name], prereleases=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Times the trainer's loader on a config's training split."""
+"""Times the data loader on a config's training split."""
 
 import time
 from typing import Any
@@ -10,13 +10,13 @@ from omnistvg_jax.tasks.base import Task
 from omnistvg_jax.training.loader import Loader
 
 _SAMPLES = 128
-_FEWEST_STEPS = 16  # The first few also pay for mapping the prefetch buffers.
+_MIN_STEPS = 16  # The first few also pay for mapping the prefetch buffers.
 
 
 def measure(task: Task) -> dict[str, Any]:
     split = sources.open_train_and_val(task.data())["train"]
     loader, size = Loader(task.fitted(split), split), task.config.train.batch_size
-    steps = max(-(-_SAMPLES // size), _FEWEST_STEPS)
+    steps = max(-(-_SAMPLES // size), _MIN_STEPS)
     cpu, wall = time.process_time(), time.perf_counter()
     for _ in loader.batches(0, steps, np.arange(size)[None]):
         pass

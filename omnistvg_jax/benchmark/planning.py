@@ -1,4 +1,4 @@
-"""Compiles the training step for a TPU slice or a GPU that is not there, with its compiler."""
+"""Estimates the training step's memory and work on a TPU slice or GPU, by compiling for it."""
 
 import collections
 import dataclasses
@@ -22,35 +22,35 @@ from omnistvg_jax.training.optimizer import Optimizer, part_of
 
 # For each kind of chip: its slices' dimensions, and the GiB that the compiler lets a program use.
 _CHIPS = {"v4": (3, 30.75), "v5e": (2, 15.75), "v5p": (3, 95.74), "v6e": (2, 31.25)}
-_MOST_CHIPS = 8960
+_MAX_CHIPS = 8960
 _COLUMNS = "kernels", "traffic_bytes", "flops"
 
 
-def _for_the_host(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
-    """A call to the host compiles only for a live GPU. One kernel with its shapes stands in."""
+def _placeholder_matcher(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
+    """Replaces the host matcher, whose callback compiles only for a real GPU."""
     return cost.argmin(-2) * target_mask
 
 
 def _search(
-    model: Model, target: Hardware, automatic: Collection[str], frames: int
+    model: Model, hardware: Hardware, automatic: Collection[str], frames: int
 ) -> MemorySearch:
     optimizer = Optimizer(model.config.optimizer, 1, model.config.train.batch_size)
-    return MemorySearch(model, optimizer, target, automatic, frames)
+    return MemorySearch(model, optimizer, hardware, automatic, frames)
 
 
-def _verdict(
+def _choose_strategy(
     search: MemorySearch, automatic: Collection[str]
 ) -> tuple[StepCandidate, dict[str, Any]]:
-    """Chooses as `train` does."""
-    program = search.candidate(setting := search.best())
-    fits = search.fits(setting) and not isinstance(program.compiled, int)
+    """Chooses the memory strategy as `train` does, and describes it."""
+    program = search.candidate(strategy := search.best())
+    fits = search.fits(strategy) and not isinstance(program.compiled, int)
     return program, {
-        **dataclasses.asdict(setting),
+        **dataclasses.asdict(strategy),
         "videos_per_device": program.videos_per_device,
-        "bytes_per_device": search.required_bytes(setting),
+        "bytes_per_device": search.required_bytes(strategy),
         "capacity_bytes": search.capacity,
         "fits": fits,
-        "advice": search.advice(setting) if automatic and not fits else "",
+        "advice": search.advice(strategy) if automatic and not fits else "",
     }
 
 
@@ -58,65 +58,63 @@ def plan_tpu(
     model: Model, tpu: str, frames: int | None = None, automatic: Collection[str] = ()
 ) -> dict[str, Any]:
     config, tpu, frames = model.config, tpu.lower(), frames or model.config.data.max_frames
-    target = Hardware(_describe(tpu), round(_CHIPS[tpu.partition(":")[0]][1] * 2**30))
+    hardware = Hardware(_tpu_devices(tpu), round(_CHIPS[tpu.partition(":")[0]][1] * 2**30))
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
-    search = _search(
-        with_model_fields(model, dtype=dtype, fused_attention=False), target, automatic, frames
-    )
-    program, verdict = _verdict(search, automatic)
+    model = with_model_fields(model, dtype=dtype, fused_attention=False)
+    program, summary = _choose_strategy(_search(model, hardware, automatic, frames), automatic)
     compiled, work = program.compiled, profiling.flops(program.traced.jaxpr.jaxpr, ()).total()
     return {
         "tpu": tpu,
-        "chips": len(target.devices),
+        "chips": len(hardware.devices),
         "frames": frames,
-        **verdict,
+        **summary,
         "flops_per_step": program.strategy.accumulate * work,
-        "gathered_shapes": None if isinstance(compiled, int) else _gathered(compiled.as_text()),
+        "gathered_shapes": None
+        if isinstance(compiled, int)
+        else _gathered_shapes(compiled.as_text()),
     }
 
 
 def plan_gpu(
     model: Model, gpu: str, frames: int | None = None, automatic: Collection[str] = ()
 ) -> tuple[dict[str, Any], str]:
-    """Also returns the gradients' program."""
+    """Returns the plan, and the HLO text of the program that computes the gradients."""
     card, frames = gpus.card(gpu), frames or model.config.data.max_frames
-    matcher = _for_the_host if model.config.matcher == "host" else None
-    target = Hardware(card.devices(), card.capacity, gpus.OPTIONS, matcher)
+    matcher = _placeholder_matcher if model.config.matcher == "host" else None
+    hardware = Hardware(card.devices(), card.capacity, gpus.OPTIONS, matcher)
     with precision.planning_for(card.capability[0]):
         fused = precision.block_spec(model.config.model).fused
-        if without_cudnn := fused and not gpus.compiles_cudnn_attention(list(target.devices)):
+        if without_cudnn := fused and not gpus.compiles_cudnn_attention(list(hardware.devices)):
             model, fused = with_model_fields(model, fused_attention=False), False
-        program, verdict = _verdict(_search(model, target, automatic, frames), automatic)
+        program, summary = _choose_strategy(_search(model, hardware, automatic, frames), automatic)
         dtype = precision.resolve_dtype(model.config.model.dtype)
     if isinstance(program.compiled, int):
         raise UserError("The GPU compiler refused the step, as far too large.")
     counted = program
     if fused or program.strategy.remat:
-        setting = dataclasses.replace(program.strategy, remat=False)
-        counted = _search(profiling.plain(model), target, (), frames).candidate(setting)
+        strategy = dataclasses.replace(program.strategy, remat=False)
+        counted = _search(profiling.for_counting(model), hardware, (), frames).candidate(strategy)
     names = {*map(part_of, model.shapes), "loss"}
-    shares: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    by_part: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for kernel in (launched := kernels.parse_kernels(listing := program.compiled.as_text())):
-        moved = kernel.launches * kernel.bytes
-        shares[profiling.part(kernel.scope, names)].update(
-            kernels=kernel.launches, traffic_bytes=moved
-        )
+        counts = by_part[profiling.part(kernel.scope, names)]
+        counts.update(kernels=kernel.launches, traffic_bytes=kernel.launches * kernel.bytes)
     for name, work in profiling.flops(counted.traced.jaxpr.jaxpr, names).items():
-        shares[name]["flops"] = work
-    total = {k: sum(own[k] for own in shares.values()) for k in _COLUMNS}
+        by_part[name]["flops"] = work
+    total = {k: sum(counts[k] for counts in by_part.values()) for k in _COLUMNS}
     seconds = max(total["traffic_bytes"] / card.bandwidth, total["flops"] / card.flops)
     return {
         "gpu": card.name,
         "dtype": dtype.name,
         "frames": frames,
-        **verdict,
+        **summary,
         "without_cudnn": without_cudnn,
         **total,
         "kernels_in_open_loops": sum(one.launches for one in launched if one.unbounded),
         "least_ms": 1e3 * seconds,
         "parts": {
-            name: {column: own[column] for column in _COLUMNS}
-            for name, own in sorted(shares.items(), key=lambda item: -item[1]["traffic_bytes"])
+            name: {column: counts[column] for column in _COLUMNS}
+            for name, counts in sorted(by_part.items(), key=lambda item: -item[1]["traffic_bytes"])
         },
     }, listing
 
@@ -132,15 +130,15 @@ def format_plan(plan: dict[str, Any]) -> str:
         ]
     else:
         rows = [
-            (name, own["kernels"], own["traffic_bytes"] / 1e9, own["flops"] / 1e9)
-            for name, own in [*plan["parts"].items(), ("all", plan)]
+            (name, counts["kernels"], counts["traffic_bytes"] / 1e9, counts["flops"] / 1e9)
+            for name, counts in [*plan["parts"].items(), ("all", plan)]
         ]
         lines = [
             f"{plan['gpu']}, in {plan['dtype']}: {at_once}.",
             "",
             tabulate.tabulate(rows, ["part", "kernels", "traffic, GB", "GFLOP"], floatfmt=",.1f"),
             "",
-            f"{plan['kernels_in_open_loops']} kernels are in loops that may take further trips.",
+            f"{plan['kernels_in_open_loops']} kernels are in loops that may run more often.",
             f"At the card's peak rates these gradients take {plan['least_ms']:,.1f} ms or more. "
             "That is a bound, not a measurement.",
             f"Memory: {needed:.2f} of the {capacity:.2f} GiB that training may use.",
@@ -148,21 +146,18 @@ def format_plan(plan: dict[str, Any]) -> str:
     if plan.get("without_cudnn"):
         lines.append(
             "This JAX cannot compile cuDNN's attention without the card, so these figures are for "
-            "the plain attention, which needs more. JAX 0.11.2 can."
+            "the explicit attention, which needs more. JAX 0.11.2 can."
         )
-    setting = MemoryStrategy(plan["accumulate"], plan["remat"], plan["fsdp"])
-    advice = plan["advice"] or f"It does not fit with {setting}. Leave those fields at auto."
-    return "\n".join([*lines, f"It fits with {setting}." if plan["fits"] else advice])
+    strategy = MemoryStrategy(plan["accumulate"], plan["remat"], plan["fsdp"])
+    advice = plan["advice"] or f"It does not fit with {strategy}. Leave those fields at auto."
+    return "\n".join([*lines, f"It fits with {strategy}." if plan["fits"] else advice])
 
 
-def _describe(tpu: str) -> list[Any]:
+def _tpu_devices(tpu: str) -> list[Any]:
     kind, _, shape = tpu.partition(":")
     sides = [int(side) if side.isdecimal() else 0 for side in shape.split("x")]
-    if (
-        kind not in _CHIPS
-        or len(sides) != _CHIPS[kind][0]
-        or not 0 < math.prod(sides) <= _MOST_CHIPS
-    ):
+    is_known = kind in _CHIPS and len(sides) == _CHIPS[kind][0]
+    if not is_known or not 0 < math.prod(sides) <= _MAX_CHIPS:
         raise UserError(
             f"--tpu takes a slice such as v4:2x4x4, v5e:2x4, v5p:2x2x2 or v6e:4x4, not {tpu!r}."
         )
@@ -177,7 +172,7 @@ def _describe(tpu: str) -> list[Any]:
         raise UserError(f"There is no slice {tpu}: {str(error).splitlines()[0]}") from error
 
 
-def _gathered(program: str) -> list[str]:
-    """Returns the types of the arrays that devices send whole to each other, rather than sum."""
+def _gathered_shapes(program: str) -> list[str]:
+    """Returns the shapes of the results of all-gather and all-to-all operations."""
     results = re.findall(r" = (.*?) (?:all-gather|all-to-all)(?:-start)?\(", program)
     return sorted({found for result in results for found in re.findall(r"\w+\[[\d,]*\]", result)})

@@ -1,4 +1,4 @@
-"""Shares a step's arithmetic and its time among the parts of the model."""
+"""Attributes a step's FLOPs and its time to the parts of the model."""
 
 import collections
 import math
@@ -21,13 +21,13 @@ def part(scope: str, parts: Collection[str]) -> str:
     return next((word for word in re.findall(r"\w+", scope) if word in parts), "other")
 
 
-def plain(model: Model) -> Model:
-    """Returns the model to count: recomputation is not its work, and cuDNN hides its own."""
+def for_counting(model: Model) -> Model:
+    """Turns off rematerialisation, which adds FLOPs, and cuDNN, whose FLOPs cannot be counted."""
     return with_model_fields(model, remat=False, fused_attention=False)
 
 
 def flops(jaxpr: Any, parts: Collection[str]) -> collections.Counter[str]:
-    """Counts the matrix products and convolutions that are used, as PyTorch's counter does."""
+    """Counts the FLOPs of matmuls and convolutions, as PyTorch does, ignoring dead code."""
     return _flops(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0], parts, "")
 
 
@@ -39,7 +39,7 @@ def _flops(jaxpr: Any, parts: Collection[str], scope: str) -> collections.Counte
             counts[part(inner_scope, parts)] += round(2 * terms * equation.outvars[0].aval.size)
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         inners = list(core.jaxprs_in_params(equation.params))
-        # Each platform has its own way to the same result, and the last is the default.
+        # Only one branch of `platform_dependent` runs, so count the last, which is the default.
         for inner in inners[-1:] if equation.params.get("branches_platforms") else inners:
             counts.update({k: repeats * n for k, n in _flops(inner, parts, inner_scope).items()})
     return counts
@@ -52,7 +52,7 @@ def _terms_in_each_output(equation: Any) -> float:
         return math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
     if name == "conv_general_dilated":
         _, *summed = params["dimension_numbers"].rhs_spec
-        # A strided convolution's gradient spreads its input out with zeros, which are no work.
+        # A strided convolution's gradient dilates its input with zeros, which do not count.
         terms = math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
         return terms / math.prod(params["lhs_dilation"])
     return 0

@@ -1,1 +1,1 @@
-"""Flax modules with no hidden state, and their losses."""
+"""The Flax modules of all models, and their losses."""

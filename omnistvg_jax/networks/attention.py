@@ -1,4 +1,4 @@
-"""Attention, and the post-norm residual blocks that every transformer here is made of."""
+"""Multi-head attention, and the post-norm residual blocks of a transformer."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,62 +9,47 @@ import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.networks import attention_kernels as kernels
-from omnistvg_jax.networks.layers import LayerNorm, add_biases, flat_product, relu
+from omnistvg_jax.networks import layers
 
 MASKED_LOGIT = kernels.MASKED_LOGIT
-_GROUP_CHANNELS = 8  # Four hold a label's bits and the others 1; cuDNN takes eights.
-_FEWEST_FUSED_QUERIES = 128
-_Heads = tuple[jax.Array, jax.Array, jax.Array]  # Queries, keys and values.
+_MIN_CUDNN_QUERIES = 128
+_GROUP_CHANNELS = 8  # A group label has four bits, and cuDNN needs a depth that is a multiple of 8.
+_MAX_CUDNN_DEPTH = 128 - _GROUP_CHANNELS
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockSpec:
-    """The sizes that the blocks of one transformer share."""
+    """The sizes and the precision that the blocks of one transformer share."""
 
     width: int
     heads: int
     feedforward: int
     dropout: float = 0.0
-    activation: Callable[[jax.Array], jax.Array] = relu
+    activation: Callable[[jax.Array], jax.Array] = nn.relu
     dtype: jax.typing.DTypeLike = jnp.float32
-    fused: bool = False  # Use cuDNN's kernel wherever it fits.
+    fused: bool = False  # Use cuDNN's attention for the shapes that it supports.
     kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
-    spelled_out: bool = False  # Attention uses no matrix products.
-    bfloat16_matmuls: bool = (
-        False  # Products take bfloat16 and give float32, which some CPUs do faster.
-    )
+    bfloat16_matmuls: bool = False  # Multiply in bfloat16, and keep the activations in float32.
 
     def for_few_tokens(self) -> "BlockSpec":
-        """Rounding the weights to bfloat16 and back would take more kernels than the products."""
-        return dataclasses.replace(self, dtype=jnp.float32, fused=False, spelled_out=self.fused)
-
-    @property
-    def product(self) -> Callable[..., jax.Array]:
-        return _halved_product if self.bfloat16_matmuls else _full_product
+        """Returns the spec in float32. With few tokens, casting the weights does not pay off."""
+        return dataclasses.replace(self, dtype=jnp.float32, fused=False)
 
     def dense(self, features: int, name: str) -> nn.Dense:
         return nn.Dense(
             features,
             dtype=self.dtype,
             kernel_init=self.kernel_init,
-            dot_general=self.product,
+            dot_general=layers.bfloat16_matmul if self.bfloat16_matmuls else layers.flat_matmul,
             name=name,
         )
-
-
-def _full_product(x: jax.Array, kernel: jax.Array, _axes: Any, **_: Any) -> jax.Array:
-    return flat_product(x, kernel)
-
-
-def _halved_product(x: jax.Array, kernel: jax.Array, axes: Any, **_: Any) -> jax.Array:
-    x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
-    return jax.lax.dot_general(x, kernel, axes, preferred_element_type=jnp.float32)
 
 
 class Attention(nn.Module):
     """Multi-head attention over the second-last axis, with a float32 softmax."""
 
     spec: BlockSpec
+    return_weights: bool = False  # Return the weights [..., heads, Q, S] instead of the output.
 
     @nn.compact
     def __call__(
@@ -83,121 +68,102 @@ class Attention(nn.Module):
 
         Args:
             mask: broadcasts to [..., 1, Q, S].
-            bias: [heads, Q, S].
-            groups: [..., S] labels below 16, for self-attention among tokens of one label.
-            positions: codes of the queries and of the keys, to be projected and compared apart.
+            bias: [heads, Q, S], added to the logits.
+            groups: [B, windows, S] labels below 16. A token attends only to those with its own
+                label. This is for Video Swin's self-attention, which has no mask and no dropout.
+            positions: position embeddings of the queries and of the keys. They get projections
+                of their own, which are concatenated to each head.
         """
-        spec, dropping = self.spec, bool(train and self.spec.dropout)
+        spec, shape = self.spec, query.shape[:-1]
         depth, queries, keys = spec.width // spec.heads, query.shape[-2], key.shape[-2]
-        fits = depth % 8 == queries % 2 == keys % 2 == 0 and depth + _GROUP_CHANNELS <= 128
-        fused = spec.fused and fits and queries >= _FEWEST_FUSED_QUERIES and positions is None
-        if fused and groups is not None and not dropping:
-            return self._fused_in_groups(query, mask, bias, groups)
-        heads, dropout = self._heads(query, key, value, positions), None
-        if dropping:
-            ones = jnp.ones((*query.shape[:-2], spec.heads, queries, keys), spec.dtype)
-            dropout = nn.Dropout(spec.dropout, deterministic=False)(ones)
-        if groups is not None or bias is not None or not (fused or spec.spelled_out):
-            mixed = self._plain(heads, mask, bias, groups, dropout)
-        elif fused:
-            kept, (asked, offered, values) = None if dropout is None else dropout > 0, heads
-            values /= 1 - dropping * spec.dropout
-            mixed = kernels.fused(asked, offered, values, mask, None, depth**-0.5, kept)
-        else:
-            mixed = kernels.spelled_out(*heads, mask, dropout)
-        return spec.dense(spec.width, "output")(mixed.reshape(*query.shape[:-1], spec.width))
+        supported = depth % 8 == queries % 2 == keys % 2 == 0 and depth <= _MAX_CUDNN_DEPTH
+        use_cudnn = spec.fused and supported and queries >= _MIN_CUDNN_QUERIES and not positions
+        assert groups is None or (mask is None and not train)
+        if groups is not None and use_cudnn:
+            return self._cudnn_in_groups(query, bias, groups)
 
-    @nn.nowrap
-    def _plain(
-        self,
-        heads: _Heads,
-        mask: jax.Array | None,
-        bias: jax.Array | None,
-        groups: jax.Array | None,
-        dropout: jax.Array | None,
-    ) -> jax.Array:
-        (query, key, value), dtype = (
-            heads,
-            jnp.bfloat16 if self.spec.bfloat16_matmuls else self.spec.dtype,
-        )
-        query, key, value = (x.astype(dtype) for x in (query * query.shape[-1] ** -0.5, key, value))
-        if groups is not None and mask is None and dropout is None:
-            return kernels.in_turns(query, key, value, bias, groups)
-        return kernels.plain(query, key, value, mask, bias, groups, dropout)
-
-    @nn.nowrap
-    def _heads(
-        self,
-        query: jax.Array,
-        key: jax.Array,
-        value: jax.Array,
-        positions: tuple[jax.Array, jax.Array] | None,
-    ) -> _Heads:
-        """A memory that comes in bfloat16 is projected in it, as it has many more tokens."""
-        spec, products, biases = self.spec, [], []
-        given = {"query": query, "key": key, "value": value}
+        query, key = self._project(query, "query"), self._project(key, "key")
+        value = self._project(value, "value")
         if positions is not None:
-            given |= {"query_position": positions[0], "key_position": positions[1]}
-        for name, x in given.items():
-            kernel, bias = _Weights(spec, name=name)(x.shape[-1])
-            dtype = x.dtype if x.dtype == jnp.bfloat16 else spec.dtype
-            axes = ((x.ndim - 1,), (0,)), ((), ())
-            products.append(spec.product(x.astype(dtype), kernel.astype(dtype), axes))
-            biases.append(bias)
-        query, key, value, *codes = (
-            y.reshape(*y.shape[:-1], spec.heads, -1) for y in add_biases(products, biases)
-        )
-        if codes:
-            query, key = (jnp.concatenate(two, -1) for two in zip((query, key), codes, strict=True))
-        return query, key, value
+            query = jnp.concatenate([query, self._project(positions[0], "query_position")], -1)
+            key = jnp.concatenate([key, self._project(positions[1], "key_position")], -1)
+        dtype = jnp.bfloat16 if spec.bfloat16_matmuls else spec.dtype
+        query, key, value = (x.astype(dtype) for x in (query * query.shape[-1] ** -0.5, key, value))
+        dropout = None
+        if train and spec.dropout:
+            ones = jnp.ones((*shape[:-1], spec.heads, queries, keys), spec.dtype)
+            dropout = nn.Dropout(spec.dropout, deterministic=False)(ones)
+        if self.return_weights:
+            return kernels.explicit(query, key, value, mask, bias)[1]
+        if groups is not None:
+            output = kernels.explicit_in_groups(query, key, value, bias, groups)
+        elif not use_cudnn or bias is not None:
+            output, _ = kernels.explicit(query, key, value, mask, bias, dropout)
+        elif dropout is None:
+            output = kernels.cudnn(query, key, value, mask, None)
+        else:
+            output = kernels.cudnn(query, key, value / (1 - spec.dropout), mask, None, dropout > 0)
+        return spec.dense(spec.width, "output")(output.reshape(*shape, spec.width))
 
     @nn.nowrap
-    def _fused_in_groups(
-        self, x: jax.Array, mask: jax.Array | None, bias: jax.Array | None, groups: jax.Array
-    ) -> jax.Array:
-        """As a mask, the groups would make cuDNN's bias as large as all the logits.
+    def _project(self, x: jax.Array, name: str) -> jax.Array:
+        """Splits into heads. A float32 decoder projects its long bfloat16 memory in bfloat16."""
+        spec = self.spec
+        if x.dtype == jnp.bfloat16:
+            spec = dataclasses.replace(spec, dtype=x.dtype)
+        return spec.dense(spec.width, name)(x).reshape(*x.shape[:-1], spec.heads, -1)
 
-        As more channels, they put each logit within a group 128 or more above the others. Widened
-        weights carry them into each head and drop them again, so that no head is copied.
+    @nn.nowrap
+    def _cudnn_in_groups(
+        self, x: jax.Array, bias: jax.Array | None, groups: jax.Array
+    ) -> jax.Array:
+        """Applies `groups` without a mask, which for cuDNN would be as large as all the logits.
+
+        The bits of each label become extra channels of +8 or -8 in the queries and keys, which puts
+        the logits within a group at least 128 above all others. The projection kernels are padded
+        to pass these channels to every head, which moves less memory than a concatenation.
         """
         spec, extra = self.spec, _GROUP_CHANNELS
         depth, channels = spec.width // spec.heads, jnp.arange(extra)
-        code = jnp.where(channels < 4, 8 - 16 * (groups[..., None] >> channels & 1), 1)
-        x = jnp.concatenate([x, code.astype(x.dtype)], -1)
-        carry = jnp.pad(jnp.eye(extra)[:, None], ((spec.width, 0), (0, 0), (depth, 0)))
+        signs = jnp.where(channels < 4, 8 - 16 * (groups[..., None] >> channels & 1), 1)
+        x = jnp.concatenate([x, signs.astype(x.dtype)], -1)
+        identity = jnp.pad(jnp.eye(extra)[:, None], ((spec.width, 0), (0, 0), (depth, 0)))
 
-        def heads(name: str, scale: float = 1.0) -> jax.Array:
-            kernel, shift = _Weights(spec, name=name)(spec.width)
-            # The last channel, a 1, takes the bias.
+        def project(name: str, scale: float = 1.0) -> jax.Array:
+            kernel, shift = _DenseParams(spec, name=name)()
+            # The last channel is always 1, so the last row acts as the bias.
             kernel = scale * jnp.vstack([kernel, jnp.zeros((extra - 1, spec.width)), shift])
             kernel = jnp.pad(kernel.reshape(-1, spec.heads, depth), ((0, 0), (0, 0), (0, extra)))
-            y = x @ jax.lax.collapse(kernel + carry, 1).astype(x.dtype)
+            y = x @ jax.lax.collapse(kernel + identity, 1).astype(x.dtype)
             return y.reshape(*x.shape[:-1], spec.heads, -1)
 
-        mixed = kernels.fused(
-            heads("query", depth**-0.5), heads("key"), heads("value"), mask, bias, 1
+        y = kernels.cudnn(
+            project("query", depth**-0.5), project("key"), project("value"), None, bias
         )
-        kernel, shift = (w.astype(x.dtype) for w in _Weights(spec, name="output")(spec.width))
+        kernel, shift = (w.astype(x.dtype) for w in _DenseParams(spec, name="output")())
         kernel = jnp.pad(kernel.reshape(spec.heads, depth, -1), ((0, 0), (0, extra), (0, 0)))
-        return jax.lax.collapse(mixed, -2) @ kernel.reshape(-1, spec.width) + shift
+        return jax.lax.collapse(y, -2) @ kernel.reshape(-1, spec.width) + shift
 
 
-class _Weights(nn.Module):
-    """The parameters of a `BlockSpec.dense` to the width."""
+class _DenseParams(nn.Module):
+    """Returns the kernel and the bias of a square `nn.Dense`."""
 
     spec: BlockSpec
 
     @nn.compact
-    def __call__(self, inputs: int) -> tuple[jax.Array, jax.Array]:
-        kernel = self.param("kernel", self.spec.kernel_init, (inputs, self.spec.width))
+    def __call__(self) -> tuple[jax.Array, jax.Array]:
+        kernel = self.param("kernel", self.spec.kernel_init, (self.spec.width, self.spec.width))
         return kernel, self.param("bias", nn.initializers.zeros, (self.spec.width,))
 
 
 class AttentionBlock(nn.Module):
-    """Attends from `x` to `memory`, or to itself. Position codes go to queries and keys only."""
+    """Attends from `x` to `memory`, or to itself, then adds the residual and normalises.
+
+    As in DETR, position embeddings are applied to the queries and keys but not to the values.
+    """
 
     spec: BlockSpec
-    add_positions: bool = True  # If not, they get channels of their own, as in DAB-DETR.
+    add_positions: bool = True  # If false, they are concatenated instead, as in DAB-DETR.
 
     @nn.compact
     def __call__(
@@ -212,54 +178,43 @@ class AttentionBlock(nn.Module):
     ) -> jax.Array:
         """Maps [..., Q, D] to [..., Q, D]; `key_mask` broadcasts to [..., keys]."""
         value = x if memory is None else memory
-        codes = jnp.asarray(position, x.dtype), jnp.asarray(memory_position, value.dtype)
+        positions = jnp.asarray(position, x.dtype), jnp.asarray(memory_position, value.dtype)
         query, key = x, value
         if self.add_positions:
-            query = x + codes[0]
-            key = query if memory is None else memory + codes[1]
-        mask = None if key_mask is None else key_mask[..., None, None, :]
+            query = x + positions[0]
+            key = query if memory is None else memory + positions[1]
         update = Attention(self.spec, name="attention")(
             query,
             key,
             value,
-            mask=mask,
-            positions=None if self.add_positions else codes,
+            mask=None if key_mask is None else key_mask[..., None, None, :],
+            positions=None if self.add_positions else positions,
             train=train,
         )
         update = nn.Dropout(self.spec.dropout, deterministic=not train)(update)
-        return LayerNorm(self.spec.dtype, name="norm")(x + update)
+        return layers.layer_norm(self.spec.dtype, "norm")(x + update)
 
     def weights(self, x: jax.Array, position: jax.Array | float, key_mask: jax.Array) -> jax.Array:
-        """After a call without a memory, returns its weights [..., Q, Q]: the heads' mean."""
-        own, shape = self.variables["params"]["attention"], (*x.shape[:-1], self.spec.heads, -1)
-        query, key = (
-            ((x + position) @ own[name]["kernel"] + own[name]["bias"]).reshape(shape)
-            for name in ("query", "key")
+        """Returns the self-attention weights [..., Q, Q], averaged over heads, after a call."""
+        attention = Attention(self.spec, return_weights=True, parent=None)
+        variables, query = {"params": self.variables["params"]["attention"]}, x + position
+        weights: Any = attention.apply(
+            variables, query, query, x, mask=key_mask[..., None, None, :]
         )
-        return nn.dot_product_attention_weights(query, key, mask=key_mask[..., None, None, :]).mean(
-            -3
-        )
+        return weights.mean(-3)
 
 
 class FeedForwardBlock(nn.Module):
     spec: BlockSpec
-    drop_hidden: bool = True  # DETR drops hidden units; RoBERTa does not.
+    drop_hidden: bool = True  # DETR applies dropout to the hidden units; RoBERTa does not.
 
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool = False) -> jax.Array:
         spec = self.spec
         dropout = nn.Dropout(spec.dropout, deterministic=not train)
-        hidden = spec.dense(spec.feedforward, "hidden")(x)
-        if not (self.drop_hidden and train and spec.dropout):
-            hidden = spec.activation(hidden)
-        elif spec.activation is relu and (spec.fused or spec.spelled_out):
-            # The gradient then needs no second mask, which pays on a GPU and costs on a CPU.
-            dropped = jnp.where(dropout(jnp.ones_like(hidden)) > 0, 0, -jnp.inf)
-            hidden = relu(hidden / (1 - spec.dropout) + dropped)
-        else:
-            hidden = dropout(spec.activation(hidden))
-        update = dropout(spec.dense(spec.width, "output")(hidden))
-        return LayerNorm(spec.dtype, name="norm")(x + update)
+        hidden = spec.activation(spec.dense(spec.feedforward, "hidden")(x))
+        update = spec.dense(spec.width, "output")(dropout(hidden) if self.drop_hidden else hidden)
+        return layers.layer_norm(spec.dtype, "norm")(x + dropout(update))
 
 
 class EncoderLayer(nn.Module):

@@ -1,175 +1,98 @@
-"""Ways to compute attention from its heads, [..., tokens, heads, depth]."""
+"""The two implementations of attention. Both take heads of shape [..., tokens, heads, depth].
 
-import functools
+`explicit` runs on any device and also returns the attention weights. `cudnn` never stores the
+logits, which saves memory and memory traffic on recent NVIDIA GPUs.
+"""
+
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.networks.own_gradients import CustomVjp
-
-# Finite, so that a row with no real key (a padded video) gives no NaN.
+# This is finite, so that a row with no real key (a padded video) gives no NaN.
 MASKED_LOGIT = -1e9
-_MOST_LOGITS = 2**27
-Product = Callable[[str, jax.Array, jax.Array, jax.typing.DTypeLike], jax.Array]
+_MAX_LOGITS_PER_VIDEO = 2**27
 
 
-def plain(
+def explicit(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     mask: jax.Array | None,
     bias: jax.Array | None,
-    groups: jax.Array | None,
     dropout: jax.Array | None = None,
-) -> jax.Array:
-    """The query is already scaled. `dropout` [..., heads, Q, S] multiplies the weights."""
-    allowed = [] if mask is None else [mask]
-    if groups is not None:
-        allowed.append(groups[..., None, :, None] == groups[..., None, None, :])
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the output, and the float32 weights [..., heads, Q, S] before dropout.
+
+    The query must already be scaled. `dropout` [..., heads, Q, S] multiplies the weights.
+    """
     query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))
-    return _attend(_by_head, 1, query, key, value, bias, allowed, dropout).swapaxes(-2, -3)
-
-
-def _by_head(axes: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """Multiplies matrices whose last two axes are named, as in "qs sd qd"."""
-    return jnp.einsum(
-        "...{},...{}->...{}".format(*axes.split()), a, b, preferred_element_type=dtype
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _forward(
-    product: Product,
-    scale: float,
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    bias: jax.Array | None,
-    allowed: list[jax.Array],
-    dropout: jax.Array | None,
-) -> tuple[jax.Array, tuple]:
-    logits = product("qd sd qs", query, key, jnp.float32)
-    logits *= scale
+    logits = jnp.einsum("...qd,...sd->...qs", query, key, preferred_element_type=jnp.float32)
     if bias is not None:
         logits += bias
-    for mask in allowed:
+    if mask is not None:
         logits += jnp.where(mask, 0.0, MASKED_LOGIT)
-    # A softmax that divides after the product, where there are fewer numbers.
-    weights = jnp.exp(logits - logits.max(-1, keepdims=True))
-    total, weights = weights.sum(-1, keepdims=True), weights.astype(value.dtype)
-    kept = weights if dropout is None else weights * dropout
-    mixed = (product("qs sd qd", kept, value, jnp.float32) / total).astype(value.dtype)
-    return mixed, (query, key, value, bias, weights, kept, total, mixed)
+    # The softmax is normalised after the matmul, where there are fewer numbers to divide.
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+    total, kept = weights.sum(-1, keepdims=True), weights.astype(value.dtype)
+    if dropout is not None:
+        kept *= dropout
+    output = jnp.matmul(kept, value, preferred_element_type=jnp.float32) / total
+    return output.astype(value.dtype).swapaxes(-2, -3), weights / total
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _backward(product: Product, scale: float, saved: tuple, slope: jax.Array) -> tuple:
-    """JAX's own gradient would hold each [Q, S] array in float32, and pass over more of them."""
-    query, key, value, bias, weights, kept, total, mixed = saved
-    dtype, slope = value.dtype, slope / total
-    mean, slope = (slope * mixed).sum(-1, keepdims=True), slope.astype(dtype)
-    of_kept = product("qd sd qs", slope, value, dtype).astype(jnp.float32)
-    of_logits = (scale * (kept * of_kept - weights * mean)).astype(dtype)
-    return (
-        product("qs sd qd", of_logits, key, query.dtype),
-        product("qs qd sd", of_logits, query, dtype),
-        product("qs qd sd", kept, slope, dtype),
-        None if bias is None else of_logits.reshape(-1, *bias.shape).sum(0, bias.dtype) / scale,
-        None,
-        None,
-    )
-
-
-_attend = CustomVjp(lambda *arrays: _forward(*arrays)[0], nondiff_argnums=(0, 1))
-_attend.defvjp(_forward, _backward)
-
-
-def in_turns(
+def explicit_in_groups(
     query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None, groups: jax.Array
 ) -> jax.Array:
-    """Takes a long video's windows, the second axis, in turns: their logits would fill a TPU."""
-    windows, logits = query.shape[1], math.prod(query.shape[1:-1]) * key.shape[-3]
-    if logits <= _MOST_LOGITS:
-        return plain(query, key, value, None, bias, groups)
-    turns = next(
-        n for n in range(min(-(-logits // _MOST_LOGITS), windows), windows + 1) if windows % n == 0
-    )
+    """Attends among tokens with equal `groups` [B, windows, S], for Video Swin.
 
-    def attend(parts: list[jax.Array]) -> jax.Array:
-        return plain(parts[0], parts[1], parts[2], None, bias, parts[3])
+    A long video's windows are processed in chunks, because all their logits would fill a TPU.
+    """
 
-    parts = [
-        x.reshape(len(x), turns, -1, *x.shape[2:]).swapaxes(0, 1)
-        for x in (query, key, value, groups)
-    ]
-    return jax.lax.map(jax.checkpoint(attend), parts).swapaxes(0, 1).reshape(query.shape)
+    def attend(arrays: list[jax.Array]) -> jax.Array:
+        query, key, value, groups = arrays
+        mask = groups[..., None, :, None] == groups[..., None, None, :]
+        return explicit(query, key, value, mask, bias)[0]
 
-
-def spelled_out(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    mask: jax.Array | None,
-    dropout: jax.Array | None,
-) -> jax.Array:
-    """For few tokens on a GPU, where a library's products need kernels to transpose each factor."""
-    mask, dropout = (x if x is None else x.swapaxes(-2, -3) for x in (mask, dropout))
-    return _attend(
-        _by_terms,
-        query.shape[-1] ** -0.5,
-        query,
-        key,
-        value,
-        None,
-        [] if mask is None else [mask],
-        dropout,
-    )
+    arrays, (batch, windows) = [query, key, value, groups], query.shape[:2]
+    needed = math.ceil(math.prod(query.shape[1:-1]) * key.shape[-3] / _MAX_LOGITS_PER_VIDEO)
+    if needed == 1:
+        return attend(arrays)
+    count = next((n for n in range(needed, windows) if windows % n == 0), windows)
+    chunks = [x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1) for x in arrays]
+    return jax.lax.map(jax.checkpoint(attend), chunks).swapaxes(0, 1).reshape(query.shape)
 
 
-def _by_terms(axes: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """`_by_head` for arrays whose heads come second."""
-    left, right, result = axes.split()
-    a = a.mT[..., None] if left == "qs" else a[..., None, :, :]
-    b = jnp.expand_dims(b, -4 if right == "sd" else -3).astype(jnp.float32)
-    total = (a * b).sum({"qs": -1, "qd": -3, "sd": -4}[result])  # Of [..., Q, S, heads, D].
-    return (total.mT if result == "qs" else total).astype(dtype)
-
-
-def fused(
+def cudnn(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     mask: jax.Array | None,
     bias: jax.Array | None,
-    scale: float,
-    kept: jax.Array | None = None,
+    keep: jax.Array | None = None,
 ) -> jax.Array:
-    """cuDNN's kernel. `kept` [..., heads, Q, S] is false for the weights that dropout takes.
+    """Calls cuDNN's kernel with a scaled query. `keep` [..., heads, Q, S] is the dropout mask.
 
-    JAX offers no dropout for it. So each key gets a twin with a value of zero, which takes its
-    place where it is dropped: the softmax is the same, and the dropped weight brings nothing.
+    JAX does not expose the kernel's own dropout. Each key is therefore duplicated with a value of
+    zero, and the mask selects the duplicate wherever the weight is dropped. This leaves the
+    softmax unchanged and removes the dropped key's contribution.
     """
-    *leading, queries, _, _ = query.shape
-    if kept is not None:
+    if keep is not None:
         assert bias is None
-        twins = kept[..., None, :] ^ (jnp.arange(2) > 0)[:, None]  # A concatenation would not fuse.
-        mask = jax.lax.collapse(twins if mask is None else twins & mask[..., None, :], -2)
-        key, value = (
-            jnp.concatenate([key, key], -3),
-            jnp.concatenate([value, jnp.zeros_like(value)], -3),
-        )
+        pairs = keep[..., None, :] ^ (jnp.arange(2) > 0)[:, None]  # A concatenation would not fuse.
+        mask = jax.lax.collapse(pairs if mask is None else pairs & mask[..., None, :], -2)
+        key = jnp.concatenate([key, key], -3)
+        value = jnp.concatenate([value, jnp.zeros_like(value)], -3)
     if mask is not None:
-        shape = *leading, mask.shape[-3], queries, key.shape[-3]
+        shape = *query.shape[:-3], mask.shape[-3], query.shape[-3], key.shape[-3]
         mask = jax.lax.collapse(jnp.broadcast_to(mask, shape), 0, -3)
-    mixed = jax.nn.dot_product_attention(
+    output = jax.nn.dot_product_attention(
         jax.lax.collapse(query, 0, -3),
         jax.lax.collapse(key, 0, -3),
         jax.lax.collapse(value, 0, -3),
         bias=None if bias is None else bias[None].astype(query.dtype),
         mask=mask,
-        scale=scale,
+        scale=1.0,
         implementation="cudnn",
     )
-    return mixed.reshape(query.shape)
+    return output.reshape(query.shape)

@@ -1,63 +1,75 @@
-"""Compares the GPU's own ways to compute attention with the plain one, once, on the real device."""
+"""Checks once, on the real GPU, that cuDNN's attention agrees with the explicit attention."""
 
 import concurrent.futures
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 
-from omnistvg_jax.networks.attention import Attention, BlockSpec, EncoderLayer
+from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.networks.attention import Attention, BlockSpec
+from omnistvg_jax.ops import dropout_keys
 
 _log = logging.getLogger(__name__)
-_TOLERANCE = 0.05  # Of the norm. Rounding to bfloat16 alone gives about 0.01.
-_FUSED = BlockSpec(64, 2, 64, dropout=0.5, dtype=jnp.bfloat16, fused=True)
-_FEW = 10  # Tokens, as a frame's queries.
+_TOLERANCE = 0.05  # The relative error. Rounding to bfloat16 alone gives about 0.01.
+SPEC = BlockSpec(64, 2, 64, dropout=0.25)
+CASES = "with padding", "with padding and dropout", "in Video Swin's windows"
+
+
+def example(case: str, spec: BlockSpec) -> tuple[Callable[[Params], Any], Params]:
+    """Returns a function that gives an attention layer's loss and gradients, and its argument."""
+    rng, width, tokens = np.random.default_rng(0), spec.width, 128
+    x, target = rng.standard_normal((2, 2, 2, tokens, width), np.float32)
+    arrays: dict[str, Any] = {"input": x}
+    for name in ("query", "key", "value", "output"):
+        weights = rng.standard_normal((width + 1, width), np.float32) / width**0.5
+        arrays |= {f"{name}/kernel": weights[1:], f"{name}/bias": weights[0]}
+    lengths = np.array([[tokens, 90], [7, 64]])[..., None, None, None]
+    options: dict[str, Any] = {"mask": np.arange(tokens) < lengths, "train": "dropout" in case}
+    if "windows" in case:
+        options = {"groups": rng.integers(9, size=x.shape[:-1])}
+        arrays["logit_bias"] = rng.standard_normal((spec.heads, tokens, tokens), np.float32)
+
+    def loss(arrays: Params) -> jax.Array:
+        params = traverse_util.unflatten_dict(arrays, sep="/")
+        x, bias = params.pop("input").astype(spec.dtype), params.pop("logit_bias", None)
+        rngs = {"dropout": dropout_keys.for_step(0, 0)}
+        y = Attention(spec).apply({"params": params}, x, x, x, bias=bias, rngs=rngs, **options)
+        return jnp.square(jnp.asarray(y, jnp.float32) - target).mean()
+
+    return jax.value_and_grad(loss), arrays
 
 
 @functools.cache
 def agrees() -> bool:
-    """If it does not, or fails, the run goes on with the plain way and says so."""
+    """Tells whether cuDNN's attention can be used, and logs a warning if it cannot."""
     try:
-        with concurrent.futures.ThreadPoolExecutor() as apart:  # The caller may be being traced.
-            error = float(apart.submit(jax.jit(_largest_error)).result())
-        fault = "" if error < _TOLERANCE else f"it is off by {error:.0%}"
+        # The caller may be inside a JAX trace, and a new thread is not.
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            error = float(pool.submit(jax.jit(lambda: _largest_error())).result())
+        reason = "" if error < _TOLERANCE else f"it is off by {error:.0%}"
     except (RuntimeError, NotImplementedError, ValueError) as failure:
-        fault = str(failure).partition("\n")[0]
-    if fault:
+        reason = str(failure).partition("\n")[0]
+    if reason:
         _log.warning(
-            "cuDNN's attention is not used, as with model.fused_attention=false: %s", fault
+            "cuDNN's attention is not used, as with model.fused_attention=false: %s", reason
         )
-    return not fault
+    return not reason
 
 
 def _largest_error() -> jax.Array:
-    """Forward and backward: Video Swin's windows, then layers with padding and dropout."""
-    rng, key = np.random.default_rng(0), jax.random.key(0)
-    x, slope = rng.standard_normal((2, 1, 2, 128, _FUSED.width), np.float32)
-    windows = {"groups": rng.integers(9, size=x.shape[:-1]), "bias": x[0] @ slope[0].mT / 8}
-    mask = rng.random((1, 2, 128)) < 0.8
-    padded, layer = {"mask": mask[..., None, None, :], "train": True}, {"train": True}
+    """Compares the input's gradients, which depend on both the forward and the backward kernel."""
 
-    def error(
-        spec: BlockSpec, kind: Any, x: np.ndarray, arguments: Any, options: dict
-    ) -> jax.Array:
-        plain = dataclasses.replace(spec, fused=False, spelled_out=False)
-        variables = kind(plain).init({"params": key, "dropout": key}, *arguments(x), **options)
+    def gradient(case: str, fused: bool) -> jax.Array:
+        function, arrays = example(case, dataclasses.replace(SPEC, dtype=jnp.bfloat16, fused=fused))
+        # The barrier keeps the compiler from evaluating the layer itself, as a constant.
+        return function(jax.lax.optimization_barrier(arrays))[1]["input"]
 
-        def results(spec: BlockSpec) -> jax.Array:
-            run = functools.partial(kind(spec).apply, rngs={"dropout": key}, **options)
-            y, back = jax.vjp(lambda x: run(variables, *arguments(x)), jnp.asarray(x, spec.dtype))
-            of_x = back(slope[:, :, : x.shape[2]].astype(y.dtype))
-            return jnp.stack([y, *of_x]).reshape(2, -1).astype(jnp.float32)
-
-        right, norm = results(plain), functools.partial(jnp.linalg.norm, axis=1)
-        return norm(results(spec) - right) / norm(right)
-
-    errors = [error(_FUSED, Attention, x, lambda x: (x, x, x), own) for own in (windows, padded)]
-    few, real = _FUSED.for_few_tokens(), mask[..., :_FEW]
-    errors.append(error(few, EncoderLayer, x[:, :, :_FEW], lambda x: (x, 0.0, real), layer))
-    return jnp.stack(errors).max()
+    pairs = [(gradient(case, True), gradient(case, False)) for case in CASES[1:]]
+    return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs]).max()

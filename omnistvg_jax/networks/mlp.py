@@ -1,10 +1,10 @@
-"""The prediction heads' perceptron."""
+"""The multi-layer perceptron of the prediction heads."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.networks.layers import relu
+from omnistvg_jax.networks.layers import dense
 
 
 class MLP(nn.Module):
@@ -20,9 +20,9 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool = False) -> jax.Array:
         for index in range(self.layers - 1):
-            x = relu(nn.Dense(x.shape[-1], dtype=self.dtype, name=f"layer_{index}")(x))
+            x = nn.relu(dense(x.shape[-1], dtype=self.dtype, name=f"layer_{index}")(x))
             x = nn.Dropout(self.dropout, deterministic=not train)(x)
-        return nn.Dense(
+        return dense(
             self.outputs,
             dtype=jnp.float32,
             kernel_init=self.output_kernel_init,

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.networks.backbones.clip import TextTower, VisionTower
-from omnistvg_jax.networks.layers import LayerNorm
+from omnistvg_jax.networks.layers import layer_norm
 from omnistvg_jax.ops.vectors import l2_normalize
 
 
@@ -17,10 +17,11 @@ class PatchEncoder(nn.Module):
     def __call__(self, pixels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns keys [B, P, width], offsets [B, P] and cxcywh boxes [B, P, 4].
 
-        A patch's logit for a query is its key's product with the query, plus its offset.
+        The logit of a patch for a text query is `key @ query + offset`. The keys and offsets are
+        OWL-ViT's class embeddings and logit shifts, with its logit scale folded in.
         """
         tokens = self.vision(pixels)
-        x = LayerNorm(jnp.float32, name="norm")(tokens[:, 1:] * tokens[:, :1])
+        x = layer_norm(jnp.float32, "norm")(tokens[:, 1:] * tokens[:, :1])
         keys = l2_normalize(nn.Dense(self.width, name="class_head_dense0")(x))
         shift = nn.Dense(1, name="class_head_logit_shift")(x)
         scale = nn.elu(nn.Dense(1, name="class_head_logit_scale")(x)) + 1
@@ -40,6 +41,6 @@ class QueryEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        """Maps ids [B, L] to unit vectors [B, width], read at the end token, the highest id."""
+        """Maps ids [B, L] to unit vectors [B, width], read at the end token (the highest id)."""
         end = self.text(tokens)[jnp.arange(len(tokens)), tokens.argmax(-1)]
         return l2_normalize(nn.Dense(self.width, use_bias=False, name="text_projection")(end))

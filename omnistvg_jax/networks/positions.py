@@ -1,11 +1,11 @@
-"""Sine position codes."""
+"""Sinusoidal position embeddings."""
 
 import jax
 import jax.numpy as jnp
 
 
 def sine_code(angle: jax.Array, width: int) -> jax.Array:
-    """Maps [...] to [..., width]: sines and cosines, interleaved, of falling frequency."""
+    """Maps [...] to [..., width]: interleaved sines and cosines of decreasing frequency."""
     phases = angle[..., None] / 10_000 ** (jnp.arange(0, width, 2) / width)
     return jnp.stack([jnp.sin(phases), jnp.cos(phases)], axis=-1).reshape(*angle.shape, width)
 
@@ -16,17 +16,17 @@ def coordinate_code(fractions: jax.Array, width: int) -> jax.Array:
 
 
 def grid_code(rows: int, columns: int, width: int) -> jax.Array:
-    """Returns DETR's code of a feature map, [rows * columns, width]: y first, counted from 1."""
+    """Returns DETR's embedding of a feature map, [rows * columns, width], with y before x."""
     yx = (jnp.indices((rows, columns)).reshape(2, -1).T + 1) / jnp.array([rows, columns])
     return coordinate_code(yx, width // 2)
 
 
 def progress_code(mask: jax.Array, width: int) -> jax.Array:
-    """Maps a mask [B, T] to [B, T, width]: how far through its own video each frame ends."""
+    """Embeds the end of each frame as a fraction of its video. Maps [B, T] to [B, T, width]."""
     fractions = (jnp.arange(mask.shape[1]) + 1) / jnp.maximum(mask.sum(1, keepdims=True), 1)
     return coordinate_code(fractions[..., None], width)
 
 
 def time_code(frames: int, width: int) -> jax.Array:
-    """Returns [frames, width]. It codes the frame's index, so padding does not change it."""
+    """Returns [frames, width]. Frames are embedded by their index, so padding changes nothing."""
     return sine_code(jnp.arange(frames, dtype=jnp.float32), width)

@@ -1,4 +1,4 @@
-"""The type in which layers compute. Parameters and losses are always float32."""
+"""Chooses the layers' dtype and attention kernel. Parameters and losses are always float32."""
 
 import contextlib
 import contextvars
@@ -14,13 +14,12 @@ from omnistvg_jax.networks import cudnn_check
 from omnistvg_jax.networks.attention import BlockSpec
 
 _CPU = pathlib.Path("/proc/cpuinfo")
-_EXACT = "highest", "float32"
 _PLANNED: contextvars.ContextVar[int | None] = contextvars.ContextVar("generation", default=None)
 
 
 @contextlib.contextmanager
 def planning_for(generation: int) -> Iterator[None]:
-    """Makes the choices for an NVIDIA GPU of that major compute capability, whatever is there."""
+    """Pretends that the device is an NVIDIA GPU of that major compute capability, for `plan`."""
     token = _PLANNED.set(generation)
     try:
         yield
@@ -44,20 +43,15 @@ def resolve_dtype(name: str) -> jnp.dtype:
 
 def use_cpu_bfloat16() -> bool:
     """Tells whether frozen image towers should multiply in bfloat16 on this CPU."""
-    if (
-        jax.default_backend() != "cpu"
-        or jax.config.values["jax_default_matmul_precision"] in _EXACT
-    ):
-        return False
-    return _CPU.exists() and "avx512_bf16" in _CPU.read_text()
+    is_exact = jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
+    has_instructions = _CPU.exists() and "avx512_bf16" in _CPU.read_text()
+    return jax.default_backend() == "cpu" and has_instructions and not is_exact
 
 
 def block_spec(model: NetworkConfig, **options: Any) -> BlockSpec:
     """Reads the sizes and the precision from a config's `model`."""
-    dtype, sizes = (
-        resolve_dtype(model.dtype),
-        (model.width, model.heads, model.feedforward, model.dropout),
-    )
+    dtype = resolve_dtype(model.dtype)
+    sizes = model.width, model.heads, model.feedforward, model.dropout
     fused = model.fused_attention and dtype == jnp.bfloat16 and is_recent_nvidia()
     fused = fused and bool(_PLANNED.get() or cudnn_check.agrees())
     return BlockSpec(*sizes, dtype=dtype, fused=fused, **options)

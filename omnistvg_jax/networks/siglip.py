@@ -1,6 +1,6 @@
 """SigLIP 2 (Zhai et al.; Tschannen et al.), at a fixed resolution.
 
-An image's logit for a text is the product of their embeddings, plus the text's offset.
+The logit of an image for a text is the dot product of their embeddings plus the text's offset.
 """
 
 import flax.linen as nn
@@ -17,7 +17,7 @@ class SiglipImageEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, pixels: jax.Array) -> jax.Array:
-        """Maps uint8 RGB [B, H, W, 3] to unit vectors [B, D]: a learned query pools patches."""
+        """Maps uint8 RGB [B, H, W, 3] to unit vectors [B, D], by attention pooling."""
         spec, tokens = self.vision.spec, self.vision(pixels)
         probe = self.param("probe", nn.initializers.normal(0.02), (1, 1, spec.block.width))
         probes = jnp.repeat(probe, len(tokens), axis=0)

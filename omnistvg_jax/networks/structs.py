@@ -1,4 +1,4 @@
-"""Arrays that pass between the pipeline, the models and the losses.
+"""The arrays that pass between the pipeline, the models and the losses.
 
 Axes: B videos, T frames, H W pixels, L tokens, Q queries, N targets, K decoder layers,
 C classes, D features. A mask is True for real data, and padding comes last.
@@ -15,7 +15,7 @@ class TubeInputs(struct.PyTreeNode):
     tokens: Array  # [B, L] int32
     token_mask: Array  # [B, L]
     token_words: Array  # [B, L] each token's word, counted from 0; -1 for a marker such as <s>
-    view: Array | None = None  # [B, 4] training's crop and flip; see ops/augment.py
+    view: Array | None = None  # [B, 4] the random crop and flip; see ops/augment.py
 
 
 class TubeTargets(struct.PyTreeNode):
@@ -26,11 +26,11 @@ class TubeTargets(struct.PyTreeNode):
 
 
 class CandidateTargets(TubeTargets):
-    supervised_words: Array  # [B, L] false where the labels do not tell which tubes a word names
+    supervised_words: Array  # [B, L] false where the labels do not say which tubes a word names
 
 
 class Proposals(struct.PyTreeNode):
-    """What each cell of the appearance map offers as an anchor."""
+    """A score and a box for each cell of the appearance map, as in two-stage DETRs."""
 
     logits: Array  # [B, T, h, w] "the centre of a named object is here"
     boxes_cxcywh: Array  # [B, T, h, w, 4]
@@ -51,36 +51,41 @@ class TubeOutputs(struct.PyTreeNode):
     class_logits: Array  # [B, K, T, Q, C + 1]; the last class is "no object"
     boundary_logits: Array | None  # [B, K, T, 2] start and end
     inside_logits: Array  # [B, K, T]
-    proposals: Proposals | None  # With text anchors, or learned ones that point.
+    proposals: Proposals | None  # Present with `anchors=text` or `pointing=true`.
     regions: SpanOutputs | None = None  # In place of the boundary logits.
 
 
 class CandidateInputs(struct.PyTreeNode):
-    """A detector's tubes, and what the zero-shot engine makes of them. L counts words here."""
+    """The input of `omnitube:open`: Q candidate tubes from the zero-shot engine, and its logits.
 
-    keys: Array  # [B, T, Q, D] float16
-    offsets: Array  # [B, T, Q]
+    L counts words here, not tokens.
+    """
+
+    keys: Array  # [B, T, Q, D] float16, the detector's class embedding of each box
+    offsets: Array  # [B, T, Q] the detector's logit for a word is `key @ word + offset`
     boxes_cxcywh: Array  # [B, T, Q, 4]
     box_mask: Array  # [B, T, Q]
-    scenes: Array  # [B, T, D] float16
-    frame_features: Array  # [B, T, D]
+    scenes: Array  # [B, T, D] float16, the image-text model's embedding of each frame
+    frame_features: Array  # [B, T, D] the engine's hand-designed features of each frame
     frame_mask: Array  # [B, T]
-    words: Array  # [B, L, D] float16
-    roles: Array  # [B, L, 3] a phrase's head; in a phrase; in the subject's
-    phrases: Array  # [B, L] a number that the words of one phrase share
+    words: Array  # [B, L, D] float16, the detector's embedding of each word
+    roles: Array  # [B, L, 3] is a head noun; is in a noun phrase; is in the subject
+    phrases: Array  # [B, L] the id of each word's phrase
     word_mask: Array  # [B, L]
-    tube_features: Array  # [B, Q, L, D]
-    presence: Array  # [B, Q, L] the engine's logits, to which `Corrections` are added
+    tube_features: Array  # [B, Q, L, D] the engine's features of a tube for a head noun
+    presence: Array  # [B, Q, L] the engine's logits; see `Corrections` for these three
     choice: Array  # [B, Q, L]
     inside: Array  # [B, T]
-    subject: Array  # [B] whether only the subject is sought
+    subject: Array  # [B] whether only the sentence's subject is to be grounded
 
 
 class Corrections(struct.PyTreeNode):
-    presence: Array  # [B, Q, L] "this word names this tube"
-    choice: Array  # [B, Q, L] the same, where the tubes compete for the word
-    boxes: Array  # [B, T, Q, 4]; see `boxes.corrected`
-    inside: Array  # [B, T]
+    """The residuals that `omnitube:open` adds to the zero-shot engine's logits and boxes."""
+
+    presence: Array  # [B, Q, L] binary logits of "this word names this tube"
+    choice: Array  # [B, Q, L] logits of a softmax over the tubes, for each word
+    boxes: Array  # [B, T, Q, 4] see `boxes.apply_deltas`
+    inside: Array  # [B, T] binary logits of "this frame is inside the event"
 
 
 class MomentInputs(struct.PyTreeNode):
@@ -94,12 +99,12 @@ class MomentTargets(struct.PyTreeNode):
     spans: Array  # [B, N, 2] centre and width, as fractions of the video
     span_mask: Array  # [B, N]
     relevant: Array  # [B, T]
-    grades: Array  # [B, T] the sum of a clip's ratings
-    pairs: Array  # [B, 2, 2] clips, of which the first should be the more salient
+    grades: Array  # [B, T] the sum of a clip's saliency ratings
+    pairs: Array  # [B, 2, 2] two pairs of clip indices, the more salient clip first
 
 
 class MomentOutputs(struct.PyTreeNode):
     regions: SpanOutputs
     saliency: Array  # [B, T]
-    clips: Array  # [B, T, D] projected, before they meet the words
+    clips: Array  # [B, T, D] projected, before the cross-modal encoder
     words: Array  # [B, L, D]

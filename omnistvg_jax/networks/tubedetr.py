@@ -33,7 +33,7 @@ from omnistvg_jax.ops.matching import Matcher, match_on_device
 
 
 class TubeDetrNetworkConfig(TubeSizes):
-    stride: Count  # The slow branch sees every so many frames.
+    stride: Count  # The slow branch takes every `stride`-th frame.
     fast: bool
     # Above 0, the shorter side of the frames, which then keep their aspect ratio.
     resolution: Annotated[int, Field(ge=0, le=2048)]
@@ -90,7 +90,7 @@ class SlowFastEncoder(nn.Module):
 
 
 class SpaceTimeDecoderLayer(nn.Module):
-    """Queries attend to those of all frames, and then each to its own frame."""
+    """Queries attend to those of all frames, and then each to its array frame."""
 
     spec: BlockSpec
 
@@ -99,7 +99,7 @@ class SpaceTimeDecoderLayer(nn.Module):
         self, x: jax.Array, position: jax.Array, memory: Tokens, key_mask: jax.Array, train: bool
     ) -> tuple[jax.Array, jax.Array]:
         """Maps [B, T, Q, D] to the same, and to the self-attention's weights."""
-        flat, flat_position = (jax.lax.collapse(own, 1, 3) for own in (x, position))
+        flat, flat_position = (jax.lax.collapse(array, 1, 3) for array in (x, position))
         key_mask, block = key_mask.repeat(x.shape[2], 1), AttentionBlock(self.spec, name="self")
         x = block(flat, flat_position, key_mask=key_mask, train=train).reshape(x.shape)
         weights = block.weights(flat, flat_position, key_mask).reshape(*x.shape[:3], -1)
@@ -136,11 +136,11 @@ class TubeDetr(nn.Module):
         if several:
             visual, words = (
                 Tokens(
-                    memory.features[:, :, own].astype(x.dtype),
-                    memory.position[own],
-                    memory.mask[..., own],
+                    memory.features[:, :, part].astype(x.dtype),
+                    memory.position[part],
+                    memory.mask[..., part],
                 )
-                for own in (slice(rows * columns), slice(rows * columns, None))
+                for part in (slice(rows * columns), slice(rows * columns, None))
             )
             anchors, content, proposals = queries.anchors(
                 config, visual, words, (rows, columns), self.matcher
@@ -153,7 +153,7 @@ class TubeDetr(nn.Module):
             layer = SpaceTimeDecoderLayer(spec, name=f"decoder_{index}")
             x, weights = layer(x, position, memory, inputs.frame_mask, train)
             layers.append((x, weights))
-        states, attention = (jnp.stack(own, 1) for own in zip(*layers, strict=True))
+        states, attention = (jnp.stack(array, 1) for array in zip(*layers, strict=True))
         states = nn.LayerNorm(1e-5, name="norm")(states)
 
         start = nn.initializers.zeros if several else nn.initializers.lecun_normal()
@@ -165,17 +165,21 @@ class TubeDetr(nn.Module):
             token_words = jnp.where(inputs.token_mask, inputs.token_words, -1)
             word_head = WordHead(self.num_classes, (rows, columns), x.dtype, name="word_head")
             class_logits = word_head(states, boxes, cells, text, token_words)
-        dropout, moments = config.head_dropout if config.dropout else 0.0, states.mean(3)
-        ends = MLP(2, 2, dropout, name="boundary_head")(moments, train=train)
-        ends = nn.Dropout(dropout, deterministic=not train)(ends)  # The authors drop these too.
-        inside = jnp.zeros(ends.shape[:-1])
+        dropout, frame_states = config.head_dropout if config.dropout else 0.0, states.mean(3)
+        boundaries = MLP(2, 2, dropout, name="boundary_head")(frame_states, train=train)
+        boundaries = nn.Dropout(dropout, deterministic=not train)(
+            boundaries
+        )  # The authors drop these too.
+        inside = jnp.zeros(boundaries.shape[:-1])
         if several:
-            inside = MLP(1, 2, dropout, name="inside_head")(moments, train=train)[..., 0]
-        return TubeDetrOutputs(boxes, class_logits, ends, inside, proposals, attention=attention)
+            inside = MLP(1, 2, dropout, name="inside_head")(frame_states, train=train)[..., 0]
+        return TubeDetrOutputs(
+            boxes, class_logits, boundaries, inside, proposals, attention=attention
+        )
 
     @nn.nowrap
     def _encode_frames(self, inputs: TubeInputs) -> tuple[jax.Array, jax.Array]:
-        """Returns maps [B, T, h, w, D] of the slow frames, which train the ResNet, and of all."""
+        """Returns maps [B, T, h, w, D] of the slow frames, and of all frames with no gradient."""
         config, dtype, video = self.config, self.spec.dtype, pixels(inputs, self.spec.dtype)
         resnet = ResNet(
             **vars(config.appearance), dtype=dtype, remat=config.remat, name="appearance"
@@ -195,9 +199,7 @@ class TubeDetr(nn.Module):
     @nn.nowrap
     def _encode_text(self, inputs: TubeInputs, train: bool) -> jax.Array:
         config, dtype = self.config, self.spec.dtype
-        roberta = Roberta(
-            **vars(config.text), dropout=config.dropout, fused=self.spec.fused, name="text"
-        )
+        roberta = Roberta(**vars(config.text), dropout=config.dropout, name="text")
         text = roberta(inputs.tokens, inputs.token_mask, train=train)
         text = nn.Dense(config.width, dtype=dtype, name="text_projection")(text)
         text = nn.LayerNorm(1e-12, dtype=dtype, name="text_norm")(text)

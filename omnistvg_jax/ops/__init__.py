@@ -1,1 +1,1 @@
-"""Geometry, matching and linking."""
+"""Array operations that have no parameters: box geometry, matching, linking and tracking."""

@@ -1,4 +1,4 @@
-"""The few padded lengths for which a step is compiled."""
+"""Length bucketing: videos are padded to a few lengths, so that few programs are compiled."""
 
 import bisect
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ import numpy as np
 
 
 def optimal_lengths(lengths: Sequence[int], most: int) -> list[int]:
-    """Returns at most `most` rising lengths that hold `lengths` with the least padding."""
+    """Returns at most `most` increasing bucket lengths that minimise the padding of `lengths`."""
     values, counts = np.unique(lengths, return_counts=True)
     below = np.concatenate([[0], counts.cumsum()])
-    # cost[i, j]: the frames in one bucket that holds values[i] to values[j].
+    # cost[i, j]: the padded frames in a bucket that holds the lengths values[i] to values[j].
     cost = (below[1:] - below[:-1, None]) * values.astype(float)
     cost[np.tril_indices(len(values), -1)] = np.inf
     best, edges = cost[0], [[int(value)] for value in values]
@@ -29,5 +29,5 @@ def padded_length(length: int, buckets: Sequence[int]) -> int:
 
 
 def round_up(length: int) -> int:
-    """Pads a length that is not known in advance, so that similar ones share a program."""
+    """Rounds up to a multiple of 8, so that inputs of similar length share a compiled program."""
     return -(-length // 8) * 8

@@ -1,7 +1,7 @@
-"""Where a feature map's cells lie in the frame.
+"""The positions in the frame of a feature map's cells.
 
-A ResNet pads evenly before each stride, so its cell (i, j) looks at the top left corner of the
-patch that it stands for, not at the patch's middle.
+A ResNet pads symmetrically before each stride, so the receptive field of cell (i, j) is centred on
+the top left corner of its patch of the image, not on the middle of the patch.
 """
 
 import jax
@@ -24,7 +24,7 @@ def nearest(points_xy: jax.Array, rows: int, columns: int) -> jax.Array:
 def gaussian_logits(
     points_xy: jax.Array, deviations_xy: jax.Array | float, rows: int, columns: int
 ) -> jax.Array:
-    """Maps fractions [..., 2] to [..., rows * columns]: a Gaussian's exponent at each cell."""
+    """Evaluates the exponent of a Gaussian around each point [..., 2] at every cell."""
     deviations = jnp.broadcast_to(deviations_xy, points_xy.shape)[..., None, :]
     offsets = (centres(rows, columns) - points_xy[..., None, :]) / deviations
     return -0.5 * jnp.square(offsets).sum(-1)

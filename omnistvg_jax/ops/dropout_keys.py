@@ -1,13 +1,12 @@
-"""JAX keys for dropout, whose bits are a cheap hash of each element's index.
+"""A JAX random number generator for dropout masks, which hashes the index of each element.
 
-Dropout draws more numbers than all else together. Threefry is slow on them, and XLA's own generator
-makes the whole batch's numbers on every device. A hash fuses with the masking and is sharded with
-it. It is not meant for anything but masks.
+JAX's default generator, Threefry, makes the whole training step slower (see
+benchmarks/custom_ops.py). This hash is cheap, but it is only good enough for dropout masks.
 
-The index is the one that the element would have if the step's whole batch were run at once, so a
-video's masks do not depend on the videos that are run with it. For that, a key holds two random
-words, then the place in the batch of the first video at hand, and the number of videos at hand.
-A mask's first axis must run over those videos.
+An element is hashed by its index in the global batch. A video therefore gets the same masks
+however the batch is split over devices and microbatches, even from a plain `nn.Dropout`. A key
+holds four integers: two random words, the index in the global batch of the first local video, and
+the number of local videos. The first axis of a mask must run over those videos.
 """
 
 import math
@@ -22,7 +21,7 @@ _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
 def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser, in which each bit of the input reaches every bit of the output."""
+    """Applies MurmurHash3's finaliser, in which every input bit affects every output bit."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
@@ -65,8 +64,8 @@ def for_step(seed: jax.Array | int, step: jax.Array | int) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed, impl=_HASHED), step)
 
 
-def for_videos(key: jax.Array, places: jax.Array) -> jax.Array:
-    """Returns a step's key for the videos at these consecutive places in its batch."""
-    videos = jnp.array([places[0], len(places)]).astype(jnp.uint32)
+def for_videos(key: jax.Array, indices: jax.Array) -> jax.Array:
+    """Returns a step's key for the videos at these consecutive indices of the global batch."""
+    videos = jnp.array([indices[0], len(indices)]).astype(jnp.uint32)
     words = jax.random.key_data(key)[:2]
     return jax.random.wrap_key_data(jnp.concatenate([words, videos]), impl=_HASHED)

@@ -1,4 +1,4 @@
-"""From predictions in sampled frames to spans and tubes (paper, section 4.3), in NumPy."""
+"""Turns predictions for the sampled frames into spans and tubes (OmniSTVG, section 4.3)."""
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -11,7 +11,7 @@ def best_span(boundary_logits: np.ndarray, frame_scores: np.ndarray) -> tuple[in
 
     Args:
         boundary_logits: [T, 2] scores of each frame as the start and as the end.
-        frame_scores: [T], added for every frame that the span holds.
+        frame_scores: [T], added for every frame inside the span.
     """
     total = np.cumsum(frame_scores)
     starts = boundary_logits[:, 0] - (total - frame_scores)
@@ -20,7 +20,7 @@ def best_span(boundary_logits: np.ndarray, frame_scores: np.ndarray) -> tuple[in
 
 
 def link_queries(boxes_cxcywh: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """Chains queries from frame to frame by Hungarian matching on box and class.
+    """Links queries from frame to frame by Hungarian matching on box and class.
 
     Args:
         boxes_cxcywh: [T, Q, 4] fractions of the frame.
@@ -30,22 +30,22 @@ def link_queries(boxes_cxcywh: np.ndarray, probabilities: np.ndarray) -> np.ndar
         [T, Q], the query that belongs to each tube in each frame.
     """
     order = [np.arange(boxes_cxcywh.shape[1])]
-    for now in range(1, len(boxes_cxcywh)):
-        tails = now - 1, order[-1]
-        cost = boxes.matching_cost(boxes_cxcywh[tails][:, None], boxes_cxcywh[now])
-        cost += np.abs(probabilities[tails][:, None] - probabilities[now]).sum(-1)
+    for frame in range(1, len(boxes_cxcywh)):
+        previous = frame - 1, order[-1]
+        cost = boxes.matching_cost(boxes_cxcywh[previous][:, None], boxes_cxcywh[frame])
+        cost += np.abs(probabilities[previous][:, None] - probabilities[frame]).sum(-1)
         order.append(linear_sum_assignment(cost)[1])
     return np.stack(order)
 
 
 def covered_frames(frame_ids: np.ndarray, samples: np.ndarray, num_frames: int) -> tuple[int, int]:
-    """Returns the frames `[start, end)` nearest to the stretch of the rising `samples`."""
+    """Returns the video frames `[start, end)` that are nearest to a range of sampled frames."""
     edges = np.concatenate([[0], (frame_ids[:-1] + frame_ids[1:]) // 2 + 1, [num_frames]])
     return int(edges[samples[0]]), int(edges[samples[-1] + 1])
 
 
 def interpolate(frame_ids: np.ndarray, sampled: np.ndarray, start: int, end: int) -> np.ndarray:
-    """Fills frames `[start, end)` from boxes [T, 4]: linear between samples, still beyond."""
+    """Interpolates boxes [T, 4] linearly over `[start, end)`, and repeats the outermost ones."""
     frames = np.arange(start, end)
     return np.stack([np.interp(frames, frame_ids, side) for side in sampled.T], axis=-1)
 
@@ -53,7 +53,7 @@ def interpolate(frame_ids: np.ndarray, sampled: np.ndarray, start: int, end: int
 def pixel_boxes(
     size: tuple[int, int], frame_ids: np.ndarray, cxcywh: np.ndarray, start: int, end: int
 ) -> np.ndarray:
-    """Returns an xyxy box for every frame of `[start, end)`, in a picture of `size` (W, H)."""
+    """Returns an xyxy box for every frame of `[start, end)`, in an image of `size` (W, H)."""
     xyxy = boxes.to_xyxy(cxcywh).clip(0, 1) * np.tile(size, 2)
-    # Rounded as in a file, so that scoring the saved predictions gives the same figures.
+    # Saved predictions have two decimals. Rounding here makes them score the same as these.
     return interpolate(frame_ids, xyxy, start, end).round(2)

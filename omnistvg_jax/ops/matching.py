@@ -22,7 +22,7 @@ def match_on_device(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
     """A `Matcher` with no callback. There must be no more targets than queries."""
 
     def solve(cost: jax.Array, mask: jax.Array) -> jax.Array:
-        # A padded target costs the same with every query, so it takes one that is left over.
+        # A padded target has the same cost for every query, so it cannot displace a real target.
         targets, queries = optax.assignment.hungarian_algorithm(jnp.where(mask, cost, 0).T)
         return jnp.where(mask, jnp.empty(len(mask), jnp.int32).at[targets].set(queries), -1)
 
@@ -34,7 +34,7 @@ MATCHERS: dict[str, Matcher] = {"host": match_on_host, "device": match_on_device
 
 
 def _finite(cost: jax.Array) -> jax.Array:
-    """Neither solver can take NaN. A diverged step should instead end with a non-finite loss."""
+    """Replaces non-finite costs, so that a diverged step ends with a NaN loss and not a crash."""
     return jnp.nan_to_num(jax.lax.stop_gradient(cost), nan=1e6, posinf=1e6, neginf=-1e6)
 
 

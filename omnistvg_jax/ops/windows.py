@@ -1,4 +1,4 @@
-"""Cuts a long video into windows, and finds those that hold parts of one event."""
+"""Cuts a long video into windows, and finds those that contain parts of the same event."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from omnistvg_jax.ops import boxes
 
-_EDGE = 0.05  # The share of a window within which a span reaches its edge.
-_AGREES = 0.5  # The IoU of two windows' spans, within the stretch that both see.
+_EDGE_MARGIN = 0.05  # A span that ends this close to its window's edge counts as cut off.
+_MIN_IOU = 0.5  # Between the spans of two windows, measured where the windows overlap.
 
 
 def sliding_windows(length: int, size: int) -> list[slice]:
@@ -18,32 +18,36 @@ def sliding_windows(length: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in starts]
 
 
-def group_by_event(seen: np.ndarray, scores: Sequence[float]) -> list[list[int]]:
-    """Groups the windows, beginning with the group of the surest.
+def group_by_event(intervals: np.ndarray, scores: Sequence[float]) -> list[list[int]]:
+    """Returns groups of window indices, starting with the group of the highest score.
 
-    An event goes on in the next window if it reaches its own window's edge, and the two agree.
+    An event continues into the neighbouring window if its span is cut off by the edge of its own
+    window, and the spans of the two windows agree.
 
     Args:
-        seen: [W, 2, 2] the start and the end of each window, and then of its best span.
+        intervals: [W, 2, 2] the start and end of each window, followed by those of its best span.
+        scores: [W] the score of each window's best span.
     """
-    order = np.argsort(seen[:, 0, 0])
-    (windows, spans), free, found = seen[order].swapaxes(0, 1), set(range(len(seen))), []
+    order = np.argsort(intervals[:, 0, 0])
+    windows, spans = intervals[order].swapaxes(0, 1)
+    ungrouped, groups = set(range(len(intervals))), []
 
-    def goes_on(own: int, step: int) -> bool:
-        if (other := own + step) not in free:
+    def continues(index: int, step: int) -> bool:
+        if index + step not in ungrouped:
             return False
-        side, both = int(step > 0), [own, other]
-        is_cut = abs(spans[own, side] - windows[own, side]) <= _EDGE * np.ptp(windows[own])
-        shared = spans[both].clip(windows[both, 0].max(), windows[both, 1].min()).astype(float)
-        return bool(is_cut and boxes.iou(shared[0], shared[1]) >= _AGREES)
+        side, pair = int(step > 0), [index, index + step]
+        margin = abs(spans[index, side] - windows[index, side])
+        is_cut = margin <= _EDGE_MARGIN * np.ptp(windows[index])
+        shared = spans[pair].clip(windows[pair, 0].max(), windows[pair, 1].min()).astype(float)
+        return bool(is_cut and boxes.iou(shared[0], shared[1]) >= _MIN_IOU)
 
-    for surest in np.argsort(-np.array(scores)[order], kind="stable").tolist():
-        if surest in free:
-            first = last = surest
-            while goes_on(first, -1):
+    for best in np.argsort(-np.array(scores)[order], kind="stable").tolist():
+        if best in ungrouped:
+            first = last = best
+            while continues(first, -1):
                 first -= 1
-            while goes_on(last, 1):
+            while continues(last, 1):
                 last += 1
-            found.append(order[first : last + 1].tolist())
-            free.difference_update(range(first, last + 1))
-    return found
+            groups.append(order[first : last + 1].tolist())
+            ungrouped.difference_update(range(first, last + 1))
+    return groups

@@ -27,7 +27,7 @@ def test_a_plan_gathers_parameters_but_neither_frames_nor_costs():
 
 def test_nor_does_the_same_step_on_cpu_devices(monkeypatch):
     """This needs no libtpu."""
-    monkeypatch.setattr(planning, "_describe", lambda _: jax.devices())
+    monkeypatch.setattr(planning, "_tpu_devices", lambda _: jax.devices())
     config = helpers.tiny_config(
         **helpers.LEAN, train__batch_size=6, data__max_frames=7, parallel__fsdp=2
     )

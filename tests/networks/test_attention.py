@@ -1,7 +1,6 @@
 """No GPU is needed: XLA stands in for cuDNN's kernel, and the real call is only lowered."""
 
 import functools
-import itertools
 
 import flax.linen as nn
 import jax
@@ -16,7 +15,7 @@ from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.models.base import fake_batch
 from omnistvg_jax.networks import cudnn_check, precision
-from omnistvg_jax.networks.attention import Attention, BlockSpec
+from omnistvg_jax.networks.attention import Attention, AttentionBlock, BlockSpec
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.parallel import TrainStep
 from tests import helpers
@@ -34,7 +33,7 @@ def cudnn_calls(monkeypatch):
     return calls
 
 
-def by_the_book(variables, x, *, rngs, train=False, mask=True, groups=None, bias=0):
+def flax_attention(variables, x, *, rngs, train=False, mask=True, groups=None, bias=0):
     def dense(name, x):
         return x @ variables["params"][name]["kernel"] + variables["params"][name]["bias"]
 
@@ -54,37 +53,46 @@ class Dropping(nn.Module):
         return nn.Dropout(0.3, deterministic=not train)(x)
 
 
-@pytest.mark.parametrize(
-    ("way", "case"),
-    [
-        *itertools.product(["plain", "fused"], ["mask", "dropout", "groups"]),
-        *itertools.product(["spelled_out"], ["mask", "dropout"]),
-    ],
-)
-def test_each_way_gives_the_same_attention_and_gradients(way, case, cudnn_calls):
+@pytest.mark.parametrize("kernel", ["explicit", "cudnn"])
+@pytest.mark.parametrize("case", ["mask", "dropout", "groups"])
+def test_each_kernel_gives_flaxs_attention_and_gradients(kernel, case, cudnn_calls):
     rng, rngs = np.random.default_rng(0), {"dropout": jax.random.key(1)}
-    x, slope = rng.normal(size=(2, 2, 3, 128, 16)).astype(np.float32)
-    options = {"mask": rng.random((2, 1, 1, 1, 128)) < 0.7, "train": case == "dropout"}
+    x, cotangent = rng.normal(size=(2, 2, 2, 128, 16)).astype(np.float32)
+    options = {"mask": rng.random((2, 1, 1, 1, 128)) < 0.7}
     bias = None
     if case == "groups":
-        options, bias = {"groups": rng.integers(9, size=(2, 3, 128))}, x[0, :2] @ x[1, :2].mT / 4
-    layer = Attention(
-        BlockSpec(16, 2, 0, 0.3, fused=way == "fused", spelled_out=way == "spelled_out")
-    )
+        options, bias = {"groups": rng.integers(9, size=(2, 2, 128))}, x[0, :2] @ x[1, :2].mT / 4
+    layer = Attention(BlockSpec(16, 2, 0, 0.3, fused=kernel == "cudnn"))
     shapes = jax.eval_shape(Attention(BlockSpec(16, 2, 0)).init, jax.random.key(0), x, x, x)
     variables = jax.tree.map(lambda w: rng.normal(size=w.shape).astype("f") / 4, shapes)
 
-    def results(apply):
-        y, back = jax.vjp(
-            lambda w, x, b: apply(w, x, bias=b, rngs=rngs, **options), variables, x, bias
-        )
-        found = back(slope)
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(apply, options, cotangent, *arrays):
+        def run(variables, x, bias):
+            return apply(variables, x, bias=bias, rngs=rngs, train=case == "dropout", **options)
+
+        y, backward = jax.vjp(run, *arrays)
+        found = backward(cotangent)
         return y, *jax.tree.leaves(found[1:]), ravel_pytree(found[0])[0]
 
-    ours = jax.jit(lambda: results(lambda w, x, **more: layer.apply(w, x, x, x, **more)))()
-    for actual, expected in zip(ours, jax.jit(lambda: results(by_the_book))(), strict=True):
+    arrays = options, cotangent, variables, x, bias
+    ours = results(lambda w, x, **more: layer.apply(w, x, x, x, **more), *arrays)
+    for actual, expected in zip(ours, results(flax_attention, *arrays), strict=True):
         assert helpers.relative_error(actual, expected) < 1e-4
-    assert cudnn_calls == ["cudnn"] * (way == "fused")
+    assert cudnn_calls == ["cudnn"] * (kernel == "cudnn")
+
+
+def test_a_block_returns_the_attention_weights_that_it_used():
+    x, position = np.random.default_rng(0).standard_normal((2, 3, 5, 8), np.float32)
+    mask, block = np.arange(5) < [[5], [3], [1]], AttentionBlock(BlockSpec(8, 2, 0))
+    variables = jax.jit(block.init)(jax.random.key(0), x)
+    params = variables["params"]["attention"]
+    query, key = ((x + position) @ params[name]["kernel"] for name in ("query", "key"))
+    expected = nn.dot_product_attention_weights(
+        query.reshape(3, 5, 2, 4), key.reshape(3, 5, 2, 4), mask=mask[:, None, None]
+    )
+    weights = block.apply(variables, x, position, mask, method="weights")
+    np.testing.assert_allclose(weights, expected.mean(1), atol=1e-6)
 
 
 def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_not_used(
@@ -92,10 +100,8 @@ def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_not_used(
 ):
     monkeypatch.setattr(precision, "is_recent_nvidia", lambda: True)
     monkeypatch.setattr(cudnn_check, "agrees", cudnn_check.agrees.__wrapped__)
-    model, right = (
-        tasks.for_config(settings.load("omnitube")).config.model,
-        jax.nn.dot_product_attention,
-    )
+    model = tasks.for_config(settings.load("omnitube")).config.model
+    right = jax.nn.dot_product_attention
 
     def refuse(*_, **__):
         raise RuntimeError("No engine.\nDetails")
@@ -105,45 +111,40 @@ def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_not_used(
 
     for kernel, said in (right, ""), (unmasked, "is off by"), (refuse, "false: No engine."):
         monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
-        monkeypatch.setattr(
-            cudnn_check, "_largest_error", functools.partial(cudnn_check._largest_error)
-        )
         assert precision.block_spec(model).fused == (not said) == (not caplog.text)
         assert said in caplog.text
-
-
-def test_the_way_for_few_tokens_is_compared_too(cudnn_calls, monkeypatch):
-    kernel = "omnistvg_jax.networks.attention_kernels.spelled_out"
-    monkeypatch.setattr(kernel, lambda query, *_: query)
-    monkeypatch.setattr(
-        cudnn_check, "_largest_error", functools.partial(cudnn_check._largest_error)
-    )
-    assert not cudnn_check.agrees.__wrapped__()
+        monkeypatch.setattr(cudnn_check, "CASES", cudnn_check.CASES[:1] * 2)  # One suffices now.
 
 
 @pytest.mark.slow
-def test_the_papers_steps_lower_for_cuda_with_fused_attention(monkeypatch):
+def test_layers_of_the_papers_size_lower_for_cuda_with_fused_attention(monkeypatch):
     monkeypatch.setattr(precision, "is_recent_nvidia", lambda: True)
     monkeypatch.setattr(cudnn_check, "agrees", lambda: True)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    # A host callback can be lowered only for a platform that is present.
-    config, devices = settings.override(settings.load("omnitube"), {"matcher": "device"}), Devices()
+    fields = {
+        "matcher": "device",  # A host callback can be lowered only for a platform that is present.
+        "model.appearance.depths": "1,1,1,1",
+        "model.motion.depths": "2,1,1,1",
+        **dict.fromkeys(["model.text.layers", "model.encoder_layers", "model.decoder_layers"], "1"),
+    }
+    config, devices = settings.override(settings.load("omnitube"), fields), Devices()
     model = tasks.for_config(config).model
     batch = fake_batch(model, np.random.default_rng(0), devices.count, 8)
     training = TrainStep(model, Optimizer(config.optimizer, 10, 2), devices).trace(batch)
     inference = Batcher(model, 1, devices).infer.trace(model.shapes, batch.inputs)
 
-    for traced, kernels in [(training, 12 + 2 * 6), (inference, 12 + 6)]:  # Swin's, the encoder's.
+    for traced, kernels in [(training, 5 + 2), (inference, 5 + 1)]:  # Swin's, the encoder's.
         program = traced.lower(lowering_platforms=("cuda",)).as_text()
         assert program.count("@CustomSPMDPartitioning") == kernels
         assert "xbf16>" in program
 
 
-def test_windows_taken_in_turns_give_the_same_result(monkeypatch):
+def test_windows_processed_in_chunks_give_the_same_result(monkeypatch):
     x = np.random.default_rng(0).normal(size=(2, 6, 5, 8)).astype(np.float32)
     groups, layer = (x[..., 0] > 0).astype(int), Attention(BlockSpec(8, 2, 0))
-    whole, params = layer.init_with_output(jax.random.key(0), x, x, x, groups=groups)
-    monkeypatch.setattr("omnistvg_jax.networks.attention_kernels._MOST_LOGITS", 120)
+    whole, params = jax.jit(layer.init_with_output)(jax.random.key(0), x, x, x, groups=groups)
+    monkeypatch.setattr("omnistvg_jax.networks.attention_kernels._MAX_LOGITS_PER_VIDEO", 120)
     traced = jax.jit(layer.apply).trace(params, x, x, x, groups=groups)
     assert "length=3" in str(traced.jaxpr)
-    np.testing.assert_allclose(layer.apply(params, x, x, x, groups=groups), whole, atol=1e-5)
+    chunked = traced.lower().compile()(params, x, x, x, groups=groups)
+    np.testing.assert_allclose(chunked, whole, atol=1e-5)

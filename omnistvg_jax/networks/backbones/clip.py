@@ -1,4 +1,4 @@
-"""The two towers of CLIP, which OWL-ViT and SigLIP share. They are used for inference only."""
+"""CLIP's image and text towers, which OWL-ViT and SigLIP also use. They are never trained."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ ACTIVATIONS = {
     "gelu": lambda x: nn.gelu(x, approximate=False),
     "gelu_pytorch_tanh": nn.gelu,
 }
-# The mean and the spread of each.
+# The mean and the standard deviation by which pixels are normalised.
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _SIGLIP_COLOURS = 0.5, 0.5
 
@@ -30,14 +30,14 @@ class TowerSpec:
 
 
 def feed_forward(spec: TowerSpec, x: jax.Array) -> jax.Array:
-    """A layer's second branch, whose parameters go to the module that calls it."""
+    """Applies a pre-norm residual MLP. Its parameters belong to the calling module."""
     block = spec.block
     hidden = block.dense(block.feedforward, "hidden")(spec.norm(block.dtype, "norm2")(x))
     return x + block.dense(block.width, "output")(block.activation(hidden))
 
 
-class Layer(nn.Module):
-    """A transformer layer that normalises before each branch."""
+class PreNormLayer(nn.Module):
+    """A pre-norm transformer layer."""
 
     spec: TowerSpec
 
@@ -61,21 +61,21 @@ class TextTower(nn.Module):
         x += nn.Embed(self.spec.positions, block.width, name="positions")(jnp.arange(length))
         mask = jnp.tri(length, dtype=bool) if self.causal else None
         for index in range(self.spec.layers):
-            x = Layer(self.spec, name=f"layer_{index}")(x, mask)
+            x = PreNormLayer(self.spec, name=f"layer_{index}")(x, mask)
         return self.spec.norm(block.dtype, "norm")(x)
 
 
 class VisionTower(nn.Module):
     spec: TowerSpec
     patch: int
-    class_token: bool  # CLIP has one and a first norm, where SigLIP has a bias for its patches.
+    class_token: bool  # True for CLIP. SigLIP has no class token and no first layer norm.
 
     @nn.compact
     def __call__(self, pixels: jax.Array) -> jax.Array:
         """Maps uint8 RGB [B, H, W, 3] to [B, tokens, D], any class token first."""
         block, patch, (batch, side, *_) = self.spec.block, self.patch, pixels.shape
-        mean, spread = jnp.array(_CLIP_COLOURS if self.class_token else _SIGLIP_COLOURS)
-        x, cells = (pixels / 255 - mean) / spread, side // patch
+        mean, deviation = jnp.array(_CLIP_COLOURS if self.class_token else _SIGLIP_COLOURS)
+        x, cells = (pixels / 255 - mean) / deviation, side // patch
         x = x[:, : cells * patch, : cells * patch].reshape(batch, cells, patch, cells, patch, 3)
         embed = nn.DenseGeneral(
             block.width,
@@ -92,7 +92,7 @@ class VisionTower(nn.Module):
         if self.class_token:
             x = self.spec.norm(jnp.float32, "first_norm")(x)
         for index in range(self.spec.layers):
-            x = Layer(self.spec, name=f"layer_{index}")(x)
+            x = PreNormLayer(self.spec, name=f"layer_{index}")(x)
         return self.spec.norm(jnp.float32, "norm")(x)
 
 

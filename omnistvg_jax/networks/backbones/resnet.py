@@ -7,11 +7,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from omnistvg_jax.networks.layers import convolve, flat_product, relu
+from omnistvg_jax.networks.layers import convolve, flat_matmul
 
 
 class FrozenNorm(nn.Module):
-    """Batch norm's stored statistics, as the scale and shift that they amount to."""
+    """Frozen batch norm. Returns the scale and shift that its stored statistics amount to."""
 
     initial_scale: float = 1.0
 
@@ -41,7 +41,7 @@ class ConvNorm(nn.Module):
         scale, shift = FrozenNorm(self.initial_scale, name="norm")(self.channels)
         kernel = (kernel * scale).astype(self.dtype)
         if self.size == 1:  # As a matrix product, whose gradient is much faster on a CPU.
-            x = flat_product(x[:, :: self.stride, :: self.stride], kernel[0, 0])
+            x = flat_matmul(x[:, :: self.stride, :: self.stride], kernel[0, 0])
         else:
             x = convolve(x, kernel, self.stride)
         return x + shift.astype(self.dtype)
@@ -56,12 +56,12 @@ class Bottleneck(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         conv = functools.partial(ConvNorm, dtype=self.dtype)
-        y = relu(conv(self.width, 1, name="conv1")(x))
-        y = relu(conv(self.width, 3, self.stride, name="conv2")(y))
+        y = nn.relu(conv(self.width, 1, name="conv1")(x))
+        y = nn.relu(conv(self.width, 3, self.stride, name="conv2")(y))
         y = conv(4 * self.width, 1, initial_scale=self.residual_scale, name="conv3")(y)
         if x.shape != y.shape:
             x = conv(4 * self.width, 1, self.stride, name="shortcut")(x)
-        return relu(x + y)
+        return nn.relu(x + y)
 
 
 class ResNet(nn.Module):
@@ -76,8 +76,8 @@ class ResNet(nn.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         """Maps normalised images [B, H, W, 3] to the last stage's map [B, h, w, D]."""
         x = ConvNorm(self.width, 7, 2, dtype=self.dtype, name="stem")(images.astype(self.dtype))
-        x = nn.max_pool(relu(x), (3, 3), (2, 2), padding=((1, 1), (1, 1)))
-        # Frozen norms cannot adapt, so random weights need damped branches to stay in range.
+        x = nn.max_pool(nn.relu(x), (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+        # Frozen norms cannot adapt, so random weights need scaled-down residual branches.
         residual_scale = sum(self.depths) ** -0.5
         block_type = nn.remat(Bottleneck) if self.remat else Bottleneck
         for stage, depth in enumerate(self.depths):

@@ -7,21 +7,21 @@ import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.networks.attention import BlockSpec, EncoderLayer
-from omnistvg_jax.networks.layers import LayerNorm
+from omnistvg_jax.networks.layers import layer_norm
 
 MAX_TOKENS = 512
 _FIRST_POSITION = 2  # RoBERTa counts positions on from its padding token's id.
 
 
 class Roberta(nn.Module):
-    """A sentence has few tokens, so it computes in float32 (`BlockSpec.for_few_tokens`)."""
+    """Always computes in float32, because a sentence has too few tokens to gain from bfloat16."""
 
     vocabulary: int = 50265
     width: int = 768
     layers: int = 12
     heads: int = 12
     dropout: float = 0.1
-    fused: bool = False
+    fused: bool = False  # Has no effect, since cuDNN's attention needs bfloat16.
 
     @nn.compact
     def __call__(self, tokens: jax.Array, mask: jax.Array, *, train: bool = False) -> jax.Array:
@@ -35,10 +35,9 @@ class Roberta(nn.Module):
             + embed(MAX_TOKENS + _FIRST_POSITION, name="positions")(positions)
             + embed(1, name="types")(jnp.zeros_like(positions))
         )
-        x = nn.Dropout(self.dropout, deterministic=not train)(LayerNorm(x.dtype, name="norm")(x))
+        x = nn.Dropout(self.dropout, deterministic=not train)(layer_norm(x.dtype, "norm")(x))
         gelu = functools.partial(nn.gelu, approximate=False)
-        sizes = self.width, self.heads, 4 * self.width, self.dropout
-        spec = BlockSpec(*sizes, gelu, fused=self.fused).for_few_tokens()
+        spec = BlockSpec(self.width, self.heads, 4 * self.width, self.dropout, gelu)
         for index in range(self.layers):
             layer = EncoderLayer(spec, drop_hidden=False, name=f"layer_{index}")
             x = layer(x, 0.0, mask, train=train)

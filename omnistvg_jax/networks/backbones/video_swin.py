@@ -15,14 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from omnistvg_jax.networks.attention import Attention, BlockSpec
-from omnistvg_jax.networks.layers import LayerNorm
+from omnistvg_jax.networks.layers import dense, layer_norm
 
 _AXES = (1, 2, 3)
-
-
-def _norm_in_copy(dtype: jax.typing.DTypeLike, name: str) -> nn.LayerNorm:
-    """Flax's reads its input once for the statistics, and the rest fuses with the rearranging."""
-    return nn.LayerNorm(1e-5, dtype=dtype, name=name)
 
 
 def _pad_to_multiple(x: jax.Array, multiples: Sequence[int]) -> jax.Array:
@@ -50,8 +45,8 @@ def _relative_index(window: Sequence[int]) -> np.ndarray:
     return np.ravel_multi_index(tuple(offsets), [2 * size - 1 for size in window])
 
 
-def _regions(frame_mask: jax.Array, shape: Sequence[int], shift: Sequence[int]) -> jax.Array:
-    """Labels tokens, [B, T, H, W, 1], so that only those with one label may attend each other.
+def _group_labels(frame_mask: jax.Array, shape: Sequence[int], shift: Sequence[int]) -> jax.Array:
+    """Returns group labels [B, T, H, W, 1]. A token attends only to tokens with its own label.
 
     A label tells along which axes the cyclic shift wraps the token around. Padding gets 8.
     """
@@ -71,13 +66,11 @@ class SwinBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, frame_mask: jax.Array) -> jax.Array:
         width = x.shape[-1]
-        x += self._attend(_norm_in_copy(self.dtype, "norm1")(x), frame_mask)
-        y = nn.Dense(4 * width, dtype=self.dtype, name="hidden")(
-            LayerNorm(self.dtype, name="norm2")(x)
-        )
-        # A GPU fuses only the approximate form into the product. It errs less than bfloat16 does.
+        x += self._attend(layer_norm(self.dtype, "norm1")(x), frame_mask)
+        y = dense(4 * width, dtype=self.dtype, name="hidden")(layer_norm(self.dtype, "norm2")(x))
+        # A GPU fuses the approximate GELU into the matmul. Its error is below that of bfloat16.
         y = nn.gelu(y, approximate=self.fused)
-        return x + nn.Dense(width, dtype=self.dtype, name="output")(y)
+        return x + dense(width, dtype=self.dtype, name="output")(y)
 
     @nn.nowrap
     def _attend(self, x: jax.Array, frame_mask: jax.Array) -> jax.Array:
@@ -86,9 +79,9 @@ class SwinBlock(nn.Module):
         window = t, min(h, rows), min(w, columns)
         shift = np.array([t // 2, h // 2 * (rows > h), w // 2 * (columns > w)]) * self.shifted
         x = _pad_to_multiple(x, window)
-        tokens, regions = (
+        tokens, groups = (
             _to_windows(jnp.roll(item, (-shift).tolist(), _AXES), window)
-            for item in (x, _regions(frame_mask, x.shape, shift.tolist()))
+            for item in (x, _group_labels(frame_mask, x.shape, shift.tolist()))
         )
         table_shape = math.prod(2 * size - 1 for size in self.window), self.heads
         table = self.param("relative_bias", nn.initializers.normal(0.02), table_shape)
@@ -97,7 +90,7 @@ class SwinBlock(nn.Module):
         bias = table.T[:, _relative_index(self.window)[:count, :count]]
         spec = BlockSpec(width, self.heads, 0, dtype=self.dtype, fused=self.fused)
         attention = Attention(spec, name="attention")
-        y = attention(tokens, tokens, tokens, bias=bias, groups=regions[..., 0])
+        y = attention(tokens, tokens, tokens, bias=bias, groups=groups[..., 0])
         y = _from_windows(y, window, x.shape)
         return jnp.roll(y, shift.tolist(), _AXES)[:, :frames, :rows, :columns]
 
@@ -111,8 +104,8 @@ class PatchMerging(nn.Module):
         # The four neighbours are stacked column by column.
         x = x.reshape(batch, frames, rows // 2, 2, columns // 2, 2, width)
         x = x.transpose(0, 1, 2, 4, 5, 3, 6).reshape(batch, frames, rows // 2, columns // 2, -1)
-        reduction = nn.Dense(2 * width, use_bias=False, dtype=self.dtype, name="reduction")
-        return reduction(_norm_in_copy(self.dtype, "norm")(x))
+        reduction = dense(2 * width, use_bias=False, dtype=self.dtype, name="reduction")
+        return reduction(layer_norm(self.dtype, "norm")(x))
 
 
 class VideoSwin(nn.Module):
@@ -132,7 +125,7 @@ class VideoSwin(nn.Module):
         """Maps normalised frames [B, T, H, W, 3] to [B, T, h, w, D], before the final norm."""
         patch = self.patch, self.patch
         embed = nn.Conv(self.width, patch, patch, "VALID", dtype=self.dtype, name="patches")
-        x = LayerNorm(self.dtype, name="patch_norm")(embed(_pad_to_multiple(video, (1, *patch))))
+        x = layer_norm(self.dtype, "patch_norm")(embed(_pad_to_multiple(video, (1, *patch))))
         block_type = nn.remat(SwinBlock) if self.remat else SwinBlock
         for stage, (depth, heads) in enumerate(zip(self.depths, self.heads, strict=True)):
             if stage > 0:

@@ -1,1 +1,1 @@
-"""Training objectives. Each returns one float32 value for each video."""
+"""The training losses. Each term is one float32 value for each video."""

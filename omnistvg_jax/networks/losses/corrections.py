@@ -1,4 +1,4 @@
-"""`:open`'s objective. It judges the engine's logits and boxes with the corrections added."""
+"""The loss of `omnitube:open`, on the zero-shot engine's outputs plus the learned residuals."""
 
 import functools
 
@@ -14,14 +14,14 @@ from omnistvg_jax.networks.structs import Corrections
 from omnistvg_jax.ops import boxes
 from omnistvg_jax.ops.matching import Matcher
 
-_FOUND = 0.3  # The IoU below which a tube is not its object's, though no other is nearer.
-_PREFERENCE = 0.05  # In IoU. Of two tubes that fit alike, the likelier one is matched.
-_SHARPNESS = 10.0
-_OVERRULED = 2.0  # The logit that is asked for where the engine is wrong.
+_MIN_IOU = 0.3  # A candidate tube with a lower IoU does not count as a match.
+_TIE_BREAK = 0.05  # In units of IoU. Among similar candidates, the more probable is matched.
+_SHARPNESS = 10.0  # The inverse temperature that turns IoUs into soft labels.
+_TARGET_LOGIT = 2.0  # The magnitude of the target logit where the engine is wrong.
 
 
 class CorrectionLoss(Record):
-    """The fields are those of `config.loss`; docs/open.md explains them."""
+    """The fields are those of `config.loss`; docs/configuration.md explains them."""
 
     presence_weight: Weight
     choice_weight: Weight
@@ -33,24 +33,25 @@ class CorrectionLoss(Record):
     ) -> dict[str, jax.Array]:
         """Returns the weighted terms, [B] each."""
         inputs, targets = batch.inputs, batch.targets
-        during = spans.inside_span(targets.span, inputs.frame_mask)[..., None]
-        offered, labelled = inputs.box_mask & during, targets.box_mask & during
-        both = offered[..., None] & labelled[:, :, None]  # [B, T, Q, N]
-        either = (offered[..., None] | labelled[:, :, None]).sum(1).clip(min=1)
+        in_span = spans.inside_span(targets.span, inputs.frame_mask)[..., None]
+        candidates, labelled = inputs.box_mask & in_span, targets.box_mask & in_span
+        both = candidates[..., None] & labelled[:, :, None]  # [B, T, Q, N]
+        either = (candidates[..., None] | labelled[:, :, None]).sum(1).clip(min=1)
         truth = boxes.to_xyxy(targets.boxes_cxcywh)[:, :, None]
         anchors = boxes.to_xyxy(inputs.boxes_cxcywh)[:, :, :, None]
-        fit = jnp.where(both, boxes.iou(anchors, truth), 0).sum(1) / either  # [B, Q, N]
+        tube_iou = jnp.where(both, boxes.iou(anchors, truth), 0).sum(1) / either  # [B, Q, N]
 
-        def of_words(logits: jax.Array) -> jax.Array:
+        def at_target_words(logits: jax.Array) -> jax.Array:
             return jnp.take_along_axis(logits, targets.classes[:, None], -1)
 
         presence = inputs.presence + outputs.presence
-        likely = _PREFERENCE * jax.nn.sigmoid(of_words(presence))
-        queries = matcher(-fit - likely, labelled.any(1))
-        matched = (queries[:, None] == jnp.arange(fit.shape[1])[:, None]) & (fit > _FOUND)
+        bonus = _TIE_BREAK * jax.nn.sigmoid(at_target_words(presence))
+        queries = matcher(-tube_iou - bonus, labelled.any(1))
+        matched = queries[:, None] == jnp.arange(tube_iou.shape[1])[:, None]
+        matched &= tube_iou > _MIN_IOU
         named = jax.nn.one_hot(targets.classes, presence.shape[-1])  # [B, N, L]
-        judged = offered.any(1)[..., None] & targets.supervised_words[:, None]
-        errors = _errors(inputs.presence, outputs.presence, matched @ named > 0)
+        supervised = candidates.any(1)[..., None] & targets.supervised_words[:, None]
+        errors = _presence_loss(inputs.presence, outputs.presence, matched @ named > 0)
         count = labelled.any(1).sum(-1).clip(min=1)
 
         moved = boxes.to_xyxy(boxes.apply_deltas(inputs.boxes_cxcywh, outputs.boxes))[:, :, :, None]
@@ -62,28 +63,29 @@ class CorrectionLoss(Record):
             inputs.frame_mask,
             outside_weight=1,
         )
-        choice = _choice(of_words(inputs.choice + outputs.choice), fit, offered.any(1))
+        choice_logits = at_target_words(inputs.choice + outputs.choice)
+        choice = _choice_loss(choice_logits, tube_iou, candidates.any(1))
         return {
-            "presence": self.presence_weight * errors.sum((1, 2), where=judged) / count,
+            "presence": self.presence_weight * errors.sum((1, 2), where=supervised) / count,
             "choice": self.choice_weight * choice / count,
             "giou": self.giou_weight * giou / labelled.sum((1, 2)).clip(min=1),
-            # A photograph would teach that the event is always on.
+            # A still image is always inside its span, so it says nothing about timing.
             "inside": self.inside_weight * inside * (inputs.frame_mask.sum(1) > 1),
         }
 
 
-def _errors(prior: jax.Array, correction: jax.Array, truth: jax.Array) -> jax.Array:
-    """Where the engine is right, the best correction is none.
+def _presence_loss(prior: jax.Array, correction: jax.Array, truth: jax.Array) -> jax.Array:
+    """Returns a binary KL divergence that is zero for no correction where the engine is right.
 
-    Asking for certainty there would have it learn the training videos by heart, and doubt the rest.
+    Hard labels would make the network memorise the training videos and reject all others.
     """
-    wanted = jnp.where(truth == (prior > 0), prior, jnp.where(truth, _OVERRULED, -_OVERRULED))
-    entropy = functools.partial(optax.sigmoid_binary_cross_entropy, labels=jax.nn.sigmoid(wanted))
-    return entropy(prior + correction) - entropy(wanted)
+    target = jnp.where(truth == (prior > 0), prior, jnp.where(truth, _TARGET_LOGIT, -_TARGET_LOGIT))
+    entropy = functools.partial(optax.sigmoid_binary_cross_entropy, labels=jax.nn.sigmoid(target))
+    return entropy(prior + correction) - entropy(target)
 
 
-def _choice(logits: jax.Array, fit: jax.Array, offered: jax.Array) -> jax.Array:
-    """Cross-entropy among the tubes, for each object's word. Those that fit it best are right."""
-    chances = jax.nn.log_softmax(jnp.where(offered[..., None], logits, MASKED_LOGIT), 1)
-    right = jax.nn.softmax(jnp.where(fit > _FOUND, _SHARPNESS * fit, MASKED_LOGIT), 1)
-    return -jnp.where(fit > _FOUND, right * chances, 0).sum((1, 2))
+def _choice_loss(logits: jax.Array, tube_iou: jax.Array, candidates: jax.Array) -> jax.Array:
+    """Returns the cross-entropy over the tubes for each object's word, with labels from IoUs."""
+    logits = jnp.where(candidates[..., None], logits, MASKED_LOGIT)
+    labels = jax.nn.softmax(jnp.where(tube_iou > _MIN_IOU, _SHARPNESS * tube_iou, MASKED_LOGIT), 1)
+    return -jnp.where(tube_iou > _MIN_IOU, labels * jax.nn.log_softmax(logits, 1), 0).sum((1, 2))

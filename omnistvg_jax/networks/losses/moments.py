@@ -1,4 +1,4 @@
-"""RGTR's objective: the decoder's losses, saliency, and the alignment of clips with words."""
+"""RGTR's loss: the decoder's losses, saliency, and the alignment of clips with words."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ _TEMPERATURE = 0.07
 
 
 class MomentLoss(Record):
-    """The fields are those of `config.loss`; docs/moments.md explains them."""
+    """The fields are those of `config.loss`; docs/configuration.md explains them."""
 
     regions: RegionLoss
     saliency_weight: Weight
@@ -37,8 +37,8 @@ class MomentLoss(Record):
         high, low = jnp.take_along_axis(outputs.saliency[:, None], targets.pairs, axis=-1).T
         video = masked_mean(outputs.clips, mask)
         sentence = masked_mean(outputs.words, inputs.word_mask)
-        alike = clip_word_similarity(outputs.clips, outputs.words, inputs.word_mask)
-        local = optax.sigmoid_binary_cross_entropy(alike / _TEMPERATURE, targets.relevant)
+        similarity = clip_word_similarity(outputs.clips, outputs.words, inputs.word_mask)
+        local = optax.sigmoid_binary_cross_entropy(similarity / _TEMPERATURE, targets.relevant)
         return self.regions(outputs.regions, targets.spans, targets.span_mask, matcher) | {
             "margin": self.saliency_weight * jax.nn.relu(_MARGIN + low - high).sum(0),
             "rank": self.saliency_weight * self._rank(outputs.saliency, targets.grades, mask),
@@ -47,26 +47,31 @@ class MomentLoss(Record):
         }
 
     def _rank(self, saliency: jax.Array, grades: jax.Array, mask: jax.Array) -> jax.Array:
-        """At each level, the clips graded at least that high should take the softmax's mass."""
+        """Returns QD-DETR's rank-aware contrastive loss, with each grade in turn as threshold."""
         paper = self.rank_form == "paper"
         logits = jnp.where(mask, saliency / (_TEMPERATURE if paper else 0.5), MASKED_LOGIT)
-        shares = jax.nn.log_softmax(logits)[:, None]
+        log_probabilities = jax.nn.log_softmax(logits)[:, None]
         high = (grades[:, None] >= jnp.arange(1, _GRADES)[:, None]) & mask[:, None]
         if paper:
-            mass = jax.nn.logsumexp(jnp.where(high, shares, MASKED_LOGIT), axis=-1)
+            mass = jax.nn.logsumexp(jnp.where(high, log_probabilities, MASKED_LOGIT), axis=-1)
             return -jnp.where(high.any(-1), mass, 0).sum(1)
-        return -(jnp.where(high, shares, 0).sum(-1) / jnp.maximum(high.sum(-1), 1)).sum(1) / _GRADES
+        return (
+            -(jnp.where(high, log_probabilities, 0).sum(-1) / jnp.maximum(high.sum(-1), 1)).sum(1)
+            / _GRADES
+        )
 
     def _align(
         self, video: jax.Array, sentence: jax.Array, real: jax.Array, gather: Gather
     ) -> jax.Array:
-        """Contrasts each pair with all the other videos and sentences of the step."""
+        """Returns the contrastive loss between all videos and sentences of the global batch."""
         if self.align_form != "paper":
             video, sentence = l2_normalize(video) / _TEMPERATURE, l2_normalize(sentence)
         videos, sentences, real = gather(video), gather(sentence), gather(real)
-        own = (video * sentence).sum(-1)
+        positive = (video * sentence).sum(-1)
         if self.align_form == "paper":
             pairs = jnp.where(real[:, None] & real, videos @ sentences.T, MASKED_LOGIT)
-            return jax.nn.logsumexp(pairs) - own
+            return jax.nn.logsumexp(pairs) - positive
         both_ways = jnp.stack([video @ sentences.T, sentence @ videos.T])
-        return jax.nn.logsumexp(jnp.where(real, both_ways, MASKED_LOGIT), axis=-1).mean(0) - own
+        return (
+            jax.nn.logsumexp(jnp.where(real, both_ways, MASKED_LOGIT), axis=-1).mean(0) - positive
+        )

@@ -1,4 +1,4 @@
-"""The region-guided decoder's objective (RGTR, section 3.5)."""
+"""The loss of the region-guided decoder (RGTR, section 3.5)."""
 
 from typing import Literal
 
@@ -28,19 +28,21 @@ class RegionLoss(Record):
         self, outputs: SpanOutputs, spans: jax.Array, mask: jax.Array, matcher: Matcher
     ) -> dict[str, jax.Array]:
         """Returns the weighted terms, [B] each and summed over layers, for true spans [B, N, 2]."""
-        guess = outputs.spans[..., None, :]
+        predicted = outputs.spans[..., None, :]
         truth = jnp.where(mask[..., None], spans, 0.5)[:, None, None]
-        ends = boxes.to_xyxy(guess), boxes.to_xyxy(truth)
-        l1, giou = jnp.abs(guess - truth).sum(-1), boxes.generalized_iou(*ends)  # [B, K, Q, N]
+        ends = boxes.to_xyxy(predicted), boxes.to_xyxy(truth)
+        l1, giou = jnp.abs(predicted - truth).sum(-1), boxes.generalized_iou(*ends)  # [B, K, Q, N]
         confidence = jax.nn.sigmoid(outputs.logits)[..., None]
         cost = self.l1_weight * l1 - self.giou_weight * giou - self.class_weight * confidence
         queries = matcher(cost, jnp.broadcast_to(mask[:, None], cost[:, :, 0].shape))
-        owns = queries[:, :, None] == jnp.arange(cost.shape[2])[:, None]
+        assignment = queries[:, :, None] == jnp.arange(cost.shape[2])[:, None]
 
         def mean_of_pairs(values: jax.Array) -> jax.Array:
-            return (values * owns).sum((1, 2, 3)) / jnp.maximum(mask.sum(1), 1)
+            return (values * assignment).sum((1, 2, 3)) / jnp.maximum(mask.sum(1), 1)
 
-        focal = optax.sigmoid_focal_loss(outputs.logits, owns.any(-1).astype(float), alpha=0.25)
+        focal = optax.sigmoid_focal_loss(
+            outputs.logits, assignment.any(-1).astype(float), alpha=0.25
+        )
         terms = {
             "span_l1": self.l1_weight * mean_of_pairs(l1 / 2),
             "span_giou": self.giou_weight * mean_of_pairs(1 - giou),

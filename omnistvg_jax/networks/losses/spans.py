@@ -1,4 +1,4 @@
-"""Losses on when the event happens. Each returns [B], summed over decoder layers."""
+"""Temporal localisation losses. Each returns [B], summed over decoder layers."""
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +23,16 @@ def boundary_loss(
         span: [B, 2] first and last frame.
         frame_mask: [B, T].
         sigma: the Gaussians' deviation, in sampled frames.
-        reverse: False for the paper's KL(target, prediction). True for the release's
-            KL(prediction, target), which is also divided by the number of frames.
+        reverse: False for the paper's KL(target, prediction). True for the KL(prediction, target)
+            of the authors' code, which is also divided by the number of frames.
     """
     mask = frame_mask[:, None, :, None]
     offsets = jnp.arange(frame_mask.shape[1])[:, None] - span[:, None, None, :]
     # The floor keeps the reverse divergence bounded far from the true frame.
-    bump = jnp.log(jnp.exp(-0.5 * jnp.square(offsets / sigma)) + 1e-6)
+    gaussian = jnp.log(jnp.exp(-0.5 * jnp.square(offsets / sigma)) + 1e-6)
     log_p, log_q = (
         jax.nn.log_softmax(jnp.where(mask, x, MASKED_LOGIT), axis=2)
-        for x in ((logits, bump) if reverse else (bump, logits))
+        for x in ((logits, gaussian) if reverse else (gaussian, logits))
     )
     divergence = jnp.where(mask, jnp.exp(log_p) * (log_p - log_q), 0).sum((1, 2, 3))
     return divergence / jnp.maximum(frame_mask.sum(1), 1) if reverse else divergence

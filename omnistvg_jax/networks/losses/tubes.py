@@ -1,4 +1,4 @@
-"""OmniTube's objective (paper, section 4.4 and appendix E)."""
+"""OmniTube's loss (paper, section 4.4 and appendix E)."""
 
 from typing import Literal, cast
 
@@ -41,7 +41,7 @@ class TubeLoss(Record):
     ) -> dict[str, jax.Array]:
         """Returns the weighted terms, [B] each. A video is normalised by its own boxes."""
         targets, frame_mask = batch.targets, batch.inputs.frame_mask
-        # Nothing is annotated outside the span, so boxes and classes are not judged there.
+        # Nothing is annotated outside the span, so boxes and classes have no loss there.
         inside = spans.inside_span(targets.span, frame_mask)
         box_mask = targets.box_mask & inside[..., None]
         targets = targets.replace(
@@ -83,13 +83,13 @@ class TubeLoss(Record):
 
     def _match(self, outputs: TubeOutputs, targets: TubeTargets, matcher: Matcher) -> jax.Array:
         """Returns [B, K, T, N]: each annotated box's query, or -1."""
-        guess = outputs.boxes_cxcywh[..., None, :]
+        predicted = outputs.boxes_cxcywh[..., None, :]
         truth = targets.boxes_cxcywh[:, None, :, None]
         probabilities = class_probabilities(outputs.class_logits, self.class_loss)
         right_class = jnp.take_along_axis(probabilities, targets.classes[:, None, None, None], -1)
         cost = (
-            self.l1_cost * jnp.abs(guess - truth).sum(-1)
-            - self.giou_cost * boxes.generalized_iou(boxes.to_xyxy(guess), boxes.to_xyxy(truth))
+            self.l1_cost * jnp.abs(predicted - truth).sum(-1)
+            - self.giou_cost * boxes.generalized_iou(boxes.to_xyxy(predicted), boxes.to_xyxy(truth))
             - self.class_cost * right_class
         )
         mask = jnp.broadcast_to(targets.box_mask[:, None], (*cost.shape[:3], cost.shape[-1]))
@@ -102,12 +102,12 @@ class TubeLoss(Record):
         self, predicted: jax.Array, targets: TubeTargets, queries: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         matched = (queries >= 0)[..., None]
-        guess = jnp.take_along_axis(predicted, queries.clip(min=0)[..., None], axis=3)
-        guess, truth = jnp.where(matched, guess, 0.5), targets.boxes_cxcywh[:, None]
-        giou = 1 - boxes.generalized_iou(boxes.to_xyxy(guess), boxes.to_xyxy(truth))
-        l1 = jnp.abs(guess - truth)
+        predicted = jnp.take_along_axis(predicted, queries.clip(min=0)[..., None], axis=3)
+        predicted, truth = jnp.where(matched, predicted, 0.5), targets.boxes_cxcywh[:, None]
+        giou = 1 - boxes.generalized_iou(boxes.to_xyxy(predicted), boxes.to_xyxy(truth))
+        l1 = jnp.abs(predicted - truth)
         if beta := self.smooth_l1_beta:
-            l1 = optax.huber_loss(guess - truth, delta=beta) / beta
+            l1 = optax.huber_loss(predicted - truth, delta=beta) / beta
         return (giou * matched[..., 0]).sum((1, 2, 3)), (l1 * matched).sum((1, 2, 3, 4))
 
     def _proposal_losses(
@@ -115,28 +115,30 @@ class TubeLoss(Record):
     ) -> tuple[jax.Array, jax.Array]:
         """The cell nearest an object's centre should score high and propose the object's box."""
         batch, frames, rows, columns = proposals.logits.shape
-        owner = cells.nearest(targets.boxes_cxcywh[..., :2], rows, columns)
-        owner = jnp.where(targets.box_mask, owner, -1)
+        nearest = cells.nearest(targets.boxes_cxcywh[..., :2], rows, columns)
+        nearest = jnp.where(targets.box_mask, nearest, -1)
         logits = jnp.where(inside[..., None], proposals.logits.reshape(batch, frames, -1), 0)
-        labels = jax.nn.one_hot(owner, rows * columns).max(2)
+        labels = jax.nn.one_hot(nearest, rows * columns).max(2)
         score = (optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1) * inside).sum(1)
         proposed = proposals.boxes_cxcywh.reshape(batch, 1, frames, -1, 4)
-        giou, l1 = self._box_losses(proposed, targets, owner[:, None])
+        giou, l1 = self._box_losses(proposed, targets, nearest[:, None])
         return score, self.giou_weight * giou + self.l1_weight * l1
 
     def _class_loss(
         self, logits: jax.Array, targets: TubeTargets, queries: jax.Array, inside: jax.Array
     ) -> jax.Array:
-        owns = queries[..., None, :] == jnp.arange(logits.shape[3])[:, None]  # [B, K, T, Q, N]
-        matched, no_object = owns.any(-1), logits.shape[-1] - 1
-        classes = (owns * targets.classes[:, None, None, None]).sum(-1)
+        assignment = (
+            queries[..., None, :] == jnp.arange(logits.shape[3])[:, None]
+        )  # [B, K, T, Q, N]
+        matched, no_object = assignment.any(-1), logits.shape[-1] - 1
+        classes = (assignment * targets.classes[:, None, None, None]).sum(-1)
         labels = jax.nn.one_hot(jnp.where(matched, classes, no_object), no_object + 1)
-        judged = inside[:, None, :, None]
-        logits = jnp.where(judged[..., None], logits, 0)
-        weights = jnp.where(matched, 1, self.no_object_weight * judged)
+        supervised = inside[:, None, :, None]
+        logits = jnp.where(supervised[..., None], logits, 0)
+        weights = jnp.where(matched, 1, self.no_object_weight * supervised)
         if self.class_loss == "sigmoid":
             error = optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1)
-        else:  # The release averages within each frame first.
+        else:  # The authors' code averages within each frame first.
             error = optax.softmax_cross_entropy(logits, labels)
             weights /= jnp.maximum(matched.sum(-1, keepdims=True), 1)
         return (weights * error).sum((1, 2, 3))

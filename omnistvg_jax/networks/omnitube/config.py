@@ -32,7 +32,7 @@ class RobertaConfig(Record):
 
 
 class TubeSizes(NetworkConfig):
-    """What OmniTube has in common with other models of tubes."""
+    """The fields that OmniTube shares with other models that predict tubes."""
 
     appearance: ResNetConfig
     tokenizer: str
@@ -47,8 +47,8 @@ class TubeSizes(NetworkConfig):
     classes: Literal["position", "category"]
 
     def __post_init__(self) -> None:
-        _check_split("width", self.width, math.lcm(self.heads, 4))  # Sine codes split it in four.
-        _check_split("text.width", self.text.width, self.text.heads)
+        _check_divisible("width", self.width, math.lcm(self.heads, 4))  # 4 for the sine embeddings.
+        _check_divisible("text.width", self.text.width, self.text.heads)
 
 
 class OmniTubeNetworkConfig(TubeSizes):
@@ -69,10 +69,11 @@ class OmniTubeNetworkConfig(TubeSizes):
             raise UserError("config.model.motion.heads needs one number for each of motion.depths.")
         super().__post_init__()
         for stage, heads in enumerate(self.motion.heads):
-            _check_split("motion.width", self.motion.width, heads // math.gcd(heads, 1 << stage))
+            divisor = heads // math.gcd(heads, 1 << stage)  # The width doubles at each stage.
+            _check_divisible("motion.width", self.motion.width, divisor)
 
 
-def _check_split(name: str, width: int, divisor: int) -> None:
+def _check_divisible(name: str, width: int, divisor: int) -> None:
     if width % divisor:
         raise UserError(
             f"config.model.{name} must be a multiple of {divisor} to be split among its heads, "

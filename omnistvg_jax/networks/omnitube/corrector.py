@@ -1,4 +1,7 @@
-"""`:open`'s network: OmniTube's blocks over a detector's tubes. Every output starts at zero."""
+"""The network of `omnitube:open`, which predicts residuals for the zero-shot engine's outputs.
+
+Every residual is initialised to zero, so an untrained network reproduces the engine.
+"""
 
 import functools
 
@@ -18,8 +21,8 @@ from omnistvg_jax.networks.structs import CandidateInputs, Corrections
 from omnistvg_jax.ops.vectors import l2_normalize
 
 EMBEDDING_MEANS = "means/*"
-_BOX_STEP = 0.1  # Of a box's size, for an output of 1.
-_EVIDENCE_STEP = 0.25  # Logits span about four units, and the other evidence one.
+_BOX_SCALE = 0.1  # An output of 1 moves a box by this fraction of its size.
+_FEATURE_SCALE = 0.25  # Brings the tube features, which include logits, to about unit range.
 _zeros = nn.initializers.zeros
 
 
@@ -30,13 +33,13 @@ class CorrectorConfig(NetworkConfig):
 
 
 def _mean(x: jax.Array, weights: jax.Array, axis: int) -> jax.Array:
-    """`weights` lacks the last axis of `x`."""
+    """Returns a weighted mean. `weights` has all the axes of `x` but the last."""
     weights = weights[..., None]
     return (x * weights).sum(axis) / jnp.maximum(weights.sum(axis), 1e-6)
 
 
-class Means(nn.Module):
-    """Takes from embeddings what all of the training split's share, which is most of them."""
+class CentreEmbeddings(nn.Module):
+    """Subtracts the training split's mean from each kind of embedding, and normalises again."""
 
     @nn.compact
     def __call__(self, **embeddings: jax.Array) -> list[jax.Array]:
@@ -47,54 +50,52 @@ class Means(nn.Module):
 
 
 class Corrector(nn.Module):
-    """Beside the transformer, plain products of words and features learn from few videos."""
+    """OmniTube's transformer blocks over candidate tubes, plus bilinear word-feature terms.
+
+    The bilinear terms have few parameters, so they can be learned from a few dozen videos.
+    """
 
     config: CorrectorConfig
     spec: BlockSpec
 
     @nn.compact
     def __call__(self, inputs: CandidateInputs, *, train: bool = False) -> Corrections:
-        looks, scenes, words = Means(name="means")(
+        appearance, scenes, words = CentreEmbeddings(name="means")(
             keys=inputs.keys, scenes=inputs.scenes, words=inputs.words
         )
-        tubes, frames, text = self._transform(inputs, looks, scenes, words, train)
+        tubes, frames, text = self._run_transformer(inputs, appearance, scenes, words, train)
 
         def head(outputs: int, name: str) -> MLP:
             return MLP(outputs, 2, output_kernel_init=_zeros, dtype=self.spec.dtype, name=name)
 
         inside = self.param("span_trust", _zeros, ()) * inputs.inside
         inside += head(1, "span_head")(frames)[..., 0]
-        inside += self._actions(inputs, looks, scenes, words)
-        # A tube is judged by the frames that are taken to hold the event.
-        during = jax.lax.stop_gradient(nn.sigmoid(inputs.inside + inside)) * inputs.frame_mask
-        weights = during[..., None] * inputs.box_mask
-        covered = weights.sum(1) / jnp.maximum(during.sum(1, keepdims=True), 1e-6)
-        detected = jnp.einsum("btqd,bld->btql", *map(_f32, (inputs.keys, inputs.words)))
-        detected = _mean(detected + inputs.offsets[..., None], weights, 1)
-        leads = detected - detected.max(1, keepdims=True, where=covered[..., None] > 0, initial=-20)
-        measured = jnp.broadcast_arrays(leads * _EVIDENCE_STEP, covered[..., None], inputs.presence)
-        clues = jnp.concatenate(
-            [inputs.tube_features * _EVIDENCE_STEP, jnp.stack(measured, -1)], -1
-        )
+        inside += self._action_logits(inputs, appearance, scenes, words)
+        # A tube's features are pooled over the frames that are predicted to be inside the event.
+        in_span = jax.lax.stop_gradient(nn.sigmoid(inputs.inside + inside)) * inputs.frame_mask
+        weights = in_span[..., None] * inputs.box_mask
+        covered = weights.sum(1) / jnp.maximum(in_span.sum(1, keepdims=True), 1e-6)
+        features = _pair_features(inputs, weights, covered)
         dense = functools.partial(nn.Dense, self.spec.width, dtype=self.spec.dtype)
-        pairs = dense(name="pair_clues")(clues) + _mean(tubes, weights, 1)[:, :, None]
+        pairs = dense(name="pair_clues")(features) + _mean(tubes, weights, 1)[:, :, None]
         scores = head(2, "word_head")(pairs + dense(name="pair_words")(text)[:, None])
-        scores += nn.Dense(2, kernel_init=_zeros, name="word_clues")(clues)
-        look, place = (_mean(x, weights, 1) for x in (looks, _place(inputs.boxes_cxcywh)))
-        scores += self._nouns(inputs, look, words)[..., None]
-        which = self._which(inputs, look, place, words)
+        scores += nn.Dense(2, kernel_init=_zeros, name="word_clues")(features)
+        pooled = _mean(appearance, weights, 1)
+        layout = _mean(_box_features(inputs.boxes_cxcywh), weights, 1)
+        scores += self._noun_logits(inputs, pooled, words)[..., None]
+        context = self._context_logits(inputs, pooled, layout, words)
         return Corrections(
             presence=scores[..., 0],
-            choice=scores[..., 1] + which,
-            boxes=_BOX_STEP * head(4, "box_head")(tubes),
+            choice=scores[..., 1] + context,
+            boxes=_BOX_SCALE * head(4, "box_head")(tubes),
             inside=inside,
         )
 
     @nn.nowrap
-    def _transform(
+    def _run_transformer(
         self,
         inputs: CandidateInputs,
-        looks: jax.Array,
+        appearance: jax.Array,
         scenes: jax.Array,
         words: jax.Array,
         train: bool,
@@ -103,10 +104,10 @@ class Corrector(nn.Module):
         config, spec, mask = self.config, self.spec, inputs.frame_mask
         drop = nn.Dropout(config.feature_dropout, deterministic=not train, name="feature_dropout")
 
-        def project(name: str, features: jax.Array, *clues: jax.Array) -> jax.Array:
-            joined = jnp.concatenate([drop(features), *clues], -1)
-            start = nn.initializers.normal(0.3)  # The features are unit vectors.
-            return nn.Dense(spec.width, dtype=spec.dtype, kernel_init=start, name=name)(joined)
+        def project(name: str, embeddings: jax.Array, *features: jax.Array) -> jax.Array:
+            joined = jnp.concatenate([drop(embeddings), *features], -1)
+            init = nn.initializers.normal(0.3)  # The embeddings are unit vectors.
+            return nn.Dense(spec.width, dtype=spec.dtype, kernel_init=init, name=name)(joined)
 
         def tokens(features: jax.Array, real: jax.Array) -> Tokens:
             shape = (*mask.shape, *features.shape[2:])
@@ -114,27 +115,21 @@ class Corrector(nn.Module):
             return Tokens(jnp.broadcast_to(features, shape), jnp.zeros(shape[2:]), real)
 
         heads = inputs.roles[:, None, :, 0]
-        clues = _mean(inputs.tube_features, heads, 2)[:, None] * _EVIDENCE_STEP
-        clues = jnp.broadcast_to(clues, (*inputs.box_mask.shape, clues.shape[-1]))
+        features = _mean(inputs.tube_features, heads, 2)[:, None] * _FEATURE_SCALE
+        features = jnp.broadcast_to(features, (*inputs.box_mask.shape, features.shape[-1]))
         order = positions.time_code(words.shape[1], 8) * inputs.word_mask[..., None] / 2
-        shown = inputs.frame_features, inputs.inside[..., None] / 2
+        tubes = project("tube_input", appearance, _geometry(inputs), features)
+        frames = project("scene_input", scenes, inputs.frame_features, inputs.inside[..., None] / 2)
+        text = project("word_input", words, inputs.roles, order)
         modalities = {
-            "appearance": tokens(
-                project("tube_input", looks, _geometry(inputs), clues), inputs.box_mask
-            ),
-            "motion": tokens(project("scene_input", scenes, *shown)[:, :, None], jnp.array(True)),
-            "text": tokens(
-                project("word_input", words, inputs.roles, order)[:, None],
-                inputs.word_mask[:, None],
-            ),
+            "appearance": tokens(tubes, inputs.box_mask),
+            "motion": tokens(frames[:, :, None], jnp.array(True)),
+            "text": tokens(text[:, None], inputs.word_mask[:, None]),
         }
         fuse = encoder.MultimodalEncoder(spec, config.encoder_layers, config.remat, name="encoder")
         fused = fuse(modalities, train=train)
-        tubes, frames, memory = (
-            fused["appearance"].features,
-            fused["motion"].features,
-            encoder.join(*fused.values()),
-        )
+        tubes, frames = fused["appearance"].features, fused["motion"].features
+        memory = encoder.join(*fused.values())
         for index in range(config.decoder_layers):
             spatial = DecoderLayer(spec, True, True, name=f"spatial_decoder_{index}")
             tubes = spatial(tubes, 0.0, memory, mask, query_mask=inputs.box_mask, train=train)
@@ -143,55 +138,66 @@ class Corrector(nn.Module):
         return tubes, frames[:, :, 0], _mean(fused["text"].features, mask[..., None], 1)
 
     @nn.nowrap
-    def _nouns(self, inputs: CandidateInputs, looks: jax.Array, words: jax.Array) -> jax.Array:
-        """Returns [B, Q, L]: how well each tube's look fits each word's phrase."""
+    def _noun_logits(
+        self, inputs: CandidateInputs, pooled: jax.Array, words: jax.Array
+    ) -> jax.Array:
+        """Returns [B, Q, L]: how well each tube's appearance matches each word's phrase."""
         same = (inputs.phrases[:, :, None] == inputs.phrases[:, None]) & inputs.word_mask[:, None]
         phrases = l2_normalize(same @ words)
-        sought = nn.Dense(looks.shape[-1], False, kernel_init=_zeros, name="nouns")(phrases)
-        return jnp.einsum("bqd,bld->bql", looks, sought)
+        query = nn.Dense(pooled.shape[-1], False, kernel_init=_zeros, name="nouns")(phrases)
+        return jnp.einsum("bqd,bld->bql", pooled, query)
 
     @nn.nowrap
-    def _which(
-        self, inputs: CandidateInputs, looks: jax.Array, places: jax.Array, words: jax.Array
+    def _context_logits(
+        self, inputs: CandidateInputs, appearance: jax.Array, layout: jax.Array, words: jax.Array
     ) -> jax.Array:
-        """Returns [B, Q, L]: how each tube fits the other words, and compares with its rivals."""
+        """Returns [B, Q, L]: how well a tube matches the other words, relative to other tubes."""
         words *= inputs.word_mask[..., None]
         others = words.sum(1, keepdims=True) - words
         others /= jnp.sqrt(inputs.word_mask.sum(1).clip(min=1))[:, None, None]
-        offered = inputs.box_mask.any(1)[..., None]
-        chances = nn.softmax(jnp.where(offered, inputs.choice, MASKED_LOGIT), 1)[..., None]
-        leads = (inputs.tube_features - (chances * inputs.tube_features).sum(1, keepdims=True)) / 2
-        sizes = jnp.broadcast_to(places[:, :, None, 6:], (*leads.shape[:3], 4))
-        hidden = nn.relu(
-            nn.Dense(self.spec.width, name="rivals")(jnp.concatenate([leads, sizes], -1))
-        )
-        fit = nn.Dense(1, False, kernel_init=_zeros, name="rivals_head")(
-            jnp.concatenate([hidden, leads], -1)
-        )
-        return fit[..., 0] + sum(
+        is_real = inputs.box_mask.any(1)[..., None]
+        probabilities = nn.softmax(jnp.where(is_real, inputs.choice, MASKED_LOGIT), 1)[..., None]
+        features = inputs.tube_features
+        margins = (features - (probabilities * features).sum(1, keepdims=True)) / 2
+        sizes = jnp.broadcast_to(layout[:, :, None, 6:], (*margins.shape[:3], 4))
+        hidden = nn.Dense(self.spec.width, name="rivals")(jnp.concatenate([margins, sizes], -1))
+        hidden = jnp.concatenate([nn.relu(hidden), margins], -1)
+        return nn.Dense(1, False, kernel_init=_zeros, name="rivals_head")(hidden)[..., 0] + sum(
             x @ nn.Dense(x.shape[-1], kernel_init=_zeros, name=name)(others).mT
-            for name, x in {"looks": looks, "places": places}.items()
+            for name, x in {"looks": appearance, "places": layout}.items()
         )
 
     @nn.nowrap
-    def _actions(
-        self, inputs: CandidateInputs, looks: jax.Array, scenes: jax.Array, words: jax.Array
+    def _action_logits(
+        self, inputs: CandidateInputs, appearance: jax.Array, scenes: jax.Array, words: jax.Array
     ) -> jax.Array:
-        """Returns [B, T]: how well what is unusual in each frame fits what the objects do."""
+        """Returns [B, T]: how well a frame's deviation from the mean matches the action words."""
         named = nn.sigmoid(inputs.presence).max(-1)[:, None] * inputs.box_mask
-        changes = looks - _mean(looks, inputs.box_mask, 1)[:, None]
-        unusual = _mean(changes, named, 2), scenes - _mean(scenes, inputs.frame_mask, 1)[:, None]
-        features = jnp.concatenate(list(map(l2_normalize, unusual)), -1)
-        done = l2_normalize(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
-        sought = nn.Dense(features.shape[-1], False, kernel_init=_zeros, name="actions")(done)
-        return jnp.einsum("btd,bd->bt", features, sought)
+        changes = appearance - _mean(appearance, inputs.box_mask, 1)[:, None]
+        deviations = _mean(changes, named, 2), scenes - _mean(scenes, inputs.frame_mask, 1)[:, None]
+        features = jnp.concatenate(list(map(l2_normalize, deviations)), -1)
+        action = l2_normalize(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
+        query = nn.Dense(features.shape[-1], False, kernel_init=_zeros, name="actions")(action)
+        return jnp.einsum("btd,bd->bt", features, query)
 
 
-def _f32(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32)
+def _pair_features(inputs: CandidateInputs, weights: jax.Array, covered: jax.Array) -> jax.Array:
+    """Returns [B, Q, L, D]: the engine's features of each tube and word, and three more.
+
+    Those are the tube's detector logit relative to the best tube's, the fraction of the event that
+    the tube covers, and the engine's presence logit.
+    """
+    keys, words = inputs.keys.astype(jnp.float32), inputs.words.astype(jnp.float32)
+    logits = _mean(
+        jnp.einsum("btqd,bld->btql", keys, words) + inputs.offsets[..., None], weights, 1
+    )
+    best = logits.max(1, keepdims=True, where=covered[..., None] > 0, initial=-20)
+    extra = (logits - best) * _FEATURE_SCALE, covered[..., None], inputs.presence
+    extra_features = jnp.stack(jnp.broadcast_arrays(*extra), -1)
+    return jnp.concatenate([inputs.tube_features * _FEATURE_SCALE, extra_features], -1)
 
 
-def _place(cxcywh: jax.Array) -> jax.Array:
+def _box_features(cxcywh: jax.Array) -> jax.Array:
     """Returns each box's centre, edges, size and distance from the middle."""
     centres, sizes = cxcywh[..., :2] - 0.5, cxcywh[..., 2:].clip(min=1e-3)
     edges = 2 * centres - sizes, 2 * centres + sizes
@@ -199,10 +205,10 @@ def _place(cxcywh: jax.Array) -> jax.Array:
 
 
 def _geometry(inputs: CandidateInputs) -> jax.Array:
-    """Returns each box's place, and how that has changed since the last."""
+    """Returns the features of each box, and its motion since the previous frame."""
     centres, sizes = jnp.split(inputs.boxes_cxcywh, 2, -1)
-    logs, place = jnp.log(sizes.clip(min=1e-3)), _place(inputs.boxes_cxcywh)
+    logs, layout = jnp.log(sizes.clip(min=1e-3)), _box_features(inputs.boxes_cxcywh)
     steps = [jnp.diff(centres, axis=1) / jnp.exp(logs[:, 1:]), jnp.diff(logs, axis=1)]
     seen = inputs.box_mask[:, 1:] & inputs.box_mask[:, :-1]
     moved = jnp.tanh(jnp.concatenate(steps, -1)) * seen[..., None]
-    return jnp.concatenate([place, jnp.pad(moved, ((0, 0), (1, 0), (0, 0), (0, 0)))], -1)
+    return jnp.concatenate([layout, jnp.pad(moved, ((0, 0), (1, 0), (0, 0), (0, 0)))], -1)

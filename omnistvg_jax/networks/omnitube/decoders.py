@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from omnistvg_jax.networks import positions
 from omnistvg_jax.networks.attention import AttentionBlock, BlockSpec, FeedForwardBlock
-from omnistvg_jax.networks.layers import LayerNorm
+from omnistvg_jax.networks.layers import layer_norm
 from omnistvg_jax.networks.mlp import MLP
 from omnistvg_jax.networks.omnitube.config import OmniTubeNetworkConfig
 from omnistvg_jax.networks.omnitube.encoder import Tokens
 
 
 class DecoderLayer(nn.Module):
-    """Attends among a frame's queries, along each query over time, then to the query's frame."""
+    """Applies self-attention within each frame and over time, then cross-attention by frame."""
 
     spec: BlockSpec
     spatial_block: bool
@@ -56,7 +56,7 @@ class DecoderLayer(nn.Module):
 
 
 class SpatialDecoder(nn.Module):
-    """Refines each query's anchor box layer by layer, and may name its class."""
+    """Refines each query's anchor box layer by layer, and may predict its class."""
 
     config: OmniTubeNetworkConfig
     spec: BlockSpec
@@ -74,7 +74,7 @@ class SpatialDecoder(nn.Module):
     ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         """Returns the queries [B, K, T, Q, D], boxes [..., 4] and class logits [..., C + 1]."""
         width, dtype = self.spec.width, self.spec.dtype
-        norm = LayerNorm(dtype, name="norm")
+        norm = layer_norm(dtype, "norm")
         anchor_code = MLP(width, 2, dtype=dtype, name="anchor_code")
         box_head = MLP(4, 3, output_kernel_init=nn.initializers.zeros, dtype=dtype, name="box_head")
         blocks = self.config.spatial_attention, self.config.spatial_temporal_attention
@@ -91,7 +91,7 @@ class SpatialDecoder(nn.Module):
             position = anchor_code(positions.coordinate_code(anchors[-1], width // 2))
             layer = DecoderLayer(self.spec, *blocks, name=f"layer_{index}")
             outputs.append(x := layer(x, position, memory, frame_mask, train=train))
-        # Again for all layers at once, so that the head's gradient is one set of kernels.
+        # The head runs again on all layers at once, so that its gradient is computed only once.
         stacked = refine(jnp.stack(outputs, 1), jnp.stack(anchors, 1))
         if self.num_classes is None:
             return *stacked, None
@@ -115,16 +115,20 @@ class TemporalDecoder(nn.Module):
         batch, frames = frame_mask.shape
         x = jnp.broadcast_to(content[:, None, None], (batch, frames, 1, self.spec.width))
         position = positions.time_code(frames, self.spec.width)[:, None]
-        config, bounded, states = self.config, self.config.temporal_decoder == "boundaries", []
-        for index in range(config.decoder_layers if bounded else 1):
+        config, has_boundaries, states = (
+            self.config,
+            self.config.temporal_decoder == "boundaries",
+            [],
+        )
+        for index in range(config.decoder_layers if has_boundaries else 1):
             layer = DecoderLayer(self.spec, False, config.temporal_attention, name=f"layer_{index}")
             x = layer(x, position, memory, frame_mask, train=train)
             states.append(x[:, :, 0])
-        stacked = LayerNorm(self.spec.dtype, name="norm")(jnp.stack(states, axis=1))
+        stacked = layer_norm(self.spec.dtype, "norm")(jnp.stack(states, axis=1))
 
         def head(outputs: int, name: str) -> jax.Array:
             dropout = config.head_dropout if config.dropout else 0.0
             return MLP(outputs, 2, dropout, dtype=self.spec.dtype, name=name)(stacked, train=train)
 
-        boundaries = head(2, "boundary_head") if bounded else None
+        boundaries = head(2, "boundary_head") if has_boundaries else None
         return stacked[:, -1], boundaries, head(1, "inside_head")[..., 0]

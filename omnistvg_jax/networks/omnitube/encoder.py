@@ -11,30 +11,28 @@ from omnistvg_jax.networks.attention import BlockSpec, EncoderLayer
 from omnistvg_jax.networks.structs import TubeInputs
 from omnistvg_jax.ops import augment
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+_IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 
 
 def pixels(inputs: TubeInputs, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """Returns the frames [B, T, H, W, 3] as backbones take them: in their view, and normalised."""
+    """Returns the frames [B, T, H, W, 3] cropped, flipped and normalised for the backbones."""
     frames = inputs.frames
     if inputs.view is not None:
         frames = jax.vmap(augment.frames_in_view)(frames, inputs.view)
-    return ((frames / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_DEVIATION)).astype(
-        dtype
-    )
+    return ((frames / 255 - _IMAGENET_MEAN) / _IMAGENET_STD).astype(dtype)
 
 
 class Tokens(struct.PyTreeNode):
-    """Some tokens of every frame."""
+    """S tokens for each frame, with their position embeddings and their mask."""
 
     features: jax.Array  # [B, T, S, D]
     position: jax.Array  # [S, D]
-    mask: jax.Array  # [B, 1, S], or [B, T, S] in all that are joined
+    mask: jax.Array  # [B, 1, S] or [B, T, S]; tokens that are joined must agree
 
 
 def map_tokens(feature_map: jax.Array) -> Tokens:
-    """Flattens [B, T, h, w, D]."""
+    """Flattens feature maps [B, T, h, w, D] into one token for each cell."""
     batch, frames, rows, columns, width = feature_map.shape
     return Tokens(
         feature_map.reshape(batch, frames, -1, width),
@@ -44,7 +42,7 @@ def map_tokens(feature_map: jax.Array) -> Tokens:
 
 
 def text_tokens(text: jax.Array, mask: jax.Array, frames: int) -> Tokens:
-    """Repeats [B, L, D] for each frame. RoBERTa has already coded the positions."""
+    """Repeats [B, L, D] for each frame. RoBERTa has already embedded the positions."""
     return Tokens(
         jnp.repeat(text[:, None], frames, axis=1), jnp.zeros(text.shape[1:]), mask[:, None]
     )
@@ -80,7 +78,7 @@ class MultimodalEncoder(nn.Module):
             kind = self.param(f"{name}_type", nn.initializers.normal(0.02), (self.spec.width,))
             typed.append(part.replace(features=part.features + kind.astype(self.spec.dtype)))
         tokens = join(*typed)
-        if self.spec.dtype != jnp.float32:  # Or a GPU would pad both factors of each product.
+        if self.spec.dtype != jnp.float32:  # Tensor cores need multiples of 8.
             tokens = _padded(tokens, -len(tokens.position) % 8)
 
         def encode(layer: EncoderLayer, x: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ from omnistvg_jax.networks.attention import BlockSpec
 from omnistvg_jax.networks.backbones.resnet import ResNet
 from omnistvg_jax.networks.backbones.roberta import Roberta
 from omnistvg_jax.networks.backbones.video_swin import VideoSwin
+from omnistvg_jax.networks.layers import dense
 from omnistvg_jax.networks.omnitube import decoders, encoder, queries
 from omnistvg_jax.networks.omnitube.config import OmniTubeNetworkConfig
 from omnistvg_jax.networks.omnitube.encoder import Tokens
@@ -31,7 +32,8 @@ class OmniTube(nn.Module):
     spec: BlockSpec
     num_classes: int
     matcher: Matcher = match_on_device
-    own: Mapping[str, Callable[..., nn.Module]] = FrozenDict()  # A user's, in place of `PARTS`.
+    # A user's modules by name, which replace those in `REPLACEABLE_PARTS`.
+    own: Mapping[str, Callable[..., nn.Module]] = FrozenDict()
 
     @nn.compact
     def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
@@ -39,14 +41,12 @@ class OmniTube(nn.Module):
         chex.assert_shape(inputs.frames, (*frame_mask.shape, None, None, 3))
         chex.assert_equal_shape([inputs.tokens, inputs.token_mask, inputs.token_words])
 
-        modalities, grid = self._extract(inputs, train)
-        fuse = encoder.MultimodalEncoder(
-            self.spec, config.encoder_layers, config.remat, name="encoder"
-        )
-        fused = fuse(modalities, train=train)
+        modalities, grid = self._run_backbones(inputs, train)
+        sizes = self.spec, config.encoder_layers, config.remat
+        fused = encoder.MultimodalEncoder(*sizes, name="encoder")(modalities, train=train)
         spec = self.spec.for_few_tokens()
         visual = fused["appearance"], fused.get("motion", fused["appearance"])
-        places, times = (encoder.join(part, fused["text"]) for part in visual)
+        spatial_memory, temporal_memory = (encoder.join(part, fused["text"]) for part in visual)
         appearance, motion, text = (
             part.replace(features=part.features.astype(spec.dtype))
             for part in (*visual, fused["text"])
@@ -60,14 +60,16 @@ class OmniTube(nn.Module):
         shape = (*frame_mask.shape, config.num_queries)
         x = content(config.spatial_query_generation, appearance, "spatial_query")
         x = jnp.broadcast_to(x[:, None, None], (*shape, self.spec.width))
-        anchors, looks, proposals = queries.anchors(config, appearance, text, grid, self.matcher)
-        by_match = config.word_head == "match" and config.classes == "position"
-        classes, anchors = (
-            None if by_match else self.num_classes,
-            jnp.broadcast_to(anchors, (*shape, 4)),
+        anchors, cell_features, proposals = queries.anchors(
+            config, appearance, text, grid, self.matcher
         )
+        use_word_head = config.word_head == "match" and config.classes == "position"
+        classes = None if use_word_head else self.num_classes
+        anchors = jnp.broadcast_to(anchors, (*shape, 4))
         spatial = self._part("spatial_decoder", decoders.SpatialDecoder, config, spec, classes)
-        states, boxes, class_logits = spatial(x + looks, anchors, places, frame_mask, train=train)
+        states, boxes, class_logits = spatial(
+            x + cell_features, anchors, spatial_memory, frame_mask, train=train
+        )
         if class_logits is None:
             class_logits = WordHead(self.num_classes, grid, spec.dtype, name="word_head")(
                 states,
@@ -78,7 +80,9 @@ class OmniTube(nn.Module):
             )
         temporal = self._part("temporal_decoder", decoders.TemporalDecoder, config, spec)
         x = content(config.temporal_query_generation, motion, "temporal_query")
-        features, boundary_logits, inside_logits = temporal(x, times, frame_mask, train=train)
+        features, boundary_logits, inside_logits = temporal(
+            x, temporal_memory, frame_mask, train=train
+        )
         regions = None
         if config.temporal_decoder == "regions":
             decode = RegionDecoder(spec, config.regions, name="regions")
@@ -86,26 +90,24 @@ class OmniTube(nn.Module):
         return TubeOutputs(boxes, class_logits, boundary_logits, inside_logits, proposals, regions)
 
     @nn.nowrap
-    def _part(self, name: str, shipped: type[nn.Module], *sizes: Any, **options: Any) -> nn.Module:
+    def _part(self, name: str, default: type[nn.Module], *sizes: Any, **options: Any) -> nn.Module:
         if name not in self.own:
-            return shipped(*sizes, **options, name=name)
+            return default(*sizes, **options, name=name)
         spec = self.spec if name in ("appearance", "motion") else self.spec.for_few_tokens()
         return self.own[name](spec, name=name)
 
     @nn.nowrap
-    def _extract(
+    def _run_backbones(
         self, inputs: TubeInputs, train: bool
     ) -> tuple[dict[str, Tokens], tuple[int, int]]:
-        """Runs the backbones. Returns their tokens at one width, and the appearance map's size."""
+        """Returns each modality's tokens at the model's width, and the appearance map's size."""
         config, dtype, (batch, frames) = self.config, self.spec.dtype, inputs.frame_mask.shape
         sizes: dict[str, Any] = {"dtype": dtype, "remat": config.remat}
         resnet = self._part("appearance", ResNet, **vars(config.appearance), **sizes)
-        roberta = self._part(
-            "text", Roberta, **vars(config.text), dropout=config.dropout, fused=self.spec.fused
-        )
+        roberta = self._part("text", Roberta, **vars(config.text), dropout=config.dropout)
 
         def project(x: jax.Array, name: str) -> jax.Array:
-            return nn.Dense(self.spec.width, dtype=dtype, name=f"{name}_projection")(x)
+            return dense(self.spec.width, dtype=dtype, name=f"{name}_projection")(x)
 
         pixels = encoder.pixels(inputs, dtype)
         maps = project(resnet(pixels.reshape(-1, *pixels.shape[2:])), "appearance")

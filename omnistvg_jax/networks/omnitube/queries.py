@@ -1,4 +1,4 @@
-"""What the decoders' queries start from: text-guided content (section 4.2), and anchors."""
+"""The decoders' initial queries: text-guided content (paper, section 4.2) and anchor boxes."""
 
 import functools
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 
 from omnistvg_jax.networks.attention import MASKED_LOGIT
+from omnistvg_jax.networks.layers import dense
 from omnistvg_jax.networks.omnitube.encoder import Tokens
 from omnistvg_jax.networks.structs import Proposals
 from omnistvg_jax.ops import cells, matching
@@ -26,9 +26,10 @@ def _anchor_logits(centres: jax.Array) -> jax.Array:
 def anchors(
     config: Any, appearance: Tokens, text: Tokens, grid: tuple[int, int], matcher: matching.Matcher
 ) -> tuple[jax.Array, jax.Array | float, Proposals | None]:
-    """Returns the queries' first boxes, what they see there, and the cells' proposals.
+    """Returns the anchor boxes, the features of their cells, and the proposals of all cells.
 
-    It reads `config.num_queries`, `anchors` and `pointing`, and adds layers to the calling module.
+    This reads `config.num_queries`, `config.anchors` and `config.pointing`, and adds its
+    parameters to the calling module.
     """
     learned = LearnedAnchors(config.num_queries, name="anchor_boxes")
     if config.anchors == "learned" and not config.pointing:
@@ -42,7 +43,7 @@ def anchors(
 
 
 def pool_by_text(visual: Tokens, text: Tokens, frame_mask: jax.Array, top_m: int) -> jax.Array:
-    """Returns [B, D]: the mean of the video's `top_m` tokens most like its mean text feature."""
+    """Returns [B, D]: the mean of the `top_m` visual tokens most similar to the mean text."""
 
     def flatten(tokens: Tokens) -> tuple[jax.Array, jax.Array]:
         batch, *_, width = tokens.features.shape
@@ -68,7 +69,7 @@ class LearnedAnchors(nn.Module):
         """Returns [Q, 4] as cxcywh."""
 
         def spread(_: jax.Array) -> jax.Array:
-            """A Fibonacci lattice, which covers the frame evenly for any number of points."""
+            """Returns a Fibonacci lattice, which covers the frame evenly for any count."""
             index = jnp.arange(self.count)
             centres = jnp.stack([(index + 0.5) / self.count, (0.5 + index * _GOLDEN) % 1], axis=-1)
             return _anchor_logits(0.1 + 0.8 * centres)
@@ -77,7 +78,7 @@ class LearnedAnchors(nn.Module):
 
 
 class CellProposals(nn.Module):
-    """Each cell scores itself against the text, and proposes a box."""
+    """Predicts, for each cell of the appearance map, a box and how well it matches the text."""
 
     grid: tuple[int, int]
 
@@ -85,14 +86,14 @@ class CellProposals(nn.Module):
     def __call__(self, appearance: Tokens, text: Tokens) -> Proposals:
         features = appearance.features
         batch, frames, _, width = features.shape
-        looks = nn.Dense(width, name="cells")(features)
-        words = nn.Dense(width, name="words")(text.features)
-        similarity = jnp.einsum("btsd,btld->btsl", looks, words) / width**0.5
+        projected = dense(width, name="cells")(features)
+        words = dense(width, name="words")(text.features)
+        similarity = jnp.einsum("btsd,btld->btsl", projected, words) / width**0.5
         similarity = jnp.where(text.mask[:, :, None], similarity, MASKED_LOGIT)
         # Few cells hold an object's centre, so the scores start low.
         bias = self.param("bias", nn.initializers.constant(-6.0), ())
         scores = nn.logsumexp(similarity, axis=-1) + bias
-        offsets = nn.Dense(4, kernel_init=nn.initializers.zeros, name="boxes")(features)
+        offsets = dense(4, kernel_init=nn.initializers.zeros, name="boxes")(features)
         boxes = nn.sigmoid(_anchor_logits(cells.centres(*self.grid)) + offsets)
         shape = batch, frames, *self.grid
         return Proposals(scores.reshape(shape), boxes.reshape(*shape, 4))
@@ -104,10 +105,11 @@ def assign_anchors_to_cells(
     features: jax.Array,
     matcher: matching.Matcher = matching.match_on_device,
 ) -> tuple[jax.Array, jax.Array]:
-    """Moves each anchor [Q, 4] to a cell of its own that is near it and fits the text.
+    """Moves each anchor [Q, 4] to a distinct cell that is close to it and matches the text.
 
-    A mean of several cells would lie between objects, and anchors that chose freely would take the
-    same object. So the choice is a matching, and only its gradient is that of a mean.
+    A soft average of cells would fall between objects, and independent choices would select the
+    same object twice. The cells are therefore assigned by Hungarian matching, with the gradient of
+    a softmax (a straight-through estimator).
 
     Returns:
         The box [B, T, Q, 4] and the features [B, T, Q, D] of each anchor's cell.
@@ -115,16 +117,16 @@ def assign_anchors_to_cells(
     scores, boxes = jax.lax.stop_gradient(_flat(proposals))
     centres, sizes = jnp.split(anchors_cxcywh, 2, axis=-1)
     near = cells.gaussian_logits(centres, sizes, *proposals.logits.shape[2:])
-    claims = near + scores[:, :, None]
-    _, _, count, offered = claims.shape
-    if offered < count:  # Too few cells to go round.
-        chosen = claims.argmax(-1)
+    affinity = near + scores[:, :, None]
+    _, _, count, num_cells = affinity.shape
+    if num_cells < count:
+        chosen = affinity.argmax(-1)
     else:
-        chosen = matcher(-claims.mT, jnp.ones(claims.shape[:-1], bool))
-    mean = nn.softmax(claims)
-    weights = jax.nn.one_hot(chosen, offered) + (mean - jax.lax.stop_gradient(mean))
-    pointed = jnp.matmul(weights, boxes, precision="highest")
-    return pointed, weights.astype(features.dtype) @ features
+        chosen = matcher(-affinity.mT, jnp.ones(affinity.shape[:-1], bool))
+    soft = nn.softmax(affinity)
+    weights = jax.nn.one_hot(chosen, num_cells) + (soft - jax.lax.stop_gradient(soft))
+    chosen_boxes = jnp.matmul(weights, boxes, precision="highest")
+    return chosen_boxes, weights.astype(features.dtype) @ features
 
 
 def top_cells(count: int, proposals: Proposals, features: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -136,8 +138,8 @@ def top_cells(count: int, proposals: Proposals, features: jax.Array) -> tuple[ja
         return take(jax.lax.stop_gradient(boxes)), take(features)
 
     _, best = jax.lax.top_k(scores, count)
-    ranked, look = jax.lax.stop_gradient(gather(best))
-    order = link_cells_over_time(ranked[..., :2], look)
+    ranked, top_features = jax.lax.stop_gradient(gather(best))
+    order = link_cells_over_time(ranked[..., :2], top_features)
     return gather(jnp.take_along_axis(best, order, axis=-1))
 
 
@@ -149,7 +151,7 @@ def link_cells_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:
     """Orders each frame's cells so that one query follows one object.
 
     Cells come ranked by score, and ranks change from frame to frame, while the temporal block
-    attends along a fixed query. So neighbouring frames are matched by place and look.
+    attends along a fixed query. So neighbouring frames are matched by position and features.
 
     Args:
         centres: [B, T, Q, 2].
@@ -162,15 +164,10 @@ def link_cells_over_time(centres: jax.Array, features: jax.Array) -> jax.Array:
     first = jnp.broadcast_to(jnp.arange(count), (batch, 1, count))
     if frames == 1:
         return first
-    look = l2_normalize(features)
+    unit = l2_normalize(features)
     cost = jnp.linalg.norm(centres[:, :-1, :, None] - centres[:, 1:, None], axis=-1)
-    cost -= jnp.einsum("btqd,btrd->btqr", look[:, :-1], look[:, 1:])
-
-    def successors(matrix: jax.Array) -> jax.Array:
-        rows, columns = optax.assignment.hungarian_algorithm(matrix)
-        return jnp.zeros(count, first.dtype).at[rows].set(columns)
-
-    steps = jax.vmap(jax.vmap(successors))(jnp.nan_to_num(cost))
+    cost -= jnp.einsum("btqd,btrd->btqr", unit[:, :-1], unit[:, 1:])
+    steps = matching.match_on_device(cost.mT, jnp.ones(cost.shape[:-1], bool))
     return jax.lax.associative_scan(
         lambda earlier, later: jnp.take_along_axis(later, earlier, axis=-1),
         jnp.concatenate([first, steps], axis=1),

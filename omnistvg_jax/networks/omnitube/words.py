@@ -1,21 +1,22 @@
-"""Which word of the sentence names each query's box."""
+"""The head that predicts word_logits word of the sentence names each query's box."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.networks.attention import MASKED_LOGIT
-from omnistvg_jax.networks.layers import LayerNorm
+from omnistvg_jax.networks.layers import layer_norm
 from omnistvg_jax.networks.mlp import MLP
 from omnistvg_jax.ops import cells
 
-_REACH = 0.3  # Of a box's size: the deviation of the Gaussian that pools the cells under it.
+_POOLING_SIGMA = 0.3  # Of the Gaussian that pools the cells under a box, relative to its size.
 
 
 class WordHead(nn.Module):
-    """Compares what lies under a box with each word.
+    """Scores each word by its similarity to the visual features pooled under a box.
 
-    Both come from before the encoder, which mixes every word into every token.
+    Both are taken before the multimodal encoder, which mixes all words into every token.
+
     """
 
     max_words: int
@@ -31,7 +32,7 @@ class WordHead(nn.Module):
         text: jax.Array,
         token_words: jax.Array,
     ) -> jax.Array:
-        """Returns class logits [B, K, T, Q, max_words + 1], of which the last is "no object".
+        """Returns class logits [B, K, T, Q, max_words + 1], of word_logits the last is "no object".
 
         Args:
             states: [B, K, T, Q, D] the queries after each decoder layer.
@@ -47,20 +48,18 @@ class WordHead(nn.Module):
         words = nn.Dense(width, name="words")(jnp.concatenate([words, before], axis=-1))
 
         centres, sizes = jnp.split(jax.lax.stop_gradient(boxes_cxcywh), 2, axis=-1)
-        under = nn.softmax(
-            cells.gaussian_logits(centres, _REACH * sizes.clip(min=0.01), *self.grid)
-        )
-        look = LayerNorm(self.dtype, name="norm")(
-            jnp.einsum("bktqs,btsd->bktqd", under, appearance)
-        )
-        look = nn.Dense(width, name="look")(look)
-        # The query tells apart things that look alike, such as the chaser and the chased.
-        look += nn.Dense(width, kernel_init=nn.initializers.zeros, name="query")(states)
+        sigmas = _POOLING_SIGMA * sizes.clip(min=0.01)
+        pooling = nn.softmax(cells.gaussian_logits(centres, sigmas, *self.grid))
+        pooled = jnp.einsum("bktqs,btsd->bktqd", pooling, appearance)
+        visual = nn.Dense(width, name="look")(layer_norm(self.dtype, "norm")(pooled))
+        # The query tells apart objects of similar appearance, such as a chaser and the chased.
+        visual += nn.Dense(width, kernel_init=nn.initializers.zeros, name="query")(states)
 
-        match = jnp.einsum("bktqd,bcd->bktqc", look, words) / width**0.5
+        match = jnp.einsum("bktqd,bcd->bktqc", visual, words) / width**0.5
         in_sentence = positions <= token_words.max(-1)[:, None, None, None, None]
-        which = nn.log_softmax(jnp.where(in_sentence, match, MASKED_LOGIT))
+        word_logits = nn.log_softmax(jnp.where(in_sentence, match, MASKED_LOGIT))
         absent = MLP(1, 3, dtype=self.dtype, name="absent")(states)
-        # As a concatenation of two uses of `absent`, XLA cannot compile small ones for a GPU.
+        # This concatenates `word_logits - absent` and `absent`. Written that way, small shapes
+        # fail to compile for a GPU.
         sign = jnp.where(jnp.arange(self.max_words + 1) < self.max_words, -1, 1)
-        return jnp.pad(which, [(0, 0)] * 4 + [(0, 1)]) + sign * absent
+        return jnp.pad(word_logits, [(0, 0)] * 4 + [(0, 1)]) + sign * absent

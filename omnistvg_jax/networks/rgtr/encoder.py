@@ -12,7 +12,7 @@ from omnistvg_jax.networks.attention import (
     EncoderLayer,
     FeedForwardBlock,
 )
-from omnistvg_jax.networks.layers import LayerNorm
+from omnistvg_jax.networks.layers import layer_norm
 
 
 def _softmax(logits: jax.Array, mask: jax.Array, axis: int = -1) -> jax.Array:
@@ -27,14 +27,14 @@ class Projection(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool) -> jax.Array:
         for index in range(2):
-            x = LayerNorm(self.spec.dtype, name=f"norm_{index}")(nn.relu(x) if index else x)
+            x = layer_norm(self.spec.dtype, f"norm_{index}")(nn.relu(x) if index else x)
             x = nn.Dropout(self.dropout, deterministic=not train)(x)
             x = self.spec.dense(self.spec.width, f"layer_{index}")(x)
         return x
 
 
 class Saliency(nn.Module):
-    """The sum of a square layer's outputs. Summing its weights first gives the same, cheaply."""
+    """TR-DETR's saliency head: the summed outputs of a linear layer, which is one dot product."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -44,7 +44,7 @@ class Saliency(nn.Module):
 
 
 class VisualRefinement(nn.Module):
-    """Mixes into each clip the words that resemble it, and the clips that those resemble."""
+    """TR-DETR's visual feature refinement: context-query attention between clips and words."""
 
     spec: BlockSpec
 
@@ -60,14 +60,15 @@ class VisualRefinement(nn.Module):
     ) -> jax.Array:
         spec = self.spec
         probes = self.param("probes", nn.initializers.normal(spec.width**-0.5), (4, spec.width))
-        of_clip, of_word, of_both, pooling = probes.astype(spec.dtype)
+        clip_weights, word_weights, pair_weights, pooling = probes.astype(spec.dtype)
         dropout = nn.Dropout(spec.dropout, deterministic=not train)
         v, w = dropout(clips), dropout(words)
-        scores = (v @ of_clip)[:, :, None] + (w @ of_word)[:, None] + (v * of_both) @ w.mT
-        by_word = _softmax(scores, word_mask[:, None])
-        by_clip = _softmax(scores, clip_mask[:, :, None], axis=1)
-        read, related = by_word @ words, by_word @ (by_clip.mT @ clips)
-        x = jnp.concatenate([clips, read, clips * read, clips * related], axis=-1)
+        scores = (v @ clip_weights)[:, :, None] + (w @ word_weights)[:, None]
+        scores += (v * pair_weights) @ w.mT
+        over_words = _softmax(scores, word_mask[:, None])
+        over_clips = _softmax(scores, clip_mask[:, :, None], axis=1)
+        attended, related = over_words @ words, over_words @ (over_clips.mT @ clips)
+        x = jnp.concatenate([clips, attended, clips * attended, clips * related], axis=-1)
         x = spec.dense(spec.width, "mix")(x)
         sentence = _softmax(words @ pooling, word_mask)[:, None] @ words
         return nn.relu(
@@ -110,5 +111,6 @@ class AlignmentEncoder(nn.Module):
                 x = (nn.remat(apply) if self.remat else apply)(layer, x)
             return x
 
+        # As in TR-DETR, a second pass reads the clips weighted by the saliency of the first.
         first = encode(x)
         return encode(first + _softmax(saliency(first), clip_mask)[..., None].astype(x.dtype) * x)

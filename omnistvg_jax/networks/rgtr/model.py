@@ -12,7 +12,6 @@ from omnistvg_jax.core.typed import BelowOne, Layers
 from omnistvg_jax.networks.attention import BlockSpec
 from omnistvg_jax.networks.regions import RegionDecoder, RegionDecoderConfig
 from omnistvg_jax.networks.rgtr import encoder
-from omnistvg_jax.networks.rgtr.gru import Gru
 from omnistvg_jax.networks.structs import MomentInputs, MomentOutputs, SpanOutputs
 from omnistvg_jax.ops import boxes
 from omnistvg_jax.ops.vectors import clip_word_similarity, masked_mean
@@ -25,7 +24,7 @@ def prelu(x: jax.Array) -> jax.Array:
 
 
 class RgtrNetworkConfig(NetworkConfig):
-    """The fields of `config.model`, which docs/moments.md explains."""
+    """The fields of `config.model`, which docs/configuration.md explains."""
 
     standardize: bool
     span_evidence: bool
@@ -60,10 +59,12 @@ class Rgtr(nn.Module):
         fused = align(clips, clip_mask, words, word_mask, saliency, train=train)
         regions = RegionDecoder(spec, config.regions, name="regions")(fused, clip_mask, train=train)
         if config.span_evidence:
-            regions = self._weigh(regions, clip_word_similarity(clips, words, word_mask), clip_mask)
-        moment = self._read_best_span(clips.astype(jnp.float32), clip_mask, regions)
-        alike = jnp.einsum("btd,bd->bt", clips, moment)
-        return MomentOutputs(regions, saliency(fused) * (1 + alike), clips, words)
+            regions = self._rescore(
+                regions, clip_word_similarity(clips, words, word_mask), clip_mask
+            )
+        moment = self._encode_best_span(clips.astype(jnp.float32), clip_mask, regions)
+        similarity = jnp.einsum("btd,bd->bt", clips, moment)
+        return MomentOutputs(regions, saliency(fused) * (1 + similarity), clips, words)
 
     @nn.nowrap
     def _features(self, inputs: MomentInputs) -> tuple[jax.Array, jax.Array]:
@@ -71,7 +72,7 @@ class Rgtr(nn.Module):
         mask = inputs.clip_mask
         clips = jnp.where(mask[..., None], inputs.clips, 0).astype(jnp.float32)
         words = jnp.where(inputs.word_mask[..., None], inputs.words, 0).astype(jnp.float32)
-        if self.config.standardize:  # What all of a video's clips share says nothing about when.
+        if self.config.standardize:  # A video's mean feature does not help to localise.
             clips -= masked_mean(clips, mask)[:, None]
             variance = masked_mean(jnp.square(clips), mask).mean(-1)
             clips *= jax.lax.rsqrt(variance + 1e-8)[:, None, None]
@@ -84,25 +85,30 @@ class Rgtr(nn.Module):
         return jnp.concatenate([clips, edges], axis=-1), words
 
     @nn.nowrap
-    def _weigh(self, found: SpanOutputs, relevance: jax.Array, mask: jax.Array) -> SpanOutputs:
-        """Adds to a span's scores how much more like the sentence its clips are than the rest."""
+    def _rescore(self, outputs: SpanOutputs, relevance: jax.Array, mask: jax.Array) -> SpanOutputs:
+        """Raises a span's scores if its clips match the sentence better than the others do."""
         length = jnp.maximum(mask.sum(1), 1)[:, None, None, None]
-        ends = boxes.to_xyxy(jax.lax.stop_gradient(found.spans)) * length
+        ends = boxes.to_xyxy(jax.lax.stop_gradient(outputs.spans)) * length
         reached = (ends[..., None] - jnp.arange(mask.shape[1])).clip(0, 1)
         covered = (reached[..., 1, :] - reached[..., 0, :]) * mask[:, None, None]
         contrast = relevance - masked_mean(relevance[..., None], mask)
-        evidence = jnp.einsum("bkqt,bt->bkq", covered, contrast) / (covered.sum(-1) + 1)
+        span_contrast = jnp.einsum("bkqt,bt->bkq", covered, contrast) / (covered.sum(-1) + 1)
         gains = self.param("evidence_gains", nn.initializers.constant(5.0), (2,))
-        iou_logits = None if found.iou_logits is None else found.iou_logits + gains[1] * evidence
-        return SpanOutputs(found.spans, found.logits + gains[0] * evidence, iou_logits)
+        iou_logits = (
+            None if outputs.iou_logits is None else outputs.iou_logits + gains[1] * span_contrast
+        )
+        return SpanOutputs(outputs.spans, outputs.logits + gains[0] * span_contrast, iou_logits)
 
     @nn.nowrap
-    def _read_best_span(self, clips: jax.Array, mask: jax.Array, found: SpanOutputs) -> jax.Array:
-        """Returns [B, D]: a GRU's state after the clips of the most confident span."""
-        best = found.logits[:, -1].argmax(-1)[:, None, None]
-        span = boxes.to_xyxy(jnp.take_along_axis(found.spans[:, -1], best, axis=1)[:, 0])
+    def _encode_best_span(
+        self, clips: jax.Array, mask: jax.Array, outputs: SpanOutputs
+    ) -> jax.Array:
+        """Returns [B, D]: the state of a GRU after the clips of the most confident span."""
+        best = outputs.logits[:, -1].argmax(-1)[:, None, None]
+        span = boxes.to_xyxy(jnp.take_along_axis(outputs.spans[:, -1], best, axis=1)[:, 0])
         length = jnp.maximum(mask.sum(1, keepdims=True), 1)
         first, last = jnp.floor(span * length).astype(jnp.int32).clip(0, length - 1).T
         order = jnp.minimum(first[:, None] + jnp.arange(mask.shape[1]), last[:, None])
         moment = jnp.take_along_axis(clips, order[..., None], axis=1)
-        return Gru(name="gru")(moment, last - first + 1)
+        gru = nn.RNN(nn.GRUCell(clips.shape[-1], name="gru"), return_carry=True)
+        return gru(moment, seq_lengths=last - first + 1)[0]
