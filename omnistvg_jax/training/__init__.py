@@ -1,1 +1,1 @@
-"""The trainer, and a run's evaluation. They know only `Task` and `Model`."""
+"""Trains, evaluates and exports any `Model`. Start reading at `run.py`, then `trainer.py`."""

@@ -1,6 +1,5 @@
-"""Training, evaluating and a data set's batches, from Python."""
+"""The public functions `train`, `evaluate` and `batches`."""
 
-import contextlib
 import os
 import signal
 from collections.abc import Iterator
@@ -18,7 +17,8 @@ from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.inference.grounder import logging_unchanged
 from omnistvg_jax.models import registry
 from omnistvg_jax.pipelines import sources
-from omnistvg_jax.training import evaluation, logs, run
+from omnistvg_jax.report.history import read_history
+from omnistvg_jax.training import evaluation, run
 from omnistvg_jax.training.loader import Loader
 
 
@@ -29,7 +29,7 @@ def train(
     wandb: str | None = None,
     accept_changes: bool = False,
 ) -> dict[str, Any]:
-    """Trains or continues a run, as `omnistvg train` does. Bad input is a `ValueError`.
+    """Trains or resumes a run, as `omnistvg train` does. Bad input raises a `ValueError`.
 
     Returns:
         The last line of `metrics.jsonl` and, with `train.then_evaluate`, the "test/" scores.
@@ -39,13 +39,13 @@ def train(
     with logging_unchanged():
         try:
             task = run.train(config, folder, run.TrainOptions(wandb, accept_changes))
-        except TerminatedError as notice:
-            if notice.number == signal.SIGINT:
-                raise KeyboardInterrupt(str(notice)) from None
+        except TerminatedError as error:
+            if error.number == signal.SIGINT:
+                raise KeyboardInterrupt(str(error)) from None
             raise
-        tested = evaluation.after_training(folder, task, config)
-    scores = {f"test/{name}": x for name, x in tested.headline.items()} if tested else {}
-    return [{}, *logs.read_history(folder.path)][-1] | scores
+        test = evaluation.after_training(folder, task, config)
+    scores = {f"test/{name}": x for name, x in test.headline.items()} if test else {}
+    return [{}, *read_history(folder.path)][-1] | scores
 
 
 def evaluate(
@@ -62,23 +62,19 @@ def evaluate(
     """Does what `omnistvg eval` does, and returns what it writes to `metrics.json`.
 
     Args:
-        config: takes the place of the stored one. It is the caller's own, and needs no trust.
+        config: replaces the stored config. Code that it names runs without `trust_code`.
     """
     validate("long_videos", long_videos, Literal["thin", "windows"])
     with logging_unchanged():
         folder = Workdir.open(os.fspath(workdir))
-        folder.stored_config()  # It says so if this is no run.
+        folder.stored_config()  # Raises a clear error if the folder holds no run.
         if config:
             config = folder.with_stored_code(settings.finalize(config))
         else:
             config = folder.read_config(trust_code=trust_code)
         task = tasks.for_config(config, folder.read_assets())
-        asked = split, str(checkpoint), swap_sentences, long_videos
-        return (
-            evaluation.EvaluationJob(folder, task, *asked, with_trained=with_trained_videos)
-            .run()
-            .metrics
-        )
+        options = split, str(checkpoint), swap_sentences, long_videos, with_trained_videos
+        return evaluation.EvaluationJob(folder, task, *options).run().metrics
 
 
 def batches(config: ConfigDict, split: str = "train") -> Iterator[Batch]:
@@ -90,6 +86,5 @@ def batches(config: ConfigDict, split: str = "train") -> Iterator[Batch]:
         task = task.fitted(data)
         data = data if split == "train" else sources.open_split(task.data(), split)
     size = task.config.train.batch_size
-    steps, places = -(-len(data.summaries) // size), np.arange(size, dtype=np.int32)[None]
-    with contextlib.closing(Loader(task, data).batches(0, steps, places)) as stream:
-        yield from stream
+    steps = -(-len(data.summaries) // size)
+    yield from Loader(task, data).batches(0, steps, np.arange(size, dtype=np.int32)[None])

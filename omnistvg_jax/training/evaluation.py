@@ -1,4 +1,4 @@
-"""A run's evaluation: its scores, predictions and report, in the workdir."""
+"""Evaluates a checkpoint, and writes its scores, predictions and report to the workdir."""
 
 import dataclasses
 from typing import Any
@@ -16,14 +16,14 @@ from omnistvg_jax.report.run_scores import METRICS_VERSION
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.published import PublishedTask, has_paper_scores
 from omnistvg_jax.training import provenance, reports
-from omnistvg_jax.training.evaluator import Evaluator
+from omnistvg_jax.training.predictor import SplitPredictor
 
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationResult:
-    metrics: dict[str, Any]  # As metrics.json holds them.
-    headline: dict[str, Any]
-    message: str  # What to tell the user.
+    metrics: dict[str, Any]  # The content of metrics.json.
+    headline: dict[str, Any]  # The main scores.
+    message: str  # The text to print, which only the first host has.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,23 +32,22 @@ class EvaluationJob:
     task: Task
     split: str
     checkpoint: str = "best"
-    swap: bool = False
-    long_videos: str | None = None  # By default, the task's own way.
-    beside: bool = False  # It goes beside the strict evaluation, and not in its place.
-    with_trained: bool = False  # It also scores the records of videos that were trained on.
+    swap: bool = False  # Gives each video another video's sentence, as a control.
+    long_videos: str | None = None  # "thin" or "windows". The task has a default.
+    with_trained: bool = False  # Also scores the records whose videos the model was trained on.
 
-    def measure(self) -> tuple[Split, dict[str, Any], Evaluation]:
-        """Scores the checkpoint and writes nothing. Also returns what was scored, and how."""
+    def score(self) -> tuple[Split, dict[str, Any], Evaluation]:
+        """Returns the scored split, the metadata for metrics.json and the scores, unwritten."""
         workdir, task, devices = self.workdir, self.task, Devices()
         long_videos = self.long_videos or task.LONG_VIDEOS
         with hosts.synchronized():
-            if not workdir.is_export():  # Before any video is decoded.
+            if not workdir.is_export():  # Refuses a wrong name before any video is decoded.
                 Checkpoints(workdir.checkpoints).choose(self.checkpoint)
-            split, shared = self._open(long_videos)
+            split, held_out, trained_on = self._open_split(long_videos)
             shapes = devices.abstract(task.model.shapes)
             step, params = workdir.read_weights(self.checkpoint, shapes, task.config)
             calibration = stored_calibration(task.model, workdir.about(step))
-            about = {
+            metadata = {
                 "annotations": str(split.source),
                 "split": split.name,
                 "step": step,
@@ -57,80 +56,79 @@ class EvaluationJob:
                 "swapped_sentences": self.swap,
                 "long_videos": long_videos,
                 "skipped": split.skipped,
-                **shared,
-                "trained": provenance.of_weights(workdir, step, self.checkpoint),
+                "held_out": held_out,
+                "trained_on": trained_on,
+                "trained": provenance.training_summary(workdir, step, self.checkpoint),
                 "source": versions.model_source_digest(),
             }
-        evaluator = Evaluator(task, devices, long_videos)
-        return split, about, evaluator(params, split, calibration, swap=self.swap, resume=True)
+        inputs = split.with_swapped_sentences() if self.swap else split
+        predict = SplitPredictor(task, devices, long_videos)
+        return split, metadata, task.score(split, predict(params, inputs, calibration, resume=True))
 
-    def _open(self, long_videos: str) -> tuple[Split, dict[str, Any]]:
-        """Also lists the records of training videos, which are left out if they may be."""
-        task, name = self.task, self.split
-        split, sides = provenance.open_split(self.workdir, task, name, long_videos)
-        if not sides:
-            return split, {"held_out": None, "trained_on": []}
-        rest, seen = holdout.drop_trained_videos(split, sides)
-        if self.with_trained or name == "train" or task.shares_videos or not task.has_labels(split):
-            return split, {"held_out": not seen, "trained_on": seen}
-        holdout.check_not_empty(rest, "pass --with-trained-videos to `omnistvg eval`")
-        return rest, {"held_out": True, "trained_on": seen}
-
-    def run(self) -> EvaluationResult:
-        """The first host writes the results. The others only help."""
-        (split, about, evaluation), task = self.measure(), self.task
-        # By these, `compare` tells whether two evaluations can stand side by side.
-        terms = {"labels": task.digest(evaluation), "inference": vars(task.config.inference)}
-        metrics = {"format_version": METRICS_VERSION} | about | terms | evaluation.scores
+    def run(self, folder: storage.Path | None = None) -> EvaluationResult:
+        """Scores the checkpoint. The first host writes the results, by default to `eval/`."""
+        (split, metadata, evaluation), task, lines = self.score(), self.task, []
+        folder = folder or reports.evaluation_folder(self.workdir, self.swap)
+        # `compare` reads these two to tell whether two evaluations are comparable.
+        setup = {"labels": task.digest(evaluation), "inference": vars(task.config.inference)}
+        metrics = {"format_version": METRICS_VERSION} | metadata | setup | evaluation.scores
         with hosts.synchronized():
-            said = self._write(split, evaluation, about, metrics) if hosts.is_first() else ""
-        return EvaluationResult(metrics, evaluation.headline, said)
+            if hosts.is_first():
+                path, content = folder / "metrics.json", storage.to_json(metrics)
+                is_same = path.exists() and path.read_bytes() == content
+                if not is_same and any(folder.glob("[!.]*")):
+                    outputs.back_up(folder)
+                outputs.write(path, content)
+                task.write_predictions(folder, evaluation)
+                page = reports.write(self.workdir, folder, task, split, evaluation, metadata)
+                notes = reports.notes(evaluation, metadata)
+                lines = [*notes, "", evaluation.table, "", f"Report: {page}"]
+        return EvaluationResult(metrics, evaluation.headline, "\n".join(lines))
 
-    def _write(
-        self, split: Split, evaluation: Evaluation, about: dict[str, Any], metrics: dict[str, Any]
-    ) -> str:
-        task, folder = self.task, reports.evaluation_folder(self.workdir, self.swap, self.beside)
-        path, content = folder / "metrics.json", storage.to_json(metrics)
-        if any(folder.glob("[!.]*")) and not (path.exists() and path.read_bytes() == content):
-            outputs.back_up(folder)
-        outputs.write(path, content)
-        task.write_predictions(folder, evaluation)
-        page = reports.write(self.workdir, folder, task, split, evaluation, about)
-        lines = *reports.notes(evaluation, about), "", evaluation.table, "", f"Report: {page}"
-        return "\n".join(lines)
+    def _open_split(self, long_videos: str) -> tuple[Split, bool | None, list[str]]:
+        """Also returns whether the split is held out, and its records of training videos."""
+        task, name = self.task, self.split
+        split, seen = provenance.open_split(self.workdir, task, name, long_videos)
+        if not seen:
+            return split, None, []
+        unseen, trained_on = holdout.drop_trained_videos(split, seen)
+        if self.with_trained or name == "train" or task.shares_videos or not task.has_labels(split):
+            return split, not trained_on, trained_on
+        holdout.check_not_empty(unseen, "pass --with-trained-videos to `omnistvg eval`")
+        return unseen, True, trained_on
 
 
 def after_training(workdir: Workdir, task: Task, config: ConfigDict) -> EvaluationResult | None:
+    """Evaluates on the test split, if there is one and the config asks for it."""
     if config.train.then_evaluate and "test" in sources.split_names(task.data()):
         return EvaluationJob(workdir, task, "test").run()
     return None
 
 
 def evaluate_as_published(workdir: Workdir, task: Task) -> str:
-    """Scores the test split as the authors do. Returns what to tell the user, if anything."""
+    """Scores the test split by the authors' procedure, and returns the text to print, if any."""
     if not has_paper_scores(task):
         return ""
     published = PublishedTask(task.model)
-    if "test" not in sources.split_names(published.data()):  # Only prepared data is here.
+    if "test" not in sources.split_names(published.data()):  # It samples at another frame rate.
         advice = "The as-published scores need the videos, or `omnistvg prepare` to be run again."
         return advice if hosts.is_first() else ""
-    return EvaluationJob(workdir, published, "test", beside=True).run().message
+    folder = reports.evaluation_folder(workdir, swap=False, published=True)
+    return EvaluationJob(workdir, published, "test").run(folder).message
 
 
-def describe_improvement(
-    workdir: Workdir, task: Task, tested: EvaluationResult | None
-) -> list[str]:
-    """Returns the scores before and after training, if the run kept step 0."""
-    checkpoints, name = Checkpoints(workdir.checkpoints), task.config.train.best_by
-    about = checkpoints.about(last := checkpoints.steps()[-1])
-    if not (start := about.get("start")):
+def describe_improvement(workdir: Workdir, task: Task, test: EvaluationResult | None) -> list[str]:
+    """Compares the scores before and after training, for a model that works untrained."""
+    checkpoints, metric = Checkpoints(workdir.checkpoints), task.config.train.best_by
+    metadata = checkpoints.about(last := checkpoints.steps()[-1])
+    if not (start := metadata.get("start")):
         return []
-    best, count = about["best"], len(start["records"])
-    rows = [(f"{count} validation records", start["score"], best["score"])]
-    if tested:
-        *_, old = EvaluationJob(workdir, task, "test", "0").measure()
-        rows.append(("the test split", old.headline[name], tested.headline[name]))
-    said = [f"{name} on {where}: {a:.2f} before training, {b:.2f} after." for where, a, b in rows]
+    best = metadata["best"]
+    rows = [(f"{len(start['records'])} validation records", start["score"], best["score"])]
+    if test:
+        *_, untrained = EvaluationJob(workdir, task, "test", "0").score()
+        rows.append(("the test split", untrained.headline[metric], test.headline[metric]))
+    lines = [f"{metric} on {data}: {a:.2f} before training, {b:.2f} after." for data, a, b in rows]
     if best["step"]:
-        return [f"Chose step {best['step']} of {last}.", *said]
-    return [f"Kept step 0: no step up to {last} was clearly better. More videos may help.", *said]
+        return [f"Chose step {best['step']} of {last}.", *lines]
+    return [f"Kept step 0: no step up to {last} was clearly better. More videos may help.", *lines]

@@ -1,7 +1,6 @@
-"""Writes a model's weights, config, assets and own code as a small folder."""
+"""Exports a model for inference, as a folder with its weights, config, assets and user code."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -16,31 +15,31 @@ from omnistvg_jax.models.base import Model
 from omnistvg_jax.models.omnitube.tubes import TubeModel
 from omnistvg_jax.training import provenance
 
-_BEFORE_CONFIG = "model.safetensors", "assets.json", "run.json"
+# An interrupted export has only these files and code, because config.json is written last.
+_PARTIAL_EXPORT = "model.safetensors", "assets.json", "run.json"
 
 
 def export_run(
     source: str, target: str, checkpoint: str, overrides: Mapping[str, str], trust_code: bool
 ) -> int:
-    """Returns the step."""
-    exported, workdir = _empty(target), Workdir.open(source)
+    """Exports a checkpoint of the run in `source`, and returns its step."""
+    export, workdir = _open_target(target), Workdir.open(source)
     config = workdir.read_config(overrides, trust_code=trust_code)
     model = tasks.for_config(config, workdir.read_assets()).model
     step, params = workdir.read_weights(checkpoint, Devices().abstract(model.shapes), model.config)
-    stored = workdir.about(step)
-    about = {
-        "calibration": stored.get("calibration"),
-        "trained": provenance.of_weights(workdir, step, checkpoint),
+    metadata = {
+        "calibration": workdir.about(step).get("calibration"),
+        "trained": provenance.training_summary(workdir, step, checkpoint),
     }
-    if record := provenance.recall(workdir):
-        record.for_export().save(exported.path)
-    _write(exported, config, model, step, params, about)
+    if record := provenance.read_record(workdir):
+        record.for_export().save(export.path)
+    _write(export, config, model, step, params, metadata)
     return step
 
 
 def export_pretrained(config: ConfigDict, target: str) -> None:
-    """For weights that were trained elsewhere."""
-    exported, model = _empty(target), tasks.for_config(config).model
+    """Exports the config's pretrained weights, which have to cover the whole model."""
+    export, model = _open_target(target), tasks.for_config(config).model
     model.locate_weights()
     if not isinstance(model, TubeModel):
         raise UserError("This model is fitted to its data, so only a trained run can be exported.")
@@ -50,34 +49,27 @@ def export_pretrained(config: ConfigDict, target: str) -> None:
             f"The config's pretrained files lack {len(missing)} parameters, the first "
             f"{missing[0]}. Train it, and export the run with --workdir."
         )
-    _write(exported, config, model, 0, params, {})
+    _write(export, config, model, 0, params, {})
 
 
-def _empty(target: str) -> Workdir:
-    """An export that was stopped before its last file, config.json, can be made again."""
+def _open_target(target: str) -> Workdir:
     folder = storage.to_path(target)
-    names = [path.name for path in folder.glob("[!.]*")]
-    if any(name not in _BEFORE_CONFIG and not name.endswith(".py") for name in names):
+    if any(x.name not in _PARTIAL_EXPORT and x.suffix != ".py" for x in folder.glob("[!.]*")):
         raise UserError(f"{folder} is not empty; choose another folder.")
     return Workdir(folder)
 
 
 def _write(
-    exported: Workdir,
-    config: ConfigDict,
-    model: Model,
-    step: int,
-    params: Params,
-    about: Mapping[str, Any],
+    export: Workdir, config: ConfigDict, model: Model, step: int, params: Params, metadata: dict
 ) -> None:
     code = config.get("code", {})
     files = {file for name in code.values() if (file := user_code.file_of(name))}
     if len({file.name for file in files}) < len(files):
         raise UserError("config.code has two files of one name; an export needs them to differ.")
     for file in files:
-        outputs.write(exported.path / file.name, user_code.source(file))
-    code.update({slot: user_code.without_folder(name) for slot, name in code.items()})
-    config.init_from = ""  # These paths mean nothing on another machine.
+        outputs.write(export.path / file.name, user_code.source(file))
+    code.update({field: user_code.without_folder(name) for field, name in code.items()})
+    config.init_from = ""  # Local paths mean nothing on another machine.
     config.data.update({name: "" for name in PATH_FIELDS if name in config.data})
-    exported.write_weights(step, params, about)
-    exported.write(config, model.assets.nonempty_fields())
+    export.write_weights(step, params, metadata)
+    export.write(config, model.assets.nonempty_fields())

@@ -1,5 +1,6 @@
-"""Training batches, read and decoded ahead of the trainer by Grain."""
+"""Reads, decodes and augments training batches ahead of the trainer, with Grain."""
 
+import contextlib
 import os
 from collections.abc import Generator
 
@@ -26,50 +27,36 @@ class Loader:
             seed=config.seed,
         )
 
-    def videos_of(self, step: int) -> list[str]:
-        return [slot.summary.key for slot in self.sampler.step(step)[0]]
-
     def batches(
-        self, first: int, end: int, places: np.ndarray, filler: int = 0
+        self, first: int, end: int, indices: np.ndarray, pad_with: int = 0
     ) -> Generator[Batch, None, None]:
-        """Yields the microbatches of the steps `[first, end)`, reading only the videos in `places`.
-
-        It holds a few microbatches and a video for each thread, however large the batch is.
+        """Yields the microbatches of the steps `[first, end)`. Only a few are in memory at once.
 
         Args:
-            places: [microbatches, rows] places in the step's batch; -1 pads.
-            filler: the place of the video that the padding repeats. A loss might divide by zeros.
+            indices: [microbatches, rows] each row's index in the global batch, or -1 for padding.
+            pad_with: the index of the video that padding repeats. Zeros could make a loss NaN.
         """
-        threads, rows = min(os.cpu_count() or 1, 32), places.shape[1]
+        threads, rows = min(os.cpu_count() or 1, 32), indices.shape[1]
 
-        def read(number: int) -> tuple[Batch, np.int32]:
-            step, index = divmod(number, places.size)
-            place = places.flat[index]
-            return self._example(step, int(place) if place >= 0 else filler), place
+        def read(position: int) -> Batch:
+            step, row = divmod(position, indices.size)
+            index = indices.flat[row]
+            return self._example(step, int(index) if index >= 0 else pad_with).replace(index=index)
 
-        def collate(items: list[tuple[Batch, np.int32]]) -> Batch:
-            batch = stack([example for example, _ in items], rows)
-            return batch.replace(index=np.array([place for _, place in items]))
-
-        examples = grain.MapDataset.range(first * places.size, end * places.size).map(read)
+        examples = grain.MapDataset.range(first * indices.size, end * indices.size).map(read)
         options = grain.ReadOptions(threads, prefetch_buffer_size=max(rows, threads))
-        batches = examples.to_iter_dataset(options).batch(rows, batch_fn=collate)
-        iterator = iter(
-            grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=2)
-        )
-        try:
+        batches = examples.to_iter_dataset(options).batch(rows, batch_fn=lambda x: stack(x, rows))
+        prefetched = grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=2)
+        with contextlib.closing(iter(prefetched)) as iterator:
             yield from iterator
-        finally:
-            iterator.close()
 
     def longest(self) -> Batch:
-        """Returns one video, padded as in the longest steps."""
-        example = self._example(0, 0, self.sampler.buckets[-1])
-        return stack([example], 1).replace(index=np.zeros(1, np.int32))
+        """Returns a batch of one video, padded to the longest bucket."""
+        return stack([self._example(0, 0, self.sampler.buckets[-1]).replace(index=np.int32(0))], 1)
 
-    def _example(self, step: int, place: int, padded: int = 0) -> Batch:
-        slots, frames = self.sampler.step(step)
-        summary, window = slots[place].summary, slots[place].window
-        rng = np.random.default_rng([self.sampler.seed, 2, step * len(slots) + place])
-        question, labels = self._task.read_labelled(self.split, summary, window)
-        return self._task.model.example(question, labels, rng, padded or frames, self.tokens)
+    def _example(self, step: int, index: int, frames: int = 0) -> Batch:
+        crops, bucket = self.sampler.step(step)
+        crop = crops[index]
+        rng = np.random.default_rng([self.sampler.seed, 2, step * len(crops) + index])
+        sample, labels = self._task.read_labelled(self.split, crop.summary, crop.window)
+        return self._task.model.example(sample, labels, rng, frames or bucket, self.tokens)

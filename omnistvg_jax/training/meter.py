@@ -1,113 +1,129 @@
-"""What the trainer remembers between steps, besides the arrays."""
+"""Averages the training metrics, counts the examples lost to NaN, and estimates the finish time."""
 
 import dataclasses
+import datetime
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import numpy as np
 
 from omnistvg_jax.core.devices import peak_host_memory
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import Recipe
+from omnistvg_jax.training.batch_sampler import BatchSampler
 from omnistvg_jax.training.nonfinite import StepResult
 
 _log = logging.getLogger(__name__)
-_MOST_NAMED = 32
-_FEWEST_STEPS = 20  # The share that was lost is judged as if at least so many had run.
+_MAX_LISTED = 32  # The number of videos that a message names.
+_GRACE_STEPS = 20  # `data.max_skipped` applies as if at least this many steps had run.
+_TIMED_STEPS = 20  # The finish time is estimated after this many steps that did not compile.
 
 
 @dataclasses.dataclass
 class RunningTotals:
-    """It is saved with each checkpoint, so that a resumed run logs what an unbroken one would."""
+    """Saved with each checkpoint, so that a resumed run logs what an uninterrupted one would."""
 
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
     summed_steps: int = 0
     skipped_steps: int = 0
-    dropped_videos: int = 0  # From the steps that were applied. Each time counts.
-    streak: list[list[str]] = dataclasses.field(default_factory=list)  # Each skip's suspects.
+    dropped_videos: int = 0  # How often a video was left out of a step that was then applied.
+    # The suspected videos of each step that was skipped since the last applied one.
+    streak: list[list[str]] = dataclasses.field(default_factory=list)
 
 
 class TrainingMeter:
+    """Its methods count steps from 1."""
+
     def __init__(
-        self,
-        tally: RunningTotals,
-        videos_of: Callable[[int], list[str]],
-        config: Recipe,
-        steps: int,
+        self, totals: RunningTotals, sampler: BatchSampler, config: Recipe, steps: int
     ) -> None:
-        self.tally, self._videos_of, self._config, self._steps = tally, videos_of, config, steps
-        self._named: dict[str, None] = {}
+        self._totals, self._sampler, self._config, self._steps = totals, sampler, config, steps
+        self._bad_videos: dict[str, None] = {}  # An ordered set.
+        self._compiled_lengths: set[int] = set()
+        self._timings: list[tuple[int, float]] = []  # The frames and the seconds of a step.
+        self._last_step_time = 0.0
         self.restart_clock()
 
     def restart_clock(self) -> None:
         self._since, self._videos = time.perf_counter(), 0
 
-    def add(self, step: int, outcome: StepResult) -> None:
-        report, size = outcome.report, self._config.train.batch_size
+    def add(self, step: int, result: StepResult) -> None:
+        totals, size = self._totals, self._sampler.batch_size
         self._videos += size
-        if not report.applied:
-            self._skip(step, outcome)
-            return
-        self.tally.streak.clear()
-        self.tally.summed_steps += 1
-        for name, value in report.scalars.items():
-            # The terms are means over the whole batch.
-            factor = size / (size - len(outcome.dropped)) if name.startswith("loss") else 1
-            self.tally.sums[name] = self.tally.sums.get(name, 0.0) + factor * float(value)
-        if outcome.dropped:
-            self._drop(step, outcome)
+        if result.metrics.applied:
+            totals.streak.clear()
+            totals.summed_steps += 1
+            for name, value in result.metrics.scalars.items():
+                # The loss terms were divided by the full batch size, dropped videos included.
+                factor = size / (size - len(result.dropped)) if name.startswith("loss") else 1
+                totals.sums[name] = totals.sums.get(name, 0.0) + factor * float(value)
+        if result.cause:
+            self._count_nonfinite(step, result)
 
     def take_means(self) -> dict[str, float]:
         """Returns the means over the steps that were applied since the last call."""
-        tally = self.tally
-        means = {name: total / tally.summed_steps for name, total in tally.sums.items()}
-        tally.sums, tally.summed_steps = {}, 0
+        totals = self._totals
+        means = {name: total / totals.summed_steps for name, total in totals.sums.items()}
+        totals.sums, totals.summed_steps = {}, 0
         return means | {
-            "skipped_steps": tally.skipped_steps,
-            "dropped_videos": tally.dropped_videos,
+            "skipped_steps": totals.skipped_steps,
+            "dropped_videos": totals.dropped_videos,
             "videos_per_second": self._videos / (time.perf_counter() - self._since),
             "peak_host_gib": peak_host_memory() / 2**30,
         }
 
-    def _drop(self, step: int, outcome: StepResult) -> None:
-        videos = self._videos_of(step - 1)
-        dropped = [videos[place] for place in outcome.dropped]
-        self.tally.dropped_videos += len(dropped)
-        if new := [video for video in dropped if video not in self._named]:
-            said = "Left out of step %d, and of any later one in which %s is not finite: %s"
-            _log.warning(said, step, outcome.fault, _named(new))
-        self._check_share(step, dropped, outcome.fault)
+    def estimate_finish(self, step: int) -> str | None:
+        """Times the step that has just ended. Returns a message once, when enough are timed."""
+        if len(self._timings) == _TIMED_STEPS or step == self._steps:
+            return None
+        frames, now = self._sampler.step(step - 1)[1], time.monotonic()
+        if frames in self._compiled_lengths:
+            self._timings.append((frames, now - self._last_step_time))
+        self._compiled_lengths.add(frames)
+        self._last_step_time = now
+        if len(self._timings) < _TIMED_STEPS:
+            return None
+        timed_frames, timed_seconds = np.sum(self._timings, axis=0)
+        mean_frames = np.mean([self._sampler.step(n)[1] for n in range(step, self._steps)[:1000]])
+        seconds = timed_seconds / timed_frames * mean_frames
+        left = datetime.timedelta(seconds=round(seconds * (self._steps - step)))
+        end = f"{(datetime.datetime.now() + left).astimezone():%Y-%m-%d %H:%M %Z}"
+        return f"At {seconds:.3g} s a step, training ends in {left}, at about {end}."
 
-    def _skip(self, step: int, outcome: StepResult) -> None:
-        videos, fault = self._videos_of(step - 1), outcome.fault
-        # A gradient can fail where every loss is finite, and then any video may be the cause.
-        suspects = [videos[place] for place in np.flatnonzero(outcome.report.nonfinite)] or videos
-        self.tally.skipped_steps += 1
-        self.tally.streak.append(suspects[:_MOST_NAMED])
-        if len(self.tally.streak) >= self._config.train.max_skipped:
+    def _count_nonfinite(self, step: int, result: StepResult) -> None:
+        """Names the videos that were not finite, and stops the run if there are too many."""
+        totals, cause, size = self._totals, result.cause, self._sampler.batch_size
+        keys = [crop.summary.key for crop in self._sampler.step(step - 1)[0]]
+        if result.metrics.applied:
+            videos = [keys[index] for index in result.dropped]
+            totals.dropped_videos += len(videos)
+            if new := [video for video in videos if video not in self._bad_videos]:
+                message = "Left out of step %d, and of any later one in which %s is not finite: %s"
+                _log.warning(message, step, cause, _listed(new))
+        else:  # If every loss is finite and only a gradient is not, any video may be the cause.
+            videos = [keys[index] for index in np.flatnonzero(result.metrics.nonfinite)] or keys
+            totals.skipped_steps += 1
+            totals.streak.append(videos[:_MAX_LISTED])
+            message = "Skipped step %d, in which %s is not finite: %s"
+            _log.warning(message, step, cause, _listed(videos))
+        self._bad_videos |= dict.fromkeys(videos)
+        if len(totals.streak) >= self._config.train.max_skipped:
             raise UserError(
-                f"{fault} was not finite in {len(self.tally.streak)} steps in a row, up to step "
-                f"{step}. The videos: {_named([v for s in self.tally.streak for v in s])}. Check "
-                "them, or train with a lower optimizer.learning_rate in another --workdir."
+                f"{cause} was not finite in {len(totals.streak)} steps in a row, up to step "
+                f"{step}. The videos: {_listed(v for s in totals.streak for v in s)}. Check them, "
+                "or train with a lower optimizer.learning_rate in another --workdir."
             )
-        _log.warning(
-            "Skipped step %d, in which %s is not finite: %s", step, fault, _named(suspects)
-        )
-        self._check_share(step, suspects, fault)
-
-    def _check_share(self, step: int, videos: list[str], fault: str) -> None:
-        self._named |= dict.fromkeys(videos)
-        tally, size, most = self.tally, self._config.train.batch_size, self._config.data.max_skipped
-        lost = tally.dropped_videos + size * tally.skipped_steps
-        if lost > most * size * max(step, min(_FEWEST_STEPS, self._steps)):
+        lost = totals.dropped_videos + size * totals.skipped_steps
+        limit = self._config.data.max_skipped
+        if lost > limit * size * max(step, min(_GRACE_STEPS, self._steps)):
             raise UserError(
-                f"Up to step {step}, {lost} of {size * step} examples were not learned from, more "
-                f"than the share data.max_skipped={most}, because {fault} was not finite. The "
-                f"videos: {_named(list(self._named))}."
+                f"Up to step {step}, {lost} of {size * step} examples were left out because "
+                f"{cause} was not finite. That is more than the fraction data.max_skipped={limit}. "
+                f"The videos: {_listed(self._bad_videos)}."
             )
 
 
-def _named(videos: list[str]) -> str:
+def _listed(videos: Iterable[str]) -> str:
     unique = list(dict.fromkeys(videos))
-    return ", ".join(unique[:_MOST_NAMED]) + (" and others" if len(unique) > _MOST_NAMED else "")
+    return ", ".join(unique[:_MAX_LISTED]) + (" and others" if len(unique) > _MAX_LISTED else "")

@@ -1,9 +1,8 @@
-"""Runs the steps. One that is not finite is run again without the videos that cause it."""
+"""Runs training steps. A step that gives NaN or infinity is repeated without the bad videos."""
 
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -15,70 +14,71 @@ from omnistvg_jax.training.parallel import TrainStep
 from omnistvg_jax.training.state import TrainState
 from omnistvg_jax.training.step import StepMetrics
 
-_SOUGHT = 4  # A search has the trials to find about this many videos.
+_MAX_BAD_VIDEOS = 4  # Bisection gets enough trials to find about this many in a batch.
 
 
 @dataclasses.dataclass(frozen=True)
 class StepResult:
-    report: StepMetrics  # On the host.
-    dropped: list[int]  # The places of the videos that were left out.
-    fault: str  # What was not finite with them, if anything.
+    metrics: StepMetrics  # Copied to the host.
+    dropped: Sequence[int] = ()  # The batch indices of the videos that were left out.
+    cause: str = ""  # The terms that were not finite, if any.
 
 
 class StepRunner:
-    """It waits for each step, with the next one's first microbatch already on the devices."""
+    """Every host sees the same metrics, so all hosts take the same branches."""
 
     def __init__(
-        self, step: TrainStep, loader: Loader, devices: Devices, places: np.ndarray, frozen: Params
+        self, step: TrainStep, loader: Loader, devices: Devices, indices: np.ndarray, frozen: Params
     ) -> None:
-        """`places` are this host's, [microbatches, rows]."""
-        self._step, self._loader, self._devices = step, loader, devices
-        self._places, self._frozen, self._size = places, frozen, loader.sampler.batch_size
-        self._ahead: list[Batch] = []
+        """`indices`, [microbatches, rows], are this host's part of the global batch."""
+        self._train_step, self._loader, self._devices = step, loader, devices
+        self._indices, self._frozen, self._size = indices, frozen, loader.sampler.batch_size
+        self._prefetched: list[Batch] = []
 
     def __call__(
-        self, state: TrainState, number: int, stream: Iterator[Batch]
+        self, state: TrainState, step: int, batches: Iterator[Batch]
     ) -> tuple[TrainState, StepResult]:
-        """`number` counts from 0. All hosts see the same reports, and so do the same."""
-        microbatches = map(self._step.put, stream)
-        own = itertools.chain(self._ahead, microbatches)
-        state, report = self._step(state, self._frozen, itertools.islice(own, len(self._places)))
-        self._ahead = list(itertools.islice(microbatches, 1))
-        if (report := jax.device_get(report)).applied:
-            return state, StepResult(report, [], "")
-        again = state.replace(step=self._devices.put(np.int32(number)))
+        """Runs `step`, counted from 0, and meanwhile sends the next microbatch to the devices."""
+        train_step, frozen = self._train_step, self._frozen
+        stream = itertools.chain(self._prefetched, map(train_step.put, batches))
+        state, metrics = train_step(state, frozen, itertools.islice(stream, len(self._indices)))
+        self._prefetched = list(itertools.islice(stream, 1))
+        if (metrics := jax.device_get(metrics)).applied:
+            return state, StepResult(metrics)
+        rewound, cause = state.replace(step=self._devices.put(np.int32(step))), _cause(metrics)
 
-        def is_finite(kept: Collection[int]) -> bool:
-            with self._only(kept, number) as batches:
-                return self._step.is_finite(again, self._frozen, batches)
+        def is_finite(videos: set[int]) -> bool:
+            return train_step.is_finite(rewound, frozen, self._reload(step, videos))
 
-        if not (kept := sound(self._size, np.flatnonzero(report.nonfinite).tolist(), is_finite)):
-            return state, StepResult(report, [], _fault(report))
-        with self._only(kept, number) as batches:
-            state, second = self._step(again, self._frozen, batches)
+        kept = find_finite_videos(self._size, np.flatnonzero(metrics.nonfinite).tolist(), is_finite)
+        if not kept:
+            return state, StepResult(metrics, cause=cause)
+        state, metrics = train_step(rewound, frozen, self._reload(step, kept))
         dropped = sorted(set(range(self._size)) - kept)
-        return state, StepResult(jax.device_get(second), dropped, _fault(report))
+        return state, StepResult(jax.device_get(metrics), dropped, cause)
 
-    @contextlib.contextmanager
-    def _only(self, kept: Collection[int], number: int) -> Iterator[Iterator[Batch]]:
-        places = np.where(np.isin(self._places, list(kept)), self._places, np.int32(-1))
-        with contextlib.closing(self._loader.batches(number, number + 1, places, min(kept))) as own:
-            yield map(self._step.put, own)
+    def _reload(self, step: int, videos: set[int]) -> Iterator[Batch]:
+        """Yields the step's microbatches again, with padding in place of all other videos."""
+        indices = np.where(np.isin(self._indices, list(videos)), self._indices, np.int32(-1))
+        return map(self._train_step.put, self._loader.batches(step, step + 1, indices, min(videos)))
 
 
-def sound(size: int, suspects: list[int], is_finite: Callable[[set[int]], bool]) -> set[int]:
-    """Returns the places of the videos that give a finite step, or none if the search fails.
+def find_finite_videos(
+    batch_size: int, suspects: list[int], is_finite: Callable[[set[int]], bool]
+) -> set[int]:
+    """Returns the indices of the videos that give a finite step, or none if the search fails.
 
-    A video's own loss need not show the fault: only a gradient may fail, or a loss that compares
-    videos may spoil them all. Then halves of the batch are tried, and halves of those that fail.
+    The `suspects` are the videos whose loss is not finite. They can mislead: only a gradient may
+    be bad, or a contrastive loss may spread one NaN to all videos. We then bisect the batch.
     """
-    if (rest := set(range(size)) - set(suspects)) and suspects and is_finite(rest):
-        return rest
-    failed, kept, trials = [list(range(size))], set(), 2 * _SOUGHT * size.bit_length()
-    while failed and trials > 0:
+    if (others := set(range(batch_size)) - set(suspects)) and suspects and is_finite(others):
+        return others
+    failed, kept = [list(range(batch_size))], set()
+    trials_left = 2 * _MAX_BAD_VIDEOS * batch_size.bit_length()
+    while failed and trials_left > 0:
         if len(group := failed.pop()) > 1:
             for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-                trials -= 1
+                trials_left -= 1
                 if is_finite(set(half)):
                     kept.update(half)
                 else:
@@ -86,6 +86,6 @@ def sound(size: int, suspects: list[int], is_finite: Callable[[set[int]], bool])
     return set() if any(len(group) > 1 for group in failed) else kept
 
 
-def _fault(report: StepMetrics) -> str:
-    names = [name for name, x in report.scalars.items() if "/" in name and not np.isfinite(x)]
+def _cause(metrics: StepMetrics) -> str:
+    names = [name for name, x in metrics.scalars.items() if "/" in name and not np.isfinite(x)]
     return ", ".join([name for name in names if name.startswith("loss/")] or names) or "the loss"

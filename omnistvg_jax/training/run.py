@@ -1,8 +1,9 @@
-"""Starts or continues the run in a workdir."""
+"""Starts or resumes a run: checks the config, opens the data, and hands over to the `Trainer`."""
 
 import contextlib
 import dataclasses
 import logging
+import shlex
 import sys
 from collections.abc import Sequence
 
@@ -30,37 +31,35 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class TrainOptions:
-    wandb: str | None = None
-    accept_changes: bool = False  # Whether an unfinished run goes on with other data or code.
-    words: Sequence[str] = dataclasses.field(default_factory=lambda: sys.argv[:])
+    wandb: str | None = None  # The Weights & Biases project.
+    accept_changes: bool = False  # Lets an unfinished run resume with changed data or code.
+    argv: Sequence[str] = ()  # The command line to record, if it is not `sys.argv`.
 
 
-def train(config: ConfigDict, workdir: Workdir, command: TrainOptions) -> Task:
-    with contextlib.ExitStack() as stack:
-        log = stack.enter_context(log_file.listening())
+def train(config: ConfigDict, workdir: Workdir, options: TrainOptions) -> Task:
+    """Trains to the last step, and returns the task with the model fitted to its data."""
+    with log_file.capture() as log, contextlib.ExitStack() as stack:
         with hosts.synchronized():
-            _check(config, workdir)
-            if command.wandb and hosts.is_first():
-                wandb_log.check(command.wandb)
-            writes = disks.is_writer(workdir.path)
-            check_owner = stack.enter_context(workdir_lock.hold(workdir.path)) if writes else None
+            _check_config(config, workdir)
+            if options.wandb and hosts.is_first():
+                wandb_log.check(options.wandb)
+            is_writer = disks.is_writer(workdir.path)
+            check_lock = stack.enter_context(workdir_lock.hold(workdir.path)) if is_writer else None
         with hosts.synchronized():
-            trainer, task = _prepare(config, workdir, command, writes)
-        if writes:
-            log.begin(workdir.path)
-        trainer.run(check_owner or (lambda: None), command.wandb)
-        return task
+            trainer = _build_trainer(config, workdir, options, is_writer)
+        if is_writer:
+            log.start_writing(workdir.path)
+        trainer.run(check_lock or (lambda: None), options.wandb)
+        return trainer.task
 
 
-def _check(config: ConfigDict, workdir: Workdir) -> None:
-    """Whatever can be refused is refused before the videos are downloaded or decoded."""
+def _check_config(config: ConfigDict, workdir: Workdir) -> None:
+    """Refuses bad input before any video is downloaded or decoded."""
     recipe = tasks.for_config(config).config
-    Devices(fsdp=recipe.parallel.fsdp)
-    local = [f"data.{name}" for name in PATH_FIELDS]
-    hosts.check_same(
-        {name: value for name, value in settings.flatten(config).items() if name not in local},
-        "The hosts have different configs. Run the same command on each.",
-    )
+    Devices(fsdp=recipe.parallel.fsdp)  # Checks that the devices can be sharded that way.
+    local_fields = [f"data.{name}" for name in PATH_FIELDS]
+    shared = {name: x for name, x in settings.flatten(config).items() if name not in local_fields}
+    hosts.check_same(shared, "The hosts have different configs. Run the same command on each.")
     if not any(hosts.gather(workdir.has_checkpoint())):
         registry.check_fields(config)
     sources.check_present(recipe.data, "train")
@@ -68,107 +67,103 @@ def _check(config: ConfigDict, workdir: Workdir) -> None:
         raise UserError(f"{workdir.path} is an exported model; pass it as --config.init_from.")
 
 
-def _prepare(
-    config: ConfigDict, workdir: Workdir, command: TrainOptions, writes: bool
-) -> tuple[Trainer, Task]:
-    earlier = _settle(config, workdir)
-    task = tasks.for_config(config, earlier.read_assets() if earlier else None)
-    if not (continuing := earlier is workdir):
+def _build_trainer(
+    config: ConfigDict, workdir: Workdir, options: TrainOptions, is_writer: bool
+) -> Trainer:
+    source = _resolve_config(config, workdir)
+    task = tasks.for_config(config, source.read_assets() if source else None)
+    if not (resuming := source is workdir):
         state.check_parts(task.model)
-    if not earlier:
-        _share_weights(task.model)
-    if any(
-        hosts.gather(bool(earlier and not earlier.record()))
-    ):  # Its data is looked for among what is prepared.
-        sources.open_train_before_holdout(task.data())
-    then = hosts.gather(provenance.recall(earlier) if earlier else None)[0]
-    splits = _open(task, then, continuing=continuing)
+    if not source:
+        _download_pretrained(task.model)
+    if any(hosts.gather(bool(source and not source.record()))):
+        sources.open_train_before_holdout(task.data())  # Prepares it for `read_record`.
+    previous = hosts.gather(provenance.read_record(source) if source else None)[0]
+    splits = _open_splits(task, previous, resuming)
     data, val = splits["train"], splits.get("val")
     hosts.check_same(data.digest(), "The hosts have different data. Run `omnistvg prepare` again.")
-    if not continuing:
-        task = task.fitted(data, inherit=bool(earlier))
+    if not resuming:
+        task = task.fitted(data, inherit=bool(source))
     loader = Loader(task, data)
     if val:
-        task.model.max_tokens(val)
-    record, code = provenance.of_data(splits, then), task.config.code
+        task.model.max_tokens(val)  # Refuses sentences that the model cannot take.
+    record, code = provenance.new_record(splits, previous), task.config.code
     steps = task.config.train.count_steps(len(data.summaries))
-    reached = max(Checkpoints(workdir.checkpoints).steps(), default=0)
-    then = then if continuing else None
-    changed = provenance.changes(then, record, code) if then else ""
-    if changed and (reached >= steps or not command.accept_changes):
-        raise provenance.refuse(workdir, changed, finished=reached >= steps)
-    if reached > steps:
+    step = max(Checkpoints(workdir.checkpoints).steps(), default=0)
+    stored = previous if resuming else None
+    changed = provenance.describe_changes(stored, record, code) if stored else ""
+    if changed and (step >= steps or not options.accept_changes):
+        hint = " To resume with the change, pass --accept-changes." if step < steps else ""
         raise UserError(
-            f"{workdir.path} has trained for {reached} steps, more than the {steps} asked for. "
+            f"Since {workdir.path} was trained, there is a change in {changed}. That run is left "
+            f"as it is. Choose another --workdir for a new one; --config.init_from={workdir.path} "
+            f"starts it from these weights.{hint}"
+        )
+    if step > steps:
+        raise UserError(
+            f"{workdir.path} has trained for {step} steps, more than the {steps} asked for. "
             "Choose another --workdir for a shorter run."
         )
     with hosts.synchronized():
-        if writes and reached < steps:
-            start = provenance.Start(reached, steps, command.words, changed)
-            then = provenance.write(workdir, record, then, code, start)
+        if is_writer and step < steps:
+            command = shlex.join(options.argv or sys.argv)
+            start = {"step": step, "steps": steps, "command": command, "changed": changed}
+            stored = provenance.save_start(workdir, record, stored, code, start)
             workdir.write(config, task.model.assets.nonempty_fields())
-    changed_at = max(hosts.gather(then.changed_at if then else -1))
-    return Trainer(task, workdir, loader, val, settings.auto_fields(config), changed_at), task
+    changed_at = max(hosts.gather(stored.changed_at if stored else -1))
+    return Trainer(task, workdir, loader, val, settings.auto_fields(config), changed_at)
 
 
-def _settle(config: ConfigDict, workdir: Workdir) -> Workdir | None:
-    """Completes the config in place. Returns the run whose weights training goes on from."""
+def _resolve_config(config: ConfigDict, workdir: Workdir) -> Workdir | None:
+    """Completes the config in place, and returns the run whose weights training starts from."""
 
-    def resume() -> None:
+    def check_resumable() -> None:
         migrations.keep_stored_defaults(config, stored := workdir.stored_config())
         if config.optimizer.frozen != stored.optimizer.frozen:
-            _thaw(config)
+            _unfreeze_random_backbones(config)
         workdir.check_continues(config)
 
     for name in PATH_FIELDS:
-        if config.data.get(name):  # So that eval.py finds them from any directory.
+        if config.data.get(name):  # Absolute paths let eval.py run from any directory.
             config.data[name] = str(storage.absolute(storage.to_path(config.data[name])))
-    if had_checkpoint := workdir.has_checkpoint():
-        resume()
+    if workdir.has_checkpoint():  # A run that will be refused is not copied to the other hosts.
+        check_resumable()
     workdir.copy_between_hosts()
     if workdir.has_checkpoint():
-        if not had_checkpoint:
-            resume()
+        check_resumable()
         return workdir
-    if not config.init_from:
-        _thaw(config)
-        return None
-    return parse_init_from(config.init_from)[0]
+    _unfreeze_random_backbones(config)
+    return parse_init_from(config.init_from)[0] if config.init_from else None
 
 
-def _thaw(config: ConfigDict) -> None:
-    """Trains what the defaults would freeze at random weights."""
-    if config.init_from:
-        return
-    if patterns := tasks.for_config(config).model.frozen_at_random():
+def _unfreeze_random_backbones(config: ConfigDict) -> None:
+    if not config.init_from and (patterns := tasks.for_config(config).model.frozen_at_random()):
         _log.info("Not freezing %s, which would start from random weights.", ", ".join(patterns))
         config.optimizer.frozen = tuple(p for p in config.optimizer.frozen if p not in patterns)
 
 
-def _open(task: Task, then: RunRecord | None, *, continuing: bool) -> dict[str, Split]:
-    """Returns "train" and any "val", in which no video is one that the weights are trained on."""
-    sides = provenance.sides(then)
-    splits = sources.open_train_and_val(task.data(), sides)
-    # A run of an earlier release goes on with the validation that has chosen its best checkpoint.
-    is_old = continuing and then and not then.starts
-    if "val" not in splits or is_old or task.shares_videos:
+def _open_splits(task: Task, previous: RunRecord | None, resuming: bool) -> dict[str, Split]:
+    """Returns "train" and any "val", which leaves out the videos that are or were trained on."""
+    splits = sources.open_train_and_val(task.data(), provenance.seen_videos(previous))
+    # A run from before run.json keeps the validation records that chose its best checkpoint.
+    is_older_run = resuming and previous and not previous.starts
+    if "val" not in splits or is_older_run or task.shares_videos:
         return splits
-    trained = [*holdout.video_identities(splits["train"]), *(then.trained if then else ())]
-    sides = holdout.SeenVideos(holdout.VideoSet(trained), sides.validated)
-    val, seen = holdout.drop_trained_videos(splits["val"], sides, keep_validated=continuing)
+    trained = holdout.VideoSet(provenance.new_record(splits, previous).trained)
+    seen = dataclasses.replace(provenance.seen_videos(previous), trained=trained)
+    val, dropped = holdout.drop_trained_videos(splits["val"], seen, keep_validated=resuming)
     holdout.check_not_empty(val, "train with no validation split")
-    if seen:
-        _log.warning(
-            "Validation leaves out %d records of training videos, the first %r.", len(seen), seen[0]
-        )
+    if dropped:
+        message = "Validation leaves out %d records of training videos, the first %r."
+        _log.warning(message, len(dropped), dropped[0])
     return splits | {"val": val}
 
 
-def _share_weights(model: Model) -> None:
-    """The first host alone downloads the published files, so that no server is asked by all."""
+def _download_pretrained(model: Model) -> None:
+    """Only the first host downloads the pretrained weights. The others copy them from it."""
     cache = storage.cache_dir("weights")
     with hosts.synchronized():
-        own = model.locate_weights().values() if hosts.is_first() else ()
-    if names := hosts.gather([path.name for path in own if path.parent == cache])[0]:
+        paths = model.locate_weights().values() if hosts.is_first() else ()
+    if names := hosts.gather([path.name for path in paths if path.parent == cache])[0]:
         disks.copy_missing_files({name: cache / name for name in names}, disks.is_writer(cache))
     model.locate_weights()

@@ -1,19 +1,20 @@
-"""A run's log at Weights & Biases."""
+"""Logs a run to Weights & Biases."""
 
-import pathlib
+import contextlib
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 from omnistvg_jax import settings
 from omnistvg_jax.core import optional, storage
-from omnistvg_jax.core.errors import UserError, first_line
+from omnistvg_jax.core.errors import TerminatedError, UserError, first_line
 from omnistvg_jax.formats.workdir import Workdir
 
 FORMAT_VERSION = 1
 
 
 def check(project: str) -> Any:
-    """Returns the library, before any video is decoded."""
+    """Checks the project's name and the login, and returns the `wandb` module."""
     if project.count("/") > 1 or not all(project.split("/")):
         raise UserError(f"--wandb takes PROJECT or TEAM/PROJECT, not {project!r}.")
     wandb = optional.require("wandb", "--wandb", "wandb")
@@ -25,25 +26,25 @@ def check(project: str) -> Any:
         if wandb.setup().settings.mode in ("online", "run", "shared"):
             wandb.login(verify=False)
     except wandb.Error as error:
-        raise UserError(
-            f"Weights & Biases refused: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
-        ) from error
+        hint = "Run `wandb login`, or set WANDB_MODE=offline."
+        raise UserError(f"Weights & Biases refused: {error}\n{hint}") from error
     return wandb
 
 
-def start(project: str, workdir: storage.Path, local: pathlib.Path, *, continues: bool) -> Any:
-    """The log's name is kept in the workdir, so that a continued run adds to it."""
-    wandb, note, (team, _, name) = check(project), workdir / "wandb.json", project.rpartition("/")
-    if not (continues and note.exists()):
-        storage.write_json(note, {"format_version": FORMAT_VERSION, "id": secrets.token_hex(8)})
+@contextlib.contextmanager
+def start(project: str, workdir: storage.Path, resuming: bool) -> Iterator[Any]:
+    """Yields the `wandb` run. Its id is kept in the workdir, so that resuming continues it."""
+    wandb, path, (team, _, name) = check(project), workdir / "wandb.json", project.rpartition("/")
+    if not (resuming and path.exists()):
+        storage.write_json(path, {"format_version": FORMAT_VERSION, "id": secrets.token_hex(8)})
     try:
         run = wandb.init(
             entity=team or None,
             project=name,
-            id=storage.read_object(note, FORMAT_VERSION).get("id"),
+            id=storage.read_object(path, FORMAT_VERSION).get("id"),
             resume="allow",
             name=storage.absolute(workdir).name,
-            dir=local,
+            dir="." if storage.is_remote(workdir) else str(workdir),
             config=settings.flatten(Workdir(workdir).stored_config()),
             allow_val_change=True,
             reinit="create_new",
@@ -51,6 +52,13 @@ def start(project: str, workdir: storage.Path, local: pathlib.Path, *, continues
         )
     except wandb.Error as error:
         raise UserError(f"Weights & Biases refused: {error}") from error
-    # Its own step may only rise, and a run may go back to an earlier checkpoint.
+    # wandb's own step can only increase, but a run may go back to an earlier checkpoint.
     run.define_metric("*", step_metric="step")
-    return run
+    try:
+        yield run
+    except BaseException as error:
+        if isinstance(error, TerminatedError):
+            run.mark_preempting()
+        run.finish(exit_code=1)
+        raise
+    run.finish(exit_code=0)

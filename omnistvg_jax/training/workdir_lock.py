@@ -1,4 +1,4 @@
-"""Lets one trainer own a workdir. It rewrites a note there, since buckets have no locks."""
+"""Lets only one trainer use a workdir. Buckets have no locks, so it rewrites a heartbeat file."""
 
 import contextlib
 import json
@@ -16,103 +16,99 @@ from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
 
 FORMAT_VERSION = 1
-_NAME = ".trainer.json"
-_BEAT = 2.0  # Seconds. A bucket takes one write a second to an object.
-_PATIENCE = 40.0  # For which a note must stand still before its writer is taken for dead.
-_SHORT_PATIENCE = 3 * _BEAT  # Where its process is gone, or is in a container with our host's name.
-_SETTLING = 0.2  # In which the later of two that start together overwrites the other's note.
+_HEARTBEAT_SECONDS = 2.0  # A bucket accepts one write a second to an object.
+_TIMEOUT_SECONDS = 40.0  # An owner whose file stays unchanged this long is presumed dead.
+# On the same host, a process that we cannot see may still be alive in another container.
+_LOCAL_TIMEOUT_SECONDS = 3 * _HEARTBEAT_SECONDS
+_RACE_SECONDS = 0.2  # Of two trainers that start together, the later overwrites within this time.
 
 
 @contextlib.contextmanager
 def hold(workdir: storage.Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if another trainer has taken over, as after a long pause."""
-    lease, stop = _Lease(workdir), threading.Event()
+    """Yields a function that raises if another trainer has taken over, as after a long pause."""
+    lock, stop = _Lock(workdir), threading.Event()
     folders = () if storage.is_remote(workdir) else (workdir, *workdir.parents)
-    made = [folder for folder in folders if not folder.exists()]
-    lease.take()
+    created = [folder for folder in folders if not folder.exists()]
+    lock.acquire()
 
-    def beat() -> None:
-        while not stop.wait(_BEAT):
-            with contextlib.suppress(Exception):  # The trainer meets a lasting fault itself.
-                lease.renew()
+    def heartbeat() -> None:
+        while not stop.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(Exception):  # The trainer reports any error that lasts.
+                lock.check()
+                lock.write()
 
-    (thread := threading.Thread(target=beat, daemon=True)).start()
+    (thread := threading.Thread(target=heartbeat, daemon=True)).start()
     try:
-        yield lease.check
+        yield lock.check
     finally:
         stop.set()
         thread.join()
         with contextlib.suppress(UserError, OSError):
-            lease.check()
-            (workdir / _NAME).unlink()
-            for folder in made:
-                folder.rmdir()  # Only if the run was refused before it wrote anything.
+            lock.check()
+            lock.path.unlink()
+            for folder in created:
+                folder.rmdir()  # This succeeds only if the run was refused before it wrote a file.
 
 
-class _Lease:
+class _Lock:
     def __init__(self, workdir: storage.Path) -> None:
-        self._workdir, self._path, self._lost_to = workdir, workdir / _NAME, None
-        self._own = {
+        self._workdir, self.path, self._lost_to = workdir, workdir / ".trainer.json", None
+        self._identity = {
             "format_version": FORMAT_VERSION,
             "token": uuid.uuid4().hex,
             "host": socket.gethostname(),
-            "workdir": str(storage.absolute(workdir)),  # A copy of the folder has the note too.
+            "workdir": str(storage.absolute(workdir)),  # A copy of the folder has the file too.
             "pid": os.getpid(),
             "started": psutil.Process().create_time(),
         }
 
-    def take(self) -> None:
-        if (first := self._read()) is not None:
-            patience = _PATIENCE
-            if first.get("host") == self._own["host"]:
-                if first["workdir"] == self._own["workdir"] and _is_running(first):
-                    raise self._refusal(first)
-                patience = min(_SHORT_PATIENCE - (time.time() - first["time"]), _SHORT_PATIENCE)
-            deadline = time.monotonic() + patience
-            while time.monotonic() < deadline and (note := self._read()) is not None:
-                if note and note != first:
-                    raise self._refusal(note)
-                time.sleep(_BEAT / 4)
+    def acquire(self) -> None:
+        """Waits until any earlier owner has timed out, and raises if it shows signs of life."""
+        owner, timeout = self._read(), _TIMEOUT_SECONDS
+        if owner and owner["host"] == self._identity["host"]:
+            if owner["workdir"] == self._identity["workdir"] and _is_running(owner):
+                raise self._error(owner)
+            timeout = _LOCAL_TIMEOUT_SECONDS - max(time.time() - owner["time"], 0)
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and (current := self._read()) is not None:
+            if current and current != owner:
+                raise self._error(current)
+            time.sleep(_HEARTBEAT_SECONDS / 4)
         if not storage.is_remote(self._workdir):
             self._workdir.mkdir(parents=True, exist_ok=True)
-        self._write()
-        time.sleep(_BEAT if storage.is_remote(self._workdir) else _SETTLING)
+        self.write()
+        time.sleep(_HEARTBEAT_SECONDS if storage.is_remote(self._workdir) else _RACE_SECONDS)
         self.check()
-
-    def renew(self) -> None:
-        self.check()
-        self._write()
 
     def check(self) -> None:
-        if (note := self._read()) and note["token"] != self._own["token"]:
-            self._lost_to = note
+        if (owner := self._read()) and owner["token"] != self._identity["token"]:
+            self._lost_to = owner
         if self._lost_to:
-            raise self._refusal(self._lost_to)
+            raise self._error(self._lost_to)
 
-    def _write(self) -> None:
-        self._path.write_text(json.dumps(self._own | {"time": time.time()}))
+    def write(self) -> None:
+        self.path.write_text(json.dumps(self._identity | {"time": time.time()}))
 
     def _read(self) -> Any:
-        """Returns None if there is no note, and an empty one while it is being written."""
+        """Returns the file's content, None if there is no file, or {} if it is half written."""
         try:
-            note = json.loads(self._path.read_bytes())
+            owner = json.loads(self.path.read_bytes())
         except FileNotFoundError:
             return None
         except ValueError:
             return {}
-        return note if isinstance(note, dict) and note.keys() > self._own.keys() else {}
+        return owner if isinstance(owner, dict) and owner.keys() > self._identity.keys() else {}
 
-    def _refusal(self, note: dict[str, Any]) -> UserError:
+    def _error(self, owner: dict[str, Any]) -> UserError:
         return UserError(
-            f"Process {note['pid']} on {note['host']} is training in {self._workdir}. Stop it, or "
-            "choose another --workdir."
+            f"Process {owner['pid']} on {owner['host']} is training in {self._workdir}. Stop it, "
+            "or choose another --workdir."
         )
 
 
-def _is_running(note: dict[str, Any]) -> bool:
-    try:
-        process = psutil.Process(note["pid"])
-        same = abs(process.create_time() - note["started"]) < 1
-        return same and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _is_running(owner: dict[str, Any]) -> bool:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(owner["pid"])
+        is_same = abs(process.create_time() - owner["started"]) < 1  # Process ids are reused.
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    return False
