@@ -5,11 +5,12 @@ import pytest
 
 from omnistvg_jax import cli
 from tests import helpers
+from tests.training import runs
 
 
 @pytest.fixture
-def workdir(run, tmp_path):
-    return shutil.copytree(run, tmp_path / "moved")
+def workdir(linear_run, tmp_path):
+    return shutil.copytree(linear_run, tmp_path / "moved")
 
 
 def read(folder, name):
@@ -22,16 +23,17 @@ def test_scoring_the_saved_predictions_gives_the_saved_scores(run, shapes, proto
     assert cli.main(["score", *map(str, files), "--protocol", protocol, "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)
     assert scores == read(run / "eval", "metrics")[protocol]
-    assert scores["all"]["m_tIoU"] > 0
+    assert len({video["tIoU"] for video in scores["videos"].values()}) > 1
 
 
 def test_predictions_ignore_the_labels_and_a_missing_video_scores_zero(
-    run, workdir, shapes, tmp_path, capsys
+    run, shapes, tmp_path, capsys
 ):
     def relabel(records):
         for record in records.values():
             record.update(st_frame=1, end_frame=4, bbox=helpers.record()["bbox"])
 
+    workdir = shutil.copytree(run, tmp_path / "run")
     source = shutil.copytree(shapes, tmp_path / "relabelled")
     helpers.edit_json(source / "annos/test.json", relabel)
     (source / "videos/test-00007.mp4").unlink()
@@ -43,7 +45,8 @@ def test_predictions_ignore_the_labels_and_a_missing_video_scores_zero(
     assert read(workdir / "eval", "metrics")["strict"]["videos"]["test-00007.mp4"]["tIoU"] == 0
 
 
-def test_the_control_and_the_published_procedure_say_what_they_are(run, workdir):
+def test_the_control_and_the_published_procedure_say_what_they_are(run, tmp_path):
+    workdir = shutil.copytree(run, tmp_path / "run")
     flags = "--as-published", "--swap-sentences", "--split=val"
     assert cli.main(["eval", f"--workdir={workdir}", *flags]) == 0
     metrics = read(workdir / "eval_swapped", "metrics")
@@ -61,18 +64,18 @@ def test_the_control_and_the_published_procedure_say_what_they_are(run, workdir)
     ],
 )
 def test_bad_input_is_refused(workdir, flag, message, capsys):
-    assert cli.main(["eval", f"--workdir={workdir}", flag]) == 1
+    assert cli.main(runs.eval_command(workdir, flag)) == 1
     assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["config.json", "assets.json", "checkpoints/40/about/metadata"])
 def test_a_newer_format_is_refused(workdir, name, capsys):
     helpers.edit_json(workdir / name, lambda content: content.update(format_version=99))
-    assert cli.main(["eval", f"--workdir={workdir}"]) == 1
+    assert cli.main(runs.eval_command(workdir)) == 1
     assert "format version 99" in capsys.readouterr().err
 
 
 def test_a_field_that_the_stored_config_lacks_is_named(workdir, capsys):
     helpers.edit_json(workdir / "config.json", lambda config: config["model"]["text"].pop("heads"))
-    assert cli.main(["eval", f"--workdir={workdir}"]) == 1
+    assert cli.main(runs.eval_command(workdir)) == 1
     assert "config.model.text.heads is missing" in capsys.readouterr().err

@@ -1,4 +1,7 @@
+import functools
+
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -10,12 +13,10 @@ from omnistvg_jax.training import step as steps
 from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.state import TrainState
 
-torch = pytest.importorskip("torch")
-
 
 def optimizer(variant="paper", batch_size=32, **fields):
     return Optimizer(
-        OptimizerConfig.read({**settings.load(f"omnitube:{variant}").optimizer, **fields}),
+        OptimizerConfig.read(settings.load(f"omnitube:{variant}").optimizer.to_dict() | fields),
         900,
         batch_size,
     )
@@ -36,6 +37,7 @@ def test_each_part_follows_its_schedule(part, rates):
 
 
 def test_updates_are_those_of_pytorchs_adamw_with_clipping():
+    torch = pytest.importorskip("torch")
     ours, rng = optimizer("release", weight_decay=0.5, warmup=0.0), np.random.default_rng(0)
     rates = {"encoder/w": 1e-4, "appearance/w": 2e-5}
     params = {path: 0.01 * rng.normal(size=5).astype(np.float32) for path in rates}
@@ -43,9 +45,10 @@ def test_updates_are_those_of_pytorchs_adamw_with_clipping():
     tensors = {path: torch.tensor(value, requires_grad=True) for path, value in params.items()}
     groups = [{"params": [tensors[path]], "lr": rate} for path, rate in rates.items()]
     theirs = torch.optim.AdamW(groups, weight_decay=0.5)
+    update = jax.jit(ours.update)
     for step, scale in enumerate((1, 0.01, 100)):
         gradients = {path: scale * rng.normal(size=5).astype(np.float32) for path in rates}
-        params, moments = ours.update(
+        params, moments = update(
             params, gradients, moments, jnp.int32(step), optax.tree.norm(gradients)
         )
         for path, tensor in tensors.items():
@@ -57,16 +60,24 @@ def test_updates_are_those_of_pytorchs_adamw_with_clipping():
 
 
 @pytest.mark.parametrize("name", ["adamw", "lamb"])
-@pytest.mark.parametrize(("loss", "fault"), [(np.nan, 0), (np.inf, 0), (1, np.nan), (1, np.inf)])
-def test_a_step_that_is_not_finite_changes_only_the_count(name, loss, fault):
+def test_a_step_that_is_not_finite_changes_only_the_count(name):
     rng = np.random.default_rng(0)
     params, ema, *moments, gradients = ({"a/w": rng.random((4, 5), "f")} for _ in range(5))
-    gradients["a/w"][0, 0] = fault
     state = TrainState(jnp.int32(3), params, ema, tuple(moments))
-    ours = optimizer("release", name=name)
-    after, _, applied = steps.update(state, gradients, jnp.float32(loss), optimizer=ours)
-    assert not applied
-    chex.assert_trees_all_equal(after, state.replace(step=jnp.int32(4)))
+    update = jax.jit(functools.partial(steps.update, optimizer=optimizer("release", name=name)))
+    for loss, gradient in (np.nan, 0), (np.inf, 0), (1, np.nan), (1, np.inf):
+        gradients["a/w"][0, 0] = gradient
+        after, _, applied = update(state, gradients, np.float32(loss))
+        assert not applied
+        chex.assert_trees_all_equal(after, state.replace(step=jnp.int32(4)))
+
+
+def test_the_update_needs_no_second_copy_of_the_parameters():
+    """The memory search counts on that."""
+    params = {f"encoder/w{n}": jax.ShapeDtypeStruct((256, 256), "float32") for n in range(2)}
+    update = jax.jit(optimizer().update, donate_argnums=(0, 2))
+    lowered = update.lower(params, params, (params, params), np.int32(0), np.float32(1))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 256 * 256 * 4
 
 
 def test_the_average_spans_the_same_videos_at_any_batch_size():
@@ -86,17 +97,10 @@ def test_a_scaled_rate_warms_up_too(scaling, factor):
     assert warm == pytest.approx(1e-4 * factor)
 
 
-def test_lamb_updates_matrices_as_optax_does():
-    ours, rng = (
-        optimizer(name="lamb", weight_decay=0.1, clip_norm=1e9, warmup=0.0),
-        np.random.default_rng(0),
-    )
-    params, gradients = ({"encoder/w": rng.normal(size=(4, 5)).astype(np.float32)} for _ in "pg")
-    zeros = {"encoder/w": np.zeros((4, 5), np.float32)}
-    updated, _ = ours.update(
-        params, gradients, (zeros, zeros), jnp.int32(0), optax.tree.norm(gradients)
-    )
-    theirs = optax.lamb(1e-4, weight_decay=0.1)
-    expected, _ = theirs.update(gradients, theirs.init(params), params)
-    change = updated["encoder/w"] - params["encoder/w"]
-    np.testing.assert_allclose(change, expected["encoder/w"], rtol=1e-2)
+def test_lamb_scales_the_step_of_a_matrix_to_its_norm_and_leaves_biases_to_adam():
+    lamb = optimizer(name="lamb", learning_rate=0.1, warmup=0.0)
+    params = {"encoder/kernel": np.full((4, 5), 3, "f"), "encoder/bias": np.full(5, 3, "f")}
+    gradients, zeros = (jax.tree.map(f, params) for f in (np.ones_like, np.zeros_like))
+    updated, _ = lamb.update(params, gradients, (zeros, zeros), jnp.int32(0), jnp.float32(5))
+    np.testing.assert_allclose(updated["encoder/kernel"], 3 - 0.1 * 3, rtol=1e-5)
+    np.testing.assert_allclose(updated["encoder/bias"], 3 - 0.1, rtol=1e-5)

@@ -1,4 +1,4 @@
-"""A run knows its data and its code, and no result passes for that of others."""
+"""A run records its data and its code, and a change to either is never silent."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from omnistvg_jax import UserError, cli
 from omnistvg_jax.core import code_copies, user_code, versions
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from tests import helpers
+from tests.training import runs
 
 
 @pytest.fixture
@@ -18,9 +19,9 @@ def source(shapes, tmp_path):
 
 
 @pytest.fixture
-def workdir(run, source, tmp_path):
+def workdir(linear_run, source, tmp_path):
     """The shared run, as if it had been trained on `source`."""
-    folder = shutil.copytree(run, tmp_path / "run")
+    folder = shutil.copytree(linear_run, tmp_path / "run")
     helpers.edit_json(folder / "config.json", lambda own: own["data"].update(source=str(source)))
     return folder
 
@@ -51,15 +52,22 @@ def replace_a_video(source):
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "message"),
     [(move_a_box, "the labels"), (add_videos, "the records"), (replace_a_video, "the video files")],
 )
-def test_a_finished_run_does_not_pass_for_one_of_other_data(workdir, source, capsys, change, said):
+def test_a_finished_run_does_not_pass_for_one_of_other_data(
+    workdir, source, capsys, change, message
+):
     before = contents(workdir)
     change(source)
-    assert cli.main([*helpers.train_command(source, workdir), "--accept-changes"]) == 1
+    assert (
+        cli.main(
+            [*runs.train_command(source, workdir, train__then_evaluate=True), "--accept-changes"]
+        )
+        == 1
+    )
     printed = capsys.readouterr()
-    assert f"a change in {said} of the split" in printed.err and "m_vIoU" not in printed.out
+    assert f"a change in {message} of the split" in printed.err and "m_vIoU" not in printed.out
     assert contents(workdir) == before
 
 
@@ -70,17 +78,18 @@ def test_a_copy_of_the_data_is_no_change_and_a_finished_run_keeps_its_config(
         path.touch()
     before = (workdir / "config.json").read_text()
     source = source.rename(source.with_name("moved"))
-    fields = {"train.accumulate": 2, "train.then_evaluate": False}
-    assert cli.main(helpers.train_command(source, workdir, **fields)) == 0
-    assert cli.main(helpers.train_command(source, workdir, **{"train.steps": 10})) == 1
+    fields = {"train.accumulate": 2}
+    assert cli.main(runs.train_command(source, workdir, **fields)) == 0
+    assert cli.main(runs.train_command(source, workdir, **{"train.steps": 10})) == 1
     assert "has trained for 40 steps, more than the 10" in capsys.readouterr().err
     assert (workdir / "config.json").read_text() == before
 
 
-def test_an_unfinished_run_goes_on_with_corrected_labels_only_if_told(workdir, source, capsys):
+def test_an_unfinished_run_resumes_with_corrected_labels_only_if_told(workdir, source, capsys):
     shutil.rmtree(workdir / "checkpoints/40")
     move_a_box(source)
-    command = helpers.train_command(source, workdir, **{"train.checkpoint_every": 5})
+    fields = {"train.checkpoint_every": 5, "train.then_evaluate": True}
+    command = runs.train_command(source, workdir, **fields)
     assert cli.main(command) == 1 and "--accept-changes" in capsys.readouterr().err
     assert cli.main([*command, "--accept-changes"]) == 0
     assert "change in the labels of the split 'train'" in capsys.readouterr().out
@@ -98,13 +107,13 @@ def test_a_run_keeps_its_command_its_versions_and_its_log(run):
 def test_an_edit_of_the_shipped_models_is_a_change_too(workdir, source, monkeypatch, capsys):
     monkeypatch.setattr(versions, "model_source_digest", lambda: "another")
     monkeypatch.setattr(versions, "uncommitted_diff", lambda: "a patch")
-    assert cli.main(helpers.train_command(source, workdir)) == 1
+    assert cli.main(runs.train_command(source, workdir)) == 1
     assert "the edits to omnistvg_jax's models" in capsys.readouterr().err
 
 
 def test_validation_keeps_its_videos_when_more_are_added(workdir, source):
     def validated():
-        return set(omnistvg_jax.evaluate(workdir, split="val")["strict"]["videos"])
+        return set(omnistvg_jax.evaluate(workdir, split="val", trust_code=True)["strict"]["videos"])
 
     before = validated()
     add_videos(source)
@@ -113,31 +122,31 @@ def test_validation_keeps_its_videos_when_more_are_added(workdir, source):
 
 def test_training_videos_are_left_out_of_a_score_whatever_their_names(workdir, source, capsys):
     trained = json.loads((source / "annos/train.json").read_text())
-    held = omnistvg_jax.evaluate(workdir, split="val")["strict"]["videos"]
+    held = omnistvg_jax.evaluate(workdir, split="val", trust_code=True)["strict"]["videos"]
     first, second = sorted(trained.keys() - held)[:2]
     shutil.copy(source / "videos" / second, source / "videos/copy.mp4")
     leaked = {first: trained[first], "copy.mp4": trained[second]}
     helpers.edit_json(source / "annos/test.json", lambda records: records.update(leaked))
     export = source.parent / "export"
-    assert cli.main(["export", f"--workdir={workdir}", str(export)]) == 0
+    assert cli.main(["export", f"--workdir={workdir}", "--trust-code", str(export)]) == 0
     for folder in (workdir, export):
-        assert cli.main(["eval", f"--workdir={folder}", f"--config.data.source={source}"]) == 0
+        assert cli.main(runs.eval_command(folder, f"--config.data.source={source}")) == 0
         assert "trained on, and are left out" in capsys.readouterr().out
         assert metrics(folder)["trained_on"] == list(leaked) and metrics(folder)["held_out"]
         assert len(metrics(folder)["strict"]["videos"]) == 8
-    assert cli.main(["report", f"--workdir={workdir}"]) == 0
+    assert cli.main(["report", f"--workdir={workdir}", "--trust-code"]) == 0
 
     (source / "annos/test.json").write_text(json.dumps(leaked))
-    assert cli.main(["eval", f"--workdir={workdir}"]) == 1
+    assert cli.main(runs.eval_command(workdir)) == 1
     assert "Every video of the split 'test' is also a training video" in capsys.readouterr().err
-    assert cli.main(["eval", f"--workdir={workdir}", "--with-trained-videos"]) == 0
+    assert cli.main(runs.eval_command(workdir, "--with-trained-videos")) == 0
     assert "Not held out: 2 records" in capsys.readouterr().out
     assert metrics(workdir)["held_out"] is False
 
 
 def test_a_validation_split_of_training_videos_is_refused(source, tmp_path, capsys):
     shutil.copy(source / "annos/train.json", source / "annos/val.json")
-    command = helpers.train_command(source, tmp_path / "new", **{"data.val_fraction": 0})
+    command = runs.train_command(source, tmp_path / "new", **{"data.val_fraction": 0})
     assert cli.main(command) == 1
     assert "Every video of the split 'val'" in capsys.readouterr().err
 

@@ -7,14 +7,14 @@ import sys
 import pytest
 
 from omnistvg_jax import cli
-from omnistvg_jax.training import logs
+from omnistvg_jax.report.history import read_history
 from tests import helpers
 
 ROOT = pathlib.Path(__file__).parents[2]
 
 
 def test_a_run_learns_and_logs(run):
-    history = logs.read_history(run)
+    history = read_history(run)
     assert [row["step"] for row in history] == list(range(5, 41, 5))
     assert history[-1]["loss"] < 0.9 * history[0]["loss"]
     assert [row["step"] for row in history if "val/m_vIoU" in row] == [20, 40]
@@ -36,7 +36,7 @@ def test_a_killed_run_continues_to_the_same_result_without_tensorflow(run, shape
     done = subprocess.run([sys.executable, tmp_path / "train.py", *flags], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert b"from step 20" in done.stderr and b"report.html" in done.stdout
-    losses = [[row["loss"] for row in logs.read_history(folder)] for folder in (run, workdir)]
+    losses = [[row["loss"] for row in read_history(folder)] for folder in (run, workdir)]
     assert losses[0] == losses[1]
     predictions = [(folder / "eval/predictions.json").read_text() for folder in (run, workdir)]
     assert predictions[0] == predictions[1]
@@ -55,7 +55,7 @@ def test_another_config_cannot_continue_a_run(run, shapes, capsys):
         (["--config=omnitube"], "omnitube:demo"),
         (["--config=omnitube:smal"], "did you mean 'small'"),
         (["--config=omnitube:demo", "--config.train.step=1"], "did you mean 'train.steps'"),
-        (["--config=omnitube:demo", "--config.train.batch_size=0"], "from 1 to"),
+        (["--config=omnitube:demo", "--config.train.batch_size=0"], "train.batch_size"),
         (["--config=omnitube", "--config.data.source={shapes}"], "weights.pretrained=false"),
     ],
 )
@@ -66,3 +66,9 @@ def test_bad_input_is_refused_before_any_work(
     assert cli.main(["train", *(flag.format(shapes=shapes) for flag in flags)]) == 1
     assert message in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
+
+
+def test_a_damaged_line_of_the_log_is_skipped(tmp_path, warnings):
+    (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1}\n\0\0\0{"a": 1}\n{"step": 3}\n{"st')
+    assert read_history(tmp_path) == [{"step": 1}, {"step": 3}]
+    assert ["line 2 is damaged" in warning for warning in warnings()] == [True]

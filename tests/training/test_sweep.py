@@ -4,12 +4,12 @@ import pytest
 from PIL import Image
 
 from omnistvg_jax import cli
-from tests import helpers
+from tests.training import runs
 
 
 def command(shapes, workdir, *flags):
     fields = {"train__steps": 0, "train__epochs": 2}
-    return ["sweep", *helpers.train_command(shapes, workdir, **fields)[1:], *flags]
+    return ["sweep", *runs.train_command(shapes, workdir, **fields)[1:], *flags]
 
 
 def test_a_sweep_tabulates_quality_against_examples_seen(shapes, tmp_path, capsys):
@@ -28,12 +28,12 @@ def test_a_sweep_tabulates_quality_against_examples_seen(shapes, tmp_path, capsy
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--vary", "train.batch_size", "2", "0"], "batch_size must be"),
+        (["--vary", "train.batch_size", "2", "0"], "train.batch_size"),
         (["--case", "wide", "model.widht=8"], "did you mean 'model.width'"),
         (["--seeds", "1", "1"], "listed twice"),
         (["--config.data.val_fraction=0"], "needs a validation split"),
     ],
 )
-def test_a_slip_in_any_run_is_found_before_the_first(shapes, tmp_path, flags, message, capsys):
+def test_a_mistake_in_any_run_is_found_before_the_first(shapes, tmp_path, flags, message, capsys):
     assert cli.main(command(shapes, tmp_path, *flags)) == 1
     assert message in capsys.readouterr().err and not any(tmp_path.iterdir())

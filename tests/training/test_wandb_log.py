@@ -10,13 +10,14 @@ import pytest
 from omnistvg_jax import UserError, cli
 from omnistvg_jax.training import wandb_log
 from tests import helpers
+from tests.training import runs
 
 wandb = pytest.importorskip("wandb")
 
 
-def test_a_continued_run_continues_its_log(run, shapes, tmp_path):
-    assert not list(run.glob("wandb*"))
-    command = helpers.train_command(shapes, tmp_path, train__then_evaluate=False)
+def test_a_continued_run_continues_its_log(linear_run, shapes, tmp_path):
+    assert not list(linear_run.glob("wandb*"))
+    command = runs.train_command(shapes, tmp_path)
     assert cli.main([*command, "--wandb=shapes"]) == 0
     for step in (tmp_path / "checkpoints").glob("40"):  # As if it had been killed before that.
         step.rename(tmp_path / "lost")
@@ -32,7 +33,7 @@ def test_a_continued_run_continues_its_log(run, shapes, tmp_path):
 
 def test_without_the_library_it_says_what_to_install(shapes, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert cli.main([*helpers.train_command(shapes, tmp_path), "--wandb=shapes"]) == 1
+    assert cli.main([*runs.train_command(shapes, tmp_path), "--wandb=shapes"]) == 1
     assert "pip install wandb" in capsys.readouterr().err
 
 
@@ -51,8 +52,8 @@ def test_a_bad_name_and_a_missing_login_are_refused_before_any_work(monkeypatch)
 
 
 def test_a_failed_run_is_not_shown_as_finished(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(wandb_log, "start", lambda *_, **__: run)
+    monkeypatch.setattr(wandb, "init", lambda **_: run)
     helpers.spoil_labels(monkeypatch, "train")
-    run, command = mock.Mock(), helpers.train_command(shapes, tmp_path, train__max_skipped=1)
+    run, command = mock.Mock(), runs.train_command(shapes, tmp_path, train__max_skipped=1)
     assert cli.main([*command, "--wandb=shapes"]) == 1
     run.finish.assert_called_once_with(exit_code=1)

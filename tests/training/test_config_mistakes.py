@@ -1,4 +1,4 @@
-"""A field, a part or a default that cannot do what it says is never passed over."""
+"""A config field that would have no effect is refused, and never ignored."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from tests import helpers
 
 
 @pytest.mark.parametrize(
-    ("name", "line", "said"),
+    ("name", "line", "message"),
     [
         ("omnitube:demo", "train.batchsize = 4", "did you mean 'train.batch_size'"),
         ("omnitube:demo", "model.text.layer = 4", "did you mean 'model.text.layers'"),
@@ -24,29 +24,31 @@ from tests import helpers
         ("rgtr:demo", "optimizer.linear_parts = ('encoder/*',)", "did you mean 'encoder'"),
     ],
 )
-def test_a_slip_in_a_config_file_is_named(tmp_path, capsys, name, line, said):
+def test_a_mistake_in_a_config_file_is_named(tmp_path, capsys, name, line, message):
     (path := tmp_path / "mine.py").write_text(
         "from omnistvg_jax import load_config\ndef get_config():\n"
         f"    config = load_config({name!r}).unlock()\n    config.{line}\n    return config"
     )
     assert cli.main(["train", f"--config={path}", f"--workdir={tmp_path / 'run'}"]) == 1
-    assert said in capsys.readouterr().err
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["omnitube:demo_region", "omnitube:open", "rgtr", "tubedetr:demo"])
-def test_the_shipped_configs_have_none(name):
+def test_the_shipped_configs_have_no_such_mistake(name):
     registry.check_fields(config := settings.load(name))
     states.check_parts(tasks.for_config(config).model)
 
 
-def test_a_stored_run_with_a_slip_still_opens(moments_run, tmp_path):
-    workdir = shutil.copytree(moments_run, tmp_path / "run")
+def test_a_stored_run_with_an_unknown_field_still_opens(linear_run, tmp_path):
+    workdir = shutil.copytree(linear_run, tmp_path / "run")
     helpers.edit_json(workdir / "config.json", lambda own: own["train"].update(batchsize=4))
-    assert cli.main(["export", f"--workdir={workdir}", str(tmp_path / "export")]) == 0
+    assert (
+        cli.main(["export", f"--workdir={workdir}", "--trust-code", str(tmp_path / "export")]) == 0
+    )
 
 
 @pytest.mark.parametrize(
-    ("name", "fields", "thawed"),
+    ("name", "fields", "unfrozen"),
     [
         ("omnitube", {}, []),
         ("omnitube", {"weights.motion": ""}, ["motion/*"]),
@@ -55,8 +57,8 @@ def test_a_stored_run_with_a_slip_still_opens(moments_run, tmp_path):
         ("tubedetr", {"weights.pretrained": False}, ["appearance/stem/*", "appearance/stage1_*"]),
     ],
 )
-def test_only_pretrained_backbones_stay_frozen(name, fields, thawed):
-    assert tasks.for_config(load_config(name, fields)).model.frozen_at_random() == thawed
+def test_only_pretrained_backbones_stay_frozen(name, fields, unfrozen):
+    assert tasks.for_config(load_config(name, fields)).model.frozen_at_random() == unfrozen
 
 
 def test_more_objects_than_queries_stop_training_and_fail_the_check(shapes, tmp_path, capsys):
@@ -75,7 +77,7 @@ def test_fine_tuning_gives_new_words_tokens_of_their_own():
 
 @pytest.mark.parametrize("name", ["run", "moments_run"])
 @pytest.mark.parametrize("value", [None, "", 7, [7]])
-def test_gutted_assets_are_named(run, request, tmp_path, name, value):
+def test_damaged_assets_are_named(run, request, tmp_path, name, value):
     original = request.getfixturevalue(name)
     workdir = shutil.copytree(original, tmp_path / "run", ignore=shutil.ignore_patterns("check*"))
     fields = json.loads((workdir / "assets.json").read_text())

@@ -12,7 +12,7 @@ from omnistvg_jax.training.loader import Loader
 from tests import helpers
 
 
-def schedule(lengths, batch_size, seed=0):
+def sampler(lengths, batch_size, seed=0):
     summaries = [
         types.SimpleNamespace(key=n, length=int(length)) for n, length in enumerate(lengths)
     ]
@@ -27,23 +27,23 @@ def schedule(lengths, batch_size, seed=0):
 
 
 def test_every_video_is_seen_equally_often_in_full_batches():
-    steps = [schedule(range(2, 12), 4).step(step) for step in range(10)]
-    seen = collections.Counter(slot.summary.key for slots, _ in steps for slot in slots)
+    steps = [sampler(range(2, 12), 4).step(step) for step in range(10)]
+    seen = collections.Counter(crop.summary.key for crops, _ in steps for crop in crops)
     assert seen == dict.fromkeys(range(10), 4)
-    assert all(slot.length <= frames for slots, frames in steps for slot in slots)
+    assert all(crop.length <= frames for crops, frames in steps for crop in crops)
 
 
 def test_the_seed_changes_the_order():
-    assert schedule([5] * 50, 8, seed=0).step(0) != schedule([5] * 50, 8, seed=1).step(0)
+    assert sampler([5] * 50, 8, seed=0).step(0) != sampler([5] * 50, 8, seed=1).step(0)
 
 
-def test_batches_depend_on_the_step_alone_and_spare_rows_have_no_place(config):
+def test_batches_depend_on_the_step_alone_and_padding_rows_have_no_index(config):
     config.augment.update(min_crop=0.7, temporal_crop=0.5)
     split = helpers.open_split(config, "train")
     task = tasks.for_config(config).fitted(split)
 
-    def batches(first, places):
-        return list(Loader(task, split).batches(first, 6, np.array([places])))
+    def batches(first, indices):
+        return list(Loader(task, split).batches(first, 6, np.array([indices])))
 
     whole = batches(0, [0, 1, 2, -1])
     chex.assert_trees_all_equal(batches(4, [0, 1, 2, -1]), whole[4:])
@@ -65,7 +65,7 @@ def test_the_papers_recipe_pads_under_15_percent_of_frames_at_lengths_like_bostv
     summaries = [
         types.SimpleNamespace(length=n, span=np.sort(rng.integers(n, size=2))) for n in lengths
     ]
-    planned = BatchSampler(
+    paper = BatchSampler(
         summaries,
         tasks.for_config(config).sample_window,
         batch_size=batch_size,
@@ -73,10 +73,10 @@ def test_the_papers_recipe_pads_under_15_percent_of_frames_at_lengths_like_bostv
         fill_buckets=config.data.fill_buckets,
         seed=0,
     )
-    assert len(planned.buckets) == 6
-    assert 0 < planned.padding_share() < 0.15
-    for slots, frames in map(planned.step, range(200)):
-        for slot in slots:
-            first, last = slot.summary.span
-            assert 0 <= slot.window.start <= first and last < slot.window.stop
-            assert slot.window.stop <= slot.summary.length and slot.length <= frames
+    assert len(paper.buckets) == 6
+    assert 0 < paper.padding_share() < 0.15
+    for crops, frames in map(paper.step, range(200)):
+        for crop in crops:
+            first, last = crop.summary.span
+            assert 0 <= crop.window.start <= first and last < crop.window.stop
+            assert crop.window.stop <= crop.summary.length and crop.length <= frames
