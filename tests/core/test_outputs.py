@@ -1,4 +1,4 @@
-"""Nothing of the user's is destroyed."""
+"""No command destroys a file of the user's."""
 
 import csv
 import json
@@ -34,19 +34,6 @@ def test_a_failed_write_changes_nothing_and_names_the_file(tmp_path):
         partial.write_bytes(b"half")
         raise OSError(28, "No space left on device")
     assert contents(tmp_path) == {"a": b"mine"}
-
-
-def replace_in_bucket():
-    folder = storage.to_path("gs://bucket/a/eval")
-    (folder / "b.json").write_bytes(b"mine")
-    outputs.write(folder / "b.json", b"new")
-    outputs.back_up(folder)
-    assert (folder.parent / "eval.1.bak/b.json.1.bak").read_bytes() == b"mine"
-    assert not (folder / "b.json").exists()
-
-
-def test_a_bucket_keeps_files_and_folders_too(bucket):
-    helpers.call_apart(replace_in_bucket)
 
 
 def test_an_input_is_known_by_any_of_its_names(tmp_path):

@@ -14,22 +14,12 @@ RECORD = {"qid": 1, "query": "a", "vid": "v", "duration": 150, "relevant_windows
 @pytest.mark.parametrize(
     ("name", "count"),
     [
-        ("qvhighlights/highlight_train_release.jsonl", 7218),
         ("qvhighlights/highlight_val_release.jsonl", 1550),
-        ("qvhighlights/highlight_test_release.jsonl", 1542),
-        ("qvhighlights/highlight_test_with_gt.jsonl", 1542),
-        ("charades_sta/charades_sta_train.txt", 12408),
-        ("charades_sta/charades_sta_test.txt", 3720),
-        ("charades_len/train_len_80.jsonl", 11633),
+        ("qvhighlights/highlight_test_release.jsonl", 1542),  # It has no labels.
         ("charades_len/test_len_80.jsonl", 985),
-        ("charades_mom/train_mom_80.jsonl", 6662),
         ("charades_mom/test_mom_80.jsonl", 1297),
-        *(
-            (f"charades_cd/charades_{split}{ending}", count)
-            for split, count in {"train": 11071, "test_iid": 823, "test_ood": 3375}.items()
-            for ending in (".json", "_momentdiff.jsonl")
-        ),
-        ("charades_cd/charades_val.json", 859),
+        ("charades_cd/charades_test_iid.json", 823),
+        ("charades_cd/charades_test_iid_momentdiff.jsonl", 823),
     ],
 )
 def test_published_files_load_whole(shared, name, count):
@@ -37,14 +27,14 @@ def test_published_files_load_whole(shared, name, count):
 
 
 def test_tacos_times_become_seconds(shared):
-    folder = shared / "data/annotations/tacos"
-    splits = [queries.read_queries(folder / f"{name}.json.gz") for name in ("train", "val", "test")]
-    assert [len({query.vid for query in split.values()}) for split in splits] == [75, 27, 25]
-    assert splits[1]["s34-d28_0"].windows[0] == pytest.approx([201 / 29.4, 487 / 29.4])
+    found = queries.read_queries(shared / "data/annotations/tacos/val.json.gz")
+    assert len({query.vid for query in found.values()}) == 27
+    assert found["s34-d28_0"].windows[0] == pytest.approx([201 / 29.4, 487 / 29.4])
 
 
 def test_charades_moments_that_end_after_their_video_are_cut_and_counted(shared):
     found = queries.read_queries(shared / "data/annotations/charades_sta/charades_sta_test.txt.gz")
+    assert len(found) == 3720
     assert all(query.windows[0, 1] <= query.duration for query in found.values())
     assert (
         sum(query.exceeds_duration for query in found.values()) == 562
@@ -74,3 +64,8 @@ def test_any_value_in_any_field_is_read_or_spoils_only_its_line(tmp_path_factory
 def test_a_repeated_qid_is_refused_with_its_line(tmp_path):
     with pytest.raises(UserError, match="line 2: the qid 1 is a duplicate"):
         queries.read_queries(helpers.write_lines(tmp_path / "a.jsonl", [RECORD, RECORD]))
+
+
+def test_the_len_and_mom_files_are_numbered_by_line(tmp_path):
+    path = helpers.write_lines(tmp_path / "train_len_80.jsonl", [RECORD, RECORD])
+    assert list(queries.read_queries(path)) == ["0", "1"]

@@ -28,12 +28,23 @@ def loud(path):
     return frames[0].time + np.array([ticks[0], ticks[-1], len(wave)]) / frames[0].sample_rate
 
 
+@pytest.fixture(scope="module")
+def made():
+    """The files that `beeping` has made, by their arguments."""
+    return {}
+
+
 @pytest.fixture
-def beeping(tmp_path, ffmpeg):
+def beeping(tmp_path, ffmpeg, made):
+    """Makes a video of five seconds, with a tone from 3 to 3.5 s."""
+
     def make(name, *options, before=()):
-        tone = "-f", "lavfi", "-i", "aevalsrc='0.6*sin(3000*t)*between(t,3,3.5)':d=5:s=44100"
-        silent = moving(tmp_path / "silent.mp4", g="20")
-        ffmpeg("-y", "-i", silent, *before, *tone, "-c:v", "copy", *options, tmp_path / name)
+        if (key := (name, *options, *before)) not in made:
+            tone = "-f", "lavfi", "-i", "aevalsrc='0.6*sin(3000*t)*between(t,3,3.5)':d=5:s=44100"
+            silent = moving(tmp_path / "silent.mp4", g="20")
+            ffmpeg("-y", "-i", silent, *before, *tone, "-c:v", "copy", *options, tmp_path / name)
+            made[key] = (tmp_path / name).read_bytes()
+        (tmp_path / name).write_bytes(made[key])
         return tmp_path / name
 
     return make
