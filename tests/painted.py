@@ -1,4 +1,4 @@
-"""Stand-ins for the two frozen models, which see patches of the generated videos' colours."""
+"""Fakes of the detector and the scorer, which find patches of the generated videos' colours."""
 
 import zlib
 
@@ -10,32 +10,37 @@ from omnistvg_jax.pretrained import detector, hub, scorer
 
 COLOURS = np.array(list(shapes._COLOURS.values()))
 PATCHES, WIDTH = 12, 32
+PALETTE = np.vstack([COLOURS, COLOURS // 2, [shapes._BACKGROUND, [0] * 3, [255] * 3]])
+DISTANCES = np.abs(np.arange(256)[:, None] - PALETTE.T[:, None]).astype(np.int16)  # [3, 256, N]
 
 
-def meaning(text):
+def random_embedding(text):
     return np.random.default_rng(zlib.crc32(text.encode())).normal(size=WIDTH - 9) / 5
 
 
 def tones(pixels):
-    """The shares of white, black and dim pixels."""
-    low, high = pixels.min(-1), pixels.max(-1)
+    """The fractions of white, black and dim pixels."""
+    low, high = np.minimum.reduce(pixels.T.copy()), np.maximum.reduce(pixels.T.copy())
     return np.array([(low > 200).mean(), (high < 50).mean(), ((high < 135) & (low < 70)).mean()])
 
 
 class Detector:
-    """It knows the colours' names, and nothing of other words but that they differ."""
+    """Detects a colour by its name, and gives every other word a random embedding."""
 
-    def __init__(self, source):
+    def __init__(self, source, devices=None):
         self.source = source
 
-    def patches(self, frame):
-        palette = np.vstack([COLOURS, COLOURS // 2, [shapes._BACKGROUND, [0] * 3, [255] * 3]])
-        nearest = np.abs(frame[:, :, None] - palette).sum(-1).argmin(-1)
+    def detect(self, frames):
+        return map(self._patches, frames)
+
+    def _patches(self, frame):
+        nearest = sum(DISTANCES[n].take(frame[..., n], 0) for n in range(3)).argmin(-1)
         keys, cxcywh = np.zeros((PATCHES, WIDTH), "f"), np.full((PATCHES, 4), 0.01, "f")
-        masks = (np.isin(nearest, [n, n + len(COLOURS)]) for n in range(len(COLOURS)))
+        masks = ((nearest == n) | (nearest == n + len(COLOURS)) for n in range(len(COLOURS)))
         found = [
             (colour, box)
             for colour, mask in enumerate(masks)
+            if mask.any()
             for box in ndimage.find_objects(ndimage.label(ndimage.binary_opening(mask))[0])
             if min(frame[box].shape[:2]) > 12
         ][:PATCHES]
@@ -49,24 +54,24 @@ class Detector:
         keys[len(found) :, -1] = 1e-3
         return detector.Patches(keys, np.where(np.arange(PATCHES) < len(found), -5, -12.0), cxcywh)
 
-    def queries(self, texts):
+    def embed_texts(self, texts):
         named = [[name in text.split() for name in shapes._COLOURS] for text in texts]
         return np.array(
-            [[*n, 0, 0, 0, *meaning(t)] for n, t in zip(named, texts, strict=True)], "f"
+            [[*n, 0, 0, 0, *random_embedding(t)] for n, t in zip(named, texts, strict=True)], "f"
         )
 
 
 class Scorer:
     width = 4
 
-    def __init__(self, source):
+    def __init__(self, source, devices=None):
         self.source = source
 
-    def embed(self, picture):
-        return np.array([*tones(np.asarray(picture)), 0.1], "f")
+    def embed_all(self, images):
+        return (np.array([*tones(np.asarray(image)), 0.1], "f") for image in images)
 
-    def logits(self, embeddings, said):
-        return embeddings @ meaning(said)[:4]
+    def logits(self, embeddings, text):
+        return embeddings @ random_embedding(text)[:4]
 
 
 def install(patch):

@@ -1,1 +1,1 @@
-"""Sentences: their words, phrases and tokens."""
+"""Tokenizes, tags and parses the English sentences that are grounded."""

@@ -1,4 +1,4 @@
-"""Finds the objects that an English sentence names, from its words' tags."""
+"""Finds the noun phrases of an English sentence, and which of them name objects."""
 
 import dataclasses
 import re
@@ -13,8 +13,9 @@ from omnistvg_jax.language import tagger, words
 from omnistvg_jax.language.tagger import Tag, Token
 
 _MARKED = re.compile(r"\[([^\[\]]*)\]")
+# The tags that may stand between two phrases without making the sentence ambiguous.
 _LINK = re.compile(r"join|(pronoun ?)?(auxiliary ?)?(verb ?)?(adverb ?)?(preposition ?)*")
-_OPENERS = Tag.DETERMINER, Tag.NUMBER
+_DETERMINERS = Tag.DETERMINER, Tag.NUMBER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,7 @@ class NounChunk:
 
     @property
     def noun(self) -> str:
-        """Names one such object."""
+        """The head noun in the singular."""
         word = self.head.word
         return "person" if word in words.PERSONS else _singular(self.head)
 
@@ -66,7 +67,7 @@ def singular(noun: str) -> str:
 
 
 def language_notes(sentence: str) -> tuple[str, ...]:
-    """Another script is the one sure sign of another language."""
+    """Returns a warning if the sentence is not in Latin script, and so cannot be English."""
     names = (unicodedata.name(letter, "LATIN") for letter in sentence if letter.isalpha())
     return ("Only English is understood.",) * any("LATIN" not in name for name in names)
 
@@ -79,27 +80,26 @@ def find_phrases(sentence: str) -> list[Phrase]:
 def noun_chunks(sentence: str) -> list[NounChunk]:
     limits.check(len(sentence), limits.SENTENCE_CHARACTERS, "The sentence has {} characters")
     if not _MARKED.search(sentence):
-        return list(_chunks(tagger.tag(sentence.encode(errors="replace").decode())))
+        return list(_chunk_tokens(tagger.tag(sentence.encode(errors="replace").decode())))
     found = []
     for mark in _MARKED.finditer(sentence):
         before = strip_brackets(sentence[: mark.start()])
-        first = (
-            len((before + "x").split()) - 1 + bool(mark[1][:1].isspace() and before[-1:].strip())
-        )
-        if tokens := [token for token in tagger.tag(mark[1], first) if token.word[0].isalnum()]:
-            own = next(_chunks(tokens), NounChunk(tokens, tokens[-1], _count(tokens), True))
-            found.append(NounChunk(tokens, own.head, own.count, True, mark[1].strip()))
+        skips_a_word = bool(mark[1][:1].isspace() and before[-1:].strip())  # As in "a[ dog]".
+        first = len((before + "x").split()) - 1 + skips_a_word
+        if tokens := [token for token in tagger.tag(mark[1], first) if token.is_word]:
+            inner = next(_chunk_tokens(tokens), NounChunk(tokens, tokens[-1], _count(tokens), True))
+            found.append(NounChunk(tokens, inner.head, inner.count, True, mark[1].strip()))
     return found
 
 
 def unambiguous_phrases(sentence: str) -> list[Phrase]:
-    """Returns the first phrases, as far as they are too simple for a finder to count otherwise."""
+    """Returns the leading phrases that are so simple that any parser would number them alike."""
     plain, tokens, done = [], tagger.tag(sentence), -1
     for chunk in noun_chunks(sentence):
         first, *_ = chunk.tokens
         between = " ".join(t.tag for t in tokens if done < t.position < first.position)
-        described = {t.word for t in chunk.tokens[:-1] if t.tag not in _OPENERS} - words.COLOURS
-        opens = first.tag in _OPENERS or not first.position
+        described = {t.word for t in chunk.tokens[:-1] if t.tag not in _DETERMINERS} - words.COLOURS
+        opens = first.tag in _DETERMINERS or not first.position
         is_simple = opens and not described and chunk.head.word not in words.VIEW
         if not (chunk.marked or (chunk.is_object and is_simple and _LINK.fullmatch(between))):
             break
@@ -109,26 +109,25 @@ def unambiguous_phrases(sentence: str) -> list[Phrase]:
 
 
 def positions_of(label: str, sentence: str) -> list[int]:
-    """Returns the head nouns that a label names or, if none, the words that it equals."""
-    said, name = (
-        words.split_words(strip_brackets(sentence).lower()),
-        words.strip_punctuation(label.lower()),
-    )
+    """Returns the positions of the head nouns that match a label, or else of any such word."""
+    caption = words.split_words(strip_brackets(sentence).lower())
+    name = words.strip_punctuation(label.lower())
     heads = [
         chunk.head.position
         for chunk in noun_chunks(sentence)
         if chunk.is_object
-        and name in (said[chunk.head.position], chunk.noun, chunk.phrase.text.lower())
+        and name in (caption[chunk.head.position], chunk.noun, chunk.phrase.text.lower())
     ]
-    return heads or [position for position, word in enumerate(said) if word == name]
+    return heads or [position for position, word in enumerate(caption) if word == name]
 
 
-def _chunks(tokens: list[Token]) -> Iterator[NounChunk]:
+def _chunk_tokens(tokens: list[Token]) -> Iterator[NounChunk]:
+    """Groups tokens into noun phrases. `lead` is the word before a phrase, or before its list."""
     done, group, lead = 0, None, ""
-    for start, stop in _extents(tokens):
-        stop = _before_places(tokens, start, stop)
+    for start, stop in _chunk_spans(tokens):
+        stop = _trim_places(tokens, start, stop)
         run, between = tokens[start:stop], tokens[done:start]
-        if not between or any(token.tag != Tag.JOIN for token in between):  # A list keeps its lead.
+        if not between or any(token.tag != Tag.CONJUNCTION for token in between):
             lead = between[-1].word if between else ""
         done, after = stop, tokens[stop].word if stop < len(tokens) else ""
         if run[-1].word in words.GROUPS and after == "of":
@@ -144,8 +143,8 @@ def _chunks(tokens: list[Token]) -> Iterator[NounChunk]:
         group = None
 
 
-def _extents(tokens: list[Token]) -> Iterator[tuple[int, int]]:
-    """Yields where each noun phrase starts and stops. One that lacks a head ends in its noun."""
+def _chunk_spans(tokens: list[Token]) -> Iterator[tuple[int, int]]:
+    """Yields each noun phrase's start and stop, by a regular expression over a letter per token."""
 
     def letter(token: Token) -> str:
         if token.word in words.PERSONS:
@@ -154,12 +153,8 @@ def _extents(tokens: list[Token]) -> Iterator[tuple[int, int]]:
             return " "  # What someone wears is no part of their name.
         if token.tag == Tag.NUMBER:
             return "9" if token.word.isdigit() else "N"
-        if (
-            token.tag == Tag.MODIFIER
-            and token.word[0].isalnum()
-            and tagger.may_be(token.word, "NOUN")
-        ):
-            return "m"
+        if token.tag == Tag.MODIFIER and token.is_word and tagger.may_be(token.word, "NOUN"):
+            return "m"  # A modifier that can end a phrase with no head noun.
         return {Tag.DETERMINER: "D", Tag.MODIFIER: "M", Tag.HEAD: "H"}.get(token.tag, " ")
 
     letters = "".join(map(letter, tokens))
@@ -167,10 +162,10 @@ def _extents(tokens: list[Token]) -> Iterator[tuple[int, int]]:
         yield match.span()
 
 
-def _before_places(tokens: list[Token], start: int, stop: int) -> int:
-    """In "white bottle top right" the phrase stops at the bottle."""
+def _trim_places(tokens: list[Token], start: int, stop: int) -> int:
+    """Returns the stop without trailing place words, as in "white bottle top right"."""
     unplaced = [index for index in range(start, stop) if tokens[index].word not in words.PLACES]
-    if unplaced and tokens[unplaced[-1]].tag not in _OPENERS:
+    if unplaced and tokens[unplaced[-1]].tag not in _DETERMINERS:
         noun = tokens[unplaced[-1]].word
         if tagger.may_be(noun, "NOUN") and not tagger.may_be(noun, "ADJ") and "'" not in noun:
             return unplaced[-1] + 1
@@ -182,26 +177,27 @@ def _singular(token: Token) -> str:
 
 
 def _count(run: list[Token], group: str | None = None) -> int | None:
+    """Returns the number of objects that a phrase states, or None if it is left open."""
     *before, head = run
     plural = _singular(head) != head.word
-    unchanged = lemminflect.getAllInflections(head.word, "NOUN").get("NNS", ()).count(head.word)
-    said = [token.word for token in before if token.tag in _OPENERS or token.word in words.MANY]
-    numbers = [int(w) if re.fullmatch(r"\d{1,9}", w) else words.NUMBERS.get(w, -1) for w in said]
+    same_in_plural = head.word in lemminflect.getAllInflections(head.word, "NOUN").get("NNS", ())
+    counts = [t.word for t in before if t.tag in _DETERMINERS or t.word in words.MANY]
+    numbers = [int(w) if re.fullmatch(r"\d{1,9}", w) else words.NUMBERS.get(w, -1) for w in counts]
     if group:  # A pair of scissors has no singular, and is one thing.
-        own = words.GROUPS[group]
-        return 1 if group == "pair" and not plural and head.word.endswith("s") else own
-    if words.MANY & set(said) or "many" in said:
+        is_one = group == "pair" and not plural and head.word.endswith("s")
+        return 1 if is_one else words.GROUPS[group]
+    if words.MANY & set(counts):
         return None
-    if before and before[0].word in ("a", "an") and not plural and "dozen" not in said:
+    if before and before[0].word in ("a", "an") and not plural and "dozen" not in counts:
         return 1  # Whatever numbers describe it, as in "a 3 year old boy".
     if counted := [number for number in numbers if number > 1 or number == 0]:
-        return counted[0] if plural or unchanged or before[-1].tag == Tag.NUMBER else 1
-    herd = unchanged and not before and tagger.is_plural(head.word)
+        return counted[0] if plural or same_in_plural or before[-1].tag == Tag.NUMBER else 1
+    herd = same_in_plural and not before and tagger.is_plural(head.word)
     return None if (plural or herd) and 1 not in numbers else 1
 
 
 def _names_object(run: list[Token], lead: str, after_preposition: bool) -> bool:
-    """`lead` is the word before the phrase, or before the list that it is part of."""
+    """Rejects phrases that are negated, or that name clothes, scenery or the image itself."""
     head, opener = run[-1], run[0].word
     if {lead, opener} & words.NEGATIONS or head.word in {*words.NUMBERS, "ones", *words.ORDINALS}:
         return False

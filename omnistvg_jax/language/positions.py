@@ -1,4 +1,4 @@
-"""Finds whether labels count a caption's words from 0 or from 1, by where they meet nouns."""
+"""Finds whether a data set's `position_id` counts words from 0 or from 1."""
 
 import collections
 import dataclasses
@@ -11,21 +11,23 @@ from omnistvg_jax.language import tagger
 LabelledCaption = tuple[
     str, Sequence[int]
 ]  # A caption, and the `position_id` of each of its objects.
-_MOST_CAPTIONS = 2000
-_NAMES = tagger.Tag.HEAD, tagger.Tag.PRONOUN
-_MAJORITY = 0.8  # Of the labels that tell the two apart.
-_TELLING = 1 / 3  # The least share of the labels that have to.
+_MAX_CAPTIONS = 2000
+_NOUN_TAGS = tagger.Tag.HEAD, tagger.Tag.PRONOUN
+_MAJORITY = 0.8  # The fraction of the votes that a base needs.
+_MIN_VOTING = 1 / 3  # The fraction of the labels that must vote.
 
 
 @dataclasses.dataclass(frozen=True)
 class PositionBaseVotes:
+    """A label votes for a base if it points at a noun with that base only."""
+
     labels: int = 0
     for_zero: int = 0
     for_one: int = 0
 
     @classmethod
     def count(cls, records: Sequence[LabelledCaption]) -> Self:
-        sample = records[:: max(len(records) // _MOST_CAPTIONS, 1)]
+        sample = records[:: max(len(records) // _MAX_CAPTIONS, 1)]
         votes = collections.Counter(vote for record in sample for vote in _votes(*record))
         return cls(votes.total(), votes[0], votes[1])
 
@@ -35,12 +37,10 @@ class PositionBaseVotes:
 
     @property
     def base(self) -> int | None:
-        """None if it is unclear."""
-        telling = self.for_zero + self.for_one
-        if (
-            telling < _TELLING * self.labels
-            or max(self.for_zero, self.for_one) < _MAJORITY * telling
-        ):
+        """The first word's `position_id`, or None if the votes are unclear."""
+        votes = self.for_zero + self.for_one
+        is_clear = max(self.for_zero, self.for_one) >= _MAJORITY * votes
+        if votes < _MIN_VOTING * self.labels or not is_clear:
             return None
         return int(self.for_one > self.for_zero)
 
@@ -52,7 +52,7 @@ class PositionBaseVotes:
 
 
 def _votes(caption: str, positions: Sequence[int]) -> Iterable[int | None]:
-    nouns = {token.position for token in tagger.tag(caption) if token.tag in _NAMES}
+    nouns = {token.position for token in tagger.tag(caption) if token.tag in _NOUN_TAGS}
     words = range(len(caption.split()))
     for position in set(positions):
         zero, one = ((position - base in words, position - base in nouns) for base in (0, 1))

@@ -1,4 +1,4 @@
-"""Sentences to token ids. A run keeps its tokenizer as JSON, so evaluation downloads nothing."""
+"""Tokenizers. A run stores its tokenizer as JSON, so that evaluation downloads nothing."""
 
 import json
 from collections.abc import Iterable
@@ -6,16 +6,18 @@ from collections.abc import Iterable
 from omnistvg_jax.core import hub_files, optional
 from omnistvg_jax.core.errors import UserError, first_line
 
-_BESIDE = "config.json", "tokenizer_config.json", "special_tokens_map.json", "merges.txt"
+_EXTRA_FILES = "config.json", "tokenizer_config.json", "special_tokens_map.json", "merges.txt"
 
 
 def download_tokenizer(name: str, config: object = None) -> str:
-    """Returns the JSON of the tokenizer of a hub model or a folder, whose config may be at hand."""
+    """Returns the tokenizer of a hub model or a folder as JSON. Its `config` may be given."""
     transformers = optional.require("transformers", "A pretrained tokenizer")
     try:
-        place = hub_files.folder(name, "tokenizer.json", "vocab.json", "vocab.txt", beside=_BESIDE)
+        folder = hub_files.folder(
+            name, "tokenizer.json", "vocab.json", "vocab.txt", beside=_EXTRA_FILES
+        )
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            place, config=config, trust_remote_code=False
+            folder, config=config, trust_remote_code=False
         )
         return tokenizer.backend_tokenizer.to_str()
     except (OSError, ValueError, ImportError, AttributeError) as error:
@@ -39,16 +41,16 @@ def fit_tokenizer(sentences: Iterable[str]) -> str:
     return tokenizer.to_str()
 
 
-def extend_vocabulary(stored: str, sentences: Iterable[str], room: int) -> str:
-    """Gives the words that a tokenizer from `fit_tokenizer` lacks the tokens that it has spare."""
+def extend_vocabulary(stored: str, sentences: Iterable[str], capacity: int) -> str:
+    """Adds new words to a tokenizer from `fit_tokenizer`, up to `capacity` tokens in all."""
     if (content := json.loads(stored))["model"]["type"] != "WordLevel":
         return stored
     known = content["model"]["vocab"]
     new = sorted(json.loads(fit_tokenizer(sentences))["model"]["vocab"].keys() - known.keys())
-    if len(known) + len(new) > room:
+    if len(known) + len(new) > capacity:
         raise UserError(
-            f"The run in init_from knows {len(known)} words and has room for {room}, but this data "
-            f"has {len(new)} more, such as {new[0]!r}. Start from a run with a pretrained "
+            f"The run in init_from knows {len(known)} words and has room for {capacity}, but this "
+            f"data has {len(new)} more, such as {new[0]!r}. Start from a run with a pretrained "
             "model.tokenizer or a larger model.text.vocabulary, or without init_from."
         )
     known.update({word: token for token, word in enumerate(new, len(known))})
@@ -61,7 +63,7 @@ class Tokenizer:
         tokenizers = optional.require("tokenizers", "Reading sentences")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(stored)
-        except Exception as error:  # The library raises no narrower kind.
+        except Exception as error:  # The library raises no narrower exception.
             raise UserError(f"The tokenizer cannot be read: {first_line(error)}.") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -72,11 +74,11 @@ class Tokenizer:
         return self._tokenizer.encode(_normalize(sentence, self._cased)).ids
 
     def words(self, sentence: str) -> list[int]:
-        """Returns each token's whitespace-separated word, or -1 for a marker such as <s>."""
+        """Returns the position of each token's word, or -1 for a special token such as <s>."""
         encoding = self._tokenizer.encode(text := _normalize(sentence, self._cased))
-        # A token may begin with the space before its word, so its end is the one to go by.
+        # A token may begin with the space before its word, so its end decides.
         ends = zip(encoding.offsets, encoding.special_tokens_mask, strict=True)
-        return [-1 if marker else text.count(" ", 0, end) for (_, end), marker in ends]
+        return [-1 if special else text.count(" ", 0, end) for (_, end), special in ends]
 
 
 def _normalize(sentence: str, cased: bool = False) -> str:

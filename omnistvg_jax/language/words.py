@@ -1,4 +1,4 @@
-"""A sentence's words, and the meanings that their grammar does not tell."""
+"""Splits sentences into words, and lists the words that have a special meaning in grounding."""
 
 import re
 import string
@@ -11,7 +11,7 @@ def strip_punctuation(word: str) -> str:
 
 
 def split_words(sentence: str) -> list[str]:
-    """A word's position, everywhere, is its place in this list."""
+    """Returns the words without punctuation. A word's position is its index in this list."""
     return list(map(strip_punctuation, sentence.split()))
 
 
@@ -24,16 +24,16 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_COUNTED = (
+_CARDINALS = (
     "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
     "sixteen seventeen eighteen nineteen twenty"
 )
-_RANKED = "first 1st,second 2nd,third 3rd,fourth 4th,fifth 5th,sixth 6th,seventh 7th,eighth 8th"
-NUMBERS = {word: number for number, word in enumerate(_COUNTED.split(), 1)}
+_ORDINALS = "first 1st,second 2nd,third 3rd,fourth 4th,fifth 5th,sixth 6th,seventh 7th,eighth 8th"
+NUMBERS = {word: number for number, word in enumerate(_CARDINALS.split(), 1)}
 NUMBERS |= {"a": 1, "an": 1, "another": 1, "both": 2, "dozen": 12}
 MANY = _words("some several many few numerous various multiple")
 NEGATIONS = _words("no not without never isn't aren't doesn't don't")
-# These are rare in the tagger's captions, or are adjectives there, but never end a name.
+# These are rare or are adjectives in the tagger's training captions, but are never a head noun.
 PREPOSITIONS = _words("beneath underneath toward towards inside near from beside atop alongside")
 # "A group of people" names the people, and leaves their number open unless it is a pair.
 GROUPS = dict.fromkeys(
@@ -51,7 +51,7 @@ SCENERY = _words(
     "road room sand scene sea side sidewalk sky slope snow speed stage street time town "
     "track video view water way wind wood yard"
 )
-# In "close to the camera" and "the left of the screen", these stand for the picture itself.
+# In "close to the camera" and "the left of the screen", these refer to the image itself.
 VIEW = _words("camera cam screen picture pic photo image")
 # After "in", "with" or "wearing", these describe someone rather than name another object.
 CLOTHES = _words(
@@ -62,13 +62,13 @@ CLOTHES = _words(
 COLOURS = _words("black blue brown gray green grey orange pink purple red white yellow")
 
 
-def _meanings(**groups: str) -> dict[str, str]:
+def _lexicon(**groups: str) -> dict[str, str]:
     return {word: meaning for meaning, listed in groups.items() for word in listed.split()}
 
 
-ORDINALS = {word: n for n, said in enumerate(_RANKED.split(","), 1) for word in said.split()}
-# The end of the picture, or of the sizes, at which an object is.
-PLACES = _meanings(
+ORDINALS = {word: n for n, forms in enumerate(_ORDINALS.split(","), 1) for word in forms.split()}
+# Words for an object's position in the frame, or for its size.
+PLACES = _lexicon(
     left="left leftmost left-most left-hand",
     right="right rightmost right-most right-hand",
     top="top topmost upper uppermost highest higher",
@@ -79,8 +79,8 @@ PLACES = _meanings(
     big="big bigger biggest large larger largest tall taller tallest",
     small="small smaller smallest little tiny shorter shortest",
 )
-# Where it is from the next object of the sentence.
-RELATIONS = _meanings(
+# Words for an object's position relative to the next object in the sentence.
+RELATIONS = _lexicon(
     left="left",
     right="right",
     top="above over atop top",
@@ -90,8 +90,8 @@ RELATIONS = _meanings(
     near="next beside besides by near nearest nearer closest closer close alongside between",
     far="far farthest furthest farther further",
 )
-# What its track shows, by a verb's dictionary form or another word as it stands.
-MOTIONS = _meanings(
+# Words for a motion that a track can show. Verbs are listed by their lemma.
+MOTIONS = _lexicon(
     moving="move walk run drive jump bounce roll slide fly swim race jog stroll",
     still="still motionless stationary stop stay wait parked",
     turning="turn",
@@ -103,7 +103,7 @@ MOTIONS = _meanings(
     bottom="fall drop downward downwards",
     front="approach",
 )
-# These are done wherever a track moves, whatever the picture looks like.
+# These verbs are checked against a track's motion only, since no single frame shows them.
 TRAVEL = _words("move walk stroll drive roll slide turn")
-# These say what a thing is like, and name no action.
+# These verbs describe an object, and name no action.
 STATES = _words("be have wear dress seem appear")

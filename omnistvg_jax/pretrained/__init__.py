@@ -1,1 +1,1 @@
-"""Published weights in this package's modules, and the encoders made of them."""
+"""Loads published PyTorch weights into the Flax modules, and wraps the frozen encoders."""

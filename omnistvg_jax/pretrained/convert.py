@@ -1,4 +1,4 @@
-"""Fits PyTorch tensors to Flax parameters, and accounts for every one that does not fit."""
+"""Converts PyTorch tensors to Flax parameters, and reports every one that does not match."""
 
 import collections
 import dataclasses
@@ -24,29 +24,29 @@ _LEAVES = {
 # Counters and index tables, which hold nothing learned.
 _BUFFERS = ("num_batches_tracked", "position_ids", "relative_position_index")
 _FUSED = re.compile(r"(.*\.)(?:qkv\.|in_proj_)(weight|bias)")
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Converted:
     params: Params
-    spare: list[str]
+    spare: list[str]  # The file's tensors that no parameter uses.
 
     def __str__(self) -> str:
-        spare = f"; {len(self.spare)} spare: {_grouped(self.spare)}" if self.spare else ""
+        spare = f"; {len(self.spare)} spare: {_group_by_prefix(self.spare)}" if self.spare else ""
         return f"{len(self.params)} tensors loaded{spare}"
 
 
 def convert(tensors: Tensors, layout: Layout, expected: Params, source: str) -> Converted:
-    """Returns the part of `expected` that `layout` fills, or lists why it cannot."""
+    """Returns the parameters that `layout` fills. Missing or misshapen ones are an error."""
     params, spare, misshapen = {}, [], {}
-    for name, tensor in _unfused(tensors):
-        path = _path(name, layout, expected)
+    for name, tensor in _split_qkv(tensors):
+        path = _parameter_path(name, layout, expected)
         if path is None:
             spare.append(name)
             continue
         shape = expected[path].shape
-        value = _kernel(tensor, len(shape)) if path.endswith("/kernel") else tensor
+        value = _flax_kernel(tensor, len(shape)) if path.endswith("/kernel") else tensor
         if value.shape == shape:
             params[path] = np.ascontiguousarray(value, np.float32)
         else:
@@ -55,12 +55,13 @@ def convert(tensors: Tensors, layout: Layout, expected: Params, source: str) -> 
     missing = [path for path in expected if matches(path, layout.fills) and path not in seen]
     if missing or misshapen:
         found = {"missing": missing, "misshapen": list(misshapen.values()), "spare": spare}
-        lists = "".join(_listed(kind, names) for kind, names in found.items() if names)
+        lists = "".join(_format_list(kind, names) for kind, names in found.items() if names)
         raise UserError(f"{source} does not fit the model that the config describes.{lists}")
     return Converted(params, spare)
 
 
-def _unfused(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
+def _split_qkv(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the learned tensors, with fused query, key and value projections split."""
     for name, tensor in tensors.items():
         if fused := _FUSED.fullmatch(name):
             for part, piece in zip(("query", "key", "value"), np.split(tensor, 3), strict=True):
@@ -69,7 +70,7 @@ def _unfused(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
             yield name, tensor
 
 
-def _path(name: str, layout: Layout, expected: Params) -> str | None:
+def _parameter_path(name: str, layout: Layout, expected: Params) -> str | None:
     module, _, leaf = name.rpartition(".")
     for pattern, target in layout.rules:
         if match := re.fullmatch(pattern, module):
@@ -78,7 +79,7 @@ def _path(name: str, layout: Layout, expected: Params) -> str | None:
     return None
 
 
-def _kernel(weight: np.ndarray, rank: int) -> np.ndarray:
+def _flax_kernel(weight: np.ndarray, rank: int) -> np.ndarray:
     """Maps [out, in, ...] to [..., in, out]."""
     if weight.ndim == 5:  # Video Swin's patches span two frames; here they span one.
         weight = weight.sum(2)
@@ -87,15 +88,15 @@ def _kernel(weight: np.ndarray, rank: int) -> np.ndarray:
     return np.moveaxis(weight, (0, 1), (-1, -2)) if weight.ndim > 1 else weight
 
 
-def _listed(kind: str, names: list[str]) -> str:
-    rest = [f"and {len(names) - _MOST_LISTED} more"] if len(names) > _MOST_LISTED else []
-    return "\n    ".join([f"\n  {len(names)} {kind}:", *names[:_MOST_LISTED], *rest])
+def _format_list(kind: str, names: list[str]) -> str:
+    rest = [f"and {len(names) - _MAX_LISTED} more"] if len(names) > _MAX_LISTED else []
+    return "\n    ".join([f"\n  {len(names)} {kind}:", *names[:_MAX_LISTED], *rest])
 
 
-def _grouped(names: list[str]) -> str:
+def _group_by_prefix(names: list[str]) -> str:
     """Shortens names to the longest prefixes of which there are only a few."""
     for depth in range(6, 0, -1):
         groups = collections.Counter(".".join(name.split(".")[:depth]) for name in names)
-        if len(groups) <= _MOST_LISTED:
+        if len(groups) <= _MAX_LISTED:
             break
     return ", ".join(name if n == 1 else f"{name}.* ({n})" for name, n in groups.items())

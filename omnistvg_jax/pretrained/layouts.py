@@ -1,4 +1,4 @@
-"""How published checkpoints name the modules that this package has.
+"""Maps the module names in published checkpoints to this package's parameter paths.
 
 A rule is a regular expression for a PyTorch module's name, and that module's path here. The
 first rule that matches applies.
@@ -15,15 +15,16 @@ class Layout:
     fills: tuple[str, ...]  # Patterns of the parameters that the checkpoint must supply.
 
 
-def _under(prefix: str, path: str, rules: Rules) -> Rules:
+def _with_prefix(prefix: str, path: str, rules: Rules) -> Rules:
     return [(prefix + name, path + target) for name, target in rules]
 
 
 _BLOCK = r"stage\g<stage>_\g<block>/"
+_MLP = [(r"mlp\.fc1", "hidden"), (r"mlp\.fc2", "output")]
 _TORCHVISION_RESNET = [
     (r"conv1", "stem"),
     (r"bn1", "stem/norm"),
-    *_under(
+    *_with_prefix(
         r"layer(?P<stage>\d)\.(?P<block>\d+)\.",
         _BLOCK,
         [
@@ -35,14 +36,14 @@ _TORCHVISION_RESNET = [
     ),
 ]
 _CONV_NORM = [(r"convolution", ""), (r"normalization", "/norm")]
-_TRANSFORMERS_RESNET = _under(r"embedder\.embedder\.", "stem", _CONV_NORM) + [
+_TRANSFORMERS_RESNET = _with_prefix(r"embedder\.embedder\.", "stem", _CONV_NORM) + [
     rule
     for stage in range(4)
     for name, target in [
         ("shortcut", "shortcut"),
         *((rf"layer\.{n}", f"conv{n + 1}") for n in range(3)),
     ]
-    for rule in _under(
+    for rule in _with_prefix(
         rf"encoder\.stages\.{stage}\.layers\.(?P<block>\d+)\.{name}\.",
         rf"stage{stage + 1}_\g<block>/{target}",
         _CONV_NORM,
@@ -53,7 +54,7 @@ _ROBERTA = [
     (r"embeddings\.position_embeddings", "positions"),
     (r"embeddings\.token_type_embeddings", "types"),
     (r"embeddings\.LayerNorm", "norm"),
-    *_under(
+    *_with_prefix(
         r"encoder\.layer\.(?P<layer>\d+)\.",
         r"layer_\g<layer>/",
         [
@@ -70,7 +71,7 @@ _VIDEO_SWIN = [
     (r"patch_embed\.proj", "patches"),
     (r"patch_embed\.norm", "patch_norm"),
     (r"layers\.(?P<stage>\d)\.downsample\.(?P<part>\w+)", r"merge\g<stage>/\g<part>"),
-    *_under(
+    *_with_prefix(
         r"layers\.(?P<stage>\d)\.blocks\.(?P<block>\d+)\.",
         _BLOCK,
         [
@@ -78,23 +79,20 @@ _VIDEO_SWIN = [
             (r"attn\.(?P<part>query|key|value)", r"attention/\g<part>"),
             (r"attn\.proj", "attention/output"),
             (r"attn", ""),
-            (r"mlp\.fc1", "hidden"),
-            (r"mlp\.fc2", "output"),
+            *_MLP,
         ],
     ),
 ]
-_CLIP_LAYERS = _under(
+_CLIP_LAYERS = _with_prefix(
     r"encoder\.layers\.(?P<layer>\d+)\.",
     r"layer_\g<layer>/",
     [
-        *(
-            (rf"self_attn\.{name[0]}_proj", f"attention/{name}")
-            for name in ("query", "key", "value")
-        ),
+        (r"self_attn\.q_proj", "attention/query"),
+        (r"self_attn\.k_proj", "attention/key"),
+        (r"self_attn\.v_proj", "attention/value"),
         (r"self_attn\.out_proj", "attention/output"),
         (r"layer_(?P<part>norm[12])", r"\g<part>"),
-        (r"mlp\.fc1", "hidden"),
-        (r"mlp\.fc2", "output"),
+        *_MLP,
     ],
 )
 _CLIP_TEXT = [
@@ -114,7 +112,7 @@ _CLIP_VISION = [
 
 
 def _detr_layers(stack: str, path: str, attention: str, last_norm: str) -> Rules:
-    return _under(
+    return _with_prefix(
         rf"transformer\.{stack}\.layers\.(?P<layer>\d+)\.",
         rf"{path}/layer_\g<layer>/",
         [
@@ -128,9 +126,9 @@ def _detr_layers(stack: str, path: str, attention: str, last_norm: str) -> Rules
     )
 
 
-# Alone or inside DETR, in the names of torchvision and timm, or of transformers.
+# A ResNet, alone or inside DETR, named as in torchvision and timm or as in transformers.
 RESNET = Layout(
-    _under(
+    _with_prefix(
         r"(?:(?:model\.)?backbone\.(?:conv_encoder\.)?model\.|backbone\.0\.body\.|resnet\.)?",
         "appearance/",
         _TORCHVISION_RESNET + _TRANSFORMERS_RESNET,
@@ -138,14 +136,14 @@ RESNET = Layout(
     ("appearance/*",),
 )
 ROBERTA = Layout(
-    _under(r"(?:roberta\.|transformer\.text_encoder\.)?", "text/", _ROBERTA), ("text/*",)
+    _with_prefix(r"(?:roberta\.|transformer\.text_encoder\.)?", "text/", _ROBERTA), ("text/*",)
 )
-VIDEO_SWIN = Layout(_under(r"(?:backbone\.)?", "motion/", _VIDEO_SWIN), ("motion/*",))
+VIDEO_SWIN = Layout(_with_prefix(r"(?:backbone\.)?", "motion/", _VIDEO_SWIN), ("motion/*",))
 # The towers of CLIP or of OWL-ViT, and OWL-ViT's heads.
 CLIP = Layout(
     [
-        *_under(r"(?:owlvit\.)?text_model\.", "text/", _CLIP_TEXT),
-        *_under(r"(?:owlvit\.)?vision_model\.", "vision/", _CLIP_VISION),
+        *_with_prefix(r"(?:owlvit\.)?text_model\.", "text/", _CLIP_TEXT),
+        *_with_prefix(r"(?:owlvit\.)?vision_model\.", "vision/", _CLIP_VISION),
         (r"(?:owlvit\.)?(text_projection|visual_projection)", r"\1"),
         (r"layer_norm", "norm"),
         (r"(class_head|box_head)\.(\w+)", r"\1_\2"),
@@ -157,27 +155,26 @@ SIGLIP = Layout(
         *CLIP.rules,
         (r"text_model\.head", "head"),
         (r"(?:vision_model\.head)?", ""),
-        *_under(
+        *_with_prefix(
             r"vision_model\.head\.",
             "",
             [
                 (r"attention\.(query|key|value)", r"attention/\1"),
                 (r"attention\.out_proj", "attention/output"),
                 (r"layernorm", "norm2"),
-                (r"mlp\.fc1", "hidden"),
-                (r"mlp\.fc2", "output"),
+                *_MLP,
             ],
         ),
     ],
     ("*",),
 )
-# What the paper takes from MDETR.
+# The parts of MDETR with which the OmniSTVG paper initialises OmniTube.
 MDETR = Layout(
     RESNET.rules + ROBERTA.rules + _detr_layers("encoder", "encoder", "self", "norm2"),
     (*RESNET.fills, *ROBERTA.fills, "encoder/layer_*"),
 )
-# The authors' code takes more. MDETR's last box layer gives absolute boxes and ours gives offsets
-# from an anchor, so that layer keeps its zeros.
+# The authors' code also loads the decoder. MDETR's last box layer gives absolute boxes and ours
+# gives offsets from an anchor, so that layer keeps its zeros.
 MDETR_WITH_DECODER = Layout(
     [
         *MDETR.rules,

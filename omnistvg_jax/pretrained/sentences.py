@@ -1,12 +1,11 @@
 """Features of each token of a sentence, from the last layer of CLIP or RoBERTa."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from omnistvg_jax.core.arrays import pad, stack
+from omnistvg_jax.core.arrays import pad
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.language import text
 from omnistvg_jax.networks.backbones import roberta
@@ -15,32 +14,31 @@ from omnistvg_jax.pretrained import hub, layouts
 
 class SentenceEncoder:
     def __init__(self, source: str) -> None:
-        config, ids = hub.read_config(source, "clip", "roberta"), np.zeros((1, 1), np.int32)
+        config, ids = hub.read_config(source, "clip", "roberta"), np.zeros(1, np.int32)
         self._source, self._tokenize = source, text.Tokenizer(text.download_tokenizer(source))
-        self._encode: Callable[..., Any]
-        if config.model_type == "clip":
-            tower = hub.text_tower(config)
-            encode = hub.load(tower, source, layouts.CLIP, ids, part="text")
-            self._encode, self._most = lambda tokens, _: encode(tokens), tower.spec.positions
+        self._is_causal = config.model_type == "clip"  # Then padding needs no mask.
+        if self._is_causal:
             self.width: int = config.text_config.hidden_size
+            self._max_tokens = config.text_config.max_position_embeddings
+            self._tower = hub.Tower(hub.text_tower(config), source, layouts.CLIP, ids, part="text")
         else:
-            self.width, self._most = config.hidden_size, roberta.MAX_TOKENS
+            self.width, self._max_tokens = config.hidden_size, roberta.MAX_TOKENS
             sizes = self.width, config.num_hidden_layers, config.num_attention_heads
             module = roberta.Roberta(config.vocab_size, *sizes)
-            self._encode = hub.load(module, source, layouts.ROBERTA, ids, ids > 0, part="text")
+            self._tower = hub.Tower(module, source, layouts.ROBERTA, (ids, ids > 0), part="text")
 
     def tokens(self, sentence: str) -> np.ndarray:
-        if len(ids := self._tokenize(sentence)) > self._most:
+        if len(ids := self._tokenize(sentence)) > self._max_tokens:
             raise UserError(
-                f"The sentence has {len(ids)} tokens, and {self._source} reads {self._most}."
+                f"The sentence has {len(ids)} tokens, and {self._source} reads {self._max_tokens}."
             )
         return np.array(ids, np.int32)
 
     def __call__(self, sentences: Iterable[np.ndarray], batch: int = 32) -> Iterator[np.ndarray]:
-        """Yields [tokens, width] for the `tokens` of each sentence."""
+        """Yields features [tokens, width] for the `tokens` of each sentence."""
         remaining = iter(sentences)
         while group := list(itertools.islice(remaining, batch)):
-            length = min(-(-max(map(len, group)) // 16) * 16, self._most)
+            length = min(-(-max(map(len, group)) // 16) * 16, self._max_tokens)
             padded = [(pad(ids, length), np.arange(length) < len(ids)) for ids in group]
-            features = np.asarray(self._encode(*stack(padded, batch)))
-            yield from (rows[: len(ids)] for rows, ids in zip(features, group, strict=False))
+            features = self._tower([x[0] if self._is_causal else x for x in padded], batch)
+            yield from (rows[: len(ids)] for rows, ids in zip(features, group, strict=True))

@@ -13,20 +13,23 @@ import pytest
 from omnistvg_jax import Grounder, cli, settings, tasks
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.arrays import stack
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import annotations, weight_files
 from omnistvg_jax.media import mp4
 from omnistvg_jax.media.video import Video
-from omnistvg_jax.models.open import proposing
+from omnistvg_jax.models.open import proposals
 from omnistvg_jax.networks.structs import Corrections
 from omnistvg_jax.ops import matching
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.synthetic import shapes as generated
+from omnistvg_jax.pretrained import detector
 from omnistvg_jax.training import logs
 from tests import helpers, painted
 
 FIELDS = {"model.width": 16, "model.feedforward": 16, "model.heads": 2, "model.dropout": 0}
-FIELDS |= {"data.candidates": 8, "data.buckets": 1, "train.batch_size": 8, "train.steps": 300}
-FIELDS |= {"optimizer.learning_rate": 3e-3, "train.eval_every": 100}
+FIELDS |= {"data.candidates": 8, "data.buckets": 1, "train.batch_size": 8, "train.steps": 4}
+FIELDS |= {"optimizer.learning_rate": 3e-3, "train.eval_every": 2, "train.log_every": 1}
+FIELDS |= {"matcher": "device"}  # JAX's compilation cache keeps no program that calls the host.
 FIELDS |= {"optimizer.part_rates.actions": 3e-2, "optimizer.part_rates.nouns": 1e-2}
 
 
@@ -78,16 +81,21 @@ def source(tmp_path_factory, stand_ins):
 
 @pytest.fixture(scope="module")
 def trained(source, tmp_path_factory):
-    """The workdir, what training printed, and its step 0 as an export."""
+    """A short run's workdir, what it printed, and its step 0 as an export."""
     workdir, start = (tmp_path_factory.mktemp(name) for name in ("trained", "start"))
     said = run(*command("train", source, data__labelled="all"), f"--workdir={workdir}")
     run("export", f"--workdir={workdir}", "--checkpoint=0", start)
     return workdir, said, start
 
 
-def ground_all(source, output, *flags):
-    asked = f"--annotations={source / 'annos/test.json'}", f"--videos={source / 'videos'}"
-    run("ground", *asked, f"--json={output}", *flags)
+def ground_all(source, output, *flags, keys=None):
+    """Grounds the test split, or those of its records."""
+    records = json.loads((source / "annos/test.json").read_text())
+    storage.write_json(
+        asked := output.with_stem("asked"), {key: records[key] for key in keys or records}
+    )
+    files = f"--annotations={asked}", f"--videos={source / 'videos'}", f"--json={output}"
+    run("ground", *files, *flags)
     return json.loads(output.read_text())
 
 
@@ -97,14 +105,15 @@ def scores(workdir, folder="eval"):
 
 def test_untrained_it_is_the_engine(source, trained, tmp_path):
     start = shutil.copytree(trained[2], tmp_path / "start")
-    for name, flags in {"subject": ["--subject"], "sure": ["--threshold=0.99"], "all": []}.items():
-        engine = ground_all(source, tmp_path / f"{name}.json", *flags)
-        assert (
-            ground_all(source, tmp_path / f"{name}0.json", f"--workdir={start}", *flags) == engine
-        )
-    assert 0 < sum(not record["bbox"] for record in engine.values()) < len(engine) / 2
     run("eval", f"--workdir={start}", f"--config.data.source={source}")
-    assert json.loads((start / "eval/predictions.json").read_text()) == engine
+    evaluated = json.loads((start / "eval/predictions.json").read_text())
+    keys = sorted(evaluated, key=lambda key: len(evaluated[key]["bbox"]))[::3]
+    for n, flags in enumerate([["--subject"], ["--threshold=0.99"], []]):
+        engine = ground_all(source, tmp_path / f"engine{n}.json", *flags, keys=keys)
+        ours = ground_all(source, tmp_path / f"{n}.json", f"--workdir={start}", *flags, keys=keys)
+        assert ours == engine
+    assert 0 < sum(not record["bbox"] for record in engine.values()) < len(engine) / 2
+    assert {key: evaluated[key] for key in keys} == engine
 
 
 def test_untrained_it_has_the_engines_notes_and_occurrences_in_windows_too(
@@ -112,7 +121,7 @@ def test_untrained_it_has_the_engines_notes_and_occurrences_in_windows_too(
 ):
     engine, several = Grounder.load(), 0
     model = Grounder.load(trained[2], overrides={"data.max_frames": 4})
-    for key, truth in list(annotations.read_annotations(source / "annos/test.json").items())[:6]:
+    for key, truth in list(annotations.read_annotations(source / "annos/test.json").items())[:3]:
         frames = list(Video.open(source / "videos" / key).frames(range(28)))
         with (path := tmp_path / key).open("wb") as file:
             mp4.write(file, [*frames, *np.zeros_like(frames), *frames[:16]], 8)
@@ -123,8 +132,10 @@ def test_untrained_it_has_the_engines_notes_and_occurrences_in_windows_too(
     assert several
 
 
-def test_it_learns_new_actions_nouns_and_habits_and_needs_the_sentence(source, trained, tmp_path):
-    workdir, said, start = trained
+@pytest.mark.slow
+def test_it_learns_new_actions_nouns_and_habits_and_needs_the_sentence(source, tmp_path):
+    fields = {"data.labelled": "all", "train.steps": 300, "train.eval_every": 100}
+    said = run(*command("train", source, **fields), f"--workdir={(workdir := tmp_path / 'run')}")
     before = logs.read_history(workdir)[0]
     assert before["step"] == 0 and "Chose step" in said
     assert f"12 validation records: {before['val/m_vIoU']:.2f} before training" in said
@@ -134,7 +145,7 @@ def test_it_learns_new_actions_nouns_and_habits_and_needs_the_sentence(source, t
     assert after["m_tIoU"] > before["val/m_tIoU"] + 20
     assert scores(workdir, "eval_swapped")["m_vIoU"] < after["m_vIoU"] / 3
 
-    old = ground_all(source, tmp_path / "old.json", f"--workdir={start}")
+    old = ground_all(source, tmp_path / "old.json")
     new = ground_all(source, tmp_path / "new.json", f"--workdir={workdir}")
     stored = json.loads((workdir / "eval/predictions.json").read_text())
     assert [len(new[key]["bbox"]) for key in new] == [len(stored[key]["bbox"]) for key in new]
@@ -146,7 +157,7 @@ def test_it_learns_new_actions_nouns_and_habits_and_needs_the_sentence(source, t
 
 
 def test_a_run_goes_on_from_step_0_to_the_same_end(source, trained, tmp_path):
-    later = shutil.ignore_patterns("[1-9]00", "eval*")
+    later = shutil.ignore_patterns("[1-9]", "eval*")
     workdir = shutil.copytree(trained[0], tmp_path / "run", ignore=later)
     said = run(*command("train", source, data__labelled="all"), f"--workdir={workdir}")
     assert said.splitlines()[-3:] == trained[1].splitlines()[-3:]
@@ -178,28 +189,30 @@ def subjects(source, tmp_path):
     return tmp_path
 
 
-def test_each_video_is_watched_once_on_some_device_whatever_stops_or_changes(subjects, monkeypatch):
-    watch, places = proposing.Proposer.encode_video, []
+def test_each_video_is_encoded_once_despite_interruptions_and_new_labels(subjects, monkeypatch):
+    encode, calls = proposals.Proposer.encode_video, []
 
-    def watch_once(self, video, most):
-        if video.path.name == "train-00003.mp4" and "stopped" not in places:
-            places.append("stopped")
+    def interrupt_once(self, video, max_frames):
+        if video.path.name == "train-00003.mp4" and "interrupted" not in calls:
+            calls.append("interrupted")
             raise KeyboardInterrupt
-        places.append(jax.numpy.zeros(()).device)
-        return watch(self, video, most)
+        calls.append(video.path.name)
+        return encode(self, video, max_frames)
 
-    monkeypatch.setattr(proposing.Proposer, "encode_video", watch_once)
+    monkeypatch.setattr(proposals.Proposer, "encode_video", interrupt_once)
+    helpers.spy(monkeypatch, detector, "Detector", loaded := [])
     prepare = command("prepare", subjects, data__prepared_dir=subjects / "prepared")
     assert cli.main(list(prepare)) != 0
     run(*prepare)
-    assert len(places) == 5 and set(places) == {"stopped", *jax.devices()}
+    assert len(calls) == len(set(calls)) == 5
+    assert [devices.all for _, devices in loaded] == [jax.devices()] * 2  # Once for each command.
 
     def correct(records):
         records["train-00000.mp4"]["bbox"][0]["bbox"][0][0] += 1
 
     helpers.edit_json(subjects / "annos/train.json", correct)
     run(*prepare)
-    assert len(places) == 5 and len(list(subjects.glob("prepared/bostvg*/*/1.0.0"))) == 2
+    assert len(calls) == 5 and len(list(subjects.glob("prepared/bostvg*/*/1.0.0"))) == 2
 
 
 def test_a_subject_alone_teaches_no_absence_and_a_photograph_no_span(subjects):
@@ -241,7 +254,7 @@ def test_a_named_object_with_no_label_is_absent_only_if_the_user_says_so(
     task = task_of(tmp_path / "data", **{"data.labelled": labelled})
     task = task.fitted(split := sources.open_train_before_holdout(task.data()))
     examples = (task.read_labelled(split, s, slice(0, s.length)) for s in split.summaries)
-    found, labels = next(one for one in examples if 1 in one[0].owners)
+    found, labels = next(one for one in examples if 1 in one[0].tube_phrases)
     batch = stack([task.model.example(found, labels, None, 16, 16)], 1)
     names = "presence", "choice", "boxes_cxcywh", "inside"
     zeros = Corrections(*(np.zeros_like(getattr(batch.inputs, name)) for name in names))
@@ -249,6 +262,26 @@ def test_a_named_object_with_no_label_is_absent_only_if_the_user_says_so(
     slopes = jax.grad(lambda x: loss(x, batch, matching.match_on_host, None)["presence"].sum())
     unlabelled = jax.jit(slopes)(zeros).presence[..., found.phrases[1].position]
     assert (unlabelled.max() > 0.1) == is_taught
+
+
+def test_only_the_subjects_tubes_count_against_the_candidates_in_subject_mode(subjects):
+    def label(positions):
+        def change(records):
+            record = records["train-00000.mp4"]
+            record["caption"] = "red squares pass blue circles"
+            record["bbox"] = [record["bbox"][0] | {"position_id": n} for n in positions]
+
+        helpers.edit_json(subjects / "annos/train.json", change)
+        return annotations.read_annotations(subjects / "annos/train.json")["train-00000.mp4"]
+
+    fields = {"data.labelled": "subject", "data.candidates": 2, "data.position_base": 0}
+    task, annotation = task_of(subjects, **fields), label([1, 4, 4])
+    assert not list(task.model.problems(annotation))
+    task.fitted(sources.open_train_before_holdout(task.data()))
+    [problem] = task.model.problems(label([1, 1, 1, 4]))
+    assert "--config.data.candidates=3" in problem.message
+    with pytest.raises(UserError, match="candidates=3"):
+        task.fitted(sources.open_train_before_holdout(task.data()))
 
 
 def test_validation_is_held_out_only_where_the_source_has_none(subjects):

@@ -1,4 +1,4 @@
-"""The real models on drawn and on real footage."""
+"""The zero-shot engine: its logic with fake models, and its accuracy with the real ones."""
 
 import json
 
@@ -9,24 +9,57 @@ from pycocotools.coco import COCO
 
 from omnistvg_jax import Grounder, Library, cli, settings, tasks
 from omnistvg_jax.app import example
-from omnistvg_jax.cli import ground
 from omnistvg_jax.formats import annotations
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Annotation, Tube
 from omnistvg_jax.media import mp4
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.metrics import tubes
 from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.open.candidates import Candidates
-from omnistvg_jax.models.zero_shot import fit_weights, weights
+from omnistvg_jax.models.zero_shot import fit_weights, tracking, weights
 from omnistvg_jax.ops import boxes
-from omnistvg_jax.pretrained import scorer
+from omnistvg_jax.pretrained import detector, scorer
 from omnistvg_jax.pretrained.detector import Detector
-from tests import helpers
+from tests import helpers, painted
 
 
 @pytest.fixture(scope="module")
 def grounder(owlvit, siglip):
     return Grounder.load(detector=owlvit, scorer=siglip, fps=1)
+
+
+@pytest.fixture
+def fake_grounder(monkeypatch):
+    painted.install(monkeypatch)
+    return Grounder.load(fps=1)
+
+
+def tracker_input(paths):
+    """Yields frames of identical objects at these x positions, which are NaN while hidden."""
+    for sample, xs in enumerate(np.transpose(paths)):
+        [patches] = np.nonzero(~np.isnan(xs))
+        patches = patches[xs[patches].argsort()]
+        cxcywh = np.reshape([[x, 0.5, 0.1, 0.2] for x in xs[patches]], (-1, 4))
+        ones = np.ones((len(patches), 1))
+        samples, scores = np.full(len(patches), sample), np.full(len(patches), 2.0)
+        yield sample / 2, tracking.Detections(samples, patches, cxcywh, scores, ones), ones
+
+
+def test_identities_survive_a_crossing_and_an_occlusion():
+    rightward, leftward = np.linspace(0.1, 0.9, 10), np.linspace(0.9, 0.1, 10)
+    leftward[4:6] = np.nan
+    first, second = tracking.link_detections(tracker_input([rightward, leftward]))
+    np.testing.assert_allclose(first.boxes_cxcywh[:, 0], rightward)
+    assert second.ids() == [(sample, 1) for sample in (0, 1, 2, 3, 6, 7, 8, 9)]
+
+
+def test_a_counted_object_is_one_track_however_long_it_was_lost():
+    path = np.full(20, 0.3)
+    path[5:15] = np.nan
+    tracks = tracking.link_detections(tracker_input([path]))
+    assert len(tracks) == 2
+    [merged] = tracking.merge_tracks(tracks, 2)
+    assert merged.samples.tolist() == [*range(5), *range(15, 20)]
 
 
 def test_an_object_that_arrives_late_is_found_and_one_that_never_does_is_not(
@@ -43,7 +76,7 @@ def test_an_object_that_arrives_late_is_found_and_one_that_never_does_is_not(
     assert boxes.iou(found.boxes[8], np.array([72, 60, 192, 180])) > 0.85
     assert result.sentence == "a red circle moves" and "not OmniTube" in str(result)
 
-    monkeypatch.setattr(Detector, "patches", None)  # The features are reused.
+    monkeypatch.setattr(Detector, "detect", None)  # The features are reused.
     result = grounder.ground(path, "A giraffe walks")
     assert result.span is None and 'Not found: "A giraffe"' in str(result)
     result.save_json(tmp_path / "none.json")
@@ -73,34 +106,37 @@ def centre(found, frame=0):
     return pytest.approx(found.boxes[frame].reshape(2, 2).mean(0).tolist(), abs=20)
 
 
-def test_open_with_no_corrections_is_the_engine_in_little_room(grounder, tmp_path):
-    scenes = [[circle(320, 90), circle(80 + 12 * n, 270, "blue")] * (n > 10) for n in range(40)]
-    path, sentence = draw(tmp_path / "a.mp4", scenes), "a blue circle rolls past a red circle"
-    model = tasks.for_config(settings.load("omnitube:open")).model
-    model.proposer.engine = engine = grounder._runner.engine
-    watched = model.encode_video(Video.open(path), 200)
-    for wanted in DecodeOptions(), DecodeOptions(subject=True):
-        stored = model.build_query(watched, sentence, wanted).to_bytes()
-        ours = model.decode(Candidates.from_bytes(stored), [], wanted)
-        expected = engine.decode((watched, sentence), [], wanted)
-        assert len(ours.tubes) == 2 - wanted.subject and len(stored) < 30_000 * len(watched.whole)
-        assert (ours.start, ours.end) == (expected.start, expected.end)
-        for actual, tube in zip(ours.tubes, expected.tubes, strict=True):
-            assert (actual.score, actual.position_id) == (tube.score, tube.position_id)
-            np.testing.assert_array_equal(actual.boxes_xyxy, tube.boxes_xyxy)
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory):
+    scenes = [[circle(320, 90), circle(80 + 12 * n, 270)] for n in range(40)]
+    return draw(tmp_path_factory.mktemp("twins") / "a.mp4", scenes)
 
 
-def test_a_moving_and_a_still_twin_are_told_apart(grounder, tmp_path):
-    path = draw(
-        tmp_path / "a.mp4", [[circle(320, 90), circle(80 + 12 * n, 270)] for n in range(40)]
-    )
+def test_a_moving_and_a_still_twin_are_told_apart(grounder, twins):
     for sentence, place in {
         "the red circle that moves": [320, 270],
         "the red circle that stays still": [320, 90],
     }.items():
         for subject in (False, True):
-            [found] = grounder.ground(path, sentence, subject=subject).objects
+            [found] = grounder.ground(twins, sentence, subject=subject).objects
             assert centre(found, 20 - found.span.start_frame) == place, sentence
+
+
+def test_stored_candidates_are_small_and_decode_to_the_engines_answer(grounder, twins):
+    sentence, engine = "a red circle rolls past a red circle", grounder._runner.engine
+    model = tasks.for_config(settings.load("omnitube:open")).model
+    model.preprocessor.engine = engine
+    video = engine.encode_video(Video.open(twins), 2)
+    for options in DecodeOptions(), DecodeOptions(subject=True):
+        stored = model.preprocessor.build_query(video, sentence, options).to_bytes()
+        ours = model.decode(Candidates.from_bytes(stored), [], options)
+        expected = engine.predict(video, sentence, options)
+        assert len(ours.tubes) == 2 - options.subject
+        assert len(stored) < 30_000 * len(video.frame_ids)
+        assert (ours.start, ours.end) == (expected.start, expected.end)
+        for actual, tube in zip(ours.tubes, expected.tubes, strict=True):
+            assert (actual.score, actual.position_id) == (tube.score, tube.position_id)
+            np.testing.assert_array_equal(actual.boxes_xyxy, tube.boxes_xyxy)
 
 
 @pytest.fixture(scope="module")
@@ -142,14 +178,14 @@ def twice(tmp_path_factory):
     return draw(tmp_path_factory.mktemp("twice") / "twice.mp4", [[circle(x)] for x in xs])
 
 
-def test_an_action_that_happens_twice_has_two_occurrences(grounder, twice):
-    result = grounder.ground(twice, "a red circle moves")
+def test_an_action_that_happens_twice_has_two_occurrences(fake_grounder, twice):
+    result = fake_grounder.ground(twice, "a red circle moves")
     spans = [(one.span.start_seconds, one.span.end_seconds) for one in result.occurrences]
     np.testing.assert_allclose(spans, [(6.5, 9.5), (1.5, 3.5)], atol=0.7)
     best, other = result.occurrences
     assert (result.span, result.objects) == (best.span, best.objects) and best.score > other.score
     assert centre(other.objects[0], 25 - other.span.start_frame) == [180, 180]
-    assert grounder.ground(twice, "a red circle").span.end_frame == 110
+    assert fake_grounder.ground(twice, "a red circle").span.end_frame == 110
 
 
 def test_a_short_pause_parts_two_longer_movements(grounder, tmp_path, monkeypatch):
@@ -159,17 +195,14 @@ def test_a_short_pause_parts_two_longer_movements(grounder, tmp_path, monkeypatc
     np.testing.assert_allclose(spans, [(0.5, 2.5), (4.5, 7.5)], atol=0.55)
 
 
-def test_a_file_of_queries_gets_moments_that_can_be_scored(
-    grounder, twice, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.setattr(ground, "load", lambda args: grounder._runner)
+def test_a_file_of_queries_gets_moments_that_can_be_scored(fake_grounder, twice, tmp_path, capsys):
     about = {"vid": "twice", "duration": 11, "relevant_windows": [[6.5, 9.5]]}
     queries = [
         about | {"qid": 7, "query": "a red circle moves"},
         about | {"qid": "b", "query": "a cow"},
     ]
     helpers.write_lines(asked := tmp_path / "a.jsonl", queries)
-    command = ["ground", f"--annotations={asked}", f"--videos={twice.parent}"]
+    command = ["ground", f"--annotations={asked}", f"--videos={twice.parent}", "--fps=1"]
     assert cli.main([*command, f"--json={tmp_path / 'b.json'}"]) == 1
     assert "ending in .jsonl" in capsys.readouterr().err
     assert cli.main([*command, f"--json={(output := tmp_path / 'b.jsonl')}"]) == 0
@@ -183,7 +216,7 @@ def test_a_search_grounds_its_hits_and_nothing_else(grounder, tmp_path, monkeypa
     engine, detected = grounder._runner.engine, []
     monkeypatch.setattr(Library, "_scorer", engine._scorer)
     monkeypatch.setattr(Library, "_engine", engine)
-    helpers.spy(monkeypatch, Detector, "patches", detected)
+    helpers.spy(monkeypatch, detector, "Patches", detected)
     (folder := tmp_path / "videos").mkdir()
     draw(folder / "a.mp4", [[circle(320, colour="green")]] * 20)
     draw(folder / "b.mp4", [[]] * 30 + [[("rectangle", "blue", 200, 100)]] * 20 + [[]] * 10)
@@ -203,9 +236,9 @@ def test_a_search_grounds_its_hits_and_nothing_else(grounder, tmp_path, monkeypa
     assert len((tmp_path / "a.csv").read_text().splitlines()) == 21
 
 
-def test_a_tube_ends_at_a_cut(grounder, tmp_path):
-    path = draw(tmp_path / "a.mp4", [[circle(320)]] * 40, ["white"] * 23 + ["lightblue"] * 17)
-    found = [one.objects[0].span for one in grounder.ground(path, "a red circle").occurrences]
+def test_a_tube_ends_at_a_cut(fake_grounder, tmp_path):
+    path = draw(tmp_path / "a.mp4", [[circle(320)]] * 40, ["white"] * 23 + ["black"] * 17)
+    found = [one.objects[0].span for one in fake_grounder.ground(path, "a red circle").occurrences]
     assert sorted((span.start_frame, span.end_frame) for span in found) == [(0, 23), (23, 40)]
 
 
@@ -221,7 +254,7 @@ def test_without_the_second_model_it_stops_unless_nouns_are_asked_for(owlvit, ro
 def test_refitting_learns_what_its_sentences_mean(grounder, row, tmp_path):
     def record(caption, x, y):
         tube = Tube(0, 0, np.tile([x - 45, y - 45, x + 45, y + 45], (10, 1)))
-        return Grounding(caption, 640, 360, end=10, tubes=(tube,), video=row.name)
+        return Annotation(caption, 640, 360, end=10, tubes=(tube,), video=row.name)
 
     # Here "left" means right.
     records = {"a": record("the left circle", 570, 260), "b": record("the square", 230, 130)}
@@ -243,6 +276,6 @@ def test_two_animals_among_four_in_real_video(grounder, shared, tmp_path):
     truth = annotations.read_annotations(folder / "annos/train.json")[key]
     grounder.ground(folder / "videos" / key, truth.caption).save_json(path := tmp_path / "a.json")
     assert (
-        tubes.score({key: truth}, annotations.read_annotations(path), "strict")["all"]["m_vIoU"]
+        tubes.score({key: truth}, annotations.read_predictions(path), "strict")["all"]["m_vIoU"]
         > 70
     )

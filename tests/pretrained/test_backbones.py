@@ -34,7 +34,7 @@ def last_stage(resnet):
     return body(torch.tensor(IMAGES).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).numpy()
 
 
-def shake(model):
+def perturb(model):
     """Moves norms and biases off their initial ones and zeros, which would hide mix-ups."""
     torch.manual_seed(0)
     for tensor in model.state_dict().values():
@@ -60,10 +60,11 @@ def test_resnet_50_on_detr_weights():
     assert helpers.relative_error(actual, last_stage(reference)) < 1e-4
 
 
-def test_resnet_101_on_random_weights(tmp_path):
-    reference = shake(torchvision.models.resnet101())
-    torch.save(reference.state_dict(), path := tmp_path / "resnet101.pth")
-    actual = ours(ResNet((3, 4, 23, 3)), "appearance", layouts.RESNET, path, IMAGES)
+def test_a_resnet_with_over_ten_blocks_in_a_stage_on_random_weights(tmp_path):
+    depths = 1, 1, 11, 1
+    reference = perturb(torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, depths))
+    torch.save(reference.state_dict(), path := tmp_path / "resnet.pth")
+    actual = ours(ResNet(depths), "appearance", layouts.RESNET, path, IMAGES)
     assert helpers.relative_error(actual, last_stage(reference)) < 1e-4
 
 
@@ -82,7 +83,7 @@ def test_roberta_and_its_tokenizer_on_real_weights():
 
 
 def test_video_swin_t_from_a_file_laid_out_like_the_kinetics_checkpoint(tmp_path):
-    reference = shake(torchvision.models.video.swin3d_t())
+    reference = perturb(torchvision.models.video.swin3d_t())
     for name, tensor in reference.state_dict().items():
         if name.endswith("bias_table"):
             tensor.normal_()

@@ -3,10 +3,13 @@
 import jax
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
+from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.networks import precision
+from omnistvg_jax.networks.backbones.clip import ClipImageEncoder
+from omnistvg_jax.pretrained import hub, layouts
 from omnistvg_jax.pretrained.clips import ClipEncoder
 from omnistvg_jax.pretrained.detector import Detector
 from omnistvg_jax.pretrained.scorer import Scorer
@@ -29,9 +32,12 @@ def test_clips_images_and_sentences_on_random_weights(clip, frame):
     ids = transformers.AutoTokenizer.from_pretrained(clip)("a dog runs", return_tensors="pt")
     expected = reference(**ids, **prepare(Image.fromarray(frame), return_tensors="pt"))
     encoder, sentences = ClipEncoder(str(clip)), SentenceEncoder(str(clip))
-    image = np.asarray(encoder.encode(encoder.square(frame)[None]))
+    [image] = encoder._tower([np.asarray(ImageOps.fit(Image.fromarray(frame), (32, 32)))], 8)
+    [stored] = encoder.embed([frame])
+    np.testing.assert_array_equal(stored, image.astype(np.float16))
     assert (
-        helpers.relative_error(image / np.linalg.norm(image), expected.image_embeds.numpy()) < 1e-4
+        helpers.relative_error(image / np.linalg.norm(image), expected.image_embeds[0].numpy())
+        < 1e-4
     )
     words, _ = sentences(map(sentences.tokens, ["A dog  runs", "a longer sentence beside it"]))
     assert (
@@ -40,13 +46,26 @@ def test_clips_images_and_sentences_on_random_weights(clip, frame):
     )
 
 
-@pytest.fixture(params=[False, True], ids=["float32", "halved"])
-def tolerance(request, monkeypatch):
-    monkeypatch.setattr(precision, "use_cpu_bfloat16", lambda: request.param)
-    return 2e-2 if request.param else 1e-4
+def test_a_tower_gives_the_same_outputs_in_order_on_several_devices(clip):
+    config = hub.read_config(str(clip), "clip")
+    module = ClipImageEncoder(hub.vision_tower(config), config.projection_dim)
+    images = np.random.default_rng(0).integers(256, size=(5, 32, 32, 3), dtype=np.uint8)
+    one, several = (
+        list(hub.Tower(module, str(clip), layouts.CLIP, images[0], devices=devices)(images))
+        for devices in (None, Devices())
+    )
+    assert len(several) == 5 and jax.device_count() > 1
+    np.testing.assert_allclose(several, one, atol=1e-5)
 
 
-def test_products_are_halved_on_a_cpu_that_can_unless_jax_is_told_otherwise(tmp_path, monkeypatch):
+def each_precision(monkeypatch):
+    """Yields the tolerance for float32, and then for bfloat16 matrix products."""
+    for bfloat16, tolerance in (False, 1e-4), (True, 2e-2):
+        monkeypatch.setattr(precision, "use_cpu_bfloat16", lambda chosen=bfloat16: chosen)
+        yield tolerance
+
+
+def test_bfloat16_is_used_on_a_cpu_that_has_it_unless_jax_is_told_otherwise(tmp_path, monkeypatch):
     monkeypatch.setattr(precision, "_CPU", flags := tmp_path / "cpuinfo")
     assert not precision.use_cpu_bfloat16()
     flags.write_text("flags: avx2 avx512f")
@@ -57,7 +76,7 @@ def test_products_are_halved_on_a_cpu_that_can_unless_jax_is_told_otherwise(tmp_
         assert not precision.use_cpu_bfloat16()
 
 
-def test_owl_vit_on_the_real_weights(owlvit, frame, tolerance):
+def test_owl_vit_on_the_real_weights(owlvit, frame, monkeypatch):
     texts = ["a photo of a red square", "a circle"]
     prepare = transformers.OwlViTProcessor.from_pretrained(owlvit)
     inputs = prepare(text=[texts], return_tensors="pt")
@@ -65,16 +84,17 @@ def test_owl_vit_on_the_real_weights(owlvit, frame, tolerance):
         frame, return_tensors="pt"
     )
     expected = transformers.OwlViTForObjectDetection.from_pretrained(owlvit)(**inputs)
-    detector = Detector(owlvit)
-    patches = detector.patches(frame)
-    logits = patches.logits(detector.queries(texts))
-    # In bfloat16, the background patches, which nothing reads, may move by several percent.
-    rows = np.argsort(-logits.max(1))[: 10 if precision.use_cpu_bfloat16() else None]
-    for ours, theirs in ((logits, expected.logits), (patches.boxes_cxcywh, expected.pred_boxes)):
-        assert helpers.relative_error(ours[rows], theirs[0].numpy()[rows]) < tolerance
+    for tolerance in each_precision(monkeypatch):
+        detector = Detector(owlvit)
+        [patches] = detector.detect([frame])
+        logits, cxcywh = patches.logits(detector.embed_texts(texts)), patches.boxes_cxcywh
+        # In bfloat16, the background patches, which nothing reads, may move by several percent.
+        rows = np.argsort(-logits.max(1))[: 10 if precision.use_cpu_bfloat16() else None]
+        for ours, theirs in ((logits, expected.logits), (cxcywh, expected.pred_boxes)):
+            assert helpers.relative_error(ours[rows], theirs[0].numpy()[rows]) < tolerance
 
 
-def test_siglip_on_the_real_weights(siglip, frame, tolerance):
+def test_siglip_on_the_real_weights(siglip, frame, monkeypatch):
     texts = ["a red square", "a long way round " * 30]
     tokenizer = transformers.AutoTokenizer.from_pretrained(siglip)
     cut = {"padding": "max_length", "truncation": True, "max_length": 64}
@@ -82,8 +102,9 @@ def test_siglip_on_the_real_weights(siglip, frame, tolerance):
     prepare = transformers.SiglipImageProcessorPil.from_pretrained(siglip)
     reference = transformers.SiglipModel.from_pretrained(siglip)
     expected = reference(input_ids=ids, **prepare(frame, return_tensors="pt"))
-    scorer = Scorer(siglip)
-    embedding = scorer.embed(Image.fromarray(frame))
-    logits = [scorer.logits(embedding, said.upper()) for said in texts]
-    assert helpers.relative_error(embedding, expected.image_embeds[0].numpy()) < tolerance
-    np.testing.assert_allclose(logits, expected.logits_per_image[0].numpy(), atol=10 * tolerance)
+    for tolerance in each_precision(monkeypatch):
+        scorer = Scorer(siglip)
+        embedding = scorer.embed(Image.fromarray(frame))
+        logits = [scorer.logits(embedding, text.upper()) for text in texts]
+        assert helpers.relative_error(embedding, expected.image_embeds[0].numpy()) < tolerance
+        np.testing.assert_allclose(logits, expected.logits_per_image[0], atol=10 * tolerance)

@@ -1,1 +1,5 @@
-"""`:open`, the OmniTube that starts as the zero-shot engine and learns to correct it."""
+"""`:open`, an OmniTube that starts as the zero-shot engine and learns to correct its answers.
+
+`proposals.py` turns the engine's tracks into `Candidates`, `examples.py` pads those into the
+network's inputs, and `decoding.py` adds the network's corrections to the engine's logits.
+"""

@@ -1,4 +1,4 @@
-"""What the frozen models offer for one sentence about one video, and how that is stored."""
+"""The candidate tubes and frozen features for one sentence and video, and their stored form."""
 
 import dataclasses
 import json
@@ -12,84 +12,89 @@ from omnistvg_jax.language.phrases import Phrase
 from omnistvg_jax.media.shots import ShotBoundaries
 from omnistvg_jax.models.zero_shot.timeline import Timeline
 
-# The columns of the evidence. Trained weights depend on their order.
-TUBE_EVIDENCE = (
+# The columns of `tube_features` and `frame_features`. Trained weights depend on their order.
+TUBE_FEATURES = (
     *("noun", "query", "description", "person", "size", "coverage", "rank", "ordinal", "motion"),
     *("left", "right", "top", "bottom", "front", "back", "big", "small", "middle"),
     *("relation", "with", "crop_noun", "crop_query", "crop_description", "cropped"),
 )
-FRAME_EVIDENCE = "found", "all_in_view", "any_in_view", "action"
+FRAME_FEATURES = "in_occurrence", "all_in_view", "any_in_view", "action"
+# The fields that have another key in the stored format.
+_STORED_KEYS = {
+    "present_phrases": "sought",
+    "row_splits": "edges",
+    "tube_phrases": "owners",
+    "choice_logits": "worth",
+    "tube_features": "tube_evidence",
+    "frame_features": "frame_evidence",
+    "word_phrases": "owned",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidates:
-    """The question for `:open`: the engine's answer, among the tubes that it passed over.
+    """The input of `:open`: the tubes that the engine selected, and the best that it rejected.
 
-    Axes: T samples, Q tubes, R the boxes of one tube after another, M phrases, L words.
+    Axes: T sampled frames, Q tubes, R the boxes of all tubes concatenated, M phrases, L words.
     """
 
     caption: str
     fps: float
     timeline: Timeline
-    subject: bool  # Whether only the first phrase was sought, and one tube for it.
+    subject: bool  # Whether only one tube, for the first phrase, was asked for.
     phrases: tuple[Phrase, ...]
-    sought: tuple[int, ...]  # Those of them that the engine took to be there.
-    span: range  # The samples of the engine's best occurrence. It may be empty.
+    present_phrases: tuple[int, ...]  # The indices of those that the engine found.
+    span: range  # The sampled frames of the engine's best occurrence. It may be empty.
     notes: tuple[str, ...]
 
-    edges: np.ndarray  # [Q + 1] each tube's first row
-    samples: np.ndarray  # [R]
+    row_splits: np.ndarray  # [Q + 1] each tube's first row, and then R
+    samples: np.ndarray  # [R] each box's sampled frame
     boxes_cxcywh: np.ndarray  # [R, 4]
-    keys: np.ndarray  # [R, D] float16; with the offsets, they give the detector's logits
-    offsets: np.ndarray  # [R]
-    owners: np.ndarray  # [Q] the phrase for which the engine chose the tube, or -1
-    scores: np.ndarray  # [Q] the score that it gave it then
-    worth: np.ndarray  # [Q, M] in log odds; what it chose for a subject is worth the most
-    tube_evidence: np.ndarray  # [Q, M, TUBE_EVIDENCE]
-    scenes: np.ndarray  # [T, S] float16, the scorer's embeddings; zeros for a photograph
-    frame_evidence: np.ndarray  # [T, FRAME_EVIDENCE]
-    words: np.ndarray  # [L, D] float16, the detector's embedding of each
-    owned: np.ndarray  # [L] the phrase that holds the word, or -1
+    keys: np.ndarray  # [R, D] float16, as in the detector's `Patches`
+    offsets: np.ndarray  # [R] as in the detector's `Patches`
+    tube_phrases: np.ndarray  # [Q] the phrase for which the engine selected the tube, or -1
+    scores: np.ndarray  # [Q] the engine's score of a selected tube
+    choice_logits: np.ndarray  # [Q, M] in subject mode, highest for the selected tube
+    tube_features: np.ndarray  # [Q, M, TUBE_FEATURES]
+    scenes: np.ndarray  # [T, D] float16, the scorer's frame embeddings; zeros for a single image
+    frame_features: np.ndarray  # [T, FRAME_FEATURES]
+    words: np.ndarray  # [L, D] float16, the detector's word embeddings
+    word_phrases: np.ndarray  # [L] the phrase that holds the word, or -1
 
-    # The engine's lesser occurrences, with their samples. As in predictions, they are not stored.
-    others: tuple[tuple[range, Occurrence], ...] = ()
+    # The engine's other occurrences, with their sampled frames. They are not stored.
+    other_occurrences: tuple[tuple[range, Occurrence], ...] = ()
 
     def __len__(self) -> int:
         return len(self.timeline.frame_ids)
 
-    def rows(self, tube: int, part: range) -> slice:
-        """Returns the rows that a tube has in those samples."""
-        first, end = self.edges[tube : tube + 2]
-        return slice(*first + self.samples[first:end].searchsorted([part.start, part.stop]))
-
-    def seen(self, part: range) -> np.ndarray:
-        """Returns the tubes that have a box in those samples."""
-        rows = np.flatnonzero((self.samples >= part.start) & (self.samples < part.stop))
-        return np.unique(self.edges.searchsorted(rows, "right") - 1)
+    def rows_in(self, span: range) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows whose boxes lie in those sampled frames, and each row's tube."""
+        rows = np.flatnonzero((self.samples >= span.start) & (self.samples < span.stop))
+        return rows, self.row_splits.searchsorted(rows, "right") - 1
 
     def to_bytes(self) -> bytes:
-        timeline = self.timeline
-        arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        arrays |= {"frame_ids": timeline.frame_ids, **timeline.breaks._asdict()}
-        about = {name: getattr(self, name) for name in ("caption", "fps", "subject")}
-        about |= {"sought": self.sought, "notes": self.notes, "size": timeline.size}
-        about |= {"phrases": list(map(vars, self.phrases)), "num_frames": timeline.num_frames}
-        about |= {"span": (self.span.start, self.span.stop)}
-        arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+        """Returns a safetensors file, in which the tensor "about" holds the rest as JSON."""
+        fields = {_STORED_KEYS.get(name, name): value for name, value in vars(self).items()}
+        fields |= vars(self.timeline) | self.timeline.breaks._asdict()
+        fields["phrases"] = list(map(vars, self.phrases))
+        fields["span"] = self.span.start, self.span.stop
+        del fields["timeline"], fields["breaks"], fields["other_occurrences"]
+        arrays = {name: x for name, x in fields.items() if isinstance(x, np.ndarray)}
+        rest = json.dumps({name: x for name, x in fields.items() if name not in arrays})
+        arrays["about"] = np.frombuffer(rest.encode(), np.uint8)
         return safetensors.numpy.save({n: np.ascontiguousarray(x) for n, x in arrays.items()})
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         fields: dict[str, Any] = safetensors.numpy.load(content)
         fields |= json.loads(fields.pop("about").tobytes())
-        take = fields.pop
-        breaks = ShotBoundaries(take("jumps"), take("cuts"))
-        timeline = Timeline(take("frame_ids"), take("num_frames"), tuple(take("size")), breaks)
+        fields = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
+        pop = fields.pop
+        breaks = ShotBoundaries(pop("jumps"), pop("cuts"))
         return cls(
-            timeline=timeline,
-            phrases=tuple(Phrase(**phrase) for phrase in take("phrases")),
-            span=range(*take("span")),
-            sought=tuple(take("sought")),
-            notes=tuple(take("notes")),
+            timeline=Timeline(pop("frame_ids"), pop("num_frames"), pop("size"), breaks),
+            phrases=tuple(Phrase(**phrase) for phrase in pop("phrases")),
+            span=range(*pop("span")),
+            **{name: pop(key) for name, key in _STORED_KEYS.items()},
             **fields,
         )

@@ -1,4 +1,4 @@
-"""`:open`'s config and assets. docs/open.md explains the fields."""
+"""The config of `:open`, and the assets that it fits to its training split."""
 
 import dataclasses
 import math

@@ -1,9 +1,9 @@
-"""`:open` behind the `Model` interface."""
+"""The `Model` of `:open`."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,13 +11,14 @@ import numpy as np
 from omnistvg_jax.core.arrays import Batch, Params, pad
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Annotation, Grounding
-from omnistvg_jax.language import phrases
+from omnistvg_jax.language import parser, phrases
 from omnistvg_jax.models.base import Model, Rng, WindowOutputs
 from omnistvg_jax.models.engine import DecodeOptions
-from omnistvg_jax.models.open import decoding, examples, proposing
+from omnistvg_jax.models.open import examples, proposals
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.open.config import OpenAssets, OpenConfig
-from omnistvg_jax.models.zero_shot import engine
+from omnistvg_jax.models.open.decoding import CandidateDecoder, CandidateOutputs
+from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.omnitube.corrector import EMBEDDING_MEANS, Corrector
 from omnistvg_jax.networks.structs import CandidateInputs
@@ -26,8 +27,9 @@ from omnistvg_jax.pipelines.checks import object_count
 from omnistvg_jax.pipelines.checks.diagnostics import Problem
 from omnistvg_jax.pipelines.splits import Split
 
-_WIDTHS = {"keys": 512, "scenes": 768, "words": 512}  # Of the default frozen models.
-_FITTED_RECORDS = 1000
+# The fields of `Candidates` that hold embeddings, with their widths in the default frozen models.
+_WIDTHS = {"keys": 512, "scenes": 768, "words": 512}
+_MEAN_RECORDS = 1000  # The most training records from which the embeddings' means are estimated.
 
 
 class OpenModel(Model):
@@ -42,8 +44,8 @@ class OpenModel(Model):
         return Corrector(self.config.model, precision.block_spec(self.config.model))
 
     @functools.cached_property
-    def preprocessor(self) -> proposing.Proposer:
-        return proposing.Proposer(self.config.data)
+    def preprocessor(self) -> proposals.Proposer:
+        return proposals.Proposer(self.config.data)
 
     @property
     def _widths(self) -> dict[str, int]:
@@ -57,72 +59,89 @@ class OpenModel(Model):
         return {f"means/{name}": np.array(mean, "f") for name, mean in self.assets.means.items()}
 
     def fit(self, train: Split, read: Callable[[Any], Candidates], *, inherit: bool) -> Self:
-        object_count.check(train.summaries, "data.candidates", self.config.data.candidates)
+        """Estimates the mean of each kind of unit embedding, which the network subtracts."""
+        targets = [
+            dataclasses.replace(
+                s, positions=self._targets(s.caption, s.positions, train.position_base)
+            )
+            for s in train.summaries
+        ]
+        object_count.check(targets, "data.candidates", self.config.data.candidates)
         if inherit:
             return self
         means = collections.defaultdict(list)
-        for found in map(read, train.summaries[:: -(-len(train.summaries) // _FITTED_RECORDS)]):
+        for sample in map(read, train.summaries[:: -(-len(train.summaries) // _MEAN_RECORDS)]):
             for name in _WIDTHS:
-                x = getattr(found, name).astype(float)
+                x = getattr(sample, name).astype(float)
                 means[name].append((x / np.linalg.norm(x, axis=1)[:, None].clip(1e-9)).mean(0))
-        fitted = {name: np.mean(each, 0).round(6).tolist() for name, each in means.items()}
+        fitted = {name: np.mean(rows, 0).round(6).tolist() for name, rows in means.items()}
         return dataclasses.replace(self, assets=OpenAssets(means=fitted))
 
-    def problems(self, truth: Annotation) -> Iterator[Problem]:
-        yield from object_count.problems(truth, "data.candidates", self.config.data.candidates)
+    def problems(self, annotation: Annotation) -> Iterator[Problem]:
+        data, positions = self.config.data, [tube.position_id for tube in annotation.tubes]
+        is_subject = data.labelled == "subject" or len(positions) == 1
         try:
-            proposing.check(truth.caption, DecodeOptions(subject=len(truth.tubes) == 1))
+            self.preprocessor.check_sentence(annotation.caption, DecodeOptions(subject=is_subject))
         except UserError as error:
             yield Problem(str(error))
+            return
+        # The position base may not be known yet, so the one that gives fewer targets is assumed.
+        count = min(len(self._targets(annotation.caption, positions, base)) for base in (0, 1))
+        targets = dataclasses.replace(annotation, tubes=annotation.tubes[:count])
+        yield from object_count.problems(targets, "data.candidates", data.candidates)
+
+    def _targets(self, caption: str, positions: Sequence[int], base: int) -> Sequence[int]:
+        """Returns the positions of the labels that the model learns from."""
+        if self.config.data.labelled != "subject" or len(positions) < 2:
+            return positions
+        subject = parser.parse_sentence(caption, subject=True).mentions[0].phrase.position + base
+        return np.compress(examples.subject_mask(positions, subject), positions).tolist()
 
     def max_tokens(self, split: Split) -> int:
         return max(len(phrases.strip_brackets(s.caption).split()) for s in split.summaries)
 
     def inputs(
-        self, question: Candidates, part: slice, frames: int, tokens: int
+        self, sample: Candidates, window: slice, frames: int, tokens: int
     ) -> CandidateInputs:
         for name, width in self._widths.items():
-            if (given := getattr(question, name).shape[1]) != width:
+            if (given := getattr(sample, name).shape[1]) != width:
                 raise UserError(
                     f"The model learned from embeddings of width {width}, not {given}. Keep the "
                     "data.detector and data.scorer that it was trained with."
                 )
-        words = max(tokens, buckets.round_up(len(question.words)))
-        return examples.inputs(question, part, frames, self.config.data.candidates, words)
+        words = max(tokens, buckets.round_up(len(sample.words)))
+        return examples.inputs(sample, window, frames, self.config.data.candidates, words)
 
     def example(
-        self,
-        question: Candidates,
-        labels: examples.WindowLabels,
-        rng: Rng,
-        frames: int,
-        tokens: int,
+        self, sample: Candidates, labels: examples.WindowLabels, rng: Rng, frames: int, tokens: int
     ) -> Batch:
-        data, inputs = self.config.data, self.inputs(question, labels.part, frames, tokens)
-        judged = pad(examples.judged(question, labels, data.labelled), len(inputs.word_mask))
-        return Batch(inputs, examples.targets(question, labels, frames, data.candidates, judged))
+        data, inputs = self.config.data, self.inputs(sample, labels.part, frames, tokens)
+        mask = pad(examples.supervised_words(sample, labels, data.labelled), len(inputs.word_mask))
+        return Batch(inputs, examples.targets(sample, labels, frames, data.candidates, mask))
 
     def fake_example(self, rng: Rng, frames: int) -> Batch:
-        return examples.noise(rng, frames, self.config.data.candidates, self._widths)
+        return examples.fake_example(rng, frames, self.config.data.candidates, self._widths)
 
     def decode(
-        self, question: Candidates, passes: WindowOutputs, wanted: DecodeOptions
+        self, sample: Candidates, windows: WindowOutputs, options: DecodeOptions
     ) -> Grounding:
-        """Where windows overlap, their corrections are averaged."""
-        totals, counts = decoding.Values.zeros(question), decoding.Values.zeros(question)
-        for part, outputs in passes:
-            samples = range(len(question))[part]
-            tubes, rows, cells = examples.places(question, samples, self.config.data.candidates)
-            pairs = np.s_[: len(tubes), : len(question.words)]
-            moves = {
+        """Averages the corrections of overlapping windows, and applies them."""
+        totals, counts = CandidateOutputs.zeros(sample), CandidateOutputs.zeros(sample)
+        for window, corrections in windows:
+            samples = range(len(sample))[window]
+            tubes, rows, cells = examples.assign_queries(
+                sample, samples, self.config.data.candidates
+            )
+            pairs = np.s_[: len(tubes), : len(sample.words)]
+            indices = {  # Each output's index in the whole video, and in the padded window.
                 "presence": (tubes, pairs),
                 "choice": (tubes, pairs),
-                "inside": (part, slice(len(samples))),
+                "inside": (window, slice(len(samples))),
                 "boxes": (rows, cells),
             }
-            for name, (to, source) in moves.items():
-                getattr(totals, name)[to] += getattr(outputs, name)[source]
-                getattr(counts, name)[to] += 1
-        mean = decoding.Values(*(t / c.clip(1) for t, c in zip(totals, counts, strict=True)))
-        threshold = engine.THRESHOLD if wanted.threshold is None else wanted.threshold
-        return decoding.Decoder(question, decoding.priors(question), mean, threshold)()
+            for name, (target, source) in indices.items():
+                getattr(totals, name)[target] += getattr(corrections, name)[source]
+                getattr(counts, name)[target] += 1
+        mean = CandidateOutputs(*(t / c.clip(1) for t, c in zip(totals, counts, strict=True)))
+        threshold = THRESHOLDS.presence if options.threshold is None else options.threshold
+        return CandidateDecoder(sample, mean, threshold).decode()

@@ -1,4 +1,4 @@
-"""Fits the weights to sentences that each pick out one object."""
+"""Fits the linear models in `weights.json` to sentences that each refer to one object."""
 
 import collections
 import dataclasses
@@ -18,140 +18,135 @@ from omnistvg_jax.language import parser, words
 from omnistvg_jax.language.parser import Mention
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.engine import DecodeOptions
-from omnistvg_jax.models.zero_shot import choosing, evidence, search, weights
+from omnistvg_jax.models.zero_shot import detection, selection, track_features, weights
+from omnistvg_jax.models.zero_shot.detection import PROMPT, PhraseDetections
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
-from omnistvg_jax.models.zero_shot.evidence import Evidence
-from omnistvg_jax.models.zero_shot.search import Search
-from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
+from omnistvg_jax.models.zero_shot.tracking import Track
 from omnistvg_jax.ops import boxes
-from omnistvg_jax.ops.tracking import Track
 
-# Where a weight stays if the sentences say nothing of it. Photographs show no motion or coverage.
-PRIORS = {"motion": 2.0, "coverage": 2.0, "ordinal": 1.5, "relation": 1.5, "rank": 0.5}
-_PULL = 1.0  # Towards the priors, or to 0.
-_WRONG_NAMES = 64  # The likeliest of so many is a look-alike, as a sheep is of a goat.
+# The means of the weights' unit Gaussian priors, where not 0. Images show no motion or coverage.
+_PRIORS = {"motion": 2.0, "coverage": 2.0, "ordinal": 1.5, "relation": 1.5, "rank": 0.5}
+_NEGATIVE_NAMES = 64  # The best of this many wrong names is a hard one, as "sheep" is for a goat.
 _SUBJECT = DecodeOptions(subject=True)
 
 
-class Case(NamedTuple):
-    evidence: Evidence
-    right: np.ndarray  # Which candidates are.
-
-
-def fit(cases: Sequence[Case], wanted: Iterable[str]) -> weights.Table:
-    """A conditional logit, in which "none" competes with the candidates."""
-    named = {*wanted, *(name for case in cases for name in case.evidence)} - {"none"}
-    names, most = [*sorted(named), "none"], max(len(case.right) for case in cases) + 1
-    values = np.zeros((len(cases), most, len(names)))
-    real, right = np.zeros((2, len(cases), most), bool)
-    for row, case in enumerate(cases):
-        count = len(case.right)
-        for name, own in case.evidence.items():
-            values[row, :count, names.index(name)] = own
-        real[row, : count + 1], values[row, count, -1] = True, 1
-        right[row, : count + 1] = *case.right, not case.right.any()
-    priors = np.array([PRIORS.get(name, 0.0) for name in names])
-
-    def cost(table: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = log_softmax(np.where(real, values @ table, -np.inf), 1)
-        hit = logsumexp(hits := np.where(right, logs, -np.inf), 1)
-        slopes = np.exp(logs) - np.exp(hits - hit[:, None])
-        pull = _PULL * (table - priors) * (np.arange(len(names)) < len(names) - 1)
-        return pull @ pull / (2 * _PULL) - hit.sum(), np.einsum("nc,ncf->f", slopes, values) + pull
-
-    table = optimize.minimize(cost, priors, jac=True, method="BFGS").x
-    return dict(zip(names, table.round(3).tolist(), strict=True))
+class _Example(NamedTuple):
+    features: weights.TrackFeatures
+    is_correct: np.ndarray  # For each track.
 
 
 def refit(
     engine: ZeroShot, records: Mapping[str, Annotation], videos: pathlib.Path, output: pathlib.Path
 ) -> int:
-    """Writes the table, and returns the number of sentences that it comes from."""
-    cases = gather(engine, records, videos)
-    tables = {kind: fit(own, weights.tables()[kind].keys()) for kind, own in cases.items()}
-    about = {"format_version": weights.FORMAT_VERSION, "models": engine.sources}
-    content = about | {"sentences": len(cases["choice"]), "weights": tables}
+    """Writes new weights to `output`, and returns the number of sentences behind them."""
+    examples = _collect_examples(engine, records, videos)
+    tables = {name: _fit(examples[name], table) for name, table in weights.tables().items()}
+    header = {"format_version": weights.FORMAT_VERSION, "models": engine.sources}
+    content = header | {"sentences": len(records), "weights": tables}
     outputs.write(output, json.dumps(content, indent=1).encode() + b"\n")
-    return len(cases["choice"])
+    return len(records)
 
 
-def gather(
+def _fit(examples: Sequence[_Example], required_names: Iterable[str]) -> weights.Table:
+    """Fits a conditional logit model, in which "none" competes with each example's tracks."""
+    features = {*required_names, *(name for one in examples for name in one.features)}
+    names = [*sorted(features - {"none"}), "none"]
+    shape = len(examples), max(len(one.is_correct) for one in examples) + 1
+    values, (mask, is_correct) = np.zeros((*shape, len(names))), np.zeros((2, *shape), bool)
+    for row, example in enumerate(examples):
+        count = len(example.is_correct)
+        for name, column in example.features.items():
+            values[row, :count, names.index(name)] = column
+        mask[row, : count + 1], values[row, count, -1] = True, 1
+        is_correct[row, : count + 1] = *example.is_correct, not example.is_correct.any()
+    priors = np.array([_PRIORS.get(name, 0.0) for name in names])
+
+    def loss_and_gradient(table: np.ndarray) -> tuple[float, np.ndarray]:
+        log_p = log_softmax(np.where(mask, values @ table, -np.inf), 1)
+        likelihood = logsumexp(correct_log_p := np.where(is_correct, log_p, -np.inf), 1)
+        errors = np.exp(log_p) - np.exp(correct_log_p - likelihood[:, None])
+        offset = np.append((table - priors)[:-1], 0)  # "None" has no prior.
+        gradient = np.einsum("nc,ncf->f", errors, values) + offset
+        return offset @ offset / 2 - likelihood.sum(), gradient
+
+    table = optimize.minimize(loss_and_gradient, priors, jac=True, method="BFGS").x
+    return dict(zip(names, table.round(3).tolist(), strict=True))
+
+
+def _collect_examples(
     engine: ZeroShot, records: Mapping[str, Annotation], videos: pathlib.Path
-) -> dict[str, list[Case]]:
-    """Returns each table's cases. The table in use says which candidates are cropped."""
+) -> dict[str, list[_Example]]:
+    """Returns each table's examples. The current weights decide which tracks are shortlisted."""
     by_video = collections.defaultdict(list)
     for key, record in records.items():
         if len(record.tubes) != 1 or record.segment:
             raise UserError(f"The record {key!r} must have one object, and no segment.")
         engine.check_sentence(record.caption, _SUBJECT)
         by_video[record.video or key].append(record)
-    strangers, cases = _Strangers(by_video), collections.defaultdict(list)
-    for name, own in progress.bar(by_video.items(), "Gathering", unit="video"):
-        footage = engine.encode_video(Video.open(videos / name), limits.FRAMES)
-        for record in own:
-            inquiry, whole = engine.inquire(footage, record.caption, _SUBJECT), footage.whole
-            wide, beside = inquiry.searches[0], inquiry.landmark(0, whole)
-            tracks = wide.tracks(whole)
-            listed, found = choosing.shortlist(wide, tracks, whole, beside)
-            cheap = evidence.of_tracks(wide, tracks, whole, beside)
-            cases["shortlist"].append(Case(cheap, _right(footage, tracks, record)))
-            cases["choice"].append(Case(found, _right(footage, listed, record)))
-            cases["presence"] += strangers.cases(wide)
-    if not cases["presence"]:
+    negatives, examples = _NegativeNames(by_video), collections.defaultdict(list)
+    for name, video_records in progress.bar(by_video.items(), "Extracting features", unit="video"):
+        video = engine.encode_video(Video.open(videos / name), limits.FRAMES)
+        for record in video_records:
+            search, samples = engine.search(video, record.caption, _SUBJECT), video.all_samples
+            phrase, reference = search.phrases[0], search.reference(0, samples)
+            tracks = phrase.tracks(samples)
+            box_features = track_features.box_features(phrase, tracks, samples, reference)
+            shortlist = selection.shortlist(phrase, tracks, samples, reference)
+            stages = {"shortlist": (tracks, box_features), "choice": shortlist}
+            for table, (ranked, features) in stages.items():
+                ious = np.array([_viou(track, record, video.frame_ids) for track in ranked])
+                examples[table].append(_Example(features, ious >= 0.5))
+            examples["presence"] += negatives.examples(phrase)
+    if not examples["presence"]:
         raise UserError("The sentences must name several kinds of object.")
-    return cases
+    return examples
 
 
-def _right(footage: VideoFeatures, tracks: Sequence[Track], record: Annotation) -> np.ndarray:
-    """A track is right if its mean IoU, over the samples of either, is at least a half."""
-    [tube], size = record.tubes, np.tile([record.width, record.height], 2)
-    truth = {
-        sample: tube.boxes_xyxy[frame - tube.start] / size
-        for sample, frame in enumerate(footage.frame_ids.tolist())
-        if tube.start <= frame < tube.end
-    }
-
-    def overlap(track: Track) -> float:
-        found = zip(track.samples, boxes.to_xyxy(np.array(track.boxes_cxcywh)), strict=True)
-        total = sum(boxes.iou(box.clip(0, 1), truth[n]) for n, box in found if n in truth)
-        return total / len({*track.samples, *truth})
-
-    return np.array([overlap(track) >= 0.5 for track in tracks])
+def _viou(track: Track, record: Annotation, frame_ids: np.ndarray) -> float:
+    """Returns the mean IoU with the record's tube, over the sampled frames that hold either."""
+    [tube] = record.tubes
+    is_labelled = (tube.start <= frame_ids) & (frame_ids < tube.end)
+    both = track[is_labelled[track.samples]]
+    truth = tube.boxes_xyxy[frame_ids[both.samples] - tube.start]
+    truth = truth / np.tile([record.width, record.height], 2)
+    total = boxes.iou(boxes.to_xyxy(both.boxes_cxcywh).clip(0, 1), truth).sum()
+    return total / (len(track) + is_labelled.sum() - len(both))
 
 
-class _Strangers:
-    """Finds wrong names for a box: other sentences' nouns, unless people use them for one thing."""
+class _NegativeNames:
+    """Draws wrong names for an object from the other sentences' nouns.
+
+    Two nouns that label the same boxes anywhere in the data are synonyms, and are not drawn.
+    """
 
     def __init__(self, by_video: Mapping[str, list[Annotation]]) -> None:
         self._mentions, self._rng = [], np.random.default_rng(0)
-        names = collections.defaultdict(set)
+        nouns_by_object = collections.defaultdict(set)
         for video, records in by_video.items():
             for record in records:
                 mention = parser.parse_sentence(record.caption, subject=True).mentions[0]
-                self._mentions += [mention] * _is_named(mention)
-                names[video, record.tubes[0].boxes_xyxy.tobytes()].add(mention.noun)
-        self._alike: dict[str, set[str]] = collections.defaultdict(set)
-        for nouns in names.values():
+                self._mentions += [mention] * _names_a_category(mention)
+                nouns_by_object[video, record.tubes[0].boxes_xyxy.tobytes()].add(mention.noun)
+        self._synonyms: dict[str, set[str]] = collections.defaultdict(set)
+        for nouns in nouns_by_object.values():
             for noun in nouns:
-                self._alike[noun] |= nouns - {""}
+                self._synonyms[noun] |= nouns - {""}
 
-    def cases(self, wide: Search) -> list[Case]:
-        """Returns its best box under its own name, and under the likeliest of many wrong ones."""
-        if not _is_named(wide.mention):
+    def examples(self, phrase: PhraseDetections) -> list[_Example]:
+        """Returns the phrase's best boxes under its own name, and under the hardest wrong name."""
+        synonyms = set().union(*(self._synonyms[n] for n in self._synonyms[phrase.mention.noun]))
+        others = [mention for mention in self._mentions if mention.noun not in synonyms]
+        if not (others and _names_a_category(phrase.mention)):
             return []
-        alike = {noun for near in self._alike[wide.mention.noun] for noun in self._alike[near]}
-        others = [mention for mention in self._mentions if mention.noun not in alike]
-        if not others:
-            return []
-        [own] = search.compete(wide.footage, wide.detector, [wide.mention])
-        track, drawn = own.glimpses(), self._rng.choice(len(others), _WRONG_NAMES)
-        logits = own.detected(track, [search.PROMPT + others[index].query for index in drawn])
-        rival = dataclasses.replace(own, mention=others[drawn[logits.argmax()]])
+        [positive] = detection.detect_jointly(phrase.video, phrase.detector, [phrase.mention])
+        best, drawn = positive.best_detections(), self._rng.choice(len(others), _NEGATIVE_NAMES)
+        logits = positive.detector_logits(best, [PROMPT + others[n].query for n in drawn])
+        negative = dataclasses.replace(positive, mention=others[drawn[logits.argmax()]])
         return [
-            Case(choosing.signs(own, track), np.array([True])),
-            Case(choosing.signs(rival, track), np.array([False])),
+            _Example(selection.presence_features(positive, best), np.array([True])),
+            _Example(selection.presence_features(negative, best), np.array([False])),
         ]
 
 
-def _is_named(mention: Mention) -> bool:
+def _names_a_category(mention: Mention) -> bool:
     return bool(mention.noun) and mention.noun not in words.CLOTHES | words.COLOURS

@@ -1,4 +1,4 @@
-"""From a score for each sample to the stretches in which something holds."""
+"""Turns a score for each sampled frame into spans of time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,91 +6,83 @@ import numpy as np
 from scipy import ndimage
 
 from omnistvg_jax.models.zero_shot import motion
-from omnistvg_jax.models.zero_shot.search import Search
+from omnistvg_jax.models.zero_shot.detection import PhraseDetections
+from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
+from omnistvg_jax.models.zero_shot.tracking import Track
 from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.ops import linking
-from omnistvg_jax.ops.tracking import Track
-
-_IN_VIEW = 0.25  # The share of its peak score at which an object counts as in view.
-_STEADYING_SECONDS = 0.5  # Or one odd picture would be the peak by which all are judged.
-_PAUSE_SECONDS = 1.5
-# In logits: how far a picture's likeness to an action varies while that action goes on.
-_WAVERING = 1.0
 
 
-def runs(evidence: np.ndarray, first: int = 0) -> Iterator[range]:
-    """Yields the run of samples with the most evidence, and then the like on either side of it."""
-    waiting = [range(len(evidence))]
+def positive_spans(scores: np.ndarray, offset: int = 0) -> Iterator[range]:
+    """Yields the span with the largest positive sum, then recurses on either side of it."""
+    waiting = [range(len(scores))]
     while waiting:
         part = waiting.pop()
-        if (own := evidence[part.start : part.stop]).max(initial=0) > 0:
-            start, last = linking.best_span(np.zeros((len(own), 2)), own)
-            yield range(first + part[start], first + part[last] + 1)
+        if (values := scores[part.start : part.stop]).max(initial=0) > 0:
+            start, last = linking.best_span(np.zeros((len(values), 2)), values)
+            yield range(offset + part[start], offset + part[last] + 1)
             waiting += [part[:start], part[last + 1 :]]
 
 
-def _episodes(evidence: np.ndarray, first: int, rate: float) -> list[range]:
-    """Returns `runs`, but a pause always parts two, however long they are."""
-    pause = np.ones(max(round(_PAUSE_SECONDS * rate), 1), bool)
-    parts, _ = ndimage.label(~ndimage.binary_opening(evidence <= 0, pause))
-    return [
-        run
-        for [part] in ndimage.find_objects(parts)
-        for run in runs(evidence[part], first + part.start)
-    ]
+def visibility(phrases: Sequence[PhraseDetections]) -> np.ndarray:
+    """Returns logits [T, phrases], which are positive where the phrase's object is in view."""
+    ratios = [p.frame_scores / (THRESHOLDS.visible_score * p.peak_score) for p in phrases]
+    return np.log(np.stack(ratios, 1).clip(*THRESHOLDS.visibility_range))
 
 
-def visible(searches: Sequence[Search]) -> np.ndarray:
-    """Returns [T, searches], above 0 where the object is seen."""
-    strengths = np.stack([search.peaks / (_IN_VIEW * search.typical) for search in searches], 1)
-    return np.log(strengths.clip(0.3, 2))
+def visible_spans(video: VideoFeatures, phrases: Sequence[PhraseDetections]) -> list[range]:
+    """Returns where all the objects are in view or, if they never are together, where any is."""
+    logits = visibility(phrases)
+    scores = logits.min(1) if (logits.min(1) > 0).any() else logits.max(1)
+    return [span for shot in video.shots for span in positive_spans(scores[shot], shot.start)]
 
 
-def in_view(footage: VideoFeatures, searches: Sequence[Search]) -> list[range]:
-    """Returns where all the objects are seen or, if they never are together, where any is."""
-    each = visible(searches)
-    together = each.min(1) if (each.min(1) > 0).any() else each.max(1)
-    return [run for s in footage.shots for run in runs(together[s.start : s.stop], s.start)]
-
-
-def likeness(footage: VideoFeatures, samples: range, sentence: str, neutral: str) -> np.ndarray:
-    """Returns how much better the sentence fits each picture than its bare objects do."""
-    scorer = footage.scorer
+def action_logits(video: VideoFeatures, samples: range, sentence: str, objects: str) -> np.ndarray:
+    """Returns each frame's logit for the sentence, minus that for a list of its objects."""
+    scorer, sigma = video.scorer, THRESHOLDS.smoothing_seconds * video.samples_per_second
     assert scorer
-    pictures = footage.embeddings.read(slice(samples.start, samples.stop))
-    each = [scorer.logits(p, sentence) - scorer.logits(p, neutral) for p in pictures]
-    return ndimage.gaussian_filter1d(
-        np.array(each), _STEADYING_SECONDS * footage.rate, mode="nearest"
-    )
+    frames = video.frame_embeddings.read(slice(samples.start, samples.stop))
+    logits = [scorer.logits(frame, sentence) - scorer.logits(frame, objects) for frame in frames]
+    return ndimage.gaussian_filter1d(np.array(logits), sigma, mode="nearest")
 
 
-def action_spans(samples: range, scores: np.ndarray, rate: float) -> list[range]:
-    """Returns where the pictures look most like the action; all of them if they look alike."""
-    return _episodes(scores - _line(scores.max(), scores), samples.start, rate)
+def action_spans(samples: range, logits: np.ndarray, fps: float) -> list[range]:
+    """Returns where the action logits stand out, or all the frames if they are about equal."""
+    return _split_at_pauses(logits - _half_height(logits.max(), logits), samples.start, fps)
 
 
-def peak_spans(scores: np.ndarray, reach: int) -> Iterator[tuple[range, float]]:
-    """Yields a stretch around each peak, and its height, highest first. No two overlap."""
-    beside, taken = np.pad(scores, 1, constant_values=-np.inf), np.zeros(len(scores), bool)
-    peaks = np.flatnonzero((scores >= beside[:-2]) & (scores >= beside[2:]))
+def motion_spans(video: VideoFeatures, track: Track, still: bool) -> list[range]:
+    """Returns where a track moves or, with `still`, where it rests. The list may be empty."""
+    moving = motion.moving_probabilities(video, track)
+    scores = np.nan_to_num(0.5 - moving if still else moving - 0.5, nan=0.5)
+    return _split_at_pauses(scores, int(track.samples[0]), video.samples_per_second)
+
+
+def peak_spans(scores: np.ndarray, radius: int) -> Iterator[tuple[range, float]]:
+    """Yields a span around each local maximum, with its height, highest first and disjoint."""
+    padded, taken = np.pad(scores, 1, constant_values=-np.inf), np.zeros(len(scores), bool)
+    peaks = np.flatnonzero((scores >= padded[:-2]) & (scores >= padded[2:]))
     for peak in map(int, peaks[np.argsort(-scores[peaks], kind="stable")]):
         if not taken[peak]:
-            near = slice(first := max(peak - reach, 0), peak + reach + 1)
-            gains = np.where(taken[near], -np.inf, scores[near] - _line(scores[peak], scores[near]))
+            near = slice(first := max(peak - radius, 0), peak + radius + 1)
+            level = _half_height(scores[peak], scores[near])
+            gains = np.where(taken[near], -np.inf, scores[near] - level)
             sides = gains[: peak - first][::-1], gains[peak - first + 1 :]
             before, after = (int(np.hstack([0, side]).cumsum().argmax()) for side in sides)
             taken[peak - before : peak + after + 1] = True
             yield range(peak - before, peak + after + 1), float(scores[peak])
 
 
-def _line(peak: float, scores: np.ndarray) -> float:
-    """Returns half of a peak's height above the background. A mere ripple takes that in too."""
-    background = float(np.quantile(scores, 0.25))
-    return (peak + background) / 2 if peak - background > _WAVERING else background - _WAVERING
+def _half_height(peak: float, scores: np.ndarray) -> float:
+    """Returns the level halfway from the background to a peak, or below both if it is noise."""
+    background = float(np.quantile(scores, THRESHOLDS.background_quantile))
+    contrast = THRESHOLDS.action_contrast
+    return (peak + background) / 2 if peak - background > contrast else background - contrast
 
 
-def moving(footage: VideoFeatures, track: Track, still: bool) -> list[range]:
-    """Returns where a track moves, or where it does not. There may be no such stretch."""
-    chances = motion.moving(footage, track)
-    evidence = np.nan_to_num(0.5 - chances if still else chances - 0.5, nan=0.5)
-    return _episodes(evidence, track.samples[0], footage.rate)
+def _split_at_pauses(scores: np.ndarray, offset: int, fps: float) -> list[range]:
+    """Returns `positive_spans`, except that no span bridges a long run of negative scores."""
+    pause = np.ones(max(round(THRESHOLDS.pause_seconds * fps), 1), bool)
+    labels, _ = ndimage.label(~ndimage.binary_opening(scores <= 0, pause))
+    parts = (part for [part] in ndimage.find_objects(labels))
+    return [span for part in parts for span in positive_spans(scores[part], offset + part.start)]

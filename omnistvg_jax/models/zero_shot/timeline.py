@@ -1,4 +1,4 @@
-"""From boxes in a video's samples to tubes in its frames."""
+"""Interpolates boxes in a video's sampled frames into tubes, with a box in every frame."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,23 +13,34 @@ from omnistvg_jax.media.shots import ShotBoundaries
 from omnistvg_jax.ops import linking
 
 
-class Pick(NamedTuple):
-    """An object that a phrase means."""
-
-    samples: np.ndarray
-    boxes_cxcywh: np.ndarray
+class SampledTube(NamedTuple):
+    samples: np.ndarray  # [N] indices of sampled frames
+    boxes_cxcywh: np.ndarray  # [N, 4]
     score: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
+    """Maps a video's sampled frames to its frame numbers and pixels."""
+
     frame_ids: np.ndarray
     num_frames: int
-    size: tuple[int, int]  # Width first.
+    size: tuple[int, int]  # Width and height.
     breaks: ShotBoundaries
 
-    def frames_of(self, samples: range) -> tuple[int, int]:
-        """An end moves to a cut or a jump, if one lies between its two samples."""
+    def occurrence(
+        self, samples: range, objects: Iterable[tuple[Phrase, Sequence[SampledTube]]]
+    ) -> Occurrence | None:
+        """Cuts the tubes to a span. The score is the mean of each phrase's best tube score."""
+        frames, tubes, scores = self._frame_span(samples), [], []
+        for phrase, sampled in objects:
+            phrase_tubes = list(self._tubes(phrase, sampled, samples, frames))
+            tubes += phrase_tubes[: limits.OBJECTS]
+            scores.append(max((tube.score or 0 for tube in phrase_tubes), default=0))
+        return Occurrence(*frames, float(np.mean(scores)), tuple(tubes)) if tubes else None
+
+    def _frame_span(self, samples: range) -> tuple[int, int]:
+        """Returns `[start, end)`. Each end snaps to a cut or a jump between its two samples."""
         ids = self.frame_ids
         edges = list(linking.covered_frames(ids, np.array(samples), self.num_frames))
         bounds = np.concatenate([[-1], ids, [self.num_frames]])
@@ -40,33 +51,22 @@ class Timeline:
                     edges[side] = int(frames[first if side else stop - 1])
         return edges[0], edges[1]
 
-    def occurrence(
-        self, samples: range, picks: Iterable[tuple[Phrase, Sequence[Pick]]]
-    ) -> Occurrence | None:
-        """Its score is the mean, over the phrases, of their best tubes'."""
-        frames, tubes, scores = self.frames_of(samples), [], []
-        for phrase, own in picks:
-            found = list(self._tubes(phrase, own, samples, frames))
-            tubes += found[: limits.OBJECTS]
-            scores.append(max((tube.score or 0 for tube in found), default=0))
-        return Occurrence(*frames, float(np.mean(scores)), tuple(tubes)) if tubes else None
-
     def _tubes(
-        self, phrase: Phrase, picks: Sequence[Pick], samples: range, frames: tuple[int, int]
+        self, phrase: Phrase, tubes: Sequence[SampledTube], samples: range, frames: tuple[int, int]
     ) -> Iterator[Tube]:
-        for pick in picks:
-            rows = slice(*pick.samples.searchsorted([samples.start, samples.stop]))
-            if len(own := pick.samples[rows]):
-                start, end = linking.covered_frames(self.frame_ids, own, self.num_frames)
-                start = frames[0] if own[0] == samples[0] else start
-                end = frames[1] if own[-1] == samples[-1] else end
-                sampled = self.frame_ids[own], pick.boxes_cxcywh[rows]
+        for tube in tubes:
+            rows = slice(*tube.samples.searchsorted([samples.start, samples.stop]))
+            if len(inside := tube.samples[rows]):
+                start, end = linking.covered_frames(self.frame_ids, inside, self.num_frames)
+                start = frames[0] if inside[0] == samples[0] else start
+                end = frames[1] if inside[-1] == samples[-1] else end
+                sampled = self.frame_ids[inside], tube.boxes_cxcywh[rows]
                 xyxy = linking.pixel_boxes(self.size, *sampled, start, end)
-                score = round(pick.score, 4)
+                score = round(tube.score, 4)
                 yield Tube(phrase.position, start, xyxy, phrase=phrase.text, score=score)
 
 
-def shortfalls(phrases: Iterable[Phrase], tubes: Sequence[Tube]) -> Iterator[str]:
+def missing_object_notes(phrases: Iterable[Phrase], tubes: Sequence[Tube]) -> Iterator[str]:
     """Yields a note for each phrase that has fewer tubes than it names."""
     for phrase in phrases:
         count = sum(tube.position_id == phrase.position for tube in tubes)

@@ -1,4 +1,4 @@
-"""All that is computed once for a video, whatever is asked of it."""
+"""The features of a video that do not depend on the sentence."""
 
 import dataclasses
 import functools
@@ -13,33 +13,31 @@ from omnistvg_jax.core import progress
 from omnistvg_jax.core.disk_list import DiskBackedList
 from omnistvg_jax.media import jpeg, sampling, shots
 from omnistvg_jax.media.video import Video
+from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.timeline import Timeline
+from omnistvg_jax.models.zero_shot.tracking import Detections
 from omnistvg_jax.ops import boxes
 from omnistvg_jax.pretrained.detector import Detector, Patches
 from omnistvg_jax.pretrained.scorer import Scorer
 
-_KEPT_SIDE = 1280
-_CAMERA_SIDE = 128
-_MARGIN = 0.05  # Of a box's size, on each side of its crop.
-_REMEMBERED_CROPS = 4096
+_CACHED_CROPS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class VideoFeatures(sampling.SampledFrames):
-    """Its samples are `Patches`. What only some sentences need waits for the first of them."""
+    """Holds the detector's `Patches` in `samples`, and computes the other features on first use."""
 
     jpegs: DiskBackedList[bytes]
     breaks: shots.ShotBoundaries
     scorer: Scorer | None
-    _crops: dict[tuple[int, bytes], np.ndarray] = dataclasses.field(default_factory=dict)
+    _crops: dict[tuple[int, int], np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
-    def whole(self) -> range:
+    def all_samples(self) -> range:
         return range(len(self.frame_ids))
 
     @property
-    def rate(self) -> float:
-        """Samples a second."""
+    def samples_per_second(self) -> float:
         return len(self.frame_ids) / self.video.duration
 
     @property
@@ -53,52 +51,61 @@ class VideoFeatures(sampling.SampledFrames):
 
     @functools.cached_property
     def shots(self) -> list[range]:
-        firsts = np.unique([0, *self.frame_ids.searchsorted(self.breaks.cuts), len(self.frame_ids)])
-        return [range(*ends) for ends in itertools.pairwise(firsts.tolist())]
+        starts = np.unique([0, *self.frame_ids.searchsorted(self.breaks.cuts), len(self.frame_ids)])
+        return [range(*ends) for ends in itertools.pairwise(starts.tolist())]
 
     @functools.cached_property
-    def camera(self) -> np.ndarray:
-        """[T, 2] how far the picture has slid since the sample before; NaN for a still camera."""
-        pictures = map(self._picture, range(len(self.jpegs)))
-        greys = (np.asarray(p.resize((_CAMERA_SIDE,) * 2).convert("F")) for p in pictures)
-        slid = [None, *itertools.starmap(shots.camera_shift, itertools.pairwise(greys))]
-        return np.array([(np.nan, np.nan) if step is None else step for step in slid])
+    def camera_shifts(self) -> np.ndarray:
+        """[T, 2] the image's translation since the previous sample, or NaN for a still camera."""
+        size = (THRESHOLDS.camera_frame_size,) * 2
+        greys = (np.asarray(self._image(n).resize(size).convert("F")) for n in self.all_samples)
+        shifts = [None, *itertools.starmap(shots.camera_shift, itertools.pairwise(greys))]
+        return np.array([(np.nan, np.nan) if shift is None else shift for shift in shifts])
 
     @functools.cached_property
-    def embeddings(self) -> DiskBackedList[np.ndarray]:
-        """The scorer's, of each whole sample."""
+    def frame_embeddings(self) -> DiskBackedList[np.ndarray]:
+        """The scorer's embedding of each sampled frame."""
         assert self.scorer
-        samples = progress.bar(range(len(self.jpegs)), "Looking", leave=False, unit="frame")
-        return DiskBackedList(map(self.scorer.embed, map(self._picture, samples)))
+        samples = progress.bar(self.all_samples, "Embedding frames", leave=False, unit="frame")
+        return DiskBackedList(self.scorer.embed_all(map(self._image, samples)))
 
-    def crop(self, sample: int, cxcywh: np.ndarray) -> np.ndarray:
-        """Returns the scorer's embedding of a box."""
+    def crop_embeddings(self, detections: Detections) -> np.ndarray:
+        """Returns [N, D], the scorer's embeddings of the detections' boxes."""
         assert self.scorer
-        if (key := (sample, cxcywh.tobytes())) not in self._crops:
-            if len(self._crops) == _REMEMBERED_CROPS:
-                del self._crops[next(iter(self._crops))]
-            picture, wider = self._picture(sample), cxcywh * np.repeat([1, 1 + 2 * _MARGIN], 2)
-            xyxy = boxes.to_xyxy(wider).clip(0, 1) * np.tile(picture.size, 2)
-            corners = *np.floor(xyxy[:2]), *np.ceil(xyxy[2:])
-            self._crops[key] = self.scorer.embed(picture.crop(corners))
-        return self._crops[key]
+        while len(self._crops) > _CACHED_CROPS:
+            del self._crops[next(iter(self._crops))]
+        boxes_by_id = dict(zip(detections.ids(), detections.boxes_cxcywh, strict=True))
+        new = [key for key in boxes_by_id if key not in self._crops]
+        images = (self._crop(key[0], boxes_by_id[key]) for key in new)
+        self._crops.update(zip(new, self.scorer.embed_all(images), strict=True))
+        return np.stack([self._crops[key] for key in boxes_by_id])
 
-    def _picture(self, sample: int) -> Image.Image:
+    def _crop(self, sample: int, cxcywh: np.ndarray) -> Image.Image:
+        image, scale = self._image(sample), np.repeat([1, 1 + 2 * THRESHOLDS.crop_margin], 2)
+        xyxy = boxes.to_xyxy(cxcywh * scale).clip(0, 1) * np.tile(image.size, 2)
+        return image.crop((*np.floor(xyxy[:2]), *np.ceil(xyxy[2:])))
+
+    def _image(self, sample: int) -> Image.Image:
         return Image.open(io.BytesIO(self.jpegs[sample : sample + 1][0]))
 
 
-def watch(video: Video, fps: float, detector: Detector, scorer: Scorer | None) -> VideoFeatures:
+def extract(video: Video, fps: float, detector: Detector, scorer: Scorer | None) -> VideoFeatures:
+    """Runs the detector on `fps` frames a second, and keeps those frames for cropping."""
     jpegs: DiskBackedList[bytes] = DiskBackedList()
-    choose = functools.partial(sampling.frames_at_rate, fps=fps)
+
+    def store(frame: np.ndarray) -> np.ndarray:
+        (image := Image.fromarray(frame)).thumbnail((THRESHOLDS.stored_frame_size,) * 2)
+        jpegs.append(jpeg.encode(np.asarray(image)))
+        return frame
 
     def detect(frames: Iterator[np.ndarray]) -> Iterator[Patches]:
         nonlocal jpegs
-        jpegs = DiskBackedList()
-        for frame in frames:
-            (picture := Image.fromarray(frame)).thumbnail((_KEPT_SIDE, _KEPT_SIDE))
-            jpegs.append(jpeg.encode(np.asarray(picture)))
-            yield detector.patches(frame)
+        jpegs = (
+            DiskBackedList()
+        )  # Sampling starts again if the file's timestamps turn out to be wrong.
+        return detector.detect(map(store, frames))
 
-    seen = sampling.sample(video, choose, detect, label="Detecting")
-    breaks = shots.find_shot_boundaries(seen.video)
-    return VideoFeatures(seen.video, seen.frame_ids, seen.samples, jpegs, breaks, scorer)
+    frame_ids = functools.partial(sampling.frames_at_rate, fps=fps)
+    sampled = sampling.sample(video, frame_ids, detect, label="Detecting")
+    breaks = shots.find_shot_boundaries(sampled.video)
+    return VideoFeatures(sampled.video, sampled.frame_ids, sampled.samples, jpegs, breaks, scorer)

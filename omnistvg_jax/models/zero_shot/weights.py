@@ -1,4 +1,8 @@
-"""The fitted table that turns evidence into chances. `omnistvg refit` writes it."""
+"""The three linear models in `weights.json`, which `omnistvg refit` writes.
+
+"shortlist" ranks a phrase's tracks before any is cropped, "choice" ranks the shortlist with the
+features of its crops, and "presence" tells whether a track shows the named kind of object at all.
+"""
 
 import functools
 import pathlib
@@ -8,24 +12,23 @@ import numpy as np
 from scipy.special import softmax
 
 from omnistvg_jax.core import storage
-from omnistvg_jax.models.zero_shot.evidence import Evidence
 
 FORMAT_VERSION = 1
-Table = dict[str, float]
+TrackFeatures = dict[str, np.ndarray]  # Each has one value per track. A missing one counts as 0.
+Table = dict[str, float]  # A weight per feature, and under "none" the logit of no track.
 
 
 @functools.cache
 def tables() -> dict[str, Table]:
-    """Of "shortlist", which comes before the crops; of "choice", after them; and of "presence"."""
     return storage.read_json(pathlib.Path(__file__).with_name("weights.json"))["weights"]
 
 
-def worth(table: str, evidence: Evidence, names: Collection[str] | None = None) -> np.ndarray:
-    """Returns each candidate's weighted sum, of all the evidence or of that with these `names`."""
-    weights, values = tables()[table], np.array(list(evidence.values()))
-    return [weights[name] * (names is None or name in names) for name in evidence] @ values
+def logits(table: str, features: TrackFeatures, only: Collection[str] | None = None) -> np.ndarray:
+    """Returns each track's weighted sum of all its features, or of those named in `only`."""
+    weights, values = tables()[table], np.array(list(features.values()))
+    return [weights[name] if only is None or name in only else 0.0 for name in features] @ values
 
 
-def chances(table: str, evidence: Evidence) -> np.ndarray:
-    """What is left to 1 is the chance that no candidate is right."""
-    return softmax([*worth(table, evidence), tables()[table]["none"]])[:-1]
+def probabilities(table: str, features: TrackFeatures) -> np.ndarray:
+    """Returns the softmax over the tracks and "none", without the entry for "none"."""
+    return softmax([*logits(table, features), tables()[table]["none"]])[:-1]

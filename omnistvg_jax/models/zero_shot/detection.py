@@ -1,0 +1,142 @@
+"""Detects and tracks the objects that one phrase may refer to."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import expit
+
+from omnistvg_jax.core.disk_list import DiskBackedList
+from omnistvg_jax.language.parser import Mention
+from omnistvg_jax.models.zero_shot import tracking
+from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
+from omnistvg_jax.models.zero_shot.tracking import Detections, Track
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
+from omnistvg_jax.ops import boxes
+from omnistvg_jax.pretrained.detector import Detector, Patches
+
+PROMPT = "a photo of a "
+# The columns of a detection's logits: three of the `Mention`'s texts, and the word "person".
+PROMPT_NAMES = "noun", "query", "description", "person"
+QUERY = PROMPT_NAMES.index("query")
+_GENERIC_NOUNS = "person", "animal", "vehicle", "object"  # For "the one on the left".
+
+
+@dataclasses.dataclass(frozen=True)
+class PhraseDetections:
+    """The detector's and the scorer's outputs for one phrase in one video."""
+
+    video: VideoFeatures
+    detector: Detector
+    mention: Mention
+    # Each patch's best logit over all the phrases, since a patch counts for its best phrase only.
+    # It is None in subject mode, where a patch counts if any of the four prompts detects it.
+    best_logits: DiskBackedList[np.ndarray] | None = None
+    # The scorer's embeddings of the detections that have been cropped, by (sample, patch).
+    crops: dict[tuple[int, int], np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def _text_embeddings(self) -> list[np.ndarray]:
+        mention = self.mention
+        names = [[mention.noun], [mention.query]] if mention.noun else [_GENERIC_NOUNS] * 2
+        groups = *names, [mention.description], ["person"]
+        return [self.detector.embed_texts([PROMPT + text for text in group]) for group in groups]
+
+    def logits(self, patches: Patches) -> np.ndarray:
+        """Returns [P, prompts]."""
+        return np.stack([patches.logits(texts).max(1) for texts in self._text_embeddings], 1)
+
+    def query_logits(self, patches: Patches) -> np.ndarray:
+        """Returns the column `QUERY` of `logits`, without computing the others."""
+        return patches.logits(self._text_embeddings[QUERY]).max(1)
+
+    def scores(self, logits: np.ndarray) -> np.ndarray:
+        """Maps logits [P, prompts] to detection scores [P]."""
+        if self.best_logits is None:  # People count too, since "red shirt" often refers to one.
+            return expit((logits - [0, 0, 0, THRESHOLDS.person_penalty]).max(1))
+        return expit(logits[:, QUERY])
+
+    @functools.cached_property
+    def frame_scores(self) -> np.ndarray:
+        """[T] the best detection score in each sampled frame."""
+        return np.array([self._detect(n)[0].scores.max() for n in self.video.all_samples])
+
+    @functools.cached_property
+    def peak_score(self) -> float:
+        """The scale of this phrase's thresholds, since scores vary widely between nouns."""
+        return max(float(np.sort(self.frame_scores)[-THRESHOLDS.boxes_per_track :].mean()), 1e-9)
+
+    def best_detections(self) -> Detections:
+        """Returns the best detection in each of the few frames with the highest scores."""
+        scores = self.frame_scores
+        samples = np.argsort(-scores)[: THRESHOLDS.boxes_per_track]
+        samples = np.sort(samples[scores[samples] >= THRESHOLDS.start_score * scores.max()])
+        frames = (self._detect(sample)[0] for sample in samples)
+        return tracking.concatenate(frame[[frame.scores.argmax()]] for frame in frames)
+
+    def tracks(self, samples: range) -> list[Track]:
+        """Returns the tracks within those frames, by decreasing total score."""
+        tracks = tracking.link_detections(map(self._tracker_input, samples))
+        return sorted(tracks, key=lambda track: -track.scores.sum())
+
+    def detector_logits(self, track: Track, texts: Sequence[str]) -> np.ndarray:
+        """Returns the detector's mean logit for each text, over the track's key frames."""
+        embeddings = self.detector.embed_texts(texts)
+        rows = [self._patches(n).logits(embeddings)[patch] for n, patch in key_frames(track).ids()]
+        return np.mean(rows, 0)
+
+    def embed_crops(self, track: Track) -> np.ndarray:
+        """Returns the scorer's embeddings of the track's boxes in its key frames."""
+        embeddings = self.video.crop_embeddings(detections := key_frames(track))
+        self.crops.update(zip(detections.ids(), embeddings, strict=True))
+        return embeddings
+
+    def scorer_logits(self, crops: np.ndarray, texts: Sequence[str]) -> np.ndarray:
+        """Returns the scorer's mean logit for each text, over the embeddings of some crops."""
+        assert self.video.scorer
+        return np.array([self.video.scorer.logits(crops, text).mean() for text in texts])
+
+    def _patches(self, sample: int) -> Patches:
+        return self.video.samples[sample : sample + 1][0]
+
+    def _detect(self, sample: int) -> tuple[Detections, np.ndarray]:
+        """Returns all of a frame's patches as detections, and their embeddings [P, D]."""
+        patches = self._patches(sample)
+        scores = self.scores(logits := self.logits(patches))
+        if self.best_logits is not None:
+            scores *= logits[:, QUERY] >= self.best_logits[sample : sample + 1][0]
+        ids = np.full(len(scores), sample), np.arange(len(scores))
+        return Detections(*ids, patches.boxes_cxcywh, scores, logits), patches.keys
+
+    def _tracker_input(self, sample: int) -> tuple[float, Detections, np.ndarray]:
+        """Makes a frame's scores relative, thresholds them and applies non-maximum suppression."""
+        found, keys = self._detect(sample)
+        start = (
+            THRESHOLDS.subject_start_score if self.best_logits is None else THRESHOLDS.start_score
+        )
+        found = dataclasses.replace(found, scores=found.scores / (start * self.peak_score))
+        found = found[np.argsort(-found.scores)[: THRESHOLDS.max_detections]]
+        found = found[found.scores > THRESHOLDS.continue_score]
+        xyxy = boxes.to_xyxy(found.boxes_cxcywh)
+        found = found[boxes.non_maximum_suppression(xyxy, THRESHOLDS.nms_iou, len(found))]
+        keys = keys[found.patches]
+        return self.video.seconds[sample], found, keys / np.linalg.norm(keys, axis=1, keepdims=True)
+
+
+def detect_jointly(
+    video: VideoFeatures, detector: Detector, mentions: Sequence[Mention]
+) -> list[PhraseDetections]:
+    """Returns each mention's detections, where a patch belongs to the mention that it fits best."""
+    phrases = [PhraseDetections(video, detector, mention) for mention in mentions]
+    best_logits = DiskBackedList(
+        np.max([phrase.query_logits(patches) for phrase in phrases], 0)
+        for patches in video.samples.read()
+    )
+    return [dataclasses.replace(phrase, best_logits=best_logits) for phrase in phrases]
+
+
+def key_frames(track: Track) -> Track:
+    """Splits a track into a few equal parts, and returns the best detection of each."""
+    parts = np.array_split(np.arange(len(track)), min(THRESHOLDS.boxes_per_track, len(track)))
+    return track[[part[track.scores[part].argmax()] for part in parts]]

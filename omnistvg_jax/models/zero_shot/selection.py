@@ -1,0 +1,98 @@
+"""Selects the tracks that a phrase refers to, and scores them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit, softmax
+
+from omnistvg_jax.core import progress
+from omnistvg_jax.language import words
+from omnistvg_jax.models.zero_shot import track_features, tracking, weights
+from omnistvg_jax.models.zero_shot.detection import PROMPT, QUERY, PhraseDetections, key_frames
+from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
+from omnistvg_jax.models.zero_shot.track_features import OPPOSITES, ReferenceObject
+from omnistvg_jax.models.zero_shot.tracking import Track
+from omnistvg_jax.models.zero_shot.weights import TrackFeatures
+
+# The features that measure what the sentence says about an object beyond its noun.
+_DESCRIPTION_FEATURES = {*OPPOSITES, "middle", "ordinal", "motion", "relation", "crop_query"}
+
+
+class ScoredTrack(NamedTuple):
+    track: Track
+    presence: float  # The probability that it shows the named kind of object.
+    score: float  # The probability that it is also the one that the phrase refers to.
+
+
+def presence_features(phrase: PhraseDetections, track: Track) -> TrackFeatures:
+    # Both models are much surer that someone far away is a person than a man or a woman.
+    names = [phrase.mention.query] + ["person"] * (phrase.mention.noun in words.PEOPLE)
+    texts = [PROMPT + name for name in names]
+    # The detector gives any animal a fair score under any animal's name, so that is discounted.
+    *named, animal = phrase.detector_logits(track, [*texts, PROMPT + "animal"])
+    crop = phrase.scorer_logits(phrase.embed_crops(track), texts).max(keepdims=True)
+    return {"query": np.max(named, keepdims=True), "crop": crop, "animal": np.array([animal])}
+
+
+def presence(phrase: PhraseDetections, track: Track) -> float:
+    """Returns the probability that the track shows the kind of object that the phrase names."""
+    if phrase.video.scorer and phrase.mention.noun:
+        return float(weights.probabilities("presence", presence_features(phrase, track))[0])
+    mean_logit = key_frames(track).logits[:, QUERY].mean()
+    return float(expit(mean_logit - logit(THRESHOLDS.detector_only_score)))
+
+
+def as_reference(phrase: PhraseDetections, relation: str, samples: range) -> ReferenceObject | None:
+    """Returns a phrase's tracks as the reference object of another phrase, if it has any."""
+    if not (tracks := phrase.tracks(samples)):
+        return None
+    features = track_features.box_features(phrase, tracks, samples, None)
+    return ReferenceObject(relation, tracks, softmax(weights.logits("shortlist", features)))
+
+
+def shortlist(
+    phrase: PhraseDetections,
+    tracks: list[Track],
+    samples: range,
+    reference: ReferenceObject | None,
+    extra: int = 0,
+) -> tuple[list[Track], TrackFeatures]:
+    """Crops the likeliest tracks, and returns them with their box and crop features."""
+    features = track_features.box_features(phrase, tracks, samples, reference)
+    seconds = phrase.video.seconds[samples[-1]] - phrase.video.seconds[samples[0]]
+    size = THRESHOLDS.shortlist_size + int(seconds) + extra
+    order = np.argsort(-weights.logits("shortlist", features))[:size]
+    tracks = [tracks[index] for index in order]
+    crops = map(phrase.embed_crops, progress.without_bar(tracks, "Ranking tracks"))
+    features = {name: values[order] for name, values in features.items()}
+    return tracks, features | track_features.crop_features(phrase, crops)
+
+
+def select(
+    phrase: PhraseDetections,
+    tracks: list[Track],
+    samples: range,
+    reference: ReferenceObject | None,
+    count: int | None,
+) -> list[ScoredTrack]:
+    """Returns at most `count` tracks or, if that is None, all that fit the phrase."""
+    if count is None:
+        minimum = THRESHOLDS.min_track_score * min(len(samples), THRESHOLDS.min_track_frames)
+        tracks = [track for track in tracks if track.scores.sum() >= minimum] or tracks[:1]
+    confidence = 1.0
+    needs_ranking = phrase.mention.is_qualified or phrase.best_logits is None
+    if tracks and phrase.video.scorer and needs_ranking:
+        extra = (count or len(tracks)) - 1
+        tracks = tracking.merge_tracks(tracks, len(tracks)) if count else tracks
+        tracks, features = shortlist(phrase, tracks, samples, reference, extra)
+        probabilities = weights.probabilities("choice", features)
+        order = np.argsort(-probabilities)
+        fit = weights.logits("choice", features, _DESCRIPTION_FEATURES)
+        minimum = (fit[order[:count]].min() if count else fit.max()) - THRESHOLDS.logit_margin
+        tracks = [tracks[index] for index in order if fit[index] >= minimum]
+        confidence = float(probabilities.max()) if count == 1 else 1.0
+    tracks = tracking.merge_tracks(tracks, count) if count else tracks
+    presences = [
+        presence(phrase, track) for track in progress.without_bar(tracks, "Verifying tracks")
+    ]
+    return [ScoredTrack(t, p, min(p, confidence)) for t, p in zip(tracks, presences, strict=True)]
