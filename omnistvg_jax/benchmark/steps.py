@@ -16,9 +16,9 @@ from flax import traverse_util
 
 from omnistvg_jax.benchmark import profiling
 from omnistvg_jax.core import hosts
+from omnistvg_jax.core.batching import Batcher
 from omnistvg_jax.core.devices import peak_host_memory
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.models.base import Model, fake_batch
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.structs import TubeInputs
@@ -45,7 +45,7 @@ class StepBenchmark:
         program = search.candidate(strategy)
         self._model, self._config, self._frames = program.model, program.model.config, frames
         self._step, self._devices = program.step, (devices := program.devices)
-        self._batcher = Batcher(model, videos_per_device, devices)
+        self._batcher = Batcher(model.infer, videos_per_device, devices)
         sizes = np.random.default_rng(config.seed), self._videos, frames
         self._batch = fake_batch(model, *sizes)
         self._inputs = self._batch.inputs

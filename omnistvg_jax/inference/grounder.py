@@ -11,10 +11,10 @@ import jax
 from etils import epy
 
 from omnistvg_jax.core import limits
+from omnistvg_jax.core.batching import Batcher
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.typed import Fraction, validate
-from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.inference.result import Result, build_result
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.inference.trained import TrainedEngine, stored_calibration
@@ -130,7 +130,9 @@ def load_runner(
         step, params = workdir.read_weights("best", device.abstract(model.shapes), model.config)
         calibration = stored_calibration(model, workdir.about(step))
     _ = model.preprocessor  # A model that cannot take raw videos says so now.
-    return Runner(TrainedEngine(model, params, Batcher(model, 1, device), long_videos, calibration))
+    return Runner(
+        TrainedEngine(model, params, Batcher(model.infer, 1, device), long_videos, calibration)
+    )
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ from typing import Any
 
 from omnistvg_jax.core import progress
 from omnistvg_jax.core.arrays import Params, checksum
+from omnistvg_jax.core.batching import Tagged
 from omnistvg_jax.core.disk_list import DiskBackedList
 from omnistvg_jax.formats.grounding import Grounding
-from omnistvg_jax.inference.batching import Tagged
 from omnistvg_jax.media.sampling import SampledFrames
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.base import Model

@@ -8,10 +8,10 @@ import jax
 
 from omnistvg_jax.core import hosts, progress
 from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.core.batching import Batcher
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.formats.grounding import Grounding
-from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.inference.trained import TrainedEngine
 from omnistvg_jax.models.calibration import Calibration
 from omnistvg_jax.models.engine import DecodeOptions
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 class SplitPredictor:
     def __init__(self, task: Task, devices: Devices, long_videos: str = "thin") -> None:
         self._task, self._long_videos = task, long_videos
-        self._batcher = Batcher(task.model, task.config.inference.videos_per_device, devices)
+        self._batcher = Batcher(task.model.infer, task.config.inference.videos_per_device, devices)
 
     def __call__(
         self,

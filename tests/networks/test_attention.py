@@ -11,8 +11,8 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.flatten_util import ravel_pytree
 
 from omnistvg_jax import settings, tasks
+from omnistvg_jax.core.batching import Batcher
 from omnistvg_jax.core.devices import Devices
-from omnistvg_jax.inference.batching import Batcher
 from omnistvg_jax.models.base import fake_batch
 from omnistvg_jax.networks import cudnn_check, precision
 from omnistvg_jax.networks.attention import Attention, AttentionBlock, BlockSpec
@@ -131,7 +131,7 @@ def test_layers_of_the_papers_size_lower_for_cuda_with_fused_attention(monkeypat
     model = tasks.for_config(config).model
     batch = fake_batch(model, np.random.default_rng(0), devices.count, 8)
     training = TrainStep(model, Optimizer(config.optimizer, 10, 2), devices).trace(batch)
-    inference = Batcher(model, 1, devices).infer.trace(model.shapes, batch.inputs)
+    inference = Batcher(model.infer, 1, devices).infer.trace(model.shapes, batch.inputs)
 
     for traced, kernels in [(training, 5 + 2), (inference, 5 + 1)]:  # Swin's, the encoder's.
         program = traced.lower(lowering_platforms=("cuda",)).as_text()

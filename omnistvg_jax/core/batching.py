@@ -1,8 +1,8 @@
-"""Runs a model's network on this host's devices, on examples of any shapes."""
+"""Runs a network on all of this host's devices, in batches of examples of equal shape."""
 
 import collections
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -10,21 +10,22 @@ import jax
 from omnistvg_jax.core import xla_workarounds
 from omnistvg_jax.core.arrays import Params, stack
 from omnistvg_jax.core.devices import Devices
-from omnistvg_jax.models.base import Model
 
 Tagged = tuple[Any, Any]  # Any label that identifies an example, with its inputs or outputs.
 
 
 class Batcher:
-    def __init__(self, model: Model, videos_per_device: int, devices: Devices) -> None:
+    def __init__(
+        self, infer: Callable[[Params, Any], Any], examples_per_device: int, devices: Devices
+    ) -> None:
         """`devices` are those that hold the parameters, on all hosts."""
         self._local = Devices(devices.mesh.local_devices)
-        self._rows = videos_per_device * self._local.count
-        self._whole = devices.mesh.shape["fsdp"] == 1
+        self._rows = examples_per_device * self._local.count
+        self._is_replicated = devices.mesh.shape["fsdp"] == 1
         self._replicate = jax.jit(lambda params: params, out_shardings=devices.replicated)
         shardings = self._local.replicated, self._local.batch_sharding
         self.infer = jax.jit(
-            model.infer,
+            infer,
             in_shardings=shardings,
             out_shardings=shardings[1],
             compiler_options=xla_workarounds.compiler_options(devices.all[0].platform),
@@ -32,7 +33,7 @@ class Batcher:
 
     def localize(self, params: Params) -> Params:
         """Returns whole copies on this host's devices."""
-        return self._local.as_replicated(params if self._whole else self._replicate(params))
+        return self._local.as_replicated(params if self._is_replicated else self._replicate(params))
 
     def put(self, inputs: Any) -> Any:
         return jax.device_put(inputs, self._local.batch_sharding)
