@@ -1,6 +1,5 @@
 """Downloads model files from the Hugging Face hub. The default models are pinned to commits."""
 
-import functools
 import logging
 import pathlib
 from collections.abc import Iterable
@@ -57,13 +56,14 @@ def _cached(name: str, file: str) -> pathlib.Path | None:
 
 def _download(name: str, file: str) -> pathlib.Path | None:
     """Returns the file's path, or None if the hub says that the model has no such file."""
-    download = functools.partial(huggingface_hub.hf_hub_download, revision=REVISIONS.get(name))
+    download, revision = huggingface_hub.hf_hub_download, REVISIONS.get(name)
     try:
-        size = 0 if _cached(name, file) else download(name, file, dry_run=True).file_size or 0
-        if size >= _MIN_ANNOUNCED_BYTES:
-            cache = huggingface_hub.constants.HF_HUB_CACHE
-            _log.warning("Downloading %s (%s) into %s.", name, downloads.format_size(size), cache)
-        return pathlib.Path(download(name, file))
+        if not _cached(name, file):
+            size = download(name, file, revision=revision, dry_run=True).file_size or 0
+            if size >= _MIN_ANNOUNCED_BYTES:
+                amount, cache = downloads.format_size(size), huggingface_hub.constants.HF_HUB_CACHE
+                _log.warning("Downloading %s (%s) into %s.", name, amount, cache)
+        return pathlib.Path(download(name, file, revision=revision))
     except RemoteEntryNotFoundError:
         return None
     except OSError as error:

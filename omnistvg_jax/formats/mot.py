@@ -61,9 +61,8 @@ def write(path: pathlib.Path, grounding: Grounding, named: Sequence[int]) -> Non
 def read(path: pathlib.Path) -> tuple[list[MotTrack], list[str]]:
     """Reads a text file, or a folder or archive with a gt.txt. Returns tracks and label names."""
     try:
-        file: Any = (
-            path if path.is_file() and path.suffix.lower() != ".zip" else _find_gt_file(path)
-        )
+        is_text = path.is_file() and path.suffix.lower() != ".zip"
+        file: Any = path if is_text else _find_gt_file(path)
         beside = file.parent / "labels.txt"
         labels = storage.read_text(beside) if file.name == "gt.txt" and beside.exists() else ""
         text = storage.read_text(file)
