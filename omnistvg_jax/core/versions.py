@@ -1,24 +1,28 @@
 """Describes the source code and the library versions that are running, for a run's record."""
 
-import contextlib
 import functools
 import hashlib
 import importlib.metadata
 import pathlib
 import platform
+import re
 import subprocess
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 _MODEL_FOLDERS = "models", "networks", "ops"
-_LIBRARIES = "omnistvg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "av"
+_LIBRARIES = re.compile(
+    r"omnistvg-jax|jax.*|libtpu.*|nvidia-(cudnn|nccl|cublas).*|flax|optax|orbax-checkpoint|numpy"
+    r"|scipy|av|grain|tensorflow-datasets|transformers|huggingface-hub|torch"
+)
 
 
+@functools.cache
 def library_versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
+    """Returns the versions of Python and of the installed packages that can affect results."""
+    installed = reversed(list(importlib.metadata.distributions()))  # The first on the path wins.
+    found = {(d.name or "").lower().replace("_", "-"): d.version for d in installed}
+    relevant = {name: found[name] for name in sorted(found) if _LIBRARIES.fullmatch(name)}
+    return {"python": platform.python_version(), **relevant}
 
 
 @functools.cache
