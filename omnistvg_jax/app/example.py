@@ -1,4 +1,4 @@
-"""A video to try the page on."""
+"""Draws the app's example video."""
 
 import pathlib
 
@@ -12,7 +12,7 @@ _FPS = 10
 
 
 def draw(path: pathlib.Path) -> pathlib.Path:
-    """One of two red circles moves, rests, and moves again."""
+    """Writes a video in which one of two red circles moves, rests and moves again."""
 
     def frame(x: float) -> np.ndarray:
         pen = ImageDraw.Draw(picture := Image.new("RGB", (640, 360), "white"))
@@ -21,8 +21,7 @@ def draw(path: pathlib.Path) -> pathlib.Path:
             pen.circle(centre, 45, "red")
         return np.asarray(picture)
 
+    positions = np.interp(range(80), [5, 25, 45, 75], [70, 270, 270, 570])
     with path.open("wb") as file:
-        mp4.write(
-            file, map(frame, np.interp(range(80), [5, 25, 45, 75], [70, 270, 270, 570])), _FPS
-        )
+        mp4.write(file, map(frame, positions), _FPS)
     return path

@@ -1,4 +1,4 @@
-"""The models' work: one job at a time, in turn. Each says how far it is, and can be stopped."""
+"""A request that runs on the worker thread, reports its progress and can be cancelled."""
 
 import concurrent.futures
 import logging
@@ -12,27 +12,25 @@ _log = logging.getLogger(__name__)
 
 
 class BackgroundJob:
-    """Its `state` is replaced whole, so another thread may read it at any time."""
-
     def __init__(
-        self, worker: concurrent.futures.Executor, work: Callable[[], Any], *, is_behind: bool
+        self, worker: concurrent.futures.Executor, work: Callable[[], Any], *, is_queued: bool
     ) -> None:
-        step = "Waiting for another request" if is_behind else "Starting"
-        self.state: dict[str, Any] = {"step": step, "count": 0, "total": 0}
-        self._steps: dict[str, None] = {}
+        # The variables of `panel.html`. They are replaced whole, so any thread may read them.
+        self.state: dict[str, Any] = {"status": "Starting", "is_queued": is_queued}
         self.is_cancelled = False
+        self._steps: dict[str, None] = {}
         self.future = worker.submit(self._run, work)
 
     def cancel(self) -> None:
-        """Work that has begun stops at its next step."""
+        """Work that has already begun stops at its next progress update."""
         self.is_cancelled = True
         self.future.cancel()
 
     def _run(self, work: Callable[[], Any]) -> None:
-        before = progress.observer.set(self._tell)
+        progress.observer.set(self._on_progress)
         try:
-            self.state = {"step": "Starting", "count": 0, "total": 0}
-            self.state = {"answer": work()}
+            self.state = {"status": "Starting"}
+            self.state = work()
         except concurrent.futures.CancelledError:
             pass
         except (UserError, OSError) as error:
@@ -41,15 +39,13 @@ class BackgroundJob:
             self.state = {"error": "The server has too little memory for this."}
         except Exception:
             _log.exception("A request failed.")
-            self.state = {
-                "error": "This failed inside the program; the server's log has the cause."
-            }
+            self.state = {"error": "An internal error occurred. The server's log has the cause."}
         finally:
-            progress.observer.reset(before)
+            progress.observer.set(None)
 
-    def _tell(self, step: str, count: int, total: int) -> None:
+    def _on_progress(self, step: str, count: int, total: int) -> None:
         if self.is_cancelled:
             raise concurrent.futures.CancelledError
         self._steps[step] = None
-        done = [other for other in self._steps if other != step]
-        self.state = {"step": step, "count": count, "total": total, "done": done, "is_step": True}
+        finished = [other for other in self._steps if other != step]
+        self.state = {"step": step, "count": count, "total": total, "finished_steps": finished}

@@ -1,4 +1,4 @@
-"""Who may use the app. Only an address that other machines cannot reach needs no login."""
+"""The app's login, which is required unless it listens on a loopback address."""
 
 import ipaddress
 import os
@@ -9,8 +9,8 @@ USER = "omnistvg"
 PASSWORD_VARIABLE = "OMNISTVG_PASSWORD"
 
 
-def for_host(host: str) -> tuple[str, str] | None:
-    """Returns the user's name and the password, if that address needs them."""
+def credentials_for(host: str) -> tuple[str, str] | None:
+    """Returns the user name and the password, or None if no login is needed."""
     if password := os.environ.get(PASSWORD_VARIABLE):
         return USER, password
     return None if _is_loopback(host) else (USER, secrets.token_urlsafe(16))
@@ -23,7 +23,7 @@ def _is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def admits(request: Any) -> bool:
-    """Gradio guards only its own routes. This holds another to the same login."""
+def is_logged_in(request: Any) -> bool:
+    """Applies Gradio's login to a route of ours, since Gradio protects only its own."""
     app = request.app
     return app.auth is None or any(token in app.tokens for token in request.cookies.values())

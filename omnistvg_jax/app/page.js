@@ -1,43 +1,41 @@
-// The server keeps each tab's video, work and answers. This page only asks and shows, over short
-// requests, so a reload or a lost connection costs nothing.
+// The server holds each session's video, jobs and results. This page only submits requests and
+// polls for the state, so nothing is lost in a reload or when the connection drops.
 (() => {
   const find = (selector) => document.querySelector(`#app ${selector}`);
   const pause = (ms) => new Promise((resume) => setTimeout(resume, ms));
-  sessionStorage.omnistvgTab ||= crypto.getRandomValues(new Uint32Array(4)).join("-");
-  const headers = { "X-Tab": sessionStorage.omnistvgTab };
-  const shown = {};
-  let upload = null; // The one under way.
-  let asked = 0; // Counts requests, so that an older answer never replaces a newer one.
+  sessionStorage.omnistvgSession ||= crypto.getRandomValues(new Uint32Array(4)).join("-");
+  const headers = { "X-Session": sessionStorage.omnistvgSession };
+  const rendered = {};
+  let upload = null; // The upload in progress.
+  let requestCount = 0; // Numbers the requests, so that an older reply never replaces a newer one.
   let isBusy = true;
 
-  function show(state) {
+  function render(state) {
     for (const [name, html] of Object.entries(state.panels)) {
       const panel = find(`#${name}`);
       if (!panel || (upload && name === "grounding")) continue;
-      if (!(name in shown)) find(`[data-panel=${name}]`).sentence.value ||= state.sentences[name];
-      if (shown[name] !== html) panel.innerHTML = shown[name] = html;
+      if (!(name in rendered)) find(`[data-panel=${name}]`).sentence.value ||= state.sentences[name];
+      if (rendered[name] !== html) panel.innerHTML = rendered[name] = html;
     }
     if (!upload) find("#video").textContent = state.video && `Uploaded: ${state.video}`;
     isBusy = state.is_busy;
   }
 
-  function tell(panel, text, role = "status") {
-    const line = Object.assign(document.createElement("p"), { textContent: text, role });
-    line.className = role === "alert" ? "warning" : "";
-    panel.replaceChildren(line);
-    shown[panel.id] = null;
+  function showStatus(text) {
+    find("#grounding").replaceChildren(Object.assign(document.createElement("p"), { textContent: text, role: "status" }));
+    rendered.grounding = null;
   }
 
-  // It tries until the server answers.
+  // Sends an action and renders the state in the reply. Retries until the server answers.
   async function send(action, body = {}) {
     for (;;) {
-      const turn = ++asked;
+      const requestNumber = ++requestCount;
       try {
-        const reply = await fetch(`tab/${action}`, { method: "POST", headers, body: JSON.stringify(body) });
+        const reply = await fetch(`session/${action}`, { method: "POST", headers, body: JSON.stringify(body) });
         if (reply.status === 401) return location.reload();
         const state = await reply.json();
         find("#connection").hidden = true;
-        return turn === asked && show(state);
+        return requestNumber === requestCount && render(state);
       } catch {
         find("#connection").hidden = false;
         await pause(1000);
@@ -48,26 +46,27 @@
   // `upload.done` resolves to whether the server has the file.
   function sendFile(file) {
     upload?.stop();
-    if (file.size > Number(find("[type=file]").dataset.most)) {
+    const maxBytes = Number(find("[type=file]").dataset.maxBytes);
+    if (file.size > maxBytes) {
       upload = null;
-      return send("too-large", { name: file.name });
+      return send("upload-failed", { error: `${file.name} is over the limit of ${maxBytes / 2 ** 30} GiB.` });
     }
-    const own = (upload = {});
-    own.done = new Promise((resolve) => {
+    const current = (upload = {});
+    current.done = new Promise((resolve) => {
       const request = new XMLHttpRequest();
-      const finish = (fault) => {
-        if (upload === own) upload = null;
-        if (fault) find("#video").textContent = "";
-        resolve(!fault);
+      const finish = (failed) => {
+        if (upload === current) upload = null;
+        if (failed) find("#video").textContent = "";
+        resolve(!failed);
         if (upload === null) send("state");
       };
       const start = () => {
-        if (upload !== own) return;
-        request.open("POST", `tab/upload?name=${encodeURIComponent(file.name)}`);
-        request.setRequestHeader("X-Tab", headers["X-Tab"]);
+        if (upload !== current) return;
+        request.open("POST", `session/upload?name=${encodeURIComponent(file.name)}`);
+        request.setRequestHeader("X-Session", headers["X-Session"]);
         request.send(file);
       };
-      own.stop = () => (request.abort(), resolve(false));
+      current.stop = () => (request.abort(), resolve(false));
       request.upload.onprogress = ({ loaded, total }) => {
         find("#video").textContent = `Uploading ${file.name}: ${Math.floor((100 * loaded) / total) || 0}%`;
       };
@@ -78,13 +77,13 @@
         } catch {
           upload = null;
           resolve(false);
-          return send("unreadable", { name: file.name });
+          return send("upload-failed", { error: `The browser cannot read ${file.name}. Choose it again.` });
         }
         await send("state");
         setTimeout(start, 1000);
       };
       find("#video").textContent = `Uploading ${file.name}`;
-      tell(find("#grounding"), "");
+      showStatus("");
       start();
     });
   }
@@ -92,18 +91,18 @@
   async function submit(form) {
     const panel = form.dataset.panel;
     const request = { panel, sentence: form.sentence.value, subject: form.subject?.checked };
-    form.waiting = request;
+    form.pendingRequest = request;
     if (panel === "grounding" && upload) {
-      tell(find("#grounding"), "Waiting for the upload to end");
+      showStatus("Waiting for the upload to end");
       if (!(await upload.done)) return;
     }
-    if (form.waiting === request) await send("ask", request);
+    if (form.pendingRequest === request) await send("submit", request);
   }
 
-  const on = (kind, selector, act) =>
-    document.addEventListener(kind, (event) => {
+  const on = (type, selector, handle) =>
+    document.addEventListener(type, (event) => {
       const target = event.target.closest?.(`#app :is(${selector})`);
-      if (target) act(target, event);
+      if (target) handle(target, event);
     }, true);
 
   on("change", "[type=file]", (input) => input.files[0] && (sendFile(input.files[0]), (input.value = "")));
@@ -114,8 +113,8 @@
   });
   on("submit", "form", (form, event) => (event.preventDefault(), submit(form)));
   on("click", ".cancel", ({ form }) => {
-    if (form.waiting && upload && form.dataset.panel === "grounding") tell(find("#grounding"), "Cancelled.");
-    form.waiting = null;
+    if (form.pendingRequest && upload && form.dataset.panel === "grounding") showStatus("Cancelled.");
+    form.pendingRequest = null;
     send("cancel", { panel: form.dataset.panel });
   });
   on("click", "#example", async ({ form, value }) => {
@@ -132,20 +131,20 @@
     }
   });
 
-  // A file is made when it is first asked for, which can fail.
-  async function isServed(address, element) {
-    const reply = await fetch(address, { method: "HEAD" }).catch(() => null);
-    const place = element.closest("li") || element.parentNode;
-    place.querySelector(":scope > .fault")?.remove();
+  // The server writes a file when it is first requested. If that fails, this shows the error.
+  async function isAvailable(url, element) {
+    const reply = await fetch(url, { method: "HEAD" }).catch(() => null);
+    const container = element.closest("li") || element.parentNode;
+    container.querySelector(":scope > .error")?.remove();
     if (reply?.ok) return true;
-    const text = reply ? await (await fetch(address)).text() : "The server cannot be reached.";
-    place.append(Object.assign(document.createElement("p"), { textContent: text, role: "alert", className: "warning fault" }));
+    const text = reply ? await (await fetch(url)).text() : "The server cannot be reached.";
+    container.append(Object.assign(document.createElement("p"), { textContent: text, role: "alert", className: "warning error" }));
     return false;
   }
 
-  on("click", ".answer a[download]", async (link, event) => {
+  on("click", ".result a[download]", async (link, event) => {
     event.preventDefault();
-    if (!(await isServed(link.href, link))) return;
+    if (!(await isAvailable(link.href, link))) return;
     Object.assign(document.createElement("a"), { href: link.href, download: link.download }).click();
   });
 
@@ -168,19 +167,19 @@
     const video = find("#grounding video");
     video.currentTime = slider.value * video.duration;
   });
-  for (const kind of ["timeupdate", "play", "pause"]) {
-    on(kind, "#grounding video", (video) => {
+  for (const type of ["timeupdate", "play", "pause"]) {
+    on(type, "#grounding video", (video) => {
       if (video.currentTime >= video.end) (video.end = undefined), video.pause();
       find(".controls input").value = video.currentTime / video.duration || 0;
       find(".controls button").textContent = video.paused ? "Play" : "Pause";
     });
   }
 
-  // A hit is a picture until it is clicked. Its clip is cut only then.
+  // A search hit shows a thumbnail. Its clip is cut only when it is clicked.
   on("click", ".hits :is(button, video:not([controls]))", async (target, event) => {
     event.preventDefault();
     const video = target.closest("li").querySelector("video");
-    if (!(await isServed(video.src, video))) return;
+    if (!(await isAvailable(video.src, video))) return;
     video.controls = true;
     video.play().catch(() => {}); // Another hit may be started first.
   });
@@ -189,7 +188,7 @@
   });
 
   addEventListener("pagehide", ({ persisted }) => {
-    if (!persisted) fetch("tab/leave", { method: "POST", headers, body: "{}", keepalive: true }).catch(() => {});
+    if (!persisted) fetch("session/leave", { method: "POST", headers, body: "{}", keepalive: true }).catch(() => {});
   });
 
   (async () => {

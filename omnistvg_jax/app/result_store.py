@@ -1,4 +1,4 @@
-"""The files of an answer. Only these are served, and each is made when it is first asked for."""
+"""The files that the app offers for download. Each is written when it is first requested."""
 
 import pathlib
 import secrets
@@ -9,46 +9,42 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-ROUTE = "/files/{token}/{name}"
-Maker = Callable[[pathlib.Path], object]
+Writer = Callable[[pathlib.Path], object]
 
 
-class Link(NamedTuple):
+class DownloadLink(NamedTuple):
     name: str
-    address: str  # Relative to the page.
+    url: str  # Relative to the page.
 
 
 class ResultFiles:
-    """Its files go when it does."""
+    """The files of one result. They are deleted when this object is garbage-collected."""
 
     def __init__(self, scratch: pathlib.Path) -> None:
-        self.token, self._folder = secrets.token_urlsafe(), tempfile.TemporaryDirectory(dir=scratch)
-        self._files: dict[str, tuple[pathlib.Path, Maker, threading.Lock]] = {}
+        self.token = secrets.token_urlsafe()
+        self._folder = tempfile.TemporaryDirectory(dir=scratch)
+        self._files: dict[str, tuple[pathlib.Path, Writer, threading.Lock]] = {}
 
-    def add(self, stem: str, ending: str, make: Maker) -> Link:
-        name = stem.encode(errors="replace")[:150].decode(errors="ignore") + ending
-        path = pathlib.Path(self._folder.name, f"{len(self._files)}{ending}")
-        self._files[name] = path, make, threading.Lock()
-        return Link(name, ROUTE.format(token=self.token, name=urllib.parse.quote(name))[1:])
+    def add(self, stem: str, suffix: str, write: Writer) -> DownloadLink:
+        name = stem.encode(errors="replace")[:150].decode(errors="ignore") + suffix
+        path = pathlib.Path(self._folder.name, f"{len(self._files)}{suffix}")
+        self._files[name] = path, write, threading.Lock()
+        return DownloadLink(name, f"files/{self.token}/{urllib.parse.quote(name)}")
 
     def get(self, name: str) -> pathlib.Path | None:
         if name not in self._files:
             return None
-        path, make, lock = self._files[name]
+        path, write, lock = self._files[name]
         with lock:
             if not path.exists():
-                make(path)
+                write(path)
         return path
 
 
-class ResultStore:
-    def __init__(self, scratch: pathlib.Path) -> None:
-        self._scratch, self._open = scratch, weakref.WeakValueDictionary[str, ResultFiles]()
+class ResultStore(weakref.WeakValueDictionary[str, ResultFiles]):
+    """Maps a token to a result's files, for as long as a session shows that result."""
 
-    def new(self) -> ResultFiles:
-        shelf = ResultFiles(self._scratch)
-        self._open[shelf.token] = shelf
-        return shelf
-
-    def find(self, token: str) -> ResultFiles | None:
-        return self._open.get(token)
+    def create(self, scratch: pathlib.Path) -> ResultFiles:
+        files = ResultFiles(scratch)
+        self[files.token] = files
+        return files

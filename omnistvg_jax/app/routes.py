@@ -1,101 +1,99 @@
-"""What the page asks of the server. Starlette comes with Gradio."""
+"""The HTTP routes that `page.js` calls. They use Starlette, which Gradio installs."""
 
 import json
 import pathlib
 import tempfile
 from typing import Any
 
-from starlette import background, requests, responses, routing
+from starlette.background import BackgroundTask
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.routing import Route
 
-from omnistvg_jax.app import login, result_store
-from omnistvg_jax.app.sessions import PANELS, SessionManager, Tab, Upload
+from omnistvg_jax.app import login, sessions
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError
 
-_HITS = 12
-_LONGEST_REQUEST = 2**20  # Bytes, apart from an upload.
+_MAX_JSON_BYTES = 2**20
 
 
-def of(desk: SessionManager, example: pathlib.Path) -> list[routing.Route]:
-    async def act(request: requests.Request) -> responses.Response:
-        if not login.admits(request):
-            return responses.PlainTextResponse("Log in first.", 401)
-        # Another site's page cannot send a header of its own here.
-        if not 16 <= len(name := request.headers.get("x-tab", "")) <= 100:
-            return responses.PlainTextResponse("The request names no tab.", 400)
-        tab, action = desk.tab(name), request.path_params["action"]
+def build(manager: sessions.SessionManager, example_video: pathlib.Path) -> list[Route]:
+    async def handle_action(request: Request) -> Response:
+        if not login.is_logged_in(request):
+            return PlainTextResponse("Log in first.", 401)
+        # Another site cannot send a custom header, so this also prevents cross-site requests.
+        if not 16 <= len(session_id := request.headers.get("x-session", "")) <= 100:
+            return PlainTextResponse("The request names no session.", 400)
+        session, action = manager.get(session_id), request.path_params["action"]
         if action == "upload":
-            return responses.Response(
-                status_code=200 if await _receive(request, desk, tab) else 400
-            )
+            return await _receive_upload(request, session, manager.scratch)
         try:
-            asked = await _read(request)
-        except (ValueError, RecursionError, requests.ClientDisconnect):
-            return responses.PlainTextResponse("The request cannot be read.", 400)
-        panel, sentence = asked.get("panel"), str(asked.get("sentence", ""))
-        if action == "ask" and panel == "grounding":
-            desk.ground(tab, sentence, bool(asked.get("subject")))
-        elif action == "ask":
-            desk.search(tab, sentence, _HITS)
-        elif action == "cancel" and panel in PANELS:
-            tab.panels[panel].cancel()
+            body = await _read_json(request)
+        except (ValueError, RecursionError, ClientDisconnect):
+            return PlainTextResponse("The request cannot be read.", 400)
+        panel, sentence = body.get("panel"), str(body.get("sentence", ""))
+        if action == "submit" and panel == "grounding":
+            manager.ground(session, sentence, bool(body.get("subject")))
+        elif action == "submit":
+            manager.search(session, sentence)
+        elif action == "cancel" and panel in sessions.PANELS and session.panels[panel].is_busy:
+            session.panels[panel].clear(notice="Cancelled.")
         elif action == "example":
-            tab.take(Upload(example))
-        elif action == "unreadable":
-            tab.take(None, error=f"The browser cannot read {asked.get('name')}. Choose it again.")
-        elif action == "too-large":
-            most = f"{limits.UPLOAD_BYTES / 2**30:g} GiB"
-            tab.take(None, error=f"{asked.get('name')} is over the limit of {most}.")
+            session.set_upload(sessions.Upload(example_video))
+        elif action == "upload-failed":
+            session.set_upload(None, error=str(body.get("error")))
         elif action == "leave":
-            desk.leave(name)
-        # Escaped, since a file's name need not be valid text.
-        return responses.Response(json.dumps(tab.state()), media_type="application/json")
+            manager.get(session_id, lifetime=sessions.RELOAD_SECONDS)
+        # Unlike `JSONResponse`, this escapes a file name that is not valid Unicode.
+        return Response(json.dumps(session.to_json()), media_type="application/json")
 
-    def send(request: requests.Request) -> responses.Response:
-        if not login.admits(request):
-            return responses.PlainTextResponse("Log in first.", 401)
-        shelf = desk.shelves.find(request.path_params["token"])
+    def send_file(request: Request) -> Response:
+        if not login.is_logged_in(request):
+            return PlainTextResponse("Log in first.", 401)
+        files = manager.results.get(request.path_params["token"])
         try:
-            path = shelf.get(request.path_params["name"]) if shelf else None
+            path = files.get(request.path_params["name"]) if files else None
         except (UserError, OSError) as error:
-            return responses.PlainTextResponse(str(error).encode(errors="replace"), 410)
+            return PlainTextResponse(str(error).encode(errors="replace"), 410)
         if not path:
-            return responses.PlainTextResponse("This result is no longer kept.", 404)
-        # The task holds the shelf, and so its files, until the last byte is sent.
-        return responses.FileResponse(path, background=background.BackgroundTask(id, shelf))
+            return PlainTextResponse("This result is no longer kept.", 404)
+        # The task's reference keeps the files alive until the last byte is sent.
+        return FileResponse(path, background=BackgroundTask(id, files))
 
     return [
-        routing.Route("/tab/{action}", act, methods=["POST"]),
-        routing.Route(result_store.ROUTE, send),
+        Route("/session/{action}", handle_action, methods=["POST"]),
+        Route("/files/{token}/{name}", send_file),
     ]
 
 
-async def _read(request: requests.Request) -> dict[str, Any]:
+async def _read_json(request: Request) -> dict[str, Any]:
     content = b""
     async for chunk in request.stream():
-        limits.check(len(content := content + chunk), _LONGEST_REQUEST, "it has {} bytes")
-    if not isinstance(asked := json.loads(content), dict):
-        raise UserError("It is no object.")
-    return asked
+        limits.check(len(content := content + chunk), _MAX_JSON_BYTES, "it has {} bytes")
+    if not isinstance(body := json.loads(content), dict):
+        raise UserError("The request is not a JSON object.")
+    return body
 
 
-async def _receive(request: requests.Request, desk: SessionManager, tab: Tab) -> bool:
-    """Makes the request's body the tab's video. Its panel tells of a fault."""
-    tab.take(None)
+async def _receive_upload(
+    request: Request, session: sessions.Session, scratch: pathlib.Path
+) -> Response:
+    """Saves the request's body as the session's video. An error is shown in its panel."""
+    session.set_upload(None)
     name = pathlib.PurePath(request.query_params.get("name", "").replace("\0", "")).name
     name = name.encode(errors="replace")[-200:].decode(errors="ignore").lstrip(".") or "video"
-    folder = tempfile.TemporaryDirectory(dir=desk.scratch)
+    folder = tempfile.TemporaryDirectory(dir=scratch)
     try:
-        stated = int(request.headers.get("content-length", 0))
-        limits.check(stated, limits.UPLOAD_BYTES, "The video has {} bytes")
+        declared_size = int(request.headers.get("content-length", 0))
+        limits.check(declared_size, limits.UPLOAD_BYTES, "The video has {} bytes")
         with (path := pathlib.Path(folder.name, name)).open("wb") as file:
             async for chunk in request.stream():
                 file.write(chunk)
                 limits.check(file.tell(), limits.UPLOAD_BYTES, "The video has over {} bytes")
-    except (UserError, OSError, requests.ClientDisconnect) as error:
+    except (UserError, OSError, ClientDisconnect) as error:
         folder.cleanup()
-        if not isinstance(error, requests.ClientDisconnect):  # The page then sends it again.
-            tab.take(None, error=getattr(error, "strerror", None) or str(error))
-        return False
-    tab.take(Upload(path, folder))
-    return True
+        if not isinstance(error, ClientDisconnect):  # After a disconnection, the page retries.
+            session.set_upload(None, error=getattr(error, "strerror", None) or str(error))
+        return Response(status_code=400)
+    session.set_upload(sessions.Upload(path, folder))
+    return Response()

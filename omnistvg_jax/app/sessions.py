@@ -1,4 +1,4 @@
-"""What each open tab has asked for. A panel shows its tab's last request, and nothing older."""
+"""The server's state for each browser tab: its video, its requests and their results."""
 
 import concurrent.futures
 import dataclasses
@@ -13,7 +13,7 @@ import jinja2
 
 from omnistvg_jax.app import views
 from omnistvg_jax.app.jobs import BackgroundJob
-from omnistvg_jax.app.result_store import ResultStore
+from omnistvg_jax.app.result_store import ResultFiles, ResultStore
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.inference.grounder import Grounder
 from omnistvg_jax.inference.result import Result
@@ -21,124 +21,118 @@ from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
 
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-KEPT_SECONDS = 24 * 3600  # After a tab was last heard from.
-RELOAD_SECONDS = 30  # A tab that leaves may only be reloading.
+IDLE_SECONDS = 24 * 3600  # A session expires this long after its last request.
+RELOAD_SECONDS = 30  # A session outlives its page by this long, since the page may be reloading.
 PANELS = "grounding", "searching"
 
 
 @dataclasses.dataclass
 class Panel:
+    """The part of the page that shows the latest request of one kind."""
+
     sentence: str = ""
     job: BackgroundJob | None = None
     message: dict[str, str] = dataclasses.field(default_factory=dict)  # Shown if there is no job.
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.job and not self.job.future.done())
 
     def clear(self, **message: str) -> None:
         if self.job:
             self.job.cancel()
         self.job, self.message = None, message
 
-    def cancel(self) -> None:
-        if self.is_busy:
-            self.clear(notice="Cancelled.")
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self.job and not self.job.future.done())
-
     def html(self) -> str:
-        return TEMPLATES.get_template("panel.html").render(
-            self.job.state if self.job else self.message
-        )
+        variables = self.job.state if self.job else self.message
+        return TEMPLATES.get_template("panel.html").render(variables)
 
 
 @dataclasses.dataclass(frozen=True)
 class Upload:
     path: pathlib.Path
-    folder: tempfile.TemporaryDirectory[str] | None = None  # The file goes when this does.
+    folder: tempfile.TemporaryDirectory[str] | None = None  # Deletes the file with this object.
 
 
-@dataclasses.dataclass
-class Tab:
-    grounder: Grounder  # It keeps the features of this tab's video.
-    panels: dict[str, Panel]
-    upload: Upload | None = None
-    deadline: float = 0
+class Session:
+    def __init__(self, runner: Runner) -> None:
+        self.grounder = Grounder(dataclasses.replace(runner))  # Caches this video's features.
+        self.panels = {name: Panel() for name in PANELS}
+        self.upload: Upload | None = None
+        self.expires_at = 0.0
 
-    def take(self, upload: Upload | None, **message: str) -> None:
+    def set_upload(self, upload: Upload | None, **message: str) -> None:
         self.upload = upload
         self.panels["grounding"].clear(**message)
 
-    def state(self) -> dict[str, Any]:
-        is_busy = any(
-            panel.is_busy for panel in self.panels.values()
-        )  # Before the panels are read.
+    def to_json(self) -> dict[str, Any]:
+        # "is_busy" is read first, so that the page polls again if a job ends in between.
         return {
-            "is_busy": is_busy,
+            "is_busy": any(panel.is_busy for panel in self.panels.values()),
             "video": self.upload.path.name if self.upload else "",
             "panels": {name: panel.html() for name, panel in self.panels.items()},
             "sentences": {name: panel.sentence for name, panel in self.panels.items()},
         }
 
-
-class SessionManager:
-    def __init__(
-        self, runner: Runner, folder: views.ServedLibrary | None, scratch: pathlib.Path
-    ) -> None:
-        self._runner, self.folder, self.shelves = runner, folder, ResultStore(scratch)
-        self.worker, self.scratch = concurrent.futures.ThreadPoolExecutor(1), scratch
-        self._tabs: dict[str, Tab] = {}
-
-    def tab(self, name: str) -> Tab:
-        if not (tab := self._tabs.get(name)):
-            grounder = Grounder(dataclasses.replace(self._runner))
-            tab = Tab(grounder, {panel: Panel() for panel in PANELS})
-        tab.deadline, self._tabs[name] = time.monotonic() + KEPT_SECONDS, tab
-        return tab
-
-    def leave(self, name: str) -> None:
-        self.tab(name).deadline = time.monotonic() + RELOAD_SECONDS
-
-    def forget(self, now: float) -> None:
-        """Stops the work, and removes the files, of the tabs whose time is up by then."""
-        for name, tab in list(self._tabs.items()):
-            if tab.deadline <= now:
-                self._tabs.pop(name, None)
-                for panel in tab.panels.values():
-                    panel.clear()
-
-    def close(self) -> None:
-        self.forget(float("inf"))
-        self.worker.shutdown(cancel_futures=True)
-
-    def ground(self, tab: Tab, sentence: str, subject: bool) -> None:
-        def work(upload: Upload | None = tab.upload) -> dict[str, Any]:
-            video = upload.path if upload else None
-            result = self.result(tab, video, sentence, subject)
-            return views.of_result(result, video or pathlib.Path(), self.shelves.new())
-
-        self._start(tab.panels["grounding"], sentence, work)
-
-    def result(
-        self, tab: Tab, video: pathlib.Path | None, sentence: str, subject: bool = False
-    ) -> Result:
-        """Its errors do not tell where uploads are kept, and blame the video only for its own."""
+    def ground(self, video: pathlib.Path | None, sentence: str, subject: bool = False) -> Result:
+        """Grounds the sentence, and removes the server's paths from any error message."""
         if not video:
             raise UserError("Upload a video first.")
         phrases.check_sentence(sentence)
         try:
-            return tab.grounder.ground(video, sentence, subject=subject)
+            return self.grounder.ground(video, sentence, subject=subject)
         except UserError as error:
-            said = str(error).replace(f"{video}: The sentence", "The sentence")
-            raise UserError(said.replace(f"{video.parent}{os.sep}", "")) from error
+            message = str(error).replace(f"{video}: The sentence", "The sentence")
+            raise UserError(message.replace(f"{video.parent}{os.sep}", "")) from error
 
-    def search(self, tab: Tab, sentence: str, top: int) -> None:
-        if folder := self.folder:
-            panel = tab.panels["searching"]
-            self._start(panel, sentence, lambda: folder.answer(sentence, top, self.shelves.new()))
 
-    def _start(self, panel: Panel, sentence: str, work: Callable[[], Any]) -> None:
-        """The work takes the place of what the panel was doing."""
+class SessionManager:
+    """Holds all sessions, and runs their requests one at a time on a worker thread."""
+
+    def __init__(
+        self, runner: Runner, library: views.ServedLibrary | None, scratch: pathlib.Path
+    ) -> None:
+        self._runner, self.library, self.scratch = runner, library, scratch
+        self.worker = concurrent.futures.ThreadPoolExecutor(1)
+        self.results = ResultStore()
+        self.sessions: dict[str, Session] = {}
+        if library:
+            library.reuse_scorer(runner.engine)
+
+    def get(self, session_id: str, lifetime: float = IDLE_SECONDS) -> Session:
+        """Returns the session, or a new one, and sets it to expire in `lifetime` seconds."""
+        session = self.sessions.get(session_id) or Session(self._runner)
+        session.expires_at = time.monotonic() + lifetime
+        self.sessions[session_id] = session
+        return session
+
+    def remove_expired(self, now: float) -> None:
+        for session_id, session in list(self.sessions.items()):
+            if session.expires_at <= now:
+                self.sessions.pop(session_id, None)
+                for panel in session.panels.values():
+                    panel.clear()
+
+    def ground(self, session: Session, sentence: str, subject: bool) -> None:
+        upload = session.upload  # The job keeps this file alive, even if another is uploaded.
+
+        def work(files: ResultFiles) -> dict[str, Any]:
+            result = session.ground(upload.path if upload else None, sentence, subject)
+            return views.grounding_view(result, files)
+
+        self._start(session.panels["grounding"], sentence, work)
+
+    def search(self, session: Session, sentence: str) -> None:
+        if library := self.library:
+            panel = session.panels["searching"]
+            self._start(panel, sentence, lambda files: library.search_view(sentence, files))
+
+    def _start(self, panel: Panel, sentence: str, work: Callable[[ResultFiles], Any]) -> None:
+        """Replaces the panel's job with a new one."""
         panel.clear()
-        others = (other for tab in list(self._tabs.values()) for other in tab.panels.values())
-        is_behind = any(other.is_busy for other in others)
-        panel.sentence, panel.job = sentence, BackgroundJob(self.worker, work, is_behind=is_behind)
+        panels = (p for session in list(self.sessions.values()) for p in session.panels.values())
+        is_queued = any(other.is_busy for other in panels)
+        panel.sentence = sentence
+        panel.job = BackgroundJob(
+            self.worker, lambda: work(self.results.create(self.scratch)), is_queued=is_queued
+        )

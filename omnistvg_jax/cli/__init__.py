@@ -1,4 +1,4 @@
-"""The `omnistvg` command. It alone changes the process's environment, logging and hooks."""
+"""The `omnistvg` command. Only this package changes the environment, logging and hooks."""
 
 import io
 import logging
@@ -14,23 +14,23 @@ from omnistvg_jax.core.errors import TerminatedError, UserError
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would say that it lacks PyTorch.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Hides its warning about PyTorch.
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    os.environ.setdefault("EPATH_USE_TF", "0")  # A bucket's access is checked through gcsfs.
+    os.environ.setdefault("EPATH_USE_TF", "0")  # Reads buckets with gcsfs, not TensorFlow.
     log, handler = logging.getLogger("omnistvg_jax"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be valid text.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file name need not be valid Unicode.
         sys.stdout.reconfigure(errors="backslashreplace")
-    quiet.hush_libraries()
+    quiet.silence_libraries()
     xla_workarounds.set_xla_flags()
-    args.gpu_fault = platforms.choose()
+    args.gpu_warning = platforms.select_platforms()
     try:
         getattr(commands, f"run_{args.command}")(args)
         sys.stdout.flush()
     except BrokenPipeError:  # As after `| head`. Python would fail again when it flushes at exit.
-        _discard(sys.stdout)
+        _redirect_to_devnull(sys.stdout)
         return 141
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -38,12 +38,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         print("error: There is not enough memory. Free some, and run it again.", file=sys.stderr)
         return 1
-    except TerminatedError as notice:
+    except TerminatedError as termination:
         try:
-            print(notice, file=sys.stderr, flush=True)
+            print(termination, file=sys.stderr, flush=True)
         except OSError:  # The terminal is gone.
-            _discard(sys.stderr)
-        return 128 + notice.number
+            _redirect_to_devnull(sys.stderr)
+        return 128 + termination.number
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
@@ -52,5 +52,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _discard(stream: TextIO) -> None:
+def _redirect_to_devnull(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -10,12 +10,12 @@ from typing import Any
 import omnistvg_jax
 from omnistvg_jax.core import limits
 
-_OVERRIDE = "--config."
+_OVERRIDE_PREFIX = "--config."
 _OVERRIDES_HELP = "Set any config field with --config.FIELD=VALUE, as in --config.data.source=DIR."
-_LONG_VIDEOS = "how a trained model sees a video that is too long for it"
+_LONG_VIDEOS = "run a long video in overlapping windows, or thin it to a lower frame rate"
 _CHECKPOINT = "best (the latest if there is no validation split), latest or a step"
 _WANDB = "also log to Weights & Biases"
-Flag = Callable[..., None]  # Takes a name, its help, and argparse's options.
+AddFlag = Callable[..., None]  # Takes a name, its help text, and argparse's options.
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -23,8 +23,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _parser()
     overrides, others, words = {}, [], iter(argv)
     for word in words:
-        if word.startswith(_OVERRIDE):
-            name, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+        if word.startswith(_OVERRIDE_PREFIX):
+            name, equals, value = word.removeprefix(_OVERRIDE_PREFIX).partition("=")
             overrides[name] = value if equals else next(words, "--")
             if not equals and overrides[name].startswith("--"):
                 parser.error(f"{word} needs a value, as in {word}=VALUE")
@@ -70,41 +70,35 @@ def _check_ground(parser: argparse.ArgumentParser, args: argparse.Namespace) -> 
         parser.error('ground needs VIDEO "SENTENCE", or --annotations, --videos and --json')
 
 
-def _add_engine(flag: Flag) -> None:
-    flag("--workdir", "a run, an export or hf://USER/NAME; without it, the engine is zero-shot")
+def _add_engine_flags(flag: AddFlag) -> None:
+    flag("--workdir", "a run, an export or hf://USER/NAME; default: the zero-shot engine")
     flag("--long-videos", _LONG_VIDEOS, choices=("thin", "windows"), default="windows")
-    flag("--nouns-only", "do without SigLIP 2, and read only the objects", action="store_true")
-    _add_models(flag)
-    _add_trust(flag)
+    flag("--nouns-only", "detect only the nouns, without SigLIP 2", action="store_true")
+    _add_zero_shot_flags(flag)
+    _add_trust_flag(flag)
 
 
-def _add_trust(flag: Flag) -> None:
+def _add_trust_flag(flag: AddFlag) -> None:
     flag("--trust-code", "let the run or export import code that it names", action="store_true")
 
 
-def _add_models(flag: Flag, fps: float = 2.0) -> None:
-    flag("--fps", "zero-shot frames a second", type=_real(0.001, limits.FPS), default=fps)
-    flag(
-        "--detector",
-        "the zero-shot OWL-ViT, by name or folder",
-        default="google/owlvit-base-patch32",
-    )
-    flag("--scorer", "its SigLIP 2, by name or folder; default: google/siglip2-base-patch16-224")
+def _add_zero_shot_flags(flag: AddFlag, fps: float = 2.0) -> None:
+    flag("--fps", "zero-shot sampling rate", type=_float(0.001, limits.FPS), default=fps)
+    flag("--detector", "OWL-ViT's name or folder", default="google/owlvit-base-patch32")
+    flag("--scorer", "SigLIP 2's name or folder; default: google/siglip2-base-patch16-224")
 
 
-def _add_exports(flag: Flag) -> None:
+def _add_export_flags(flag: AddFlag) -> None:
     flag("--csv", "write a row for each box, or for each moment", type=_path, metavar="FILE")
-    flag(
-        "--coco", "write sampled frames and their boxes, for training", type=_path, metavar="FOLDER"
-    )
+    flag("--coco", "write frames and boxes in COCO's format", type=_path, metavar="FOLDER")
 
 
-def _add_hosts(flag: Flag) -> None:
-    found = "insist on a TPU pod, Slurm or Open MPI, or ignore it; by default it is used if found"
-    flag("--distributed", found, action=argparse.BooleanOptionalAction)
-    flag("--coordinator", "the first of several hosts", type=_address, metavar="HOST:PORT")
-    flag("--num_processes", "run the same command on each", type=_whole(1, 65536), metavar="N")
-    flag("--process_id", "counted from 0", type=_whole(0, 65535), metavar="I")
+def _add_host_flags(flag: AddFlag) -> None:
+    help_text = "require or ignore a TPU pod, Slurm or Open MPI job; default: use one if found"
+    flag("--distributed", help_text, action=argparse.BooleanOptionalAction)
+    flag("--coordinator", "the address of the first host", type=_address, metavar="HOST:PORT")
+    flag("--num_processes", "the number of hosts", type=_integer(1, 65536), metavar="N")
+    flag("--process_id", "this host's index, from 0", type=_integer(0, 65535), metavar="I")
 
 
 def _address(text: str) -> str:
@@ -129,7 +123,7 @@ def _between(kind: type, low: float, high: float) -> Callable[[str], float]:
     return number
 
 
-_whole, _real = functools.partial(_between, int), functools.partial(_between, float)
+_integer, _float = functools.partial(_between, int), functools.partial(_between, float)
 
 
 def _path(text: str) -> pathlib.Path:
@@ -143,164 +137,171 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=omnistvg_jax.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str, *, overrides: bool = False) -> Flag:
-        added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        added.set_defaults(takes_overrides=overrides)
-        added.epilog = _OVERRIDES_HELP if overrides else None
+    def command(name: str, help_text: str, *, overrides: bool = False) -> AddFlag:
+        subparser = commands.add_parser(
+            name, help=help_text, description=help_text, allow_abbrev=False
+        )
+        subparser.set_defaults(takes_overrides=overrides)
+        subparser.epilog = _OVERRIDES_HELP if overrides else None
 
-        def flag(name: str, purpose: str = "", **options: Any) -> None:
+        def flag(name: str, help_text: str = "", **options: Any) -> None:
             default = "default: %(default)s" if options.get("default", []) != [] else ""
-            added.add_argument(name, help="; ".join(filter(None, [purpose, default])), **options)
+            subparser.add_argument(
+                name, help="; ".join(filter(None, [help_text, default])), **options
+            )
 
         return flag
 
-    def configured(name: str, purpose: str) -> Flag:
-        flag = command(name, purpose, overrides=True)
-        examples = "configs/omnitube.py, omnitube:demo"
-        flag("--config", f"a path or a name, with a variant if wanted: {examples}", required=True)
+    def command_with_config(name: str, help_text: str) -> AddFlag:
+        flag = command(name, help_text, overrides=True)
+        flag("--config", "PATH[:VARIANT] or NAME[:VARIANT], as in omnitube:demo", required=True)
         return flag
 
     flag = command("ground", "Find a sentence's span and objects in a video.", overrides=True)
-    flag("source", "or a folder of images", nargs="?", type=_path, metavar="VIDEO")
+    flag("source", "a video or a folder of images", nargs="?", type=_path, metavar="VIDEO")
     flag("sentence", "[brackets] may mark objects", nargs="?", metavar="SENTENCE")
-    flag("--json", "write predictions: tubes, or .jsonl for queries", type=_path, metavar="FILE")
+    flag("--json", "write the predictions (.jsonl for queries)", type=_path, metavar="FILE")
     flag("--video", "write an mp4 with the boxes", type=_path, metavar="FILE")
     flag("--mot", "write MOTChallenge text, or a .zip of it for CVAT", type=_path, metavar="FILE")
     flag("--clip", "cut each span from the original, with sound", type=_path, metavar="FILE.mp4")
-    _add_exports(flag)
-    flag("--start", "look from there: seconds, M:SS or H:MM:SS", type=_seconds, metavar="TIME")
-    flag("--end", "and up to there", type=_seconds, metavar="TIME")
-    flag("--subject", "give only the one best tube for the subject, always", action="store_true")
-    found = "the chance of being there below which an object is not found"
-    flag("--threshold", f"{found}; default: 0.5, or a trained model's own", type=_real(0, 1))
+    _add_export_flags(flag)
+    flag("--start", "where to start: seconds, M:SS or H:MM:SS", type=_seconds, metavar="TIME")
+    flag("--end", "where to stop", type=_seconds, metavar="TIME")
+    flag("--subject", "give only the subject's best tube, whatever its score", action="store_true")
+    threshold = "the probability below which an object is not reported"
+    flag("--threshold", f"{threshold}; default: 0.5, or a trained model's own", type=_float(0, 1))
     flag("--annotations", "ground each record's caption, or each query", type=_path, metavar="FILE")
-    flag("--videos", "where those records' videos are", type=_path, metavar="FOLDER")
-    flag("--image-fps", "of a folder of images", type=_real(0.001, limits.FPS), default=25.0)
-    _add_engine(flag)
+    flag("--videos", "the videos of --annotations", type=_path, metavar="FOLDER")
+    flag("--image-fps", "an image folder's rate", type=_float(0.001, limits.FPS), default=25.0)
+    _add_engine_flags(flag)
 
     flag = command("search", "Find the moments that fit a sentence in a folder of videos.")
-    flag("folder", "with its subfolders", type=_path, metavar="FOLDER")
+    flag("folder", "the videos; subfolders are searched too", type=_path, metavar="FOLDER")
     flag("sentence", metavar="SENTENCE")
-    flag("--top", "the number of moments", type=_whole(1, limits.HITS), default=10, metavar="N")
+    flag("--top", "the number of moments", type=_integer(1, limits.HITS), default=10, metavar="N")
     flag("--json", "print JSON", action="store_true")
-    flag("--tubes", "also ground the objects in them; --coco does too", action="store_true")
-    flag("--clip", "cut each from its video, with sound", type=_path, metavar="FOLDER")
-    _add_exports(flag)
-    flag("--index", "keep the index there, not in the cache", type=_path, metavar="FOLDER")
-    _add_models(flag, fps=1.0)
+    flag("--tubes", "also ground each moment's objects, as --coco does", action="store_true")
+    flag("--clip", "cut each moment from its video, with sound", type=_path, metavar="FOLDER")
+    _add_export_flags(flag)
+    flag("--index", "where to store the index; default: the cache", type=_path, metavar="FOLDER")
+    _add_zero_shot_flags(flag, fps=1.0)
 
     flag = command("app", "Serve a page that grounds sentences in uploaded videos.", overrides=True)
-    flag("--host", "any but a loopback address asks for a password", default="127.0.0.1")
-    flag("--port", type=_whole(1, 65535), default=7860)
-    flag("--folder", "add a tab that searches its videos", type=_path, metavar="DIR")
-    flag("--index", "keep that folder's index there, not in the cache", type=_path, metavar="DIR")
-    _add_engine(flag)
+    flag("--host", "an address other than loopback requires a password", default="127.0.0.1")
+    flag("--port", type=_integer(1, 65535), default=7860)
+    flag("--folder", "add a tab that searches this folder", type=_path, metavar="DIR")
+    flag("--index", "where to store the index of --folder", type=_path, metavar="DIR")
+    _add_engine_flags(flag)
 
-    flag = configured("train", "Train a model, or continue the run in the workdir.")
+    flag = command_with_config("train", "Train a model, or resume the run in the workdir.")
     flag("--workdir", "a folder or gs://...; default: runs/CONFIG_VARIANT")
-    changes = "go on with an unfinished run although its data or its code has changed"
+    changes = "resume an unfinished run although its data or its code has changed"
     flag("--accept-changes", changes, action="store_true")
     flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
-    _add_hosts(flag)
+    _add_host_flags(flag)
 
     flag = command("eval", "Score a run; write predictions and a report.", overrides=True)
     flag("--workdir", required=True)
     flag("--checkpoint", _CHECKPOINT, default="best")
     flag("--split", default="test")
     flag("--long-videos", f"{_LONG_VIDEOS}; default: windows", choices=("thin", "windows"))
-    flag(
-        "--with-trained-videos", "also score the videos that it was trained on", action="store_true"
-    )
+    flag("--with-trained-videos", "also score videos seen in training", action="store_true")
     published = "follow the authors' test procedure, in which the labels choose the tubes"
     flag("--as-published", published, action="store_true")
     control = "a control: give each video another's sentence, and write to eval_swapped/"
     flag("--swap-sentences", control, action="store_true")
-    _add_trust(flag)
-    _add_hosts(flag)
+    _add_trust_flag(flag)
+    _add_host_flags(flag)
 
     flag = command("report", "Rebuild a run's report from its stored predictions.", overrides=True)
     flag("--workdir", required=True)
-    several = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY"}
-    flag("--show", "videos that play beside the best and the worst four", **several)
-    flag("--swap-sentences", "the control's report, in eval_swapped/", action="store_true")
-    flag("--as-published", "the one that `train` wrote to eval_published/", action="store_true")
-    _add_trust(flag)
+    repeatable = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY"}
+    flag("--show", "videos to embed, besides the four best and the four worst", **repeatable)
+    flag("--swap-sentences", "rebuild the report in eval_swapped/", action="store_true")
+    flag("--as-published", "rebuild the report in eval_published/", action="store_true")
+    _add_trust_flag(flag)
 
-    flag = command("compare", "Tabulate runs, with an interval for each one's gain on the first.")
+    flag = command("compare", "Compare runs with the first one, with confidence intervals.")
     flag("runs", "workdirs, their eval_swapped/, or prediction files", nargs="+", metavar="RUN")
     flag("--annotations", "score the predictions against these", type=_path, metavar="FILE")
     flag("--protocol", choices=("strict", "official"), default="strict")
     flag("--format", choices=("text", "markdown", "latex", "csv"), default="text")
-    flag("--changed", "videos to list for each", type=_whole(0, 10_000), default=5, metavar="N")
+    flag("--changed", "most changed videos", type=_integer(0, 10_000), default=5, metavar="N")
 
     flag = command("export", "Write a run's weights and config as a small folder.", overrides=True)
-    flag("--workdir")
-    flag("--config", "in place of a run, one whose pretrained file has all the weights")
+    flag("--workdir", "the run to export")
+    flag("--config", "instead of a run, a config whose pretrained file has all the weights")
     flag("folder", "a new folder, which may be on gs://")
     flag("--checkpoint", _CHECKPOINT, default="best")
-    _add_trust(flag)
+    _add_trust_flag(flag)
 
-    flag = configured("sweep", "Train over lists of overrides and seeds; write a table and a plot.")
-    flag("--workdir", "gets a folder for each run", required=True)
-    lists = functools.partial(flag, nargs="+", action="append", default=[])
-    lists("--vary", "try each value; several give every combination", metavar=("FIELD", "VALUE"))
-    lists("--case", "try these overrides together", metavar=("NAME", "FIELD=VALUE"))
-    flag("--seeds", "default: the config's", nargs="+", type=_whole(0, 2**31 - 1))
-    flag("--points", "validations in each run", type=_whole(1, 1000), default=5)
+    flag = command_with_config(
+        "sweep", "Train over lists of overrides and seeds; write a table and a plot."
+    )
+    flag("--workdir", "the folder in which each run gets its workdir", required=True)
+    list_flag = functools.partial(flag, nargs="+", action="append", default=[])
+    list_flag(
+        "--vary", "try each value; several give every combination", metavar=("FIELD", "VALUE")
+    )
+    list_flag("--case", "try these overrides together", metavar=("NAME", "FIELD=VALUE"))
+    flag("--seeds", "default: the config's", nargs="+", type=_integer(0, 2**31 - 1))
+    flag("--points", "validations in each run", type=_integer(1, 1000), default=5)
     flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
-    _add_hosts(flag)
+    _add_host_flags(flag)
 
-    flag = configured("plan", "Compile the training step for TPUs or a GPU; see whether it fits.")
+    flag = command_with_config(
+        "plan", "Compile the training step for TPUs or a GPU; see whether it fits."
+    )
     flag("--tpu", "v5e:2x4, v4:2x4x4, ...", metavar="KIND:SHAPE")
     flag("--gpu", "h100, a100, l4 or t4", metavar="CARD")
-    flag("--frames", "default: data.max_frames", type=_whole(1, 4096))
+    flag("--frames", "default: data.max_frames", type=_integer(1, 4096))
     flag("--dump", "write the GPU's gradient program as text", type=_path, metavar="FILE")
     flag("--json", "print JSON", action="store_true")
 
     flag = command("doctor", "Check this machine's software, gradients and speed.", overrides=True)
     flag("--quick", "only the versions, the devices and the gradients", action="store_true")
-    flag("--json", "write each result there as it comes", type=_path, metavar="FILE")
-    flag("--config", "check this config's gradients, in place of two small models'")
-    flag("--frames", "of the videos in that check", type=_whole(2, 4096), default=4)
-    _add_hosts(flag)
+    flag("--json", "write the results to this file", type=_path, metavar="FILE")
+    flag("--config", "check this config's gradients; default: those of two small models")
+    flag("--frames", "the video length in the gradient check", type=_integer(2, 4096), default=4)
+    _add_host_flags(flag)
 
     flag = command("check", "List every problem of a data set, with its fix.", overrides=True)
     flag("folder", type=_path)
-    flag("--config", "the config that will read it; default: by the layout")
-    flag("--no-decode", "only see that the videos are there", action="store_true")
+    flag("--config", "the config that will read the data; default: detected from the layout")
+    flag("--no-decode", "only check that the video files exist", action="store_true")
     flag("--sheet", "draw a contact sheet", type=_path, metavar="FILE.png")
     flag("--json", "print JSON", action="store_true")
 
     flag = command("convert", "Turn MOTChallenge tracks and sentences into BOSTVG's layout.")
     flag("sentences", "a CSV with the columns video and sentence", type=_path)
-    flag("folder", "gets annos/ and videos/", type=_path)
+    flag("folder", "where to write annos/ and videos/", type=_path)
     flag("--videos", type=_path, required=True, metavar="FOLDER")
     flag("--tracks", type=_path, required=True, metavar="FOLDER")
 
-    flag = configured("prepare", "Decode the videos ahead of training.")
+    flag = command_with_config("prepare", "Decode the videos ahead of training.")
     flag("--split", "default: every split of the source")
-    flag("--long-videos", "as `eval` will be given it", choices=("thin", "windows"))
+    flag("--long-videos", "the value that `eval` will be given", choices=("thin", "windows"))
 
-    flag = configured("bench", "Measure speed and memory, on random data and weights.")
-    flag("--frames", type=_whole(1, 4096), default=64)
-    flag("--batch", "videos on each device", type=_whole(1, 4096), default=1)
-    flag("--repeats", type=_whole(1, 10_000), default=5)
-    flag("--parts", "split the training step by part", action="store_true")
-    flag("--trace", "keep a profiler trace there", type=_path, metavar="DIR")
-    flag("--pipeline", "time the loader on the config's data instead", action="store_true")
+    flag = command_with_config("bench", "Measure speed and memory, on random data and weights.")
+    flag("--frames", type=_integer(1, 4096), default=64)
+    flag("--batch", "videos on each device", type=_integer(1, 4096), default=1)
+    flag("--repeats", type=_integer(1, 10_000), default=5)
+    flag("--parts", "time each part of the training step", action="store_true")
+    flag("--trace", "write a profiler trace", type=_path, metavar="DIR")
+    flag("--pipeline", "time the data loader on the config's data instead", action="store_true")
     flag("--json", "print JSON", action="store_true")
 
     flag = command("features", "Extract CLIP features from a folder of videos, for RGTR.")
-    flag("videos", "a folder", type=_path)
-    flag("output", "gets a .npz file for each video", type=_path)
+    flag("videos", "a folder of videos", type=_path)
+    flag("output", "where to write a .npz file for each video", type=_path)
     flag("--model", "a Hugging Face name or a folder", default="openai/clip-vit-base-patch32")
-    flag("--clip-seconds", "for each feature", type=_real(0.01, 3600), default=1.0)
+    flag("--clip-seconds", "the duration of each feature", type=_float(0.01, 3600), default=1.0)
 
     flag = command("refit", "Fit the zero-shot engine's weights to sentences of one object each.")
     flag("annotations", "in BOSTVG's format", type=_path)
     flag("--videos", type=_path, required=True, metavar="FOLDER")
-    flag("--json", "gets the weights", type=_path, required=True, metavar="FILE")
-    _add_models(flag)
+    flag("--json", "where to write the weights", type=_path, required=True, metavar="FILE")
+    _add_zero_shot_flags(flag)
 
     flag = command("score", "Score predictions against annotations.")
     flag("annotations", type=_path)
@@ -310,6 +311,6 @@ def _parser() -> argparse.ArgumentParser:
 
     flag = command("generate", "Write demo videos of moving shapes in BOSTVG's layout.")
     flag("folder", type=_path)
-    flag("--videos", "in each split", type=_whole(1, 100_000), default=100)
-    flag("--seed", type=_whole(0, 2**32 - 1), default=0)
+    flag("--videos", "videos in each split", type=_integer(1, 100_000), default=100)
+    flag("--seed", type=_integer(0, 2**32 - 1), default=0)
     return parser

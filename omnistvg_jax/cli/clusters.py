@@ -1,7 +1,7 @@
-"""Joins the hosts of a Cloud TPU pod, a Slurm step or an Open MPI job.
+"""Connects the hosts of a Cloud TPU pod, a Slurm step or an Open MPI job.
 
-Only environment variables and local devices tell whether there is a cluster. JAX's own detection
-would ask a cloud metadata server wherever libtpu is installed.
+A cluster is detected from environment variables and local devices only. JAX's own detection would
+query a cloud metadata server on any machine where libtpu is installed.
 """
 
 import argparse
@@ -15,105 +15,99 @@ import jax
 from omnistvg_jax.cli import platforms
 from omnistvg_jax.core.errors import UserError, first_line
 
-_BY_HAND = "Name the hosts with --coordinator=HOST:PORT --num_processes=N --process_id=I"
+_MANUAL_SETUP = "Name the hosts with --coordinator=HOST:PORT --num_processes=N --process_id=I"
 
 
 def join(args: argparse.Namespace) -> None:
-    """It must precede any use of a device."""
+    """Initializes JAX's distributed runtime on a cluster. Call it before any use of a device."""
+    disabled = os.environ.get("OMNISTVG_DISTRIBUTED", "").lower() in ("0", "false", "no", "off")
     if args.coordinator:
-        options = _named(args.coordinator, args.num_processes, args.process_id)
-    elif args.distributed is False or (not args.distributed and _is_switched_off()):
+        options = _explicit_options(args.coordinator, args.num_processes, args.process_id)
+    elif args.distributed is False or (disabled and not args.distributed):
         return
-    elif not (options := detect()):
-        one_task = _whole("SLURM_NTASKS") or _whole("OMPI_COMM_WORLD_SIZE") or platforms.has_tpu()
-        if not args.distributed or one_task:
+    elif not (options := _mpi_options() or _slurm_options() or _tpu_options()):
+        is_single_task = _env_int("SLURM_NTASKS") or _env_int("OMPI_COMM_WORLD_SIZE")
+        if not args.distributed or is_single_task or platforms.has_tpu():
             return
         if "KUBERNETES_SERVICE_HOST" not in os.environ:
-            raise UserError(f"--distributed found no TPU pod, Slurm or Open MPI job. {_BY_HAND}.")
+            raise UserError(f"--distributed found no TPU pod, Slurm or MPI job. {_MANUAL_SETUP}.")
         options = {"cluster_detection_method": "k8s"}
-    # That service would swallow SIGTERM outside the training loop, and knows no other signal.
+    # JAX's preemption service would swallow SIGTERM outside the training loop.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(**options)
     except (OSError, RuntimeError, ValueError) as error:
         raise UserError(
-            f"Cannot join the other hosts: {first_line(error)}. {_BY_HAND}, or pass "
+            f"Cannot join the other hosts: {first_line(error)}. {_MANUAL_SETUP}, or pass "
             "--no-distributed to use this one alone."
         ) from error
 
 
-def _is_switched_off() -> bool:
-    return os.environ.get("OMNISTVG_DISTRIBUTED", "").lower() in ("0", "false", "no", "off")
-
-
-def detect() -> dict[str, Any]:
-    """Returns the arguments of `jax.distributed.initialize`, or none for a single process."""
-    environment = os.environ
-    if (count := _whole("OMPI_COMM_WORLD_SIZE")) > 1:  # `mpirun` may itself run under Slurm.
-        here = _whole("OMPI_COMM_WORLD_LOCAL_SIZE")
-        options = _named(_mpi_address(here == count), count, _whole("OMPI_COMM_WORLD_RANK"))
-        return options | _own_gpus(_whole("OMPI_COMM_WORLD_LOCAL_RANK"), here)
-    # A batch script has the job's count of tasks too, but no step.
-    count = _whole("SLURM_STEP_NUM_TASKS") or _whole("SLURM_NTASKS")
-    if "SLURM_STEP_NODELIST" in environment and count > 1:
-        counts = re.findall(
-            r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1")
-        )
-        by_node = [int(tasks) for tasks, nodes in counts for _ in range(int(nodes or 1))]
-        here = by_node[min(_whole("SLURM_NODEID"), len(by_node) - 1)]
-        options = {"cluster_detection_method": "slurm"}
-        if here == count:
-            step = environment.get("SLURM_JOB_ID", ""), environment.get("SLURM_STEP_ID", "")
-            options = _named(f"127.0.0.1:{_port('.'.join(step))}", count, _whole("SLURM_PROCID"))
-        bound = "SLURM_GPUS_PER_TASK" in environment
-        return options | _own_gpus(_whole("SLURM_LOCALID"), 1 if bound else here)
-    if not platforms.has_tpu() or "TPU_VISIBLE_CHIPS" in environment:
-        return {}
-    if listed := environment.get("TPU_PROCESS_ADDRESSES") or environment.get(
-        "TPU_WORKER_HOSTNAMES"
-    ):
-        several = "," in listed or _whole("MEGASCALE_NUM_SLICES") > 1
-        return {"cluster_detection_method": "gketpu"} if several else {}
-    return {} if "TPU_SKIP_MDS_QUERY" in environment else {"cluster_detection_method": "gcetpu"}
-
-
-def _named(address: str, count: int, index: int) -> dict[str, Any]:
+def _explicit_options(address: str, num_processes: int, process_id: int) -> dict[str, Any]:
+    """Returns the arguments of `jax.distributed.initialize`. The detectors below may return {}."""
+    is_loopback = address.startswith(("localhost:", "127.0.0.1:"))
     return {
         "coordinator_address": address,
-        "num_processes": count,
-        "process_id": index,
+        "num_processes": num_processes,
+        "process_id": process_id,
         "cluster_detection_method": "deactivate",
-        "coordinator_bind_address": address
-        if address.startswith(("localhost:", "127.0.0.1:"))
-        else None,
+        "coordinator_bind_address": address if is_loopback else None,
     }
 
 
-def _mpi_address(one_machine: bool) -> str:
-    """As in JAX, the first rank is taken to run where `mpirun` does."""
-    if named := os.environ.get("JAX_COORDINATOR_ADDRESS"):
-        return named
+def _mpi_options() -> dict[str, Any]:
+    """As in JAX, the first rank is assumed to run on the host of `mpirun`."""
+    if (tasks := _env_int("OMPI_COMM_WORLD_SIZE")) <= 1:
+        return {}
+    local_tasks = _env_int("OMPI_COMM_WORLD_LOCAL_SIZE")
     job = os.environ.get("OMPI_MCA_orte_hnp_uri") or os.environ.get("PMIX_NAMESPACE", "")  # noqa: SIM112
     # Open MPI 4 gives "JOB;tcp://ADDRESS,...:PORT", and 5 gives "prterun-HOST-PROCESS@1".
-    found = re.search(r"tcp6?://(\[[^],]+|[^,:]+)|^(?:prterun|mpirun|mpiexec)-(.+)-\d+@", job)
-    if not (found or one_machine):
+    match = re.search(r"tcp6?://(\[[^],]+|[^,:]+)|^(?:prterun|mpirun|mpiexec)-(.+)-\d+@", job)
+    host = "127.0.0.1" if local_tasks == tasks else match and (match[1] or match[2])
+    default = host and f"{host}{']' if host.startswith('[') else ''}:{_port(job)}"
+    if not (address := os.environ.get("JAX_COORDINATOR_ADDRESS") or default):
         raise UserError("Open MPI names no first host. Export JAX_COORDINATOR_ADDRESS=HOST:PORT.")
-    host = "127.0.0.1" if one_machine or not found else found[1] or found[2]
-    return f"{host}{']' * host.startswith('[')}:{_port(job)}"
+    options = _explicit_options(address, tasks, _env_int("OMPI_COMM_WORLD_RANK"))
+    return options | _local_gpus(_env_int("OMPI_COMM_WORLD_LOCAL_RANK"), local_tasks)
+
+
+def _slurm_options() -> dict[str, Any]:
+    env, tasks = os.environ, _env_int("SLURM_STEP_NUM_TASKS") or _env_int("SLURM_NTASKS")
+    if "SLURM_STEP_NODELIST" not in env or tasks <= 1:  # A batch script has tasks, but no step.
+        return {}
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+    tasks_by_node = [int(count) for count, nodes in counts for _ in range(int(nodes or 1))]
+    local_tasks = tasks_by_node[min(_env_int("SLURM_NODEID"), len(tasks_by_node) - 1)]
+    options = {"cluster_detection_method": "slurm"}
+    if local_tasks == tasks:
+        port = _port(f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}")
+        options = _explicit_options(f"127.0.0.1:{port}", tasks, _env_int("SLURM_PROCID"))
+    sharing_tasks = 1 if "SLURM_GPUS_PER_TASK" in env else local_tasks
+    return options | _local_gpus(_env_int("SLURM_LOCALID"), sharing_tasks)
+
+
+def _tpu_options() -> dict[str, Any]:
+    env = os.environ
+    if not platforms.has_tpu() or "TPU_VISIBLE_CHIPS" in env:
+        return {}
+    if workers := env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES"):
+        is_pod = "," in workers or _env_int("MEGASCALE_NUM_SLICES") > 1
+        return {"cluster_detection_method": "gketpu"} if is_pod else {}
+    return {} if "TPU_SKIP_MDS_QUERY" in env else {"cluster_detection_method": "gcetpu"}
 
 
 def _port(job: str) -> int:
-    """Lies above the ports that Linux hands out, and differs between jobs."""
-    return _whole("JAX_COORDINATOR_PORT") or 61440 + zlib.crc32(job.encode()) % 4096
+    """Derives a port from the job's name, above the range that Linux assigns by itself."""
+    return _env_int("JAX_COORDINATOR_PORT") or 61440 + zlib.crc32(job.encode()) % 4096
 
 
-def _own_gpus(task: int, tasks: int) -> dict[str, Any]:
-    """Shares a machine's GPUs among its tasks. JAX would give each task one, and idle the rest."""
+def _local_gpus(task: int, tasks: int) -> dict[str, Any]:
+    """Divides a machine's GPUs among its tasks. JAX would give each task only one."""
     if "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return {}
-    each = platforms.count_gpus() // tasks if tasks > 1 else 0  # With none listed, it gets all.
+    each = platforms.count_gpus() // tasks if tasks > 1 else 0  # An empty list means all GPUs.
     return {"local_device_ids": list(range(task * each, (task + 1) * each))}
 
 
-def _whole(variable: str) -> int:
+def _env_int(variable: str) -> int:
     return int(text) if (text := os.environ.get(variable, "")).isdecimal() else 0

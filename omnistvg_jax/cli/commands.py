@@ -1,19 +1,24 @@
-"""From each command's flags to the library and back."""
+"""One function for each command, which passes its flags to the library and prints the result."""
 
 import argparse
 import json
+import os
 import pathlib
 import sys
+import tempfile
+import textwrap
+import threading
 from typing import Any
 
 from etils import epy
 
 from omnistvg_jax.core.errors import UserError
 
-with epy.lazy_imports():  # Each command waits only for the libraries that it uses.
+with epy.lazy_imports():  # Each command imports only the libraries that it uses.
     from omnistvg_jax import settings, tasks
-    from omnistvg_jax.benchmark import planning, steps
-    from omnistvg_jax.cli import app, doctor, ground, process, search
+    from omnistvg_jax.app import server, sessions, views
+    from omnistvg_jax.benchmark import doctor, pipeline, planning, steps
+    from omnistvg_jax.cli import ground, process, search
     from omnistvg_jax.core import hosts, outputs, storage
     from omnistvg_jax.formats import annotations
     from omnistvg_jax.formats import workdir as workdirs
@@ -23,25 +28,24 @@ with epy.lazy_imports():  # Each command waits only for the libraries that it us
     from omnistvg_jax.pipelines.checks import scoring
     from omnistvg_jax.pipelines.synthetic import shapes
     from omnistvg_jax.report import check, comparison, run_scores, sheet
-    from omnistvg_jax.report import sweep as sweeps
+    from omnistvg_jax.report import sweep as sweep_report
     from omnistvg_jax.tasks import published
     from omnistvg_jax.training import evaluation, exporting, reports, run, sweep
 
 
-def _config(args: argparse.Namespace) -> Any:
-    """`train` checks the fields itself, since a run goes on with whatever it began with."""
+def _load_config(args: argparse.Namespace) -> Any:
     config = settings.override(settings.load(args.config), args.overrides)
-    if args.command != "train":
+    if args.command != "train":  # `train` checks later, once it has read a resumed run's config.
         registry.check_fields(config)
     return config
 
 
-def _show(args: argparse.Namespace, content: Any, text: str) -> None:
+def _print_result(args: argparse.Namespace, content: Any, text: str) -> None:
     print(json.dumps(content, indent=2) if args.json else text)
 
 
 def run_ground(args: argparse.Namespace) -> None:
-    (ground.every_record if args.annotations else ground.one_video)(args)
+    (ground.ground_annotations if args.annotations else ground.ground_video)(args)
 
 
 def run_search(args: argparse.Namespace) -> None:
@@ -53,31 +57,63 @@ def run_refit(args: argparse.Namespace) -> None:
 
 
 def run_app(args: argparse.Namespace) -> None:
-    app.run(args)
+    serve = server.serve  # Imports Gradio now, so that its absence is reported before any loading.
+    library = args.folder and views.ServedLibrary(args.folder, index=args.index, scorer=args.scorer)
+    with (
+        process.raise_on_sigterm("Stopped by SIGTERM."),
+        tempfile.TemporaryDirectory(prefix="omnistvg-") as scratch,
+    ):
+        os.environ["GRADIO_TEMP_DIR"] = f"{scratch}/uploads"
+        manager = sessions.SessionManager(ground.load(args), library, pathlib.Path(scratch))
+        with serve(manager, args.host, args.port):
+            threading.Event().wait()
 
 
 def run_doctor(args: argparse.Namespace) -> None:
-    doctor.run(args)
+    process.start(args)
+    if config := _load_config(args) if args.config else None:
+        tasks.for_config(config)  # Rejects a bad config before the slow checks begin.
+    results: dict[str, dict[str, Any]] = {}
+
+    def write_json(finished: bool) -> None:
+        passed = finished and all(result["passed"] for result in results.values())
+        content = {"format_version": doctor.FORMAT_VERSION, "finished": finished, "passed": passed}
+        if args.json and process.is_first_host():
+            outputs.write(args.json, storage.to_json(content | {"checks": results}))
+
+    def on_result(name: str, result: dict[str, Any]) -> None:
+        results[name] = result
+        write_json(finished=False)
+        details = {key: value for key, value in result.items() if key != "passed"}
+        if process.is_first_host():
+            print("ok:" if result["passed"] else "FAILED:", name)
+            print(textwrap.indent(steps.format_results(details), "    "), flush=True)
+
+    write_json(finished=False)
+    doctor.run_checks(args.quick, config, args.frames, args.gpu_warning, on_result)
+    write_json(finished=True)
+    if failed := [name for name, result in results.items() if not result["passed"]]:
+        raise UserError(f"{len(failed)} of {len(results)} checks failed: {'; '.join(failed)}.")
+    if process.is_first_host():
+        print(f"All {len(results)} checks passed.")
 
 
 def run_train(args: argparse.Namespace) -> None:
     process.start(args)
-    config, (location, _, variant) = _config(args), args.config.partition(":")
+    config = _load_config(args)
+    location, _, variant = args.config.partition(":")
     name = "_".join(filter(None, [pathlib.Path(location).stem, variant]))
     with hosts.synchronized():
         workdir = workdirs.Workdir(storage.to_path(args.workdir or f"runs/{name}"))
-    process.keep_compilations_in(workdir.path)
-    command = run.TrainOptions(args.wandb, args.accept_changes, args.words)
-    task = run.train(config, workdir, command)
-    tested = evaluation.after_training(workdir, task, config)
-    said = (
-        tested.message if tested else f"Done. To score it: omnistvg eval --workdir={workdir.path}"
-    )
-    gains = evaluation.describe_improvement(workdir, task, tested)
+    process.use_workdir_compilation_cache(workdir.path)
+    task = run.train(config, workdir, run.TrainOptions(args.wandb, args.accept_changes, args.words))
+    result = evaluation.after_training(workdir, task, config)
+    improvement = evaluation.describe_improvement(workdir, task, result)
     if hosts.is_first():
-        print(said, *gains, sep="\n", flush=True)
-    if tested and (beside := evaluation.evaluate_as_published(workdir, task)):
-        print("", beside, sep="\n")
+        hint = f"Done. To score it: omnistvg eval --workdir={workdir.path}"
+        print(result.message if result else hint, *improvement, sep="\n", flush=True)
+    if result and (paper_table := evaluation.evaluate_as_published(workdir, task)):
+        print(f"\n{paper_table}")
 
 
 def run_eval(args: argparse.Namespace) -> None:
@@ -88,113 +124,112 @@ def run_eval(args: argparse.Namespace) -> None:
         config = workdir.read_config(args.overrides, trust_code=args.trust_code)
         task = tasks.for_config(config, workdir.read_assets())
         task = published.PublishedTask(task.model) if args.as_published else task
-    asked = args.split, args.checkpoint, args.swap_sentences, args.long_videos
-    job = evaluation.EvaluationJob(workdir, task, *asked, with_trained=args.with_trained_videos)
-    if said := job.run().message:
-        print(said)
+    options = args.split, args.checkpoint, args.swap_sentences, args.long_videos
+    job = evaluation.EvaluationJob(workdir, task, *options, with_trained=args.with_trained_videos)
+    if message := job.run().message:
+        print(message)
 
 
 def run_report(args: argparse.Namespace) -> None:
-    process.without_accelerators()
+    process.use_cpu_only()
     workdir = workdirs.Workdir(storage.to_path(args.workdir))
-    place = reports.evaluation_folder(workdir, args.swap_sentences, args.as_published)
-    page = reports.rebuild(workdir, args.overrides, place, args.show, args.trust_code)
-    print(f"Report: {page}")
+    folder = reports.evaluation_folder(workdir, args.swap_sentences, args.as_published)
+    print("Report:", reports.rebuild(workdir, args.overrides, folder, args.show, args.trust_code))
 
 
 def run_compare(args: argparse.Namespace) -> None:
     runs = [run_scores.read(name, args.annotations, args.protocol) for name in args.runs]
-    rows = comparison.rows(runs)
-    print(comparison.table(rows, args.format))
-    beside = sys.stdout if args.format in ("text", "markdown") else sys.stderr
-    print(comparison.notes(rows, args.changed, args.format), file=beside)
+    groups = comparison.compare(runs)
+    print(comparison.format_table(groups, args.format))
+    stream = sys.stdout if args.format in ("text", "markdown") else sys.stderr
+    print(comparison.format_notes(groups, args.changed, args.format), file=stream)
 
 
 def run_export(args: argparse.Namespace) -> None:
     if args.config:
-        exporting.export_pretrained(_config(args), args.folder)
+        exporting.export_pretrained(_load_config(args), args.folder)
         print(f"Wrote the pretrained weights to {args.folder}.")
-        return
-    step = exporting.export_run(
-        args.workdir, args.folder, args.checkpoint, args.overrides, args.trust_code
-    )
-    print(f"Wrote the weights of step {step} to {args.folder}.")
+    else:
+        step = exporting.export_run(
+            args.workdir, args.folder, args.checkpoint, args.overrides, args.trust_code
+        )
+        print(f"Wrote the weights of step {step} to {args.folder}.")
 
 
 def run_sweep(args: argparse.Namespace) -> None:
-    def fields(texts: list[str]) -> dict[str, str]:
-        if wrong := [text for text in texts if "=" not in text]:
-            raise UserError(f"--case takes a name and then FIELD=VALUE pairs, not {wrong[0]!r}.")
-        return dict(text.removeprefix("config.").split("=", 1) for text in texts)
+    def overrides(*pairs: str) -> dict[str, str]:
+        if bad := [pair for pair in pairs if "=" not in pair]:
+            raise UserError(f"--case takes a name and then FIELD=VALUE pairs, not {bad[0]!r}.")
+        return dict(pair.removeprefix("config.").split("=", 1) for pair in pairs)
 
-    axes = [[(name, fields(texts)) for name, *texts in args.case]] if args.case else []
+    axes = [[(name, overrides(*pairs)) for name, *pairs in args.case]] if args.case else []
     for field, *values in args.vary:
         if not values:
             raise UserError(f"--vary {field} needs values, as in --vary train.batch_size 8 16 32.")
-        axes.append([(f"{field}={value}", fields([f"{field}={value}"])) for value in values])
+        axes.append([(f"{field}={value}", overrides(f"{field}={value}")) for value in values])
     process.start(args)
     with hosts.synchronized():
         folder = storage.to_path(args.workdir)
         configs = sweep.plan(args.config, args.overrides, axes, args.seeds)
-    process.keep_compilations_in(folder)
+    process.use_workdir_compilation_cache(folder)
     runs = sweep.run(configs, folder, args.points, args.wandb)
     if hosts.is_first():
-        print(sweeps.table(runs), f"\nTable: {folder / 'sweep.csv'}\nPlot: {folder / 'sweep.png'}")
+        print(sweep_report.table(runs))
+        print(f"Table: {folder / 'sweep.csv'}\nPlot: {folder / 'sweep.png'}")
 
 
 def run_plan(args: argparse.Namespace) -> None:
-    process.without_accelerators()
-    model, automatic = tasks.for_config(config := _config(args)).model, settings.auto_fields(config)
+    process.use_cpu_only()
+    config = _load_config(args)
+    model, auto_fields = tasks.for_config(config).model, settings.auto_fields(config)
     if args.tpu:
-        plan = planning.plan_tpu(model, args.tpu, args.frames, automatic)
+        plan = planning.plan_tpu(model, args.tpu, args.frames, auto_fields)
     else:
-        plan, program = planning.plan_gpu(model, args.gpu, args.frames, automatic)
+        plan, program = planning.plan_gpu(model, args.gpu, args.frames, auto_fields)
         if args.dump:
             outputs.write(args.dump, program.encode())
-    _show(args, plan, planning.format_plan(plan))
+    _print_result(args, plan, planning.format_plan(plan))
 
 
 def run_bench(args: argparse.Namespace) -> None:
-    process.reuse_memory()
+    process.configure_malloc()
+    task = tasks.for_config(_load_config(args))
     if args.pipeline:
-        from omnistvg_jax.benchmark import pipeline
-
-        results = pipeline.measure(tasks.for_config(_config(args)))
+        results = pipeline.measure(task)
     else:
-        model = tasks.for_config(_config(args)).model
-        benchmark = steps.StepBenchmark(model, frames=args.frames, videos_per_device=args.batch)
-        results = benchmark.measure(args.repeats, by_part=args.parts, trace=args.trace)
-    _show(args, results, steps.format_results(results))
+        bench = steps.StepBenchmark(task.model, frames=args.frames, videos_per_device=args.batch)
+        results = bench.measure(args.repeats, by_part=args.parts, trace=args.trace)
+    _print_result(args, results, steps.format_results(results))
 
 
 def run_check(args: argparse.Namespace) -> None:
     args.config = args.config or check.config_for(args.folder)
     args.overrides = {"data.source": str(args.folder)} | args.overrides
-    task = tasks.for_config(_config(args))
+    splits = check.check_splits(tasks.for_config(_load_config(args)), decode=not args.no_decode)
+    report = check.summarize(splits)
+    _print_result(args, report, check.format_summary(report))
     if args.sheet:
-        images.check_outputs([args.sheet], check.inputs(task))
-    report, usable = check.check(task, decode=not args.no_decode)
-    _show(args, report, check.text(report))
-    if args.sheet:
-        sheet.write(args.sheet, usable)
+        videos = {s.result.folder / name for s in splits for name in s.result.videos.values()}
+        images.check_outputs([args.sheet], [*(split.path for split in splits), *videos])
+        sheet.write(args.sheet, [split.result for split in splits])
     if report["errors"]:
         raise UserError(f"{args.folder} has {len(report['errors'])} errors.")
 
 
 def run_convert(args: argparse.Namespace) -> None:
-    for split, count in convert.convert(
-        args.sentences, args.folder, args.videos, args.tracks
-    ).items():
+    counts = convert.convert(args.sentences, args.folder, args.videos, args.tracks)
+    for split, count in counts.items():
         print(f"Wrote {count} records to {args.folder / 'annos' / split}.json.")
 
 
 def run_prepare(args: argparse.Namespace) -> None:
-    data = (task := tasks.for_config(_config(args))).data()
-    sources.download(data)
-    if not (present := (builder := sources.builder_class(data)).split_names(data)):
-        builder.locate(data, "train")  # It says how to get the data.
-    for name in (names := [args.split] if args.split else present):
-        if name in ("train", "val"):  # Training sees them thinned.
+    task = tasks.for_config(_load_config(args))
+    sources.download(data := task.data())
+    builder = sources.builder_class(data)
+    if not (available := builder.split_names(data)):
+        builder.locate(data, "train")  # Raises an error that says how to get the data.
+    for name in (names := [args.split] if args.split else available):
+        if name in ("train", "val"):  # Training samples long videos at a lower frame rate.
             sources.open_split(data, name)
         if name not in ("train", "val") or args.long_videos:
             task.open(name, args.long_videos or task.LONG_VIDEOS)
@@ -209,7 +244,7 @@ def run_features(args: argparse.Namespace) -> None:
 
 
 def run_score(args: argparse.Namespace) -> None:
-    _show(args, *scoring.score_files(args.annotations, args.predictions, args.protocol))
+    _print_result(args, *scoring.score_files(args.annotations, args.predictions, args.protocol))
 
 
 def run_generate(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""`omnistvg ground`, and `refit`, which fits its weights."""
+"""`omnistvg ground`, and `omnistvg refit`, which fits the zero-shot engine's weights."""
 
 import argparse
 import pathlib
@@ -20,58 +20,48 @@ from omnistvg_jax.models.zero_shot import fit_weights
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector, scorer
 
-_FILES = "json", "mot", "csv", "video", "clip"
-_MODEL_FILES = ("config.json", "assets.json", "tokenizer*.json", "checkpoints", "*model*.[bs]*")
+_OUTPUT_FILE_FLAGS = "json", "mot", "csv", "video", "clip"
+_MODEL_FILES = "config.json", "assets.json", "tokenizer*.json", "checkpoints", "*model*.[bs]*"
 
 
 def load(args: argparse.Namespace) -> Runner:
+    """Sets up the process, and loads the engine that the flags name."""
     process.start(args)
-    trained, second = (args.overrides, args.long_videos), (args.scorer, args.nouns_only)
-    return load_runner(args.workdir, args.fps, args.detector, *trained, *second, args.trust_code)
+    options = args.overrides, args.long_videos, args.scorer, args.nouns_only, args.trust_code
+    return load_runner(args.workdir, args.fps, args.detector, *options)
 
 
-def one_video(args: argparse.Namespace) -> None:
+def ground_video(args: argparse.Namespace) -> None:
+    # Loading a model is slow, so all input is checked first.
     _check_outputs(args, [args.source])
-    with error_context(str(args.source)):  # Before the model takes its time to load.
+    with error_context(str(args.source)):
         phrases.check_sentence(args.sentence)
     Video.open(args.source, args.image_fps).frames_between(args.start, args.end)
     if args.clip:
         cutting.check_name(args.clip)
     if args.coco:
         coco.check(args.coco)
-    options = "image_fps", "subject", "threshold", "start", "end"
-    asked = {name: getattr(args, name) for name in options}
-    result = Grounder(load(args)).ground(args.source, args.sentence, **asked)
+
+    names = "image_fps", "subject", "threshold", "start", "end"
+    options = {name: getattr(args, name) for name in names}
+    result = Grounder(load(args)).ground(args.source, args.sentence, **options)
     print(result)
-    for kind in (*_FILES, "coco"):
-        if kind == "clip" and args.clip and not result.span:
+    for flag in (*_OUTPUT_FILE_FLAGS, "coco"):
+        if flag == "clip" and args.clip and not result.span:
             print(f"Did not write {args.clip}: there is no span to cut.")
-        elif path := getattr(args, kind):
-            for written in getattr(result, f"save_{kind}")(path) or [path]:
+        elif path := getattr(args, flag):
+            for written in getattr(result, f"save_{flag}")(path) or [path]:
                 print(f"Wrote {written}")
 
 
-def _check_outputs(args: argparse.Namespace, sources: Iterable[pathlib.Path]) -> None:
-    flags = vars(args)
-    named = filter(None, map(flags.get, ("workdir", "detector", "scorer")))
-    models = [pathlib.Path(name).expanduser() for name in named]
-    inputs = [path for model in models for pattern in _MODEL_FILES for path in model.glob(pattern)]
-    files = list(filter(None, map(flags.get, _FILES)))
-    targets = files + (coco.files(args.coco) if flags.get("coco") else [])
-    outputs.check(targets, inputs)
-    images.check_outputs(targets, sources)
-    for path in files:
-        path.parent.mkdir(parents=True, exist_ok=True)
-
-
-def every_record(args: argparse.Namespace) -> None:
+def ground_annotations(args: argparse.Namespace) -> None:
     if not args.videos.is_dir():
         raise UserError(f"{args.videos} is not a folder.")
-    job = batch.read(args.annotations, args.videos, args.json)
-    _check_outputs(args, [*job.inputs, *map(job.video, job.requests)])
+    job = batch.read_job(args.annotations, args.videos, args.json)
+    _check_outputs(args, [*job.input_files, *map(job.video_path, job.requests)])
     runner = load(args)
     runner.options = DecodeOptions(args.subject, args.threshold)
-    with process.stoppable("Stopped by SIGTERM. The same command goes on from here."):
+    with process.raise_on_sigterm("Stopped by SIGTERM. Run the same command to resume."):
         records = batch.ground_all(runner, job, args.image_fps)
     if records:
         empty = sum(map(job.is_empty, records.values()))
@@ -89,3 +79,16 @@ def refit(args: argparse.Namespace) -> None:
     models = detector.Detector(args.detector), scorer.Scorer(args.scorer or scorer.DEFAULT)
     count = fit_weights.refit(ZeroShot(args.fps, *models), records, args.videos, args.json)
     print(f"Wrote the weights that fit {count} sentences to {args.json}.")
+
+
+def _check_outputs(args: argparse.Namespace, inputs: Iterable[pathlib.Path]) -> None:
+    """Rejects an output that would overwrite an input or a model's file, and makes the folders."""
+    flags = vars(args)
+    names = filter(None, map(flags.get, ("workdir", "detector", "scorer")))
+    models = [pathlib.Path(name).expanduser() for name in names]
+    files = list(filter(None, map(flags.get, _OUTPUT_FILE_FLAGS)))
+    targets = files + (coco.files(args.coco) if flags.get("coco") else [])
+    outputs.check(targets, [p for m in models for pattern in _MODEL_FILES for p in m.glob(pattern)])
+    images.check_outputs(targets, inputs)
+    for path in files:
+        path.parent.mkdir(parents=True, exist_ok=True)

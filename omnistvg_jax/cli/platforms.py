@@ -1,4 +1,4 @@
-"""What accelerators this machine has, and whether JAX can use them, found without starting JAX."""
+"""Finds this machine's accelerators, and whether JAX can use them, without starting JAX."""
 
 import functools
 import importlib.metadata
@@ -10,19 +10,20 @@ import sys
 _log = logging.getLogger(__name__)
 _DEVICES = pathlib.Path("/dev")
 _PCI = pathlib.Path("/sys/bus/pci/devices")
-_GOOGLE, _TPUS = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+_GOOGLE_VENDOR_ID = "0x1ae0"
+_TPU_DEVICE_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
 def is_cpu_only() -> bool:
     plugins = importlib.metadata.entry_points(group="jax_plugins")
-    return not plugins and not _has("accel[0-9]*", "vfio/[0-9]*")
+    return not plugins and not _has_device("accel[0-9]*", "vfio/[0-9]*")
 
 
 def has_tpu() -> bool:
     """Tells whether this machine has a TPU that JAX is allowed to use."""
     return "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu") and any(
-        vendor.read_text().strip() == _GOOGLE
-        and vendor.with_name("device").read_text().strip() in _TPUS
+        vendor.read_text().strip() == _GOOGLE_VENDOR_ID
+        and vendor.with_name("device").read_text().strip() in _TPU_DEVICE_IDS
         for vendor in _PCI.glob("*/vendor")
     )
 
@@ -33,50 +34,50 @@ def count_gpus() -> int:
     return len(list(_DEVICES.glob("nvidia[0-9]*")))
 
 
-def choose() -> str:
-    """Settles JAX's platforms before any device is used. It returns why a GPU is of no use."""
+def select_platforms() -> str:
+    """Sets JAX's platforms before any device is used. Returns a warning if a GPU is unusable."""
     jax = sys.modules.get("jax")
-    vendors = {path.read_text().strip() for path in _PCI.glob("*/vendor")} or {_GOOGLE}
-    if not (_GOOGLE in vendors and _has("accel[0-9]*", "vfio/[0-9]*")):
-        # Without this, libtpu asks a cloud metadata server for TPUs that cannot be there.
+    vendors = {path.read_text().strip() for path in _PCI.glob("*/vendor")} or {_GOOGLE_VENDOR_ID}
+    if not (_GOOGLE_VENDOR_ID in vendors and _has_device("accel[0-9]*", "vfio/[0-9]*")):
+        # Without this, libtpu queries a cloud metadata server for TPUs that cannot be there.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    asked = jax.config.jax_platforms if jax else os.environ.get("JAX_PLATFORMS")
-    fault = _warn_of_an_unusable_gpu() if asked != "cpu" else ""
-    if asked and "cpu" not in asked.split(","):
-        chosen = f"{asked},cpu"  # Parameters are drawn there, and the matcher runs there.
-    elif not asked and is_cpu_only():
-        chosen = "cpu"  # libtpu, which `omnistvg plan` needs, would ask a metadata server.
+    requested = jax.config.jax_platforms if jax else os.environ.get("JAX_PLATFORMS")
+    warning = _warn_if_gpu_unusable() if requested != "cpu" else ""
+    if requested and "cpu" not in requested.split(","):
+        chosen = f"{requested},cpu"  # Initialization and the matcher run on the CPU.
+    elif not requested and is_cpu_only():
+        chosen = "cpu"  # libtpu, which `omnistvg plan` needs, would query a metadata server.
     else:
-        return fault
+        return warning
     os.environ["JAX_PLATFORMS"] = chosen
     if jax:
         jax.config.update("jax_platforms", chosen)
-    return fault
+    return warning
 
 
 @functools.cache
-def _warn_of_an_unusable_gpu() -> str:
+def _warn_if_gpu_unusable() -> str:
     """JAX warns of a missing plugin only if it is left to choose the platforms."""
-    if not _has("nvidia[0-9]*", "nvidiactl", "dxg"):  # The last is WSL's.
+    if not _has_device("nvidia[0-9]*", "nvidiactl", "dxg"):  # The last is WSL's.
         return ""
-    fault = ""
+    warning = ""
     if is_cpu_only():
-        fault = (
+        warning = (
             "This machine seems to have an NVIDIA GPU, but JAX has no plugin and will use the CPU. "
             'Run `pip install "jax[cuda12]"`, or set JAX_PLATFORMS=cpu if you want the CPU.'
         )
     elif _installed("nvidia-cudnn-cu12") and _installed("nvidia-cudnn-cu13"):
-        fault = (
+        warning = (
             "cuDNN is installed for both CUDA 12 and CUDA 13, which overwrite each other's files, "
             "so JAX may fail on the GPU. PyPI's torch brings CUDA 13's. This package needs no "
-            "PyTorch: install it in a new environment without."
+            "PyTorch: install it in a new environment without torch."
         )
-    if fault:
-        _log.warning(fault)
-    return fault
+    if warning:
+        _log.warning(warning)
+    return warning
 
 
-def _has(*patterns: str) -> bool:
+def _has_device(*patterns: str) -> bool:
     return any(any(_DEVICES.glob(pattern)) for pattern in patterns)
 
 

@@ -1,4 +1,4 @@
-"""Keeps a folder's index, on disk and in memory, in step with its videos."""
+"""Keeps a folder's search index, on disk and in memory, up to date with its videos."""
 
 import contextvars
 import logging
@@ -22,76 +22,78 @@ _log = logging.getLogger(__name__)
 
 class Indexer:
     def __init__(
-        self, folder: pathlib.Path, place: pathlib.Path, fps: float, scorer: Scorer
+        self, folder: pathlib.Path, index_folder: pathlib.Path, fps: float, scorer: Scorer
     ) -> None:
         self._folder, self._fps, self._scorer = folder.absolute(), fps, scorer
-        self.index = SearchIndex(place, folder, [scorer.identity(), float(fps)])
-        self._states: dict[str, tuple[int, int, int]] = {}
+        self._index = SearchIndex(index_folder, folder, [scorer.identity(), float(fps)])
+        # These three are keyed by a video's path within the folder.
+        self._stats: dict[str, tuple[int, int, int]] = {}  # Its size and timestamps.
         self._keys: dict[str, str] = {}
         self._entries: dict[str, IndexEntry] = {}
         self.skipped: list[str] = []  # Why the last update left files out.
 
-    def key(self, name: str) -> str:
-        """It stays when the video is moved or renamed. An entry may also be filed by its path."""
-        if self.index.has(
-            by_path := storage.digest([name, storage.fingerprint_files([self._folder / name])])
-        ):
-            return by_path
-        return storage.fingerprint_files([self._folder / name], named=False)
-
     def update(self) -> dict[str, IndexEntry]:
-        """Returns the good videos' entries, by their paths within the folder.
+        """Indexes new and changed videos, and returns the entries of all readable ones.
 
-        A clip of one of them is left out, since it holds nothing new.
+        A clip that was cut from another video of the folder is left out.
         """
         listing = images.walk_videos(self._folder)
-        for said in listing.skipped:
-            _log.warning("Skipped: %s", said)
-        if (states := listing.videos) != self._states:
-            same = {name for name, state in states.items() if self._states.get(name) == state}
-            keys = {name: self._keys[name] if name in same else self.key(name) for name in states}
-            kept = {name: self._entries[name] for name in same}
-            with self.index.locked():
-                if not listing.may_be_incomplete:
-                    self.index.keep_only(set(keys.values()))
-                found = {name: kept.get(name) or self._read(name, keys[name]) for name in keys}
-                made = self._make({name: keys[name] for name in keys if not found[name]})
-            self._entries = {name: found[name] or made[name] for name in keys}
-            self._states, self._keys = states, keys
-            for name in sorted(keys.keys() - same - made.keys()):
-                _name_fault(self._entries[name])
-        self.skipped = listing.skipped + [own.fault for own in self._entries.values() if own.fault]
-        if not (good := {name: own for name, own in self._entries.items() if not own.fault}):
+        for reason in listing.skipped:
+            _log.warning("Skipped: %s", reason)
+        if listing.videos != self._stats:
+            self._refresh(listing.videos, prune=not listing.may_be_incomplete)
+        self.skipped = listing.skipped + [e.fault for e in self._entries.values() if e.fault]
+        if not (readable := {name: e for name, e in self._entries.items() if not e.fault}):
             raise UserError(f"No video under {self._folder} could be read.")
-        if not any(own.origin for own in good.values()):
-            return good
-        present = {origins.identity(name, states[name][0]) for name in good}
-        return {name: own for name, own in good.items() if own.origin not in present}
+        if not any(entry.origin for entry in readable.values()):
+            return readable
+        present = {origins.identity(name, self._stats[name][0]) for name in readable}
+        return {name: entry for name, entry in readable.items() if entry.origin not in present}
+
+    def _refresh(self, stats: dict[str, tuple[int, int, int]], prune: bool) -> None:
+        changed = {name: self._key(name) for name in stats if self._stats.get(name) != stats[name]}
+        keys = {name: changed.get(name) or self._keys[name] for name in stats}
+        with self._index.locked():
+            if prune:
+                self._index.keep_only(set(keys.values()))
+            stored = {name: e for name, key in changed.items() if (e := self._read(name, key))}
+            new = self._index_videos({name: keys[name] for name in changed if name not in stored})
+        entries = self._entries | stored | new
+        self._stats, self._keys, self._entries = stats, keys, {name: entries[name] for name in keys}
+        for reason in filter(None, (entries[name].fault for name in changed)):
+            _log.warning("Skipped: %s", reason)
+
+    def _key(self, name: str) -> str:
+        """Returns a key from the video's content, so that it survives moving and renaming."""
+        files = [self._folder / name]
+        if self._index.has(key := storage.fingerprint_files(files, named=False)):
+            return key
+        old_key = storage.digest([name, storage.fingerprint_files(files)])  # As in version 0.1.
+        return old_key if self._index.has(old_key) else key
 
     def _read(self, name: str, key: str) -> IndexEntry | None:
-        """A fault names its file, so it does not go with a file that has moved."""
-        entry = self.index.read(key)
-        return (
-            None if entry and entry.fault and str(self._folder / name) not in entry.fault else entry
-        )
+        entry = self._index.read(key)
+        # A stored error names its file, so it is out of date once the file has moved.
+        is_stale = entry and entry.fault and str(self._folder / name) not in entry.fault
+        return None if is_stale else entry
 
-    def _make(self, keys: dict[str, str]) -> dict[str, IndexEntry]:
-        stated = {name: round(ffmpeg.duration(self._folder / name) * self._fps) for name in keys}
-        made, shown = {}, {"total": sum(stated.values()), "unit": "frame", "disable": not keys}
-        with progress.bar(None, "Indexing", **shown) as bar:
+    def _index_videos(self, keys: dict[str, str]) -> dict[str, IndexEntry]:
+        expected = {name: round(ffmpeg.duration(self._folder / name) * self._fps) for name in keys}
+        entries, total = {}, sum(expected.values())
+        with progress.bar(None, "Indexing", total=total, unit="frame", disable=not keys) as bar:
             for name, key in keys.items():
-                before = bar.n
+                count_before = bar.n
                 try:
-                    made[name] = self._embed(Video.open(self._folder / name), key, bar)
+                    entries[name] = self._embed(Video.open(self._folder / name), key, bar)
                 except UserError as error:
-                    made[name] = IndexEntry(fault=str(error))
-                self.index.write(key, made[name])
-                bar.total += bar.n - before - stated[name]
-                _name_fault(made[name])
-        return made
+                    entries[name] = IndexEntry(fault=str(error))
+                self._index.write(key, entries[name])
+                bar.total += bar.n - count_before - expected[name]
+        return entries
 
     def _embed(self, video: Video, key: str, bar: tqdm.tqdm) -> IndexEntry:
-        journal, frame_ids = self.index.journal_for(key), np.zeros(0)
+        """Embeds the sampled frames. A journal of them lets an interrupted video resume."""
+        journal, frame_ids = self._index.journal_for(key), np.zeros(0)
 
         def choose(video: Video) -> np.ndarray:
             nonlocal frame_ids
@@ -105,15 +107,9 @@ class Indexer:
                 bar.update()
                 yield np.frombuffer(bytes.fromhex(row), np.float16)
 
-        # Its progress is the bar's, not this video's.
-        seen = contextvars.Context().run(
-            sampling.sample, video, choose, embed, (self._scorer.side,) * 2
-        )
-        edges = np.hstack([0, (frame_ids[:-1] + frame_ids[1:] + 1) // 2, seen.video.num_frames])
-        features, origin = np.array(seen.samples[:], np.float32), origins.read(video.path)
-        return IndexEntry(features, edges, seen.video.times[edges], origin=origin)
-
-
-def _name_fault(entry: IndexEntry) -> None:
-    if entry.fault:
-        _log.warning("Skipped: %s", entry.fault)
+        # The empty context has no progress observer, so the app shows only the folder's progress.
+        size = (self._scorer.side,) * 2
+        sampled = contextvars.Context().run(sampling.sample, video, choose, embed, size)
+        edges = np.hstack([0, (frame_ids[:-1] + frame_ids[1:] + 1) // 2, sampled.video.num_frames])
+        features, origin = np.array(sampled.samples[:], np.float32), origins.read(video.path)
+        return IndexEntry(features, edges, sampled.video.times[edges], origin=origin)

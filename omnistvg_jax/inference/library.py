@@ -14,7 +14,8 @@ from scipy.special import expit
 
 from omnistvg_jax.core import limits, outputs
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats import box_table, search_index
+from omnistvg_jax.formats import search_index
+from omnistvg_jax.formats.box_table import BoxRow
 from omnistvg_jax.formats.search_index import IndexEntry
 from omnistvg_jax.inference import exports
 from omnistvg_jax.inference.grounder import DEFAULT_FPS, Grounder
@@ -31,7 +32,7 @@ from omnistvg_jax.pretrained import detector as detectors
 from omnistvg_jax.pretrained import scorer as scorers
 
 _log = logging.getLogger(__name__)
-_REACH = 30  # The seconds that a moment may extend on each side of its best frame.
+_MAX_SECONDS_FROM_PEAK = 30  # How far a moment may extend on each side of its best frame.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +45,7 @@ class Hit:
     start_frame: int
     end_frame: int
     score: float  # How well its best frame fits the sentence, from 0 to 1.
-    result: Result | None = None  # The objects in it, if tubes were asked for.
+    result: Result | None = None  # The objects in it, if tubes were requested.
 
     def save_clip(self, path: str | os.PathLike[str]) -> None:
         """Cuts the moment from the original, with its sound, as an mp4."""
@@ -68,22 +69,23 @@ class Library:
         """Nothing is loaded or indexed before the first search. Bad input is a `ValueError`.
 
         Args:
-            folder: it is searched with its subfolders, and never written to.
-            index: a folder for what is kept of the videos, in place of the cache.
+            folder: the videos. Subfolders are searched too, and nothing is written there.
+            index: the folder in which to store the index. By default it is in the user's cache.
             fps: the frames that are indexed each second.
             scorer: the SigLIP 2, as a Hugging Face name or a folder.
-            detector: the OWL-ViT that finds tubes, likewise.
+            detector: the OWL-ViT that finds tubes, as a Hugging Face name or a folder.
         """
         self._folder, self._fps = pathlib.Path(folder).expanduser(), fps
         if not self._folder.is_dir():
             raise UserError(f"{folder} is not a folder.")
         limits.check_rate("fps", fps)
-        asked = None if index is None else pathlib.Path(index).expanduser()
-        self._place = search_index.locate(self._folder, asked)
-        self._sources = os.fspath(scorer or scorers.DEFAULT), os.fspath(detector)
+        index_folder = None if index is None else pathlib.Path(index).expanduser()
+        self._index_folder = search_index.locate(self._folder, index_folder)
+        self._scorer_name = os.fspath(scorer or scorers.DEFAULT)
+        self._detector_name = os.fspath(detector)
 
     def search(self, sentence: str, top: int = 10, *, tubes: bool = False) -> list[Hit]:
-        """Indexes what is new, and returns the best moments first. None overlaps another.
+        """Indexes any new videos, and returns the best moments first. No two overlap.
 
         With `tubes`, the sentence's objects are then grounded in those moments.
         """
@@ -92,41 +94,43 @@ class Library:
             raise UserError(f"top must be a whole number from 1 to {limits.HITS:,}, not {top!r}.")
         if tubes:
             self._engine.check_sentence(sentence, DecodeOptions())
-        entries, said = self._entries(), " ".join(phrases.strip_brackets(sentence).split())
-        logits = {name: self._scorer.logits(own.features, said) for name, own in entries.items()}
-        # A video's first moment holds its best frame, so no other video can have a place.
+        entries, text = self._entries(), " ".join(phrases.strip_brackets(sentence).split())
+        logits = {
+            name: self._scorer.logits(entry.features, text) for name, entry in entries.items()
+        }
+        # A video's best moment scores as its best frame does, so only these videos can rank.
         names = heapq.nlargest(top, logits, key=lambda name: logits[name].max())
-        each = (self._hits(name, entries[name], logits[name]) for name in names)
-        hits = itertools.islice(heapq.merge(*each, key=lambda hit: -hit.score), top)
-        return [self._grounded(hit, sentence) if tubes else hit for hit in hits]
+        per_video = (self._hits(name, entries[name], logits[name]) for name in names)
+        hits = itertools.islice(heapq.merge(*per_video, key=lambda hit: -hit.score), top)
+        return [self._with_tubes(hit, sentence) if tubes else hit for hit in hits]
 
     def _entries(self) -> dict[str, IndexEntry]:
         return self._indexer.update()
 
     @functools.cached_property
     def _scorer(self) -> scorers.Scorer:
-        return scorers.Scorer(self._sources[0])
+        return scorers.Scorer(self._scorer_name)
 
     @functools.cached_property
     def _indexer(self) -> Indexer:
-        return Indexer(self._folder, self._place, self._fps, self._scorer)
+        return Indexer(self._folder, self._index_folder, self._fps, self._scorer)
 
     @functools.cached_property
     def _engine(self) -> ZeroShot:
         fps = max(self._fps, DEFAULT_FPS)
-        return ZeroShot(fps, detectors.Detector(self._sources[1]), self._scorer)
+        return ZeroShot(fps, detectors.Detector(self._detector_name), self._scorer)
 
     def _hits(self, name: str, entry: IndexEntry, logits: np.ndarray) -> Iterator[Hit]:
-        for samples, peak in spans.peak_spans(logits, round(_REACH * self._fps)):
+        for samples, peak in spans.peak_spans(logits, round(_MAX_SECONDS_FROM_PEAK * self._fps)):
             ends = [samples.start, samples.stop]
             (start, end), (first, stop) = entry.seconds[ends].tolist(), entry.frames[ends].tolist()
             yield Hit(self._folder / name, start, end, first, stop, float(expit(peak)))
 
-    def _grounded(self, hit: Hit, sentence: str) -> Hit:
-        grounder = Grounder(Runner(self._engine))
+    def _with_tubes(self, hit: Hit, sentence: str) -> Hit:
+        start, end = hit.start_seconds, hit.end_seconds
         try:
-            result = grounder.ground(
-                hit.video, sentence, start=hit.start_seconds, end=hit.end_seconds
+            result = Grounder(Runner(self._engine)).ground(
+                hit.video, sentence, start=start, end=end
             )
         except UserError as error:
             _log.warning("No tubes for a hit: %s", error)
@@ -134,16 +138,20 @@ class Library:
         return dataclasses.replace(hit, result=result)
 
 
-def hit_rows(hits: list[Hit], sentence: str) -> Iterator[box_table.BoxRow]:
-    objects = 1
+def clip_name(hit: Hit, rank: int, digits: int = 1) -> str:
+    """Returns the name of a hit's clip, without an extension."""
+    return f"{rank:0{digits}}_{hit.video.stem[:50]}_{hit.start_seconds:.1f}s"
+
+
+def hit_rows(hits: list[Hit], sentence: str) -> Iterator[BoxRow]:
+    """Yields the CSV rows of a search: one for each box, or for each hit that has no boxes."""
+    next_id = 1
     for rank, hit in enumerate(hits, 1):
         name, start, result = str(hit.video), hit.start_seconds, hit.result
         if result and result.objects:
-            rows = exports.rows(name, result._video, result._grounding, objects)
+            rows = exports.csv_rows(name, result._video, result._prediction, next_id)
             yield from (row._replace(occurrence=rank) for row in rows)
-            objects += len(result._grounding.all_tubes)
+            next_id += len(result._prediction.all_tubes)
         else:
-            span = start, hit.end_seconds
-            yield box_table.BoxRow(
-                name, start, hit.start_frame, sentence, hit.score, *span, occurrence=rank
-            )
+            moment = sentence, hit.score, start, hit.end_seconds
+            yield BoxRow(name, start, hit.start_frame, *moment, occurrence=rank)

@@ -8,6 +8,8 @@ import io
 import itertools
 import os
 import pathlib
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +22,8 @@ from omnistvg_jax.language import phrases
 from omnistvg_jax.media import cutting, images, render
 from omnistvg_jax.media.video import Video
 
-_LONGEST_SHOWN = 60.0  # Seconds of video that a notebook is given.
-_LISTED = 5
+_NOTEBOOK_SECONDS = 60.0  # The longest video that is embedded in a notebook.
+_MAX_PRINTED = 5  # The number of moments or occurrences that `str` lists.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Span:
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrackedObject:
     phrase: str
-    position: int  # Of the word that names it, counted from 0.
+    position: int  # The index of the sentence's word that names it, from 0.
     score: float
     span: Span
     boxes: np.ndarray = dataclasses.field(repr=False)  # x1, y1, x2, y2 pixels for each frame.
@@ -65,35 +67,35 @@ class Result:
     moments: tuple[tuple[float, float, float], ...]  # RGTR's start, end and score, best first.
     notes: tuple[str, ...]
     _video: Video = dataclasses.field(repr=False)
-    _grounding: Grounding = dataclasses.field(repr=False)
-    _named: tuple[int, ...] = dataclasses.field(repr=False)  # The positions of the phrases.
+    _prediction: Grounding = dataclasses.field(repr=False)
+    _phrase_positions: tuple[int, ...] = dataclasses.field(repr=False)
     occurrences: tuple[Occurrence, ...] = ()  # Best first: `span` and `objects` are the first's.
 
     def __str__(self) -> str:
         lines = [f"Span: {self.span}" if self.span else "Nothing was found, so there are no tubes."]
-        for name, o in zip(self._names(), self.objects, strict=True):
+        for name, o in zip(self._object_names(), self.objects, strict=True):
             lines.append(f"  {name}: {o.span}, score {o.score:.2f}")
-        lines += [
-            f"  {a:.2f} to {b:.2f} s, score {score:.2f}" for a, b, score in self.moments[:_LISTED]
-        ]
+        for start, end, score in self.moments[:_MAX_PRINTED]:
+            lines.append(f"  {start:.2f} to {end:.2f} s, score {score:.2f}")
         if not self.moments:
-            lines += [f"Also: {o.span}, score {o.score:.2f}" for o in self.occurrences[1:_LISTED]]
-            if (more := len(self.occurrences) - _LISTED) > 0:
-                lines.append(f"And {more} less likely times.")
+            for other in self.occurrences[1:_MAX_PRINTED]:
+                lines.append(f"Also: {other.span}, score {other.score:.2f}")
+            if (more := len(self.occurrences) - _MAX_PRINTED) > 0:
+                lines.append(f"And {more} less likely occurrences.")
         return "\n".join([*lines, *self.notes])
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
         """Writes a prediction in BOSTVG's format, keyed by the video's file name."""
-        annotations.write_events(self._target(path), {self._video.path.name: self._grounding})
+        annotations.write_events(self._output_path(path), {self._video.path.name: self._prediction})
 
     def save_mot(self, path: str | os.PathLike[str]) -> None:
         """Writes MOTChallenge text or, for a name that ends in .zip, CVAT's archive of it."""
-        mot.write(self._target(path), self._grounding, self._named)
+        mot.write(self._output_path(path), self._prediction, self._phrase_positions)
 
     def save_video(self, path: str | os.PathLike[str]) -> None:
         """Writes an mp4 with the boxes, the sentence and a timeline, and without sound."""
-        with outputs.writing(self._target(path)) as partial, partial.open("wb") as file:
-            render.write(file, self._video, self._grounding, self._frames)
+        with outputs.writing(self._output_path(path)) as partial, partial.open("wb") as file:
+            render.write(file, self._video, self._prediction, self._searched_frames)
 
     def save_clip(self, path: str | os.PathLike[str]) -> list[pathlib.Path]:
         """Cuts each occurrence from the original, with its sound, and returns the files.
@@ -102,75 +104,86 @@ class Result:
         """
         if not self.span:
             raise UserError("Nothing was found, so there is no span to cut.")
-        best, count = self._target(path), len(self.occurrences)
+        best, count = self._output_path(path), len(self.occurrences)
         later = (best.with_suffix(f".{rank}{best.suffix}") for rank in itertools.count(2))
-        targets = [best, *map(self._target, itertools.islice(later, count - 1))]
-        for one, target in zip(self.occurrences, targets, strict=True):
-            self._cut(one, target)
+        targets = [best, *map(self._output_path, itertools.islice(later, count - 1))]
+        for occurrence, target in zip(self.occurrences, targets, strict=True):
+            self._cut(occurrence, target)
         for stale in itertools.takewhile(pathlib.Path.is_file, later):
             outputs.remove_stale(stale, images.files_of(self._video.path))
         return targets
 
-    def _cut(self, one: Occurrence, path: pathlib.Path) -> None:
-        cutting.write(path, self._video, range(one.span.start_frame, one.span.end_frame))
+    def _cut(self, occurrence: Occurrence, path: pathlib.Path) -> None:
+        span = occurrence.span
+        cutting.write(path, self._video, range(span.start_frame, span.end_frame))
 
     def save_csv(self, path: str | os.PathLike[str]) -> None:
         """Writes a row for each box or, if the model gives none, for each moment."""
-        rows = exports.rows(self._video.path.name, self._video, self._grounding)
-        box_table.write(self._target(path), rows)
+        rows = exports.csv_rows(self._video.path.name, self._video, self._prediction)
+        box_table.write(self._output_path(path), rows)
 
     def save_coco(self, folder: str | os.PathLike[str]) -> None:
         """Writes the sampled frames that have boxes, and their annotations in COCO's format."""
-        images.check_outputs(
-            coco.files(target := pathlib.Path(folder).expanduser()), [self._video.path]
-        )
-        coco.write(target, exports.frames(self._video, self._grounding))
+        target = pathlib.Path(folder).expanduser()
+        images.check_outputs(coco.files(target), [self._video.path])
+        coco.write(target, self._coco_frames())
 
-    def _names(self, rank: int = 0) -> list[str]:
+    def _coco_frames(self) -> Iterator[coco.Frame]:
+        return exports.coco_frames(self._video, self._prediction)
+
+    def _object_names(self, rank: int = 0) -> list[str]:
         """Returns an occurrence's phrases and, where they repeat, their labels in the video."""
-        tubes = self._grounding.occurrences[rank].tubes if self.occurrences else ()
+        tubes = self._prediction.occurrences[rank].tubes if self.occurrences else ()
         totals = collections.Counter(tube.position_id for tube in tubes)
         return [
-            (tube.phrase or "") + f" ({name})" * (totals[tube.position_id] > 1)
+            (tube.phrase or "") + (f" ({name})" if totals[tube.position_id] > 1 else "")
             for tube, name in zip(tubes, render.tube_names(self.sentence, tubes), strict=True)
         ]
 
     @property
-    def _frames(self) -> range:
-        return self._grounding.part or range(self._video.num_frames)
+    def _searched_frames(self) -> range:
+        return self._prediction.part or range(self._video.num_frames)
 
-    def _target(self, path: str | os.PathLike[str]) -> pathlib.Path:
+    def _output_path(self, path: str | os.PathLike[str]) -> pathlib.Path:
         images.check_outputs([target := pathlib.Path(path).expanduser()], [self._video.path])
         return target
 
     def _repr_html_(self) -> str:
         video, clip = self._video, io.BytesIO()
         start = self.span.start_seconds - 2 if self.span else 0
-        earliest, latest = video.times[[self._frames.start, self._frames.stop]]
-        start = max(min(start, latest - _LONGEST_SHOWN), earliest)
-        frames = video.frames_between(start, min(start + _LONGEST_SHOWN, latest))
-        render.write(clip, video, self._grounding, frames)
+        earliest, latest = video.times[[self._searched_frames.start, self._searched_frames.stop]]
+        start = max(min(start, latest - _NOTEBOOK_SECONDS), earliest)
+        frames = video.frames_between(start, min(start + _NOTEBOOK_SECONDS, latest))
+        render.write(clip, video, self._prediction, frames)
         source = f"data:video/mp4;base64,{base64.b64encode(clip.getvalue()).decode()}"
         player = f'<video src="{source}" controls loop muted style="max-width: 100%"></video>'
         return f"{player}<pre>{html.escape(str(self))}</pre>"
 
 
-def build_result(video: Video, found: Grounding, sentence: str, engine: str) -> Result:
-    def span(start: int, end: int) -> Span:
-        return Span(float(video.times[start]), float(video.times[end]), int(start), int(end))
+def build_result(video: Video, prediction: Grounding, sentence: str, engine_name: str) -> Result:
+    """Converts an engine's prediction to the public types."""
+
+    def span(item: Any) -> Span:
+        start, end = int(item.start), int(item.end)
+        return Span(float(video.times[start]), float(video.times[end]), start, end)
 
     def tracked(tube: Tube) -> TrackedObject:
-        named = tube.phrase or "", tube.position_id, tube.score or 0
-        return TrackedObject(*named, span(tube.start, tube.end), tube.boxes_xyxy)
+        phrase, score = tube.phrase or "", tube.score or 0
+        return TrackedObject(phrase, tube.position_id, score, span(tube), tube.boxes_xyxy)
 
-    whole = span(found.start, found.end) if found.end > found.start else None
-    moments = tuple(map(tuple, found.moments.tolist()))
-    notes = engine, *phrases.language_notes(sentence), *found.notes
-    named = tuple(phrase.position for phrase in phrases.find_phrases(sentence))
-    size = found.width, found.height
-    ranked = tuple(
-        Occurrence(span(one.start, one.end), one.score, tuple(map(tracked, one.tubes)))
-        for one in found.occurrences
+    occurrences = tuple(
+        Occurrence(span(o), o.score, tuple(map(tracked, o.tubes))) for o in prediction.occurrences
     )
-    objects = ranked[0].objects if ranked else ()
-    return Result(found.caption, *size, whole, objects, moments, notes, video, found, named, ranked)
+    return Result(
+        sentence=prediction.caption,
+        width=prediction.width,
+        height=prediction.height,
+        span=span(prediction) if prediction.end > prediction.start else None,
+        objects=occurrences[0].objects if occurrences else (),
+        moments=tuple(map(tuple, prediction.moments.tolist())),
+        notes=(engine_name, *phrases.language_notes(sentence), *prediction.notes),
+        occurrences=occurrences,
+        _video=video,
+        _prediction=prediction,
+        _phrase_positions=tuple(phrase.position for phrase in phrases.find_phrases(sentence)),
+    )

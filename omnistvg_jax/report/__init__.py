@@ -1,1 +1,1 @@
-"""What people look at: pages, sheets, plots and the app."""
+"""Reports for people to read: evaluation pages, comparisons, sweeps and data checks."""

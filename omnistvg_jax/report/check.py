@@ -1,20 +1,18 @@
-"""Every problem of every split of a data set."""
+"""Finds every problem in every split of a data set, for `omnistvg check`."""
 
-import contextlib
 import pathlib
 import posixpath
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats.grounding import Annotation
 from omnistvg_jax.media.images import files_of
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.checks.diagnostics import AnnotationCheck, Problem
 from omnistvg_jax.tasks.base import Task
 
-_LAYOUTS = {
+_CONFIG_BY_LAYOUT = {
     "annos/[!.]*.json*": "omnitube",
     "highlight_*.jsonl*": "rgtr:qvhighlights",
     "charades*": "rgtr:charades",
@@ -25,91 +23,15 @@ _LAYOUTS = {
 }
 
 
-def check(
-    task: Task, *, decode: bool
-) -> tuple[dict[str, Any], list[tuple[pathlib.Path, Annotation]]]:
-    """Returns what `check --json` prints, and the usable records of tubes with their videos."""
-    builder, drawn = sources.builder_class(data := task.data()), []
-    report: dict[str, Any] = {"errors": [], "warnings": [], "statistics": {}}
-    first_split: dict[str, tuple[str, str]] = {}
-    paths = {name: builder.locate(data, name) for name in builder.split_names(data) or ["train"]}
-    for path, message in _unread(paths):
-        report["errors"].append({"file": str(path), "video": "", "record": "", "message": message})
-    for split, path in paths.items():
-        try:
-            found = _inspect(task, split, path, decode)
-        except UserError as error:
-            found = AnnotationCheck(problems=[("", "", Problem(str(error)))])
-        if found.statistics.get("records") == 0:
-            found.add("", [Problem("The file holds no record. Fill it, or remove it.")])
-        for video, record in {video: record for record, video in found.videos.items()}.items():
-            identity = _identity(found.folder, video)
-            other, name = first_split.setdefault(identity, (split, video))
-            if other != split:
-                first_split[identity] = split, video  # Its copies in this split are no news.
-                alias = f" (as {name})" * (name != video)
-                message = (
-                    f"The video is in both splits, {other}{alias} and {split}. Keep it in one."
-                )
-                found.add(record, [Problem(message, "shared" if builder.SHARES_VIDEOS else "")])
-        for video, record, problem in found.problems:
-            entry = {"video": video, "record": record, "message": problem.message}
-            report["warnings" if problem.warning_kind else "errors"].append(
-                {"file": str(path), **entry}
-            )
-        report["statistics"][split] = found.statistics
-        drawn += [(found.folder / found.videos[key], truth) for key, truth in found.usable.items()]
-    return report, drawn
-
-
-def _identity(folder: pathlib.Path, video: str) -> str:
-    """A copy under another name is the same video."""
-    if folder.parts and storage.exists(path := folder / video) and path.stat().st_size:
-        return storage.fingerprint_files(files_of(path), dated=False, named=False)
-    return posixpath.normpath(video)
-
-
-def _unread(paths: dict[str, pathlib.Path]) -> Iterator[tuple[pathlib.Path, str]]:
-    """Names the files that look like splits but are not read, and a misnamed training split."""
-    first = next(iter(paths.values()))
-    for path in sorted(set(first.parent.glob("[!.]*")) - set(paths.values())):
-        name, _, ending = path.name.lower().partition(".")
-        is_meant = first.parent.name == "annos" or name in {"train", "val", "test"} - paths.keys()
-        if is_meant and "json" in ending and not ending.endswith(".bak"):
-            kind = "jsonl" if ".jsonl" in first.name else "json"
-            advice = (
-                f"Name it {name}.{kind}, or move it away."
-                if path.exists()
-                else "Its link is broken."
-            )
-            yield path, f"This file is not read as a split. {advice}"
-    for name, path in paths.items():
-        if "train" in name.lower() and "train" not in paths:
-            yield path, f"There is no split 'train'; is it {path.name}?"
-
-
-def _inspect(task: Task, split: str, path: pathlib.Path, decode: bool) -> AnnotationCheck:
-    unclear = []
-    try:
-        data = sources.resolve_position_base(task.data(), split)
-    except UserError as error:  # The other faults, and the words, are still worth listing.
-        data, unclear = sources.position_base_variants(task.data())[0], [Problem(str(error))]
-    found = sources.builder_class(data).inspect(data, path, decode, task.model.problems)
-    found.add("", unclear)
-    return found
-
-
-def inputs(task: Task) -> Iterator[pathlib.Path]:
-    builder = sources.builder_class(data := task.data())
-    for split in builder.split_names(data):
-        yield (path := builder.locate(data, split))
-        with contextlib.suppress(UserError):  # It is reported with the others.
-            found = _inspect(task, split, path, False)
-            yield from {found.folder / name for name in found.videos.values()}
+class CheckedSplit(NamedTuple):
+    name: str
+    path: pathlib.Path  # The annotation file.
+    result: AnnotationCheck
 
 
 def config_for(folder: pathlib.Path) -> str:
-    for pattern, config in _LAYOUTS.items():
+    """Returns the name of the config that reads this folder's layout."""
+    for pattern, config in _CONFIG_BY_LAYOUT.items():
         if any(path.is_file() for path in folder.glob(pattern)):
             return config
     raise UserError(
@@ -118,14 +40,82 @@ def config_for(folder: pathlib.Path) -> str:
     )
 
 
-def text(report: dict[str, Any]) -> str:
+def check_splits(task: Task, *, decode: bool) -> list[CheckedSplit]:
+    builder, splits = sources.builder_class(data := task.data()), []
+    last_seen: dict[str, tuple[str, str]] = {}  # The split and the name of each distinct video.
+    for split in builder.split_names(data) or ["train"]:
+        result = _check_split(task, split, path := builder.locate(data, split), decode)
+        for video, record in {video: record for record, video in result.videos.items()}.items():
+            video_id = _video_id(result.folder, video)
+            other, other_name = last_seen.setdefault(video_id, (split, video))
+            if other != split:
+                last_seen[video_id] = split, video  # Reports the video only once for this split.
+                other += f" (as {other_name})" if other_name != video else ""
+                message = f"The video is in both splits, {other} and {split}. Keep it in one."
+                result.add(record, [Problem(message, "shared" if builder.SHARES_VIDEOS else "")])
+        splits.append(CheckedSplit(split, path, result))
+    return splits
+
+
+def _check_split(task: Task, split: str, path: pathlib.Path, decode: bool) -> AnnotationCheck:
+    problems = []
+    try:
+        data = sources.resolve_position_base(task.data(), split)
+    except UserError as error:  # The other problems are still worth listing.
+        data = sources.position_base_variants(task.data())[0]
+        problems.append(Problem(str(error)))
+    try:
+        result = sources.builder_class(data).inspect(data, path, decode, task.model.problems)
+    except UserError as error:
+        result, problems = AnnotationCheck(), [Problem(str(error))]
+    if result.statistics.get("records") == 0:
+        problems.append(Problem("The file holds no record. Fill it, or remove it."))
+    result.add("", problems)
+    return result
+
+
+def _video_id(folder: pathlib.Path, video: str) -> str:
+    """Identifies a video by its content if possible, so that a renamed copy is recognized."""
+    if folder.parts and storage.exists(path := folder / video) and path.stat().st_size:
+        return storage.fingerprint_files(files_of(path), dated=False, named=False)
+    return posixpath.normpath(video)
+
+
+def summarize(splits: Sequence[CheckedSplit]) -> dict[str, Any]:
+    """Returns what `check --json` prints."""
+    summary: dict[str, Any] = {"errors": [], "warnings": []}
+    for path, message in _misnamed_files({split.name: split.path for split in splits}):
+        summary["errors"].append({"file": str(path), "video": "", "record": "", "message": message})
+    for _, path, result in splits:
+        for video, key, problem in result.problems:
+            entry = {"file": str(path), "video": video, "record": key, "message": problem.message}
+            summary["warnings" if problem.warning_kind else "errors"].append(entry)
+    return summary | {"statistics": {split.name: split.result.statistics for split in splits}}
+
+
+def _misnamed_files(paths: dict[str, pathlib.Path]) -> Iterator[tuple[pathlib.Path, str]]:
+    """Yields the files that look like splits but are not read, and a misnamed training split."""
+    first = next(iter(paths.values()))
+    missing_splits = {"train", "val", "test"} - paths.keys()
+    for path in sorted(set(first.parent.glob("[!.]*")) - set(paths.values())):
+        name, _, suffix = path.name.lower().partition(".")
+        looks_like_split = first.parent.name == "annos" or name in missing_splits
+        if looks_like_split and "json" in suffix and not suffix.endswith(".bak"):
+            expected = f"{name}.jsonl" if ".jsonl" in first.name else f"{name}.json"
+            fix = f"Name it {expected}, or move it away" if path.exists() else "Its link is broken"
+            yield path, f"This file is not read as a split. {fix}."
+    for name, path in paths.items():
+        if "train" in name.lower() and "train" not in paths:
+            yield path, f"There is no split 'train'; is it {path.name}?"
+
+
+def format_summary(summary: dict[str, Any]) -> str:
     lines = []
-    for split, statistics in report["statistics"].items():
+    for split, statistics in summary["statistics"].items():
         lines += [split, *(f"  {name}: {value}" for name, value in statistics.items())]
-    for kind in ("warning", "error"):
-        for entry in report[f"{kind}s"]:
-            names = filter(None, map(entry.get, ("file", "video", "record")))
-            place = ", ".join(dict.fromkeys(names))
-            lines.append(f"{kind}: {place}: {entry['message']}")
-    lines.append(f"{len(report['errors'])} errors, {len(report['warnings'])} warnings.")
+    for severity in ("warning", "error"):
+        for entry in summary[f"{severity}s"]:
+            location = dict.fromkeys(filter(None, map(entry.get, ("file", "video", "record"))))
+            lines.append(f"{severity}: {', '.join(location)}: {entry['message']}")
+    lines.append(f"{len(summary['errors'])} errors, {len(summary['warnings'])} warnings.")
     return "\n".join(lines)

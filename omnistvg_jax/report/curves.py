@@ -7,23 +7,20 @@ import numpy as np
 from matplotlib import ticker
 
 History = Sequence[Mapping[str, float]]  # The rows of metrics.jsonl.
-_SHOWN = ("loss", "val/m_", "val/word_", "val/R1@0.5", "val/mAP", "val/mIoU", "learning_rate")
-_MOST_POINTS = 300
+_PREFIXES = ("loss", "val/m_", "val/word_", "val/R1@0.5", "val/mAP", "val/mIoU", "learning_rate")
+_MAX_POINTS = 300
 
 
 def charts(history: History) -> list[dict[str, Any]]:
-    history = [
-        {n: x for n, x in row.items() if x is not None and np.isfinite(x)} for row in history
-    ]
-    names = {name for row in history for name in row if name.startswith(_SHOWN)}
-    ordered = sorted(names, key=lambda name: ([name.startswith(s) for s in _SHOWN[::-1]], name))
-    return [_chart(name, history) for name in ordered]
+    rows = [{n: x for n, x in row.items() if x is not None and np.isfinite(x)} for row in history]
+    names = {name for row in rows for name in row}
+    return [_chart(name, rows) for p in _PREFIXES for name in sorted(names) if name.startswith(p)]
 
 
 def _chart(name: str, history: History) -> dict[str, Any]:
-    """Places are percentages of the chart, from its top left."""
+    """Coordinates are percentages of the chart's size, from its top left corner."""
     rows = np.array([(row["step"], row[name]) for row in history if name in row])
-    parts = np.array_split(rows, min(len(rows), _MOST_POINTS))
+    parts = np.array_split(rows, min(len(rows), _MAX_POINTS))
     steps, values = np.array([part.mean(0) for part in parts]).T
     x_ticks = ticker.MaxNLocator(3, integer=True).tick_values(0, rows[-1, 0] or 1)
     y_ticks = ticker.MaxNLocator(4).tick_values(min(values.min(), 0), max(values.max(), 0) or 1)
@@ -34,10 +31,10 @@ def _chart(name: str, history: History) -> dict[str, Any]:
     def y(value: Any) -> Any:
         return np.interp(value, np.asarray(y_ticks)[[0, -1]], [100, 0]).round(1)
 
-    said = [f"{value:.4g} at step {step:,.0f}" for step, value in zip(steps, values, strict=True)]
+    labels = [f"{value:.4g} at step {step:,.0f}" for step, value in zip(steps, values, strict=True)]
     return {
         "name": name,
-        "points": list(zip(x(steps).tolist(), y(values).tolist(), said, strict=True)),
+        "points": list(zip(x(steps).tolist(), y(values).tolist(), labels, strict=True)),
         "x_ticks": [(x(tick), f"{tick:,.0f}") for tick in x_ticks],
         "y_ticks": [(y(tick), f"{tick:.3g}") for tick in y_ticks],
     }

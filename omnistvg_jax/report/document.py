@@ -1,4 +1,4 @@
-"""An evaluation's report: one HTML file that needs no network. Tasks fill in its cases."""
+"""Writes an evaluation's report as one self-contained HTML file."""
 
 import collections
 import dataclasses
@@ -8,90 +8,88 @@ from typing import Any, NamedTuple
 import jinja2
 
 from omnistvg_jax.core import outputs, storage
-from omnistvg_jax.metrics import breakdown
+from omnistvg_jax.metrics.breakdown import CREDITED_CAUSES
 from omnistvg_jax.report import curves
 
-UNUSABLE = "unusable records"
-_PLAYED = 4  # Of the best, and of the worst.
+_NUM_EMBEDDED = 4  # This many of the best videos are embedded, and as many of the worst.
 
 
 class TimelineRow(NamedTuple):
-    """A line of a case's timeline. Its bars are starts and ends in seconds."""
-
     label: str
     note: str
-    true: list[list[float]]
+    true: list[list[float]]  # Spans, as a start and an end in seconds.
     predicted: list[list[float]]
     colour: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class ReportRow:
-    """A row of the table, and what it opens to."""
+    """One record's row in the table, and the details that a click on it shows."""
 
     key: str
-    words: Sequence[tuple[str, str | None]]  # The sentence that the model was given, in colours.
-    values: Sequence[float | None]  # For the `columns`.
-    shares: Mapping[str, float]  # From `breakdown`; none if it has no labels.
+    words: Sequence[tuple[str, str | None]]  # The model's input sentence, with each word's colour.
+    values: Sequence[float | None]  # One for each of the content's `columns`.
+    breakdown: Mapping[str, float]  # From `metrics.breakdown`; empty if there are no labels.
     duration: float = 0.0
-    lanes: Sequence[TimelineRow] = ()
+    timeline: Sequence[TimelineRow] = ()
     notes: Sequence[str] = ()
     saliency: Sequence[tuple[float, int]] = ()  # Seconds, and heights from 0 to 100.
-    clip: Mapping[str, Any] | None = None
+    clip: Mapping[str, Any] | None = None  # The embedded video and its boxes.
 
 
-@dataclasses.dataclass(frozen=True)
-class ReportContent:
+class ReportContent(NamedTuple):
     kind: str  # "tubes" or "moments".
     scores: Mapping[str, Any]
-    columns: Sequence[str]  # The first is the score that is explained.
-    cases: Sequence[ReportRow]
+    columns: Sequence[str]  # The first is the score that the breakdown explains.
+    rows: Sequence[ReportRow]
 
 
 @dataclasses.dataclass(frozen=True)
 class ReportContext:
-    """What a task needs beside its evaluation."""
+    """What is needed to build a report's rows, besides the evaluation itself."""
 
-    skipped: Mapping[str, str]  # The reason for each unusable record.
-    given: Mapping[str, str] = dataclasses.field(default_factory=dict)  # A control's sentences.
-    shown: Collection[str] = ()  # The keys that were asked to play.
+    skipped: Mapping[str, str]  # Why each unusable record was skipped.
+    # The sentence that each record was given instead of its own, under `--swap-sentences`.
+    swapped_sentences: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    shown: Collection[str] = ()  # The keys that `--show` asks to embed.
 
-    def playing(self, scores: Mapping[str, float]) -> set[str]:
+    def keys_to_embed(self, scores: Mapping[str, float]) -> set[str]:
         ranked = sorted(scores, key=lambda key: -scores[key])
-        return {*ranked[:_PLAYED], *ranked[-_PLAYED:], *self.shown}
+        return {*ranked[:_NUM_EMBEDDED], *ranked[-_NUM_EMBEDDED:], *self.shown}
 
     def notes(self, key: str, sentence: str) -> list[str]:
-        return [f"The labels are for another sentence: {sentence}"] * (key in self.given)
+        is_swapped = key in self.swapped_sentences
+        return [f"The labels are for another sentence: {sentence}"] if is_swapped else []
 
-    def unusable(self, key: str, sentence: str, columns: int) -> ReportRow:
-        why = f"Unusable, so it scores zero: {self.skipped.get(key, 'it has no prediction.')}"
-        return ReportRow(key, [(sentence, None)], [0] * columns, {UNUSABLE: 1.0}, notes=[why])
+    def skipped_row(self, key: str, sentence: str, columns: int) -> ReportRow:
+        note = f"Unusable, so it scores zero: {self.skipped.get(key, 'it has no prediction.')}"
+        breakdown = {"unusable records": 1.0}
+        return ReportRow(key, [(sentence, None)], [0] * columns, breakdown, notes=[note])
 
 
 def write(
     path: storage.Path,
     title: str,
     notes: Sequence[str],
-    findings: ReportContent,
+    content: ReportContent,
     skipped: Mapping[str, str],
     history: curves.History,
 ) -> None:
-    labelled = [case.shares for case in findings.cases if case.shares]
+    breakdowns = [row.breakdown for row in content.rows if row.breakdown]
     totals: dict[str, float] = collections.defaultdict(float)
-    for shares in sorted(labelled, key=len, reverse=True):  # The unusable come last.
-        for cause, share in shares.items():
-            totals[cause] += 100 * share / len(labelled)
+    for breakdown in sorted(breakdowns, key=len, reverse=True):  # Unusable records come last.
+        for cause, fraction in breakdown.items():
+            totals[cause] += 100 * fraction / len(breakdowns)
     values: dict[str, Any] = {"title": title, "notes": notes, "skipped": skipped, "totals": totals}
-    values |= {"rows": list(map(_row, findings.cases)), "charts": curves.charts(history)}
+    values |= {"rows": list(map(_to_json, content.rows)), "charts": curves.charts(history)}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    page = templates.get_template("report.html").render(findings=findings, **values)
+    page = templates.get_template("report.html").render(content=content, **values)
     outputs.write(path, page.encode(errors="replace"))
 
 
-def _row(case: ReportRow) -> dict[str, Any]:
-    shares = {cause: round(100 * share, 1) for cause, share in case.shares.items()}
-    lost = {
-        cause: share for cause, share in shares.items() if cause not in breakdown.CREDITED_CAUSES
-    }
-    worst = max(lost, key=lost.__getitem__) if any(lost.values()) else ""
-    return vars(case) | {"shares": [item for item in shares.items() if item[1]], "cause": worst}
+def _to_json(row: ReportRow) -> dict[str, Any]:
+    percents = ((cause, round(100 * fraction, 1)) for cause, fraction in row.breakdown.items())
+    points = {cause: percent for cause, percent in percents if percent}
+    errors = [cause for cause in points if cause not in CREDITED_CAUSES]
+    main_error = max(errors, key=points.__getitem__, default="")
+    return vars(row) | {"breakdown": list(points.items()), "cause": main_error}

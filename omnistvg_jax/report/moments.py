@@ -1,4 +1,4 @@
-"""The report's cases for moments, with their ranked windows and saliency."""
+"""The report's rows for moment retrieval, with their ranked windows and saliency."""
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from omnistvg_jax.report.document import ReportContent, ReportContext, ReportRow
 from omnistvg_jax.tasks.base import Evaluation
 
 _COLUMNS = "IoU", "AP", "confidence"
-_WINDOWS = 5
-_MOST_POINTS = 150
+_MAX_WINDOWS = 5
+_MAX_POINTS = 150
 
 
 def build_content(
@@ -19,42 +19,44 @@ def build_content(
     scores = dict(evaluation.scores)
     by_query = scores.pop("queries", {})
 
-    def case(key: str, query: Query) -> ReportRow:
-        if not (answer := evaluation.predictions.get(key)):
-            return context.unusable(key, query.sentence, len(_COLUMNS))
-        own, ranked = by_query.get(key, {}), answer.moments[:_WINDOWS].tolist()
+    def row(key: str, query: Query) -> ReportRow:
+        if not (prediction := evaluation.predictions.get(key)):
+            return context.skipped_row(key, query.sentence, len(_COLUMNS))
+        metrics, ranked = by_query.get(key, {}), prediction.moments[:_MAX_WINDOWS].tolist()
         true = query.windows.round(2).tolist()
-        lanes = [TimelineRow("true", ", ".join(map(_span, true)), true, [])] if true else []
+        timeline = (
+            [TimelineRow("true", ", ".join(map(_format_span, true)), true, [])] if true else []
+        )
         for rank, (*window, score) in enumerate(ranked, 1):
-            note = f"{_span(window)}, confidence {score:.2f}"
+            note = f"{_format_span(window)}, confidence {score:.2f}"
             if true:
                 note += f", IoU {100 * boxes.iou(np.array(window), query.windows).max():.1f}"
-            lanes.append(TimelineRow(f"rank {rank}", note, [], [window]))
+            timeline.append(TimelineRow(f"rank {rank}", note, [], [window]))
         return ReportRow(
             key,
-            words=[(context.given.get(key, query.sentence), None)],
-            values=[own.get("IoU"), own.get("AP"), 100 * ranked[0][2] if ranked else None],
-            shares=breakdown.moment_breakdown(query, answer) if true else {},
+            words=[(context.swapped_sentences.get(key, query.sentence), None)],
+            values=[metrics.get("IoU"), metrics.get("AP"), 100 * ranked[0][2] if ranked else None],
+            breakdown=breakdown.moment_breakdown(query, prediction) if true else {},
             duration=query.duration,
-            lanes=lanes,
+            timeline=timeline,
             notes=[f"Video: {query.vid}", *context.notes(key, query.sentence)],
-            saliency=_curve(answer.saliency, clip_seconds),
+            saliency=_saliency_curve(prediction.saliency, clip_seconds),
         )
 
-    cases = [case(*item) for item in evaluation.annotations.items()]
-    return ReportContent("moments", scores, _COLUMNS, cases)
+    rows = [row(key, query) for key, query in evaluation.annotations.items()]
+    return ReportContent("moments", scores, _COLUMNS, rows)
 
 
-def _span(window: list[float]) -> str:
+def _format_span(window: list[float]) -> str:
     return "{:.1f} to {:.1f} s".format(*window)
 
 
-def _curve(saliency: np.ndarray, clip_seconds: float) -> list[tuple[float, int]]:
-    """The features may cover less than the video, and the curve then ends early."""
+def _saliency_curve(saliency: np.ndarray, clip_seconds: float) -> list[tuple[float, int]]:
+    """Max-pools the saliency to a few points. The curve ends where the features do."""
     if not len(saliency):
         return []
     heights = 100 * (saliency - saliency.min()) / (np.ptp(saliency) or 1)
-    firsts = np.arange(0, len(heights), -(-len(heights) // _MOST_POINTS))
-    seconds = (firsts + np.diff(firsts, append=len(heights)) / 2) * clip_seconds
-    peaks = np.maximum.reduceat(heights, firsts).round().astype(int)
+    starts = np.arange(0, len(heights), -(-len(heights) // _MAX_POINTS))
+    seconds = (starts + np.diff(starts, append=len(heights)) / 2) * clip_seconds
+    peaks = np.maximum.reduceat(heights, starts).round().astype(int)
     return list(zip(seconds.round(2).tolist(), peaks.tolist(), strict=True))

@@ -1,26 +1,26 @@
-// The table of cases, and the charts' values under the pointer.
-const PAGE = 100;
-const [search, playing, count, body, more] =
-  ["[type=search]", ".filters [type=checkbox]", ".count", ".cases tbody", ".more"]
+// Sorts and filters the table of records, and shows a chart's value under the pointer.
+const PAGE_SIZE = 100;
+const [search, onlyVideos, count, body, more] =
+  ["[type=search]", ".filters [type=checkbox]", ".count", ".records tbody", ".more"]
     .map((name) => report.querySelector(name));
-const headers = [...report.querySelectorAll(".cases th")];
+const headers = [...report.querySelectorAll(".records th")];
 const rows = JSON.parse(report.querySelector("script").textContent);
 const byName = new Intl.Collator(undefined, { numeric: true }).compare;
-let listed = PAGE;
+let listed = PAGE_SIZE;
 
 for (const row of rows) {
   row.cells = [row.key, row.words.map(([word]) => word).join(" "), ...row.values, row.cause];
   row.text = [row.key, row.cells[1], row.cause, ...row.notes].join(" ").toLowerCase();
 }
 
-function lines(row) {
+function tableRows(row) {
   const [key, ...others] = row.cells;
   const opener = make("button", { ariaExpanded: Boolean(row.isOpen) }, key);
   const shown = others.map((cell) => typeof cell == "number" ? cell.toFixed(1) : cell ?? "–");
   const line = make("tr", { className: "row" },
-    make("td", {}, opener, row.clip ? make("span", { className: "plays" }, "plays") : ""),
+    make("td", {}, opener, row.clip ? make("span", { className: "has-video" }, "video") : ""),
     ...shown.map((cell) => make("td", {}, cell)));
-  const opened = () => make("tr", {}, make("td", { colSpan: columns() }, details(row)));
+  const opened = () => make("tr", {}, make("td", { colSpan: visibleColumns() }, details(row)));
   line.onclick = () => {
     opener.ariaExpanded = row.isOpen = !row.isOpen;
     row.isOpen ? line.after(opened()) : line.nextSibling.remove();
@@ -28,15 +28,15 @@ function lines(row) {
   return row.isOpen ? [line, opened()] : [line];
 }
 
-function columns() {  // A narrow page hides some.
+function visibleColumns() {  // A narrow page hides some columns.
   return headers.filter((header) => getComputedStyle(header).display != "none").length;
 }
 
-function show(most = PAGE) {
+function show(limit = PAGE_SIZE) {
   const words = search.value.toLowerCase().split(/\s+/);
   const found = rows.filter((row) =>
-    (row.clip || !playing?.checked) && words.every((word) => row.text.includes(word)));
-  body.replaceChildren(...found.slice(0, listed = most).flatMap(lines));
+    (row.clip || !onlyVideos?.checked) && words.every((word) => row.text.includes(word)));
+  body.replaceChildren(...found.slice(0, listed = limit).flatMap(tableRows));
   count.textContent = `${found.length} of ${rows.length}`;
   more.hidden = found.length <= listed;
 }
@@ -51,9 +51,9 @@ headers.forEach((header, column) => {
   header.onclick = () => { sort(column, header.ariaSort == "ascending" ? -1 : 1); show(); };
 });
 report.querySelector(".filters").oninput = () => show();
-more.onclick = () => show(listed + 5 * PAGE);
+more.onclick = () => show(listed + 5 * PAGE_SIZE);
 matchMedia("(max-width: 700px)").onchange = () => {
-  for (const cell of body.querySelectorAll("[colspan]")) cell.colSpan = columns();
+  for (const cell of body.querySelectorAll("[colspan]")) cell.colSpan = visibleColumns();
 };
 sort(2, -1);
 if (rows.length) rows[0].isOpen = true;
@@ -62,10 +62,10 @@ show();
 for (const chart of report.querySelectorAll(".chart")) {
   const points = JSON.parse(chart.dataset.points);
   const [area, dot, value] = ["svg", "circle", ".hint"].map((name) => chart.querySelector(name));
-  const point = ([x, y, said]) => {
+  const point = ([x, y, label]) => {
     dot.setAttribute("cx", `${x}%`);
     dot.setAttribute("cy", `${y}%`);
-    value.textContent = said;
+    value.textContent = label;
   };
   area.onpointermove = (event) => {
     const x = 100 * (event.clientX - area.getBoundingClientRect().left) / area.clientWidth;

@@ -1,7 +1,6 @@
-"""A run's stored evaluation, or a file of predictions, as `compare` needs it. No code is run."""
+"""Reads the scores of a run or of a prediction file, for `compare`. No user code is imported."""
 
 import dataclasses
-import functools
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -16,110 +15,113 @@ from omnistvg_jax.metrics import moments, tubes
 from omnistvg_jax.pipelines.checks import scoring
 from omnistvg_jax.report import history
 
-with epy.lazy_imports():  # It needs JAX, and files of predictions do without.
+with epy.lazy_imports():  # This imports JAX, which prediction files do not need.
     from omnistvg_jax.formats import workdir as workdirs
 
 METRICS_VERSION = 1
 NON_FINITE_COUNTERS = "skipped_steps", "dropped_videos"
-_HOW_SCORED = "weights", "used_labels", "swapped_sentences", "long_videos"
+_EVAL_OPTIONS = "weights", "used_labels", "swapped_sentences", "long_videos"
 
 
 @dataclasses.dataclass(frozen=True)
 class RunScores:
     name: str
     scores: dict[str, float]
-    records: dict[str, dict[str, float]]  # By key, each record's part in each of the scores.
-    videos: dict[str, str]  # By key, the record's video.
-    source: str  # The annotation file.
-    labels: str | None  # Their digest, which early evaluations lack.
-    fields: dict[str, Any]  # Its config, and how it was scored. A file of predictions has none.
-    trained: dict[str, Any] = dataclasses.field(default_factory=dict)  # As metrics.json holds it.
-    weights: object = None  # The same for two evaluations of one checkpoint.
+    records: dict[str, dict[str, float]]  # The same metrics for each record.
+    videos: dict[str, str]  # The video of each record.
+    labels_file: str
+    labels_digest: str | None = None  # Early evaluations did not store one.
+    # The rest is empty for a prediction file.
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # Config and eval options.
+    trained: dict[str, Any] = dataclasses.field(default_factory=dict)  # From metrics.json.
+    checkpoint: tuple[str, int | None] | None = None  # The workdir and the step.
+
+    @property
+    def main_metric(self) -> str:
+        return "m_vIoU" if "m_vIoU" in self.scores else "mIoU"
 
 
 def describe_non_finite(*trained: Mapping[str, Any]) -> str:
-    """Says what those runs' training lost to values that were not finite, if anything."""
-    steps, videos = (sum(own.get(name, 0) for own in trained) for name in NON_FINITE_COUNTERS)
-    said = [f"{steps} steps skipped"] * bool(steps) + [f"{videos} examples left out"] * bool(videos)
-    return " and ".join(said)
+    """Says how many steps and examples these runs dropped because of NaN or infinite values."""
+    steps, videos = (sum(run.get(name, 0) for run in trained) for name in NON_FINITE_COUNTERS)
+    counts = {"steps skipped": steps, "examples left out": videos}
+    return " and ".join(f"{count} {label}" for label, count in counts.items() if count)
 
 
-def read(name: str, truth: pathlib.Path | None, protocol: str) -> RunScores:
-    """With a `truth`, a run's predictions are scored anew."""
+def read(name: str, labels: pathlib.Path | None, protocol: str) -> RunScores:
+    """Reads a run's stored scores or, if `labels` is given, scores its predictions again."""
     path = storage.to_path(name)
     if path.is_file():
-        if not truth:
+        if not labels:
             raise UserError(f"{name} is a file: pass --annotations FILE to score it against.")
-        return _of_file(name, path, truth, protocol, {})
+        return _score_file(name, path, labels, protocol)
     folder = path if (path / "metrics.json").is_file() else path / "eval"
-    if not (stored := folder / "metrics.json").is_file():
-        raise UserError(f"{name} is no file and holds no evaluation; `omnistvg eval` makes one.")
-    about: dict[str, Any] = {"long_videos": "thin"} | storage.read_object(stored, METRICS_VERSION)
-    found = folder / ("predictions.json" if protocol in about else "predictions.jsonl")
+    if not (metrics_file := folder / "metrics.json").is_file():
+        raise UserError(f"{name} is not a file and holds no evaluation; `omnistvg eval` makes one.")
+    metrics: dict[str, Any] = {"long_videos": "thin"}  # What early evaluations did.
+    metrics |= storage.read_object(metrics_file, METRICS_VERSION)
+    predictions = folder / ("predictions.json" if protocol in metrics else "predictions.jsonl")
+    if labels:
+        run = _score_file(name, predictions, labels, protocol)
+    else:
+        with error_context(f"{metrics_file} cannot be compared; run `omnistvg eval` again"):
+            scores = _parse_scores(metrics.get(protocol, metrics), has_tubes=protocol in metrics)
+            labels_file = field(metrics, "annotations", str)
+        run = RunScores(name, *scores, _videos(predictions), labels_file, metrics.get("labels"))
+
     workdir = storage.absolute(folder).parent
     fields = workdirs.comparable(workdirs.Workdir(workdir).stored_config())
-    fields |= {f"inference.{name}": x for name, x in about.get("inference", {}).items()}
-    fields |= {f"eval.{name}": about.get(name) for name in _HOW_SCORED}
-    fields |= {"eval.held_out": False} if about.get("held_out") is False else {}
-    run: dict[str, Any] = {"trained": about.get("trained") or _from_the_log(workdir, about)}
-    run |= {"weights": (str(workdir), about.get("step"))}
-    if truth:
-        return dataclasses.replace(_of_file(name, found, truth, protocol, fields), **run)
-    with error_context(f"{stored} cannot be compared; run `omnistvg eval` again"):
-        scores = _by_record(about.get(protocol, about), protocol in about)
-        source = field(about, "annotations", str)
-    return RunScores(name, *scores, _videos(found), source, about.get("labels"), fields, **run)
+    fields |= {f"inference.{key}": value for key, value in metrics.get("inference", {}).items()}
+    fields |= {f"eval.{key}": metrics.get(key) for key in _EVAL_OPTIONS}
+    fields |= {"eval.held_out": False} if metrics.get("held_out") is False else {}
+    trained = metrics.get("trained") or _trained_from_history(workdir, metrics.get("step", 0))
+    checkpoint = str(workdir), metrics.get("step")
+    return dataclasses.replace(run, fields=fields, trained=trained, checkpoint=checkpoint)
 
 
-def _from_the_log(workdir: storage.Path, about: dict[str, Any]) -> dict[str, Any]:
-    """An evaluation by an earlier release does not say how its weights were trained."""
+def _trained_from_history(workdir: storage.Path, evaluated_step: int) -> dict[str, Any]:
+    """Reconstructs "trained" for an evaluation by an earlier release, which did not store it."""
     rows = history.read_history(workdir)
-    was_chosen = any(name.startswith("val/") for row in rows for name in row)
-    steps = rows[-1]["step"] if was_chosen else about.get("step", 0)
+    was_validated = any(name.startswith("val/") for row in rows for name in row)
+    steps = rows[-1]["step"] if was_validated else evaluated_step
     skipped = [row.get("skipped_steps", 0) for row in rows if row["step"] <= steps]
     return {"steps": steps, "skipped_steps": max(skipped, default=0)}
 
 
-def _of_file(
-    name: str, guess: storage.Path, truth: pathlib.Path, protocol: str, fields: dict[str, Any]
-) -> RunScores:
-    with storage.local_copy(guess) as local:
-        scores, _ = scoring.score_files(truth, local, protocol)
-    if of_tubes := not queries.is_json_lines(guess):
-        videos = _videos_of_labels(truth, storage.fingerprint_files([truth]))
+def _score_file(name: str, path: storage.Path, labels: pathlib.Path, protocol: str) -> RunScores:
+    with storage.local_copy(path) as local:
+        scores, _ = scoring.score_files(labels, local, protocol)
+    if has_tubes := not queries.is_json_lines(path):
+        videos = _videos(labels)
     else:
-        asked = queries.read_queries(truth)
-        videos = {key: query.vid for key, query in asked.items()}
-        scores |= {"queries": moments.by_query(asked, queries.read_answers(guess))}
-    return RunScores(name, *_by_record(scores, of_tubes), videos, str(truth), None, fields)
-
-
-@functools.lru_cache(1)
-def _videos_of_labels(path: pathlib.Path, stamp: str) -> dict[str, str]:
-    """All the runs share them."""
-    return _videos(path)
+        all_queries = queries.read_queries(labels)
+        videos = {key: query.vid for key, query in all_queries.items()}
+        scores |= {"queries": moments.by_query(all_queries, queries.read_answers(path))}
+    return RunScores(name, *_parse_scores(scores, has_tubes), videos, str(labels))
 
 
 def _videos(path: storage.Path) -> dict[str, str]:
     if queries.is_json_lines(path):
         return queries.read_videos(path)
-    return {key: own.get("video") or key for key, own in annotations.iter_raw_records(path)}
+    return {key: record.get("video") or key for key, record in annotations.iter_raw_records(path)}
 
 
-def _by_record(
-    stored: dict[str, Any], of_tubes: bool
+def _parse_scores(
+    stored: dict[str, Any], has_tubes: bool
 ) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
-    def parts(own: Any) -> list[float]:
-        names = ("tIoU", "vIoU") if of_tubes else ("IoU", "AP")
-        first, second = (number(field(own, name), name) for name in names)
-        if of_tubes:
-            return [first, second, 100.0 * (second > 30), 100.0 * (second > 50)]
-        return [*(100.0 * (first >= least) for least in (30, 50, 70)), first, second]
+    """Returns the mean of each metric, and its value for each record."""
 
-    names = {name: name for name in tubes.METRICS} if of_tubes else moments.HEADLINE
-    means = field(stored, "all") if of_tubes else stored
-    records = field(stored, "videos" if of_tubes else "queries", dict)
+    def values(record: Any) -> list[float]:
+        if has_tubes:
+            tiou, viou = (number(field(record, name), name) for name in ("tIoU", "vIoU"))
+            return [tiou, viou, 100.0 * (viou > 30), 100.0 * (viou > 50)]
+        iou, ap = (number(field(record, name), name) for name in ("IoU", "AP"))
+        return [*(100.0 * (iou >= threshold) for threshold in (30, 50, 70)), iou, ap]
+
+    names = {name: name for name in tubes.METRICS} if has_tubes else moments.HEADLINE
+    means = field(stored, "all") if has_tubes else stored
+    records = field(stored, "videos" if has_tubes else "queries", dict)
     return (
         {short: number(field(means, name), name) for short, name in names.items()},
-        {key: dict(zip(names, parts(own), strict=True)) for key, own in records.items()},
+        {key: dict(zip(names, values(record), strict=True)) for key, record in records.items()},
     )

@@ -1,6 +1,5 @@
-"""A sweep's table, and its plot of quality against examples seen."""
+"""A sweep's table, and its plot of the validation score against the examples seen."""
 
-import collections
 import csv
 import dataclasses
 import io
@@ -13,17 +12,17 @@ from matplotlib.figure import Figure
 
 from omnistvg_jax.core import outputs, storage
 from omnistvg_jax.formats.box_table import escape_formula
-from omnistvg_jax.report import run_scores
+from omnistvg_jax.report.run_scores import NON_FINITE_COUNTERS, describe_non_finite
 
 
 @dataclasses.dataclass(frozen=True)
 class SweepRun:
-    case: str
+    case: str  # The name of the run's set of config overrides.
     seed: int
     metric: str
     curve: dict[int, dict[str, Any]]  # Validation scores by the number of examples seen.
-    swapped: dict[str, Any]  # The last weights' scores with the wrong sentences.
-    trained: dict[str, Any]  # As metrics.json holds it.
+    swapped: dict[str, Any]  # The final weights' scores when the sentences are swapped.
+    trained: dict[str, Any]  # From metrics.json.
 
     @property
     def final(self) -> dict[str, Any]:
@@ -31,24 +30,21 @@ class SweepRun:
 
 
 def write(folder: storage.Path, runs: Sequence[SweepRun]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(
-        text,
-        ["case", "seed", "examples", "sentences", *runs[0].final, *run_scores.NON_FINITE_COUNTERS],
-    )
+    columns = ["case", "seed", "examples", "sentences", *runs[0].final, *NON_FINITE_COUNTERS]
+    writer = csv.DictWriter(text := io.StringIO(), columns)
     writer.writeheader()
     for run in runs:
-        rows = [(examples, "own", scores) for examples, scores in run.curve.items()]
-        lost = {name: run.trained[name] for name in run_scores.NON_FINITE_COUNTERS}
-        for examples, sentences, scores in [*rows, (max(run.curve), "swapped", run.swapped)]:
-            about = {"case": escape_formula(run.case), "seed": run.seed, "examples": examples}
-            writer.writerow(about | {"sentences": sentences} | scores | lost)
+        common = {"case": escape_formula(run.case), "seed": run.seed}
+        common |= {name: run.trained[name] for name in NON_FINITE_COUNTERS}
+        for examples, scores in run.curve.items():
+            writer.writerow(common | {"examples": examples, "sentences": "own"} | scores)
+        writer.writerow(common | {"examples": max(run.curve), "sentences": "swapped"} | run.swapped)
     outputs.write(folder / "sweep.csv", text.getvalue().encode())
     outputs.write(folder / "sweep.png", _plot(runs))
 
 
 def table(runs: Sequence[SweepRun]) -> str:
-    """Returns, in Markdown, each case's final scores: the mean and, over seeds, the range."""
+    """Returns a Markdown table of each case's final scores: their mean and range over seeds."""
 
     def cell(scores: list[float | None]) -> str:
         if not (values := [score for score in scores if score is not None]):
@@ -56,28 +52,18 @@ def table(runs: Sequence[SweepRun]) -> str:
         spread = f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else ""
         return f"{np.mean(values):.1f}{spread}"
 
-    rows = [
-        {
-            "case": case,
-            "examples": max(seeds[0].curve),
-            **{name: cell([run.final[name] for run in seeds]) for name in seeds[0].final},
-            f"{seeds[0].metric}, swapped": cell([run.swapped[run.metric] for run in seeds]),
-        }
-        | (
-            {"not finite": lost}
-            if (lost := run_scores.describe_non_finite(*(run.trained for run in seeds)))
-            else {}
-        )
-        for case, seeds in _by_case(runs).items()
-    ]
+    rows = []
+    for case, seeds in _by_case(runs).items():
+        row = {"case": case, "examples": max(seeds[0].curve)}
+        row |= {name: cell([run.final[name] for run in seeds]) for name in seeds[0].final}
+        row[f"{seeds[0].metric}, swapped"] = cell([run.swapped[run.metric] for run in seeds])
+        non_finite = describe_non_finite(*(run.trained for run in seeds))
+        rows.append(row | {"not finite": non_finite} if non_finite else row)
     return tabulate.tabulate(rows, "keys", "github", disable_numparse=True)
 
 
 def _by_case(runs: Sequence[SweepRun]) -> dict[str, list[SweepRun]]:
-    cases = collections.defaultdict(list)
-    for run in runs:
-        cases[run.case].append(run)
-    return cases
+    return {run.case: [other for other in runs if other.case == run.case] for run in runs}
 
 
 def _plot(runs: Sequence[SweepRun]) -> bytes:
@@ -92,6 +78,5 @@ def _plot(runs: Sequence[SweepRun]) -> bytes:
     axes.set(xlabel="examples seen", ylabel=f"validation {metric}", xlim=(0, None), ylim=(0, None))
     for label in axes.legend(lines, list(cases), fontsize="small").get_texts():
         label.set_parse_math(False)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=100)
+    figure.savefig(image := io.BytesIO(), format="png", dpi=100)
     return image.getvalue()

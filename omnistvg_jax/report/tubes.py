@@ -1,4 +1,4 @@
-"""The report's cases for tubes. Some of them play, with their predicted and true boxes."""
+"""The report's rows for tubes. Some embed their video, with the predicted and the true boxes."""
 
 import base64
 import dataclasses
@@ -18,10 +18,11 @@ from omnistvg_jax.report.document import ReportContent, ReportContext, ReportRow
 from omnistvg_jax.tasks.base import Evaluation
 
 _COLUMNS = "vIoU", "official vIoU", "tIoU"
-_LONGEST_SIDE = 480
-_MOST_FPS = 12
-_MOST_FRAMES = 360
-_MOST_BYTES = 1_200_000  # Of a clip, so that a report stays small enough to send.
+# Limits on each embedded clip, so that a report stays small enough to send.
+_MAX_SIDE = 480
+_MAX_FPS = 12
+_MAX_FRAMES = 360
+_MAX_BYTES = 1_200_000
 _GREY = "hsl(0, 0%, 80%)"
 
 
@@ -29,103 +30,105 @@ def build_content(
     evaluation: Evaluation, context: ReportContext, videos: pathlib.Path, position_base: int
 ) -> ReportContent:
     strict, official = (evaluation.scores[name]["videos"] for name in ("strict", "official"))
-    playing = context.playing({key: strict[key]["vIoU"] for key in evaluation.predictions})
+    embedded = context.keys_to_embed({key: strict[key]["vIoU"] for key in evaluation.predictions})
 
-    def case(key: str, truth: Annotation) -> ReportRow:
-        if not (guess := evaluation.predictions.get(key)):
-            return context.unusable(key, truth.caption, len(_COLUMNS))
-        guess = dataclasses.replace(guess, caption=context.given.get(key, guess.caption))
-        sides = _Sides(truth.shifted(words=-position_base), guess.shifted(words=-position_base))
+    def row(key: str, gt: Annotation) -> ReportRow:
+        if not (pred := evaluation.predictions.get(key)):
+            return context.skipped_row(key, gt.caption, len(_COLUMNS))
+        pred = dataclasses.replace(pred, caption=context.swapped_sentences.get(key, pred.caption))
+        view = _RecordView(gt.shifted(words=-position_base), pred.shifted(words=-position_base))
         values = strict[key]["vIoU"], official[key]["vIoU"], strict[key]["tIoU"]
-        notes, clip = context.notes(key, truth.caption), None
+        notes, clip = context.notes(key, gt.caption), None
         try:
-            clip = sides.clip(videos / (truth.video or key)) if key in playing else None
+            clip = view.clip(videos / (gt.video or key)) if key in embedded else None
         except UserError as error:
-            notes.append(f"It cannot be played: {error}")
-        about = sides.words(), values, sides.shares, sides.duration, list(sides.lanes())
-        return ReportRow(key, *about, notes, clip=clip)
+            notes.append(f"The video cannot be played: {error}")
+        words = [(word, view.colours.get(n)) for n, word in enumerate(pred.caption.split())]
+        details = view.breakdown, view.duration, list(view.timeline()), notes
+        return ReportRow(key, words, values, *details, clip=clip)
 
-    cases = [case(*item) for item in evaluation.annotations.items()]
-    return ReportContent("tubes", evaluation.scores, _COLUMNS, cases)
+    rows = [row(key, gt) for key, gt in evaluation.annotations.items()]
+    return ReportContent("tubes", evaluation.scores, _COLUMNS, rows)
 
 
-class _Sides:
-    """A video's labels and its prediction. Under a control, their words cannot be compared."""
+class _RecordView:
+    """Presents one record's ground truth beside its prediction."""
 
-    def __init__(self, truth: Annotation, guess: Grounding) -> None:
-        self._truth, self._guess, self._is_control = truth, guess, truth.caption != guess.caption
-        self._fps = guess.fps or truth.fps or 1
-        self.duration = max(truth.num_frames or 0, guess.num_frames or 0, truth.end) / self._fps
-        self.shares, self._pairs = breakdown.tube_breakdown(truth, guess)
-        if self._is_control:
-            self.shares[breakdown.CREDITED_CAUSES[0]] += self.shares.pop(
-                breakdown.CREDITED_CAUSES[1]
-            )
-        named = (*(() if self._is_control else truth.tubes), *guess.tubes)
-        self._colours = render.word_colours(tube.position_id for tube in named)
-        self._true, self._found = (render.tube_names(s.caption, s.tubes) for s in (truth, guess))
+    def __init__(self, gt: Annotation, pred: Grounding) -> None:
+        self._gt, self._pred = gt, pred
+        self._fps = pred.fps or gt.fps or 1
+        self.duration = max(gt.num_frames or 0, pred.num_frames or 0, gt.end) / self._fps
+        self.breakdown, self._matches = breakdown.tube_breakdown(gt, pred)
+        self._is_swapped = gt.caption != pred.caption
+        if self._is_swapped:  # The words of two different sentences cannot be compared.
+            scored, wrong_words = breakdown.CREDITED_CAUSES
+            self.breakdown[scored] += self.breakdown.pop(wrong_words)
+        coloured = pred.tubes if self._is_swapped else (*gt.tubes, *pred.tubes)
+        self.colours = render.word_colours(tube.position_id for tube in coloured)
+        self._gt_names = render.tube_names(gt.caption, gt.tubes)
+        self._pred_names = render.tube_names(pred.caption, pred.tubes)
 
-    def words(self) -> list[tuple[str, str | None]]:
-        return [(word, self._colours.get(n)) for n, word in enumerate(self._guess.caption.split())]
-
-    def lanes(self) -> Iterator[TimelineRow]:
-        truth, guess = self._truth, self._guess
-        spans = self._bars(truth), self._bars(guess)
-        said = (f"{bars[0][0]:.1f} to {bars[0][1]:.1f} s" if bars else "none" for bars in spans)
-        yield TimelineRow("span", "true {}, predicted {}".format(*said), *spans)
-        pairs = {pair.gt_index: pair for pair in self._pairs}
-        for index, (tube, name) in enumerate(zip(truth.tubes, self._true, strict=True)):
-            note, bars = "missed", []
-            if pair := pairs.get(index):
-                note = f"vIoU {100 * pair.viou:.1f}, by {self._described(pair.pred_index)}"
-                note += ": a wrong word" * (pair.has_wrong_word and not self._is_control)
-                bars = self._bars(guess.tubes[pair.pred_index])
-            yield TimelineRow(name, note, self._bars(tube), bars, self._colour(tube, is_true=True))
-        for index in sorted({*range(len(guess.tubes))} - {pair.pred_index for pair in self._pairs}):
-            tube, note = guess.tubes[index], f"spare: {self._described(index)}"
-            yield TimelineRow(self._found[index], note, [], self._bars(tube), self._colour(tube))
+    def timeline(self) -> Iterator[TimelineRow]:
+        """Yields a row for the span, for each true object, and for each unmatched prediction."""
+        gt, pred = self._gt, self._pred
+        spans = self._spans(gt), self._spans(pred)
+        texts = ("{:.1f} to {:.1f} s".format(*span[0]) if span else "none" for span in spans)
+        yield TimelineRow("span", "true {}, predicted {}".format(*texts), *spans)
+        matches = {match.gt_index: match for match in self._matches}
+        for index, (tube, name) in enumerate(zip(gt.tubes, self._gt_names, strict=True)):
+            note, pred_spans = "missed", []
+            if match := matches.get(index):
+                note = f"vIoU {100 * match.viou:.1f}, by {self._describe(match.pred_index)}"
+                note += ": a wrong word" if match.has_wrong_word and not self._is_swapped else ""
+                pred_spans = self._spans(pred.tubes[match.pred_index])
+            yield TimelineRow(name, note, self._spans(tube), pred_spans, self._colour(tube, gt))
+        matched = {match.pred_index for match in self._matches}
+        for index, (tube, name) in enumerate(zip(pred.tubes, self._pred_names, strict=True)):
+            if index not in matched:
+                note = f"unmatched: {self._describe(index)}"
+                yield TimelineRow(name, note, [], self._spans(tube), self._colour(tube, pred))
 
     def clip(self, path: pathlib.Path) -> dict[str, Any]:
-        truth = self._truth
-        scale = min(_LONGEST_SIDE / max(truth.width, truth.height), 1)
-        size = [2 * max(round(side * scale / 2), 1) for side in (truth.height, truth.width)]
-        opened = Video.open(path, segment=truth.segment, count=truth.file_frames)
-        sampled = sampling.sample(
-            opened, sampling.uniform_sampler(_MOST_FPS, _MOST_FRAMES), size=size
-        )
+        """Returns a small copy of the video, and the boxes that `details.js` draws over it."""
+        gt = self._gt
+        scale = min(_MAX_SIDE / max(gt.width, gt.height), 1)
+        size = [2 * max(round(side * scale / 2), 1) for side in (gt.height, gt.width)]
+        video = Video.open(path, segment=gt.segment, count=gt.file_frames)
+        sampled = sampling.sample(video, sampling.uniform_sampler(_MAX_FPS, _MAX_FRAMES), size=size)
         fps = len(sampled.frame_ids) / sampled.video.num_frames * sampled.video.fps
         for crf in (26, 34, 42, 50):
             mp4.write(file := io.BytesIO(), sampled.samples.read(), fps, crf)
-            if len(file.getvalue()) <= _MOST_BYTES:
+            if len(file.getvalue()) <= _MAX_BYTES:
                 break
 
-        def drawn(side: Event, names: list[str]) -> list[dict[str, Any]]:
+        def overlays(event: Event, names: list[str]) -> list[dict[str, Any]]:
             return [
-                {"colour": self._colour(tube, side is truth), "label": name}
-                | {"boxes": _shown_boxes(tube, side, sampled.frame_ids)}
-                for tube, name in zip(side.tubes, names, strict=True)
+                {"colour": self._colour(tube, event), "label": name}
+                | {"boxes": _boxes_at(sampled.frame_ids, tube, event)}
+                for tube, name in zip(event.tubes, names, strict=True)
             ]
 
-        about = {"mp4": base64.b64encode(file.getvalue()).decode(), "fps": fps, "size": size[::-1]}
-        tubes = {"true": drawn(truth, self._true), "predicted": drawn(self._guess, self._found)}
-        return about | tubes
+        true, predicted = overlays(gt, self._gt_names), overlays(self._pred, self._pred_names)
+        data = base64.b64encode(file.getvalue()).decode()
+        return {"mp4": data, "fps": fps, "size": size[::-1], "true": true, "predicted": predicted}
 
-    def _colour(self, tube: Tube, is_true: bool = False) -> str:
-        return _GREY if is_true and self._is_control else self._colours[tube.position_id]
+    def _colour(self, tube: Tube, event: Event) -> str:
+        return _GREY if event is self._gt and self._is_swapped else self.colours[tube.position_id]
 
-    def _described(self, index: int) -> str:
-        score = self._guess.tubes[index].score
-        return f'the tube "{self._found[index]}"' + (
-            "" if score is None else f" (score {score:.2f})"
+    def _describe(self, pred_index: int) -> str:
+        text, score = (
+            f'the tube "{self._pred_names[pred_index]}"',
+            self._pred.tubes[pred_index].score,
         )
+        return text if score is None else f"{text} (score {score:.2f})"
 
-    def _bars(self, stretch: Event | Tube) -> list[list[float]]:
-        ends = [round(frame / self._fps, 2) for frame in (stretch.start, stretch.end)]
-        return [ends] if stretch.end > stretch.start else []
+    def _spans(self, item: Event | Tube) -> list[list[float]]:
+        seconds = [round(frame / self._fps, 2) for frame in (item.start, item.end)]
+        return [seconds] if item.end > item.start else []
 
 
-def _shown_boxes(tube: Tube, grounding: Event, frame_ids: np.ndarray) -> list[Any]:
-    """Returns the box, in fractions, or None, for each frame of the clip."""
-    fractions = (tube.boxes_xyxy / ([grounding.width, grounding.height] * 2)).round(4)
-    start, end = max(tube.start, grounding.start), min(tube.end, grounding.end)
-    return [fractions[n - tube.start].tolist() if start <= n < end else None for n in frame_ids]
+def _boxes_at(frame_ids: np.ndarray, tube: Tube, event: Event) -> list[Any]:
+    """Returns the tube's normalized box in each of the frames, or None where it has none."""
+    boxes = (tube.boxes_xyxy / ([event.width, event.height] * 2)).round(4)
+    start, end = max(tube.start, event.start), min(tube.end, event.end)
+    return [boxes[n - tube.start].tolist() if start <= n < end else None for n in frame_ids]

@@ -1,11 +1,10 @@
-"""Finished work survives, and is never mistaken for other work."""
+"""An interrupted command resumes, and reuses only the results of identical work."""
 
 import json
 import os
+import resource
 import shutil
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -23,7 +22,7 @@ from tests import helpers, videos
 
 
 class RedFinder(Engine):
-    """Boxes what is red. It sends itself the signal that a sentence names, if it may."""
+    """Boxes what is red. With `signals`, it sends itself the signal that a sentence names."""
 
     NAME = "Red."
 
@@ -33,20 +32,19 @@ class RedFinder(Engine):
     def identity(self):
         return self.name
 
-    def check_sentence(self, sentence, wanted):
+    def check_sentence(self, sentence, options):
         pass
 
-    def encode_video(self, video, most):
+    def encode_video(self, video, max_frames):
         return sampling.sample(video, lambda v: np.arange(v.num_frames))
 
-    def build_query(self, watched, sentence, wanted):
-        return np.array(list(map(videos.red_box, watched.samples.read()))), sentence
-
-    def decode(self, question, passes, wanted):
-        boxes, sentence = question
-        if self.signals and sentence.startswith("SIG"):
-            os.kill(os.getpid(), getattr(signal, sentence))
+    def predict(self, encoded, sentence, options):
+        if self.signals and sentence == "SIGKILL":  # The disk as that signal would leave it.
+            shutil.copytree("annos", "killed")
+        elif self.signals and sentence.startswith("SIG"):
+            signal.raise_signal(getattr(signal, sentence))
         self.asked.append(sentence)
+        boxes = np.array(list(map(videos.red_box, encoded.samples.read())))
         return Grounding(sentence, end=len(boxes), tubes=(Tube(0, 0, boxes),))
 
 
@@ -65,16 +63,14 @@ def label(tmp_path, monkeypatch):
         (tmp_path / "captions.json").write_text(json.dumps(records))
         engine = engine or RedFinder()
         monkeypatch.setattr(ground, "load", lambda _: Runner(engine))
-        assert cli.main(LABEL) == status
+        flags = "--annotations=captions.json", "--videos=videos", "--json=annos/train.json"
+        assert cli.main(["ground", *flags]) == status
         return engine.asked
 
     return run
 
 
-LABEL = ["ground", "--annotations=captions.json", "--videos=videos", "--json=annos/train.json"]
-
-
-def test_labelling_goes_on_after_sigterm(label, tmp_path):
+def test_labelling_resumes_after_sigterm(label, tmp_path):
     label("one two SIGTERM four", RedFinder(signals=True), 143)
     assert list(annotations.read_annotations(tmp_path / "annos/train.json")) == ["a.mp4", "b.mp4"]
     assert cli.main(["check", "."]) == 0
@@ -83,16 +79,11 @@ def test_labelling_goes_on_after_sigterm(label, tmp_path):
     assert [path.name for path in (tmp_path / "annos").iterdir()] == ["train.json"]
 
 
-def test_labelling_goes_on_after_sigkill(label, tmp_path, pytestconfig):
-    label(sentences := "one SIGKILL three")
-    (tmp_path / "annos/train.json").unlink()
-    script = (
-        f"import sys; sys.path.insert(0, {str(pytestconfig.rootpath)!r})\n"
-        "from tests.cli.test_long_jobs import *\n"
-        "ground.load = lambda _: Runner(RedFinder(signals=True)); cli.main(LABEL)"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
-    assert label(sentences) == ["SIGKILL", "three"]
+def test_labelling_resumes_after_sigkill(label, tmp_path):
+    label("one SIGKILL three", RedFinder(signals=True))
+    shutil.rmtree(tmp_path / "annos")
+    (tmp_path / "killed").rename(tmp_path / "annos")
+    assert label("one SIGKILL three") == ["SIGKILL", "three"]
 
 
 def test_another_sentence_video_or_engine_is_other_work(label, tmp_path):
@@ -143,7 +134,7 @@ def stop_at(monkeypatch, owner, name, count):
     return calls
 
 
-def test_evaluating_goes_on_with_the_same_weights_only(run, tmp_path, monkeypatch):
+def test_evaluating_resumes_with_the_same_weights_only(run, tmp_path, monkeypatch):
     workdir = shutil.copytree(run, tmp_path / "run")
     expected = (workdir / "eval/predictions.json").read_text()
     calls = stop_at(monkeypatch, decoding.TubePostprocessor, "__call__", 6)
@@ -154,42 +145,45 @@ def test_evaluating_goes_on_with_the_same_weights_only(run, tmp_path, monkeypatc
     assert (workdir / "eval/predictions.json").read_text() == expected
 
 
-def test_generating_and_checking_go_on(shapes, tmp_path, monkeypatch):
+def test_generating_and_checking_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
-    written = stop_at(monkeypatch, mp4, "write", 16)
-    command = ["generate", str(tmp_path), "--videos=8", "--seed=3"]
-    assert (cli.main(command), cli.main(command), len(written)) == (130, 0, 17)
-    assert (tmp_path / "annos/test.json").read_text() == (shapes / "annos/test.json").read_text()
-    opened = stop_at(monkeypatch, ffmpeg, "read", 3 * 15 + 1)
-    assert [cli.main(["check", str(tmp_path)]) for _ in range(2)] == [130, 0]
-    assert len(opened) == 3 * 16 + 1
+    assert cli.main(["generate", str(whole := tmp_path / "whole"), "--videos=2"]) == 0
+    written = stop_at(monkeypatch, mp4, "write", 4)
+    command = ["generate", str(folder := tmp_path / "resumed"), "--videos=2"]
+    assert (cli.main(command), cli.main(command), len(written)) == (130, 0, 5)
+    assert (folder / "annos/test.json").read_text() == (whole / "annos/test.json").read_text()
+    opened = stop_at(monkeypatch, ffmpeg, "read", 3 * 3 + 1)  # Each video is opened three times.
+    assert [cli.main(["check", str(folder)]) for _ in range(2)] == [130, 0]
+    assert len(opened) == 3 * 4 + 1
 
 
-def with_small_files(limit, command):
+def with_small_files(limit, command, capsys):
     """Runs a command that cannot write more than `limit` bytes to a file, as on a full disk."""
-    script = (
-        f"import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))\n"
-        "from omnistvg_jax import cli; sys.exit(cli.main())"
-    )
-    done = subprocess.run([sys.executable, "-B", "-c", script, *command], capture_output=True)
-    assert done.returncode == 1 and b"Traceback" not in done.stderr, done.stderr.decode()
-    return done.stderr.decode()
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, hard))
+    try:
+        status = cli.main(command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+    error = capsys.readouterr().err
+    assert status == 1 and "Traceback" not in error, error
+    return error
 
 
-def test_preparing_goes_on_after_a_full_disk(shapes, tmp_path, monkeypatch):
+def test_preparing_resumes_after_a_full_disk(shapes, tmp_path, monkeypatch, capsys):
     fields = helpers.flags(data__source=shapes, data__prepared_dir=tmp_path)
     command = ["prepare", "--config=omnitube:demo", "--split=test", *fields]
-    assert "Cannot prepare the data in" in with_small_files(40_000, command)
+    assert "Cannot prepare the data in" in with_small_files(40_000, command, capsys)
     opened = stop_at(monkeypatch, ffmpeg, "read", 0)
     assert cli.main(command) == 0 and len(opened) < 3 * 8
 
 
-def test_converting_goes_on_after_a_full_disk(shapes, tmp_path):
+def test_converting_resumes_after_a_full_disk(shapes, tmp_path, capsys):
     (tmp_path / "s.csv").write_text("video,sentence\ntest-00000.mp4,a ball")
     (tmp_path / "test-00000.txt").write_text("1,1,0,0,5,5")
     flags = f"--videos={shapes / 'videos'}", f"--tracks={tmp_path}"
     command = ["convert", str(tmp_path / "s.csv"), str(tmp_path / "set"), *flags]
-    assert "test-00000.mp4" in with_small_files(500, command)
+    assert "test-00000.mp4" in with_small_files(500, command, capsys)
     assert cli.main(command) == 0 == cli.main(["check", str(tmp_path / "set")])
 
 

@@ -1,8 +1,7 @@
-"""What is mended, dropped or nearly right is named."""
+"""The commands report input that they correct, drop or find suspicious."""
 
 import gzip
 import json
-import shutil
 import tracemalloc
 
 import numpy as np
@@ -12,7 +11,7 @@ from omnistvg_jax import cli
 from omnistvg_jax.core import limits, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import feature_files
-from omnistvg_jax.formats.grounding import Grounding, Tube
+from omnistvg_jax.formats.grounding import Annotation, Grounding, Tube
 from omnistvg_jax.metrics import tubes
 from omnistvg_jax.pipelines.synthetic import events
 from tests import helpers
@@ -59,9 +58,9 @@ def test_scoring_moments(tmp_path, capsys, windows, message):
 @pytest.mark.parametrize("protocol", tubes.PROTOCOLS)
 def test_scoring_never_holds_all_pairs_of_all_frames(protocol):
     own = tuple(Tube(0, 0, np.tile([n, 0.0, n + 1, 9], (200, 1))) for n in range(150))
-    video = {"v": Grounding("a", 200, 10, 10, 201, 0, 200, own)}
+    truth = Annotation("a", 200, 10, 10, 201, 0, 200, own)
     tracemalloc.start()
-    scores = tubes.score(video, video, protocol)
+    scores = tubes.score({"v": truth}, {"v": Grounding.from_event(truth)}, protocol)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert scores["all"]["m_vIoU"] >= 99 and peak < 8 * 200 * 150 * 150
@@ -90,19 +89,18 @@ def report(capsys):
     ],
     ids=range(6),
 )
-def test_checking_tubes(shapes, tmp_path, report, key, change, kind, message):
-    folder = shutil.copytree(shapes, tmp_path / "set")
-    (folder / "annos/._test.json").write_bytes(b"\0\5\x16\7\xff")
+def test_checking_tubes(source, report, key, change, kind, message):
+    (source / "annos/._test.json").write_bytes(b"\0\5\x16\7\xff")
 
     def edit(content):
         content[key] = content.pop("test-00000.mp4") | {"video": "test-00000.mp4"} | change
 
-    helpers.edit_json(folder / "annos/test.json", edit)
-    found = report(folder)
+    helpers.edit_json(source / "annos/test.json", edit)
+    found = report(source)
     [entry] = found["errors"] + found["warnings"]
     assert found[kind] and message in entry["message"]
-    command = ["prepare", "--config=omnitube:demo", f"--config.data.source={folder}"]
-    assert cli.main([*command, "--split=test"]) == 0
+    command = ["prepare", "--config=omnitube:demo", f"--config.data.source={source}"]
+    assert cli.main([*command, "--split=test", "--config.data.max_skipped=0.5"]) == 0
 
 
 def _rewrite(folder, **change):

@@ -112,6 +112,7 @@ def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_pa
         "sentence_width": 24,
     }
     fields = {f"data.{name}": value for name, value in (data | {"buckets": 1}).items()}
+    fields |= {f"model.{name}": 32 for name in ("width", "feedforward")} | {"matcher": "device"}
     workdir = f"--workdir={tmp_path / 'run'}"
     train = [
         "train",
@@ -123,26 +124,27 @@ def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_pa
     assert cli.main([*train, "--config.data.clip_seconds=0.5"]) == 0
 
     first = helpers.read_lines(tmp_path / "run/eval/predictions.jsonl")[0]
-    result = Grounder.load(tmp_path / "run").ground(
-        shapes / "videos" / first["qid"], first["query"]
-    )
+    grounder, video = Grounder.load(tmp_path / "run"), shapes / "videos" / first["qid"]
+    result = grounder.ground(video, first["query"])
     np.testing.assert_allclose(result.moments[0], first["pred_relevant_windows"][0], atol=0.01)
     assert [one.score for one in result.occurrences] == [score for *_, score in result.moments]
-    asked = f"--annotations={tmp_path / 'test.jsonl'}", f"--videos={shapes / 'videos'}"
+    [query] = [q for q in helpers.read_lines(tmp_path / "test.jsonl") if q["qid"] == first["qid"]]
+    helpers.write_lines(tmp_path / "one.jsonl", [query])
+    asked = f"--annotations={tmp_path / 'one.jsonl'}", f"--videos={shapes / 'videos'}"
     assert cli.main(["ground", workdir, *asked, f"--json={tmp_path / 'found.jsonl'}"]) == 0
     found = {line["qid"]: line for line in helpers.read_lines(tmp_path / "found.jsonl")}
     assert found[first["qid"]]["pred_relevant_windows"] == list(map(list, result.moments))
     result.save_csv(tmp_path / "a.csv")
     assert len((tmp_path / "a.csv").read_text().splitlines()) == 1 + len(result.moments)
-    later = Grounder.load(tmp_path / "run").ground(shapes / "videos" / first["qid"], "a", start=2)
+    later = grounder.ground(video, first["query"], start=2)
     assert min(start for start, *_ in later.moments) >= 2 and later.span.start_seconds >= 2
     thin = Grounder.load(tmp_path / "run", overrides={"data.max_frames": 3}, long_videos="thin")
-    moments = np.array(thin.ground(shapes / "videos" / first["qid"], first["query"]).moments)
+    moments = np.array(thin.ground(video, first["query"]).moments)
     assert moments[:, 1].max() > 3 * 0.5 and tuple(moments[0]) != result.moments[0]
-    shown = views.of_result(result, shapes / "videos" / first["qid"], ResultFiles(tmp_path))
-    assert len(shown["occurrences"]) == len(result.moments) == len(shown["downloads"]) - 3
-    assert all(shown["shelf"].get(link.name).stat().st_size for link, _ in shown["downloads"])
-    ground = ["ground", str(shapes / "videos" / first["qid"]), "a square", workdir]
+    shown = views.grounding_view(result, ResultFiles(tmp_path))
+    assert len(result.moments) == len(shown["downloads"]) - 3
+    assert all(shown["files"].get(link.name).stat().st_size for link, _ in shown["downloads"])
+    ground = ["ground", str(video), "a square", workdir]
     assert cli.main([*ground, "--config.data.extractor=other/clip"]) == 1
     assert "trained on features with extractor" in capsys.readouterr().err
 

@@ -1,52 +1,36 @@
-"""The default compilation cache, in processes that have none of the tests' own settings for it."""
+"""The default compilation cache, in a process that has none of the tests' settings for it."""
 
 import os
 import subprocess
 import sys
 
-import pytest
-
-from tests import helpers
-
-# cuDNN's attention is partitioned in this way.
+# cuDNN's attention is partitioned in this way. Each copy puts another address in the program.
 PROGRAM = """
-import sys, jax
+import jax, numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from omnistvg_jax.cli import arguments, process
 
-process.start(arguments.parse(["eval", "--workdir=none", *sys.argv[1:]]))
+process.start(arguments.parse(["eval", "--workdir=none"]))
 rows = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), "x"), jax.P("x"))
 
-@custom_partitioning
-def doubled(x):
-    return 2 * x
+def build():
+    doubled = custom_partitioning(lambda x: 2 * x)
+    doubled.def_partition(
+        lambda mesh, *_: (mesh, lambda x: 2 * x, rows, (rows,)), sharding_rule="i -> i"
+    )
 
-doubled.def_partition(
-    lambda mesh, *_: (mesh, lambda x: 2 * x, rows, (rows,)), sharding_rule="i -> i"
-)
+    def program(x):
+        return doubled(x)
 
-@jax.jit
-def program(x):
-    return doubled(x)
+    return jax.jit(program)
 
-assert program(jax.device_put(jax.numpy.ones(4), rows)).sum() == 8
+for program in [build(), build()]:
+    assert np.asarray(program(jax.device_put(np.ones(4), rows))).sum() == 8
 """
 
 
-@pytest.fixture
-def start(tmp_path):
+def test_two_copies_of_a_custom_partitioned_program_share_one_cache_entry(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     del environment["JAX_COMPILATION_CACHE_DIR"]
-    return lambda *flags: subprocess.Popen(
-        [sys.executable, "-c", PROGRAM, *flags],
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def test_a_custom_partitioned_program_is_kept_once(start, tmp_path):
-    for _ in range(2):
-        helpers.finish(start())
+    subprocess.run([sys.executable, "-c", PROGRAM], env=environment, check=True)
     assert len(list(tmp_path.glob("omnistvg_jax/jit_program-*-cache"))) == 1

@@ -1,5 +1,6 @@
 """Files as people have them give the right result, or a message that names the cause."""
 
+import itertools
 import json
 import os
 import shutil
@@ -13,11 +14,6 @@ import omnistvg_jax
 from omnistvg_jax import UserError, cli
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from tests import helpers
-
-
-@pytest.fixture
-def source(shapes, tmp_path):
-    return shutil.copytree(shapes, tmp_path / "data")
 
 
 def queries(order=(0, 1, 2), scale=1):
@@ -116,29 +112,19 @@ def test_a_name_is_found_in_either_unicode_form(source, config):
     assert omnistvg_jax.score({composed: record}, {apart: record})["all"]["m_tIoU"] == 100
 
 
-@pytest.mark.parametrize(
-    "pattern",
-    [
-        "*array_record*",
-        "features.json",
-        "metadata.json",
-        "dataset_info.json",
-        "source/*",
-        "../../_s*/*/*",
-    ],
-)
-@pytest.mark.parametrize("keep", [None, 0, 0.5])
-def test_damaged_prepared_data_is_made_again(config, tmp_path, pattern, keep):
-    config.data.prepared_dir = str(tmp_path)
-    before = helpers.open_split(config, "test")
-    expected = before.read(before.summaries[-1])["frames"]
-    paths = list(before.annotation_path.parents[1].glob(pattern))
-    assert paths
-    for path in paths:
-        path.unlink() if keep is None else os.truncate(path, int(keep * path.stat().st_size))
-    after = helpers.open_split(config, "test")
-    assert list(after.read(after.summaries[-1])["frames"]) == list(expected)
-    assert len(after.fingerprint()) == 3
+def test_damaged_prepared_data_is_made_again(config, source, tmp_path):
+    config.data.source, config.data.prepared_dir = str(source), str(tmp_path / "prepared")
+    split = helpers.open_split(config, "test")
+    expected = list(split.read(split.summaries[-1])["frames"])
+    patterns = "*array_record*", "features.json", "metadata.json", "dataset_info.json", "source/*"
+    for pattern, keep in itertools.product([*patterns, "../../_s*/*/*"], [None, 0, 0.5]):
+        paths = list(split.annotation_path.parents[1].glob(pattern))
+        assert paths, pattern
+        for path in paths:
+            path.unlink() if keep is None else os.truncate(path, int(keep * path.stat().st_size))
+        split = helpers.open_split(config, "test")
+        assert list(split.read(split.summaries[-1])["frames"]) == expected, (pattern, keep)
+        assert len(split.fingerprint()) == 3
 
 
 @pytest.mark.parametrize(
@@ -157,7 +143,7 @@ def test_no_output_lands_in_an_input_or_on_another(tmp_path, monkeypatch, capsys
     assert said in capsys.readouterr().err and len(list(tmp_path.rglob("*"))) == 2
 
 
-def test_a_copy_among_the_checkpoints_is_no_step_and_a_stopped_export_goes_on(
+def test_a_copy_among_the_checkpoints_is_no_step_and_a_stopped_export_resumes(
     run, tmp_path, capsys
 ):
     workdir, export = shutil.copytree(run, tmp_path / "run"), tmp_path / "export"
@@ -170,7 +156,8 @@ def test_a_copy_among_the_checkpoints_is_no_step_and_a_stopped_export_goes_on(
     assert cli.main(["generate", str(export)]) == 1 and "holds a model" in capsys.readouterr().err
 
 
-def test_a_report_needs_no_videos_and_names_a_damaged_evaluation(run, source, tmp_path, capsys):
+def test_a_report_needs_no_videos_and_names_a_damaged_evaluation(run, shapes, tmp_path, capsys):
+    source = shutil.copytree(shapes, tmp_path / "data")
     workdir = shutil.copytree(run, tmp_path / "run")
     flags = f"--workdir={workdir}", f"--config.data.source={source}"
     assert cli.main(["report", *flags]) == 0

@@ -34,7 +34,7 @@ def test_the_tables_and_tracks_have_them_all(result_of, tmp_path):
     result = result_of((0, 5, 0.4), (20, 30, 0.9))
     for kind in ("json", "csv", "mot", "coco"):
         getattr(result, f"save_{kind}")(tmp_path / kind)
-    best = annotations.read_annotations(tmp_path / "json")["a.mp4"]
+    best = annotations.read_predictions(tmp_path / "json")["a.mp4"]
     assert (best.start, best.end, len(best.tubes), best.mended) == (20, 30, 1, ())
     [other] = json.loads((tmp_path / "json").read_text())["a.mp4"]["other_occurrences"]
     assert (other["ed_time"], other["score"], other["bbox"][0]["temp"]) == (0.5, 0.4, [0, 5])

@@ -77,7 +77,7 @@ def test_only_what_is_new_or_changed_is_indexed_and_what_is_gone_is_forgotten(
     assert found(Library(moved, index=index, scorer="another"), moved, 1) and len(embedded) == 6
 
 
-def test_a_stopped_indexing_goes_on_within_a_video(folder, monkeypatch, embedded):
+def test_a_stopped_indexing_resumes_within_a_video(folder, monkeypatch, embedded):
     def stopping(model, picture, embed=helpers.Redness.embed):
         if len(embedded) == 5:
             raise KeyboardInterrupt
@@ -178,7 +178,7 @@ def test_a_flicker_does_not_part_an_action_but_a_pause_does():
     assert spans.action_spans(range(144), scores, 2) == [range(40, 81), range(84, 104)]
 
 
-def test_clips_in_the_folder_are_not_footage_while_their_video_is_there(folder):
+def test_clips_in_the_folder_are_not_searched_while_their_video_is_there(folder):
     assert cli.main(["search", str(folder), "red", "--top=3", f"--clip={folder / 'clips'}"]) == 0
     assert found(Library(folder), folder) == found(Library(folder), folder) == BEST
     assert len(found(Library(folder / "clips"), folder)) == 3
@@ -229,9 +229,7 @@ def test_a_lack_of_memory_is_not_remembered_as_damage(folder, monkeypatch, capsy
     assert found(Library(folder), folder) == BEST
 
 
-def test_a_damaged_index_mends_itself_and_a_read_only_one_is_searched(
-    folder, tmp_path, monkeypatch
-):
+def test_a_damaged_index_is_rebuilt_and_a_read_only_one_is_searched(folder, tmp_path, monkeypatch):
     found(Library(folder, index=(index := tmp_path / "index")), folder)
     rng = np.random.default_rng(0)
     for header in ("", "{}", "[") * 10:

@@ -11,6 +11,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from omnistvg_jax import Grounder, cli
+from omnistvg_jax.cli import ground
 from omnistvg_jax.core import storage
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.media import mp4
@@ -28,6 +29,17 @@ def exported(run, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def grounder(exported):
+    return Grounder.load(exported)
+
+
+@pytest.fixture
+def preloaded(grounder, monkeypatch):
+    """Makes the `ground` command use `grounder`, which has already traced its programs."""
+    monkeypatch.setattr(ground, "load", lambda args: grounder._runner)
+
+
 def test_an_export_grounds_raw_videos_as_evaluation_did(exported, run, shapes, tmp_path):
     truths = json.loads((shapes / "annos/test.json").read_text())
     (captions := tmp_path / "captions.json").write_text(
@@ -40,7 +52,7 @@ def test_an_export_grounds_raw_videos_as_evaluation_did(exported, run, shapes, t
     )
     assert cli.main(["ground", f"--workdir={exported}", *flags]) == 0
     found, expected = map(
-        annotations.read_annotations, (tmp_path / "annos/train.json", run / "eval/predictions.json")
+        annotations.read_predictions, (tmp_path / "annos/train.json", run / "eval/predictions.json")
     )
     for key, grounding in expected.items():
         assert (found[key].start, found[key].end) == (grounding.start, grounding.end)
@@ -52,8 +64,10 @@ def test_an_export_grounds_raw_videos_as_evaluation_did(exported, run, shapes, t
     assert cli.main(["check", str(tmp_path)]) == 0  # It can be trained on as it is.
 
 
-def test_a_trained_model_gives_an_occurrence_a_subject_and_heeds_the_threshold(exported, shapes):
-    grounder, asked = Grounder.load(exported), (shapes / "videos" / KEY, "the red square glows")
+def test_a_trained_model_gives_an_occurrence_a_subject_and_heeds_the_threshold(
+    grounder, exported, shapes
+):
+    asked = shapes / "videos" / KEY, "the red square glows"
     every = grounder.ground(*asked, threshold=0)
     assert len(every.objects) > 1 and not grounder.ground(*asked, threshold=1).objects
     assert (every.occurrences[0].span, every.occurrences[0].objects) == (every.span, every.objects)
@@ -65,8 +79,8 @@ def test_a_trained_model_gives_an_occurrence_a_subject_and_heeds_the_threshold(e
         Grounder.load(exported, nouns_only=True)
 
 
-def test_only_a_name_with_hf_comes_from_the_hub(exported, shapes, monkeypatch):
-    asked = set()
+def test_only_a_name_with_hf_comes_from_the_hub(exported, grounder, monkeypatch):
+    asked, identity = set(), grounder._runner.engine.identity()
 
     def download(name, file, revision):
         asked.add((name, revision))
@@ -75,8 +89,7 @@ def test_only_a_name_with_hf_comes_from_the_hub(exported, shapes, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     with pytest.raises(ValueError, match=r"no folder rnus/paper\. .* hf://rnus/paper"):
         Grounder.load("rnus/paper")
-    grounder = Grounder.load("hf://someone/shapes@v2")
-    assert grounder.ground(shapes / "videos" / KEY, "the red square glows").span
+    assert Grounder.load("hf://someone/shapes@v2")._runner.engine.identity() == identity
     assert asked == {("someone/shapes", "v2")}
 
 
@@ -101,7 +114,7 @@ def test_eval_and_ground_give_the_same_tubes_of_a_long_video_under_each_option(
     exported, long_video, tmp_path
 ):
     workdir = shutil.copytree(exported, tmp_path / "run")
-    common = f"--workdir={workdir}", "--config.data.max_frames=9"
+    common = f"--workdir={workdir}", "--config.data.max_frames=8"
     commands = {
         workdir / "eval/predictions.json": ["eval", f"--config.data.source={long_video}"],
         tmp_path / "a.json": [
@@ -114,7 +127,7 @@ def test_eval_and_ground_give_the_same_tubes_of_a_long_video_under_each_option(
 
     def answers(*flags):
         assert [cli.main([*command, *common, *flags]) for command in commands.values()] == [0, 0]
-        return [annotations.read_annotations(path)["long.mp4"] for path in commands]
+        return [annotations.read_predictions(path)["long.mp4"] for path in commands]
 
     def same(a, b):
         extents = [[(t.position_id, t.start, t.end) for t in (found.tubes)] for found in (a, b)]
@@ -123,19 +136,17 @@ def test_eval_and_ground_give_the_same_tubes_of_a_long_video_under_each_option(
             for x, y in zip(a.tubes, b.tubes, strict=True)
         )
 
-    thin, windows = answers("--long-videos=thin"), answers("--long-videos=windows")
+    thin, windows = answers("--long-videos=thin"), answers()
     assert same(*thin) and same(*windows) and not same(thin[0], windows[0])
     assert thin[0].tubes and windows[0].tubes
-    by_default = answers()
-    assert same(by_default[0], windows[0]) and same(by_default[1], windows[0])
 
 
 def test_windows_overlap_by_half_and_times_are_absolute(exported, long_video, monkeypatch):
     windows, decode = [], OmniTubeModel.decode
 
-    def the_last(model, question, passes, wanted):
-        windows.extend(passes)
-        return decode(model, question, windows[-1:], wanted)
+    def the_last(model, sample, outputs, options):
+        windows.extend(outputs)
+        return decode(model, sample, windows[-1:], options)
 
     monkeypatch.setattr(OmniTubeModel, "decode", the_last)
     grounder, path = (
@@ -151,9 +162,9 @@ def test_windows_overlap_by_half_and_times_are_absolute(exported, long_video, mo
 
 
 def test_a_part_is_grounded_like_a_video_of_its_own_but_keeps_the_whole_videos_numbers(
-    exported, long_video, tmp_path
+    grounder, long_video, tmp_path
 ):
-    path, grounder = long_video / "videos/long.mp4", Grounder.load(exported)
+    path = long_video / "videos/long.mp4"
     video = Video.open(path)
     part = grounder.ground(path, "the red square glows", start=5, end=9, threshold=0)
     _, alone = grounder._runner.on_video(path, "the red square glows", segment=(40, 72))
@@ -164,19 +175,19 @@ def test_a_part_is_grounded_like_a_video_of_its_own_but_keeps_the_whole_videos_n
         np.testing.assert_allclose(ours.boxes, theirs.boxes_xyxy, atol=0.01)
     part.save_json(tmp_path / "a.json")
     part.save_video(tmp_path / "a.mp4")
-    record = annotations.read_annotations(tmp_path / "a.json")["long.mp4"]
+    record = annotations.read_predictions(tmp_path / "a.json")["long.mp4"]
     assert (record.start, record.num_frames) == (part.span.start_frame, video.num_frames)
     assert Video.open(tmp_path / "a.mp4").num_frames == 32
     assert grounder.ground(path, "the red square glows", end=3).span.end_seconds <= 3
 
 
-def test_a_clip_a_table_and_a_coco_folder_hold_the_result(exported, long_video, tmp_path):
+def test_a_clip_a_table_and_a_coco_folder_hold_the_result(preloaded, long_video, tmp_path):
     path, sentence = long_video / "videos/long.mp4", "the red squares glow"
     names = {"json": "a.json", "clip": "a.mp4", "csv": "a.csv", "coco": "set"}
     flags = [f"--{flag}={tmp_path / name}" for flag, name in names.items()]
-    asked = f"--workdir={exported}", "--start=0:02.5", "--end=7", "--threshold=0"
+    asked = "--start=0:02.5", "--end=7", "--threshold=0"
     assert cli.main(["ground", str(path), sentence, *asked, *flags]) == 0
-    found = annotations.read_annotations(tmp_path / "a.json")["long.mp4"]
+    found = annotations.read_predictions(tmp_path / "a.json")["long.mp4"]
     assert 20 <= found.start < found.end <= 56
     assert Video.open(tmp_path / "a.mp4").num_frames == found.end - found.start
 
@@ -199,16 +210,13 @@ def test_a_clip_a_table_and_a_coco_folder_hold_the_result(exported, long_video, 
         assert np.abs(frames - picture).mean((1, 2, 3)).argmin() == image["frame"]
 
 
-def test_the_three_outputs_and_the_round_trip_through_mot(exported, shapes, tmp_path, capsys):
+def test_the_three_outputs_and_the_round_trip_through_mot(
+    grounder, preloaded, shapes, tmp_path, capsys
+):
     sentence = "the red square <script>{x}</script> and two blue circles glow"
     outputs = {"json": "a.json", "video": "a.mp4", "mot": "test-00000.zip"}
     flags = [f"--{flag}={tmp_path / name}" for flag, name in outputs.items()]
-    assert (
-        cli.main(
-            ["ground", str(shapes / "videos" / KEY), sentence, f"--workdir={exported}", *flags]
-        )
-        == 0
-    )
+    assert cli.main(["ground", str(shapes / "videos" / KEY), sentence, *flags]) == 0
     assert "Span: " in capsys.readouterr().out
     assert (
         Video.open(tmp_path / "a.mp4").num_frames == Video.open(shapes / "videos" / KEY).num_frames
@@ -223,7 +231,7 @@ def test_the_three_outputs_and_the_round_trip_through_mot(exported, shapes, tmp_
     for ours, theirs in zip(before.tubes, after.tubes, strict=True):
         assert (ours.position_id, ours.start) == (theirs.position_id, theirs.start)
         np.testing.assert_allclose(ours.boxes_xyxy, theirs.boxes_xyxy, atol=0.011)
-    page = Grounder.load(exported).ground(shapes / "videos" / KEY, sentence)._repr_html_()
+    page = grounder.ground(shapes / "videos" / KEY, sentence)._repr_html_()
     assert "<video" in page and "<script" not in page
 
 

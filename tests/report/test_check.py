@@ -27,12 +27,12 @@ def reshaped(change):
 
 
 FAULTS = {
-    "but the video is 640 x 360": lambda r: r.update(width=360, height=640),
+    "but the video is 128 x 128": lambda r: r.update(width=360, height=640),
     "'img_num' is": lambda r: r.update(img_num=r["img_num"] + 30),
     "Give one box for each frame": lambda r: r["bbox"][0]["bbox"].pop(),
     "inverted": lambda r: r["bbox"][0]["bbox"].__setitem__(3, [50, 50, 10, 10]),
     "outside the frame": reshaped(lambda b: b + 700),
-    "normalised": reshaped(lambda b: b / [640, 360, 640, 360]),
+    "normalised": reshaped(lambda b: b / 128),
     "x, y, width, height": reshaped(lambda b: np.hstack([b[:, :2], b[:, 2:] - b[:, :2]])),
     "ends at frame 900": lambda r: r.update(end_frame=900),
     "beyond the caption": lambda r: r["bbox"][0].update(position_id=40),
@@ -41,16 +41,22 @@ FAULTS = {
 }
 
 
-def test_each_planted_fault_gives_one_finding_and_the_clean_set_none(shared, tmp_path, capsys):
-    folder = shutil.copytree(
-        shared / "data/real_tubes", tmp_path / "my set", copy_function=shutil.copyfile
-    )
-    clean = check(folder, capsys, f"--sheet={tmp_path / 'sheet.png'}")
-    assert clean["errors"] == clean["warnings"] == []
-    assert "bear (7)" in clean["statistics"]["train"]["words at position_id"]
-    assert Image.open(tmp_path / "sheet.png").width == 1920
+def test_real_labels_pass_and_are_drawn(shared, tmp_path, capsys):
+    sheet = tmp_path / "sheet.png"
+    report = check(shared / "data/real_tubes", capsys, "--no-decode", f"--sheet={sheet}")
+    assert report["errors"] == report["warnings"] == []
+    assert "bear (7)" in report["statistics"]["train"]["words at position_id"]
+    assert Image.open(sheet).width == 1920
 
-    train = json.loads((folder / "annos/train.json").read_text())
+
+def test_each_planted_fault_gives_one_finding_and_the_clean_set_none(shapes, tmp_path, capsys):
+    folder = shutil.copytree(shapes, tmp_path / "my set")
+    clean = check(folder, capsys)
+    assert clean["errors"] == clean["warnings"] == []
+
+    train, test = (json.loads((folder / f"annos/{s}.json").read_text()) for s in ("train", "test"))
+    (folder / "annos/test.json").write_text(json.dumps(dict([test.popitem()])))
+    train |= test
     keys = iter(train)
     expected = {next(keys): message for message in FAULTS}
     for key, message in expected.items():

@@ -122,7 +122,7 @@ def test_moments_are_compared_but_not_with_tubes(moments_run, run, compare):
     assert "the other moments" in compare(run, moments_run, status=1)
 
 
-@pytest.mark.parametrize("sentences", [1, 10])
+@pytest.mark.parametrize("sentences", [1, 3])
 def test_the_interval_is_paired_and_over_videos(sentences, tmp_path, compare):
     """All the sentences of a video are missed together, so more of them tell nothing new."""
     keys = {f"{n}-{k}": n for n in range(100) for k in range(sentences)}

@@ -34,7 +34,7 @@ def opened(page, key):
     page.get_by_label("Search").fill(key)
     if page.locator(".row [aria-expanded=false]").count():
         page.locator(".row").click()
-    return page.locator(".case")
+    return page.locator(".details")
 
 
 def fits_a_phone(page):
@@ -43,13 +43,14 @@ def fits_a_phone(page):
 
 
 @pytest.fixture
-def report(shapes, tmp_path, browser):
+def report(shapes, tmp_path, browser, monkeypatch):
     """Opens 150 copies of one video with two objects, of which a few have a fault each."""
     name, truth = next(
         (key, truth)
         for key, truth in annotations.read_annotations(shapes / "annos/test.json").items()
         if metrics.names_several(truth) and truth.start
     )
+    monkeypatch.setattr(document, "_NUM_EMBEDDED", 1)
     first, other = truth.tubes[0], truth.tubes[-1]
     words = truth.caption.split()
     words[first.position_id] = MARKUP
@@ -59,8 +60,9 @@ def report(shapes, tmp_path, browser):
         "adds": (*truth.tubes, other, other, other),
         MARKUP: (dataclasses.replace(first, position_id=other.position_id), *truth.tubes[1:]),
     }
-    guesses = {f"v{n}": truth for n in range(146)}
-    guesses |= {key: dataclasses.replace(truth, tubes=own) for key, own in faults.items()}
+    perfect = Grounding.from_event(truth)
+    guesses = {f"v{n}": perfect for n in range(146)}
+    guesses |= {key: dataclasses.replace(perfect, tubes=own) for key, own in faults.items()}
     truths = dict.fromkeys([*guesses, "broken"], truth)
     scores = {name: metrics.score(truths, guesses, name) for name in metrics.PROTOCOLS}
 
@@ -89,20 +91,20 @@ def test_any_video_is_found_by_sorting_or_searching_and_says_why_it_scored_so(re
     assert keys(page) == ["adds"]
     strict, official = map(float, page.locator(".row td").all_inner_texts()[2:4])
     assert strict < 60 and official > 90
-    assert opened(page, "adds").get_by_text("spare: the tube").count() == 3
+    assert opened(page, "adds").get_by_text("unmatched: the tube").count() == 3
     assert opened(page, "lacks").get_by_text("missed", exact=True).count() == 1
     assert opened(page, "v77").get_by_text("vIoU 100.0").count() == len(report.truth.tubes)
     expect(opened(page, "broken")).to_contain_text(f"scores zero: {MARKUP} is missing.")
     page.get_by_text("The unusable records").click()
     expect(page.locator(".skipped li")).to_have_text(f"broken: {MARKUP} is missing.")
-    points = list(map(float, page.locator(".shares b").all_inner_texts()))
+    points = list(map(float, page.locator(".breakdown b").all_inner_texts()))
     assert sum(points) == pytest.approx(100, abs=0.3) and points[-1] == 0.7
 
     page.get_by_label("Search").fill("")
     page.get_by_role("button", name="video").click()
     assert keys(page)[0] == page.locator("h1").inner_text() == MARKUP
     page.locator(".row").first.click()
-    expect(page.locator(".case").first).to_contain_text("a wrong word")
+    expect(page.locator(".details").first).to_contain_text("a wrong word")
     assert not page.locator("img").count() and fits_a_phone(page)
 
 
@@ -154,12 +156,12 @@ def test_a_report_is_rebuilt_without_weights_and_plays_what_is_asked(
     run, tmp_path, browser, monkeypatch, capsys
 ):
     workdir = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
-    monkeypatch.setattr(document, "_PLAYED", 1)
+    monkeypatch.setattr(document, "_NUM_EMBEDDED", 1)
 
     def playing(*flags):
         assert cli.main(["report", f"--workdir={workdir}", *flags]) == 0
         browser.goto((workdir / "eval/report.html").as_uri())
-        browser.get_by_label("only those that play").check()
+        browser.get_by_label("only those with a video").check()
         return set(keys(browser))
 
     usual = playing()
@@ -188,10 +190,10 @@ def test_every_query_has_its_score_and_its_ranked_moments(moments_run, tmp_path,
         assert np.mean(each) == pytest.approx(stored[whole], abs=0.02)
     browser.goto((workdir / "eval/report.html").as_uri())
     expect(browser.locator(".count")).to_have_text(f"{len(each)} of {len(each)}")
-    assert float(browser.locator(".shares b").first.inner_text()) == pytest.approx(
+    assert float(browser.locator(".breakdown b").first.inner_text()) == pytest.approx(
         stored["MR-full-mIoU"], abs=0.06
     )
-    expect(browser.locator(".lane", has_text="rank 2")).to_contain_text("confidence 0.")
+    expect(browser.locator(".timeline-row", has_text="rank 2")).to_contain_text("confidence 0.")
     assert browser.locator(".axis span").count() == 5 and fits_a_phone(browser)
 
 
