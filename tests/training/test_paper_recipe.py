@@ -15,12 +15,12 @@ TOKENS = "<s>", "<pad>", "</s>", "<unk>", "<mask>", "Ġ", *"abcdefghijklmnopqrst
 VOCABULARY = {token: index for index, token in enumerate(TOKENS)}
 # Every part of the paper's model is there, with one layer in each stage.
 SIZES = {
-    "data.canvas": "32,32",
+    "data.canvas": "96,128",  # 12 cells, so that each of the 10 anchors can get its own.
     "data.fps": 0.5,
     "model.appearance.depths": "1,1,1,1",
     "model.motion.width": 8,
-    "model.motion.depths": "1,",
-    "model.motion.heads": "1,",
+    "model.motion.depths": "1,1",
+    "model.motion.heads": "1,1",
     "model.text.vocabulary": 64,
     "model.text.width": 16,
     "model.text.layers": 1,
@@ -40,7 +40,7 @@ def publish_weights(config, folder):
     modules = published_weights.mdetr_modules(config.model)
     published_weights.save_mdetr(published_weights.tensors_of(modules), folder / mdetr)
     motion = published_weights.torchvision.models.video.SwinTransformer3d(
-        patch_size=[2, 4, 4], embed_dim=8, depths=[1], num_heads=[1], window_size=[8, 7, 7]
+        patch_size=[2, 4, 4], embed_dim=8, depths=[1, 1], num_heads=[1, 1], window_size=[8, 7, 7]
     )
     published_weights.save_swin(motion, folder / swin)
     tokenizer = published_weights.transformers.RobertaTokenizer(vocab=VOCABULARY, merges=[])
