@@ -46,7 +46,8 @@ def read_record(workdir: Workdir) -> RunRecord | None:
 
 def _rebuild_record(workdir: Workdir, step: int, digest: str) -> RunRecord:
     """Finds the version of the prepared data that has the digest stored in a checkpoint."""
-    data, matches = registry.data_config(workdir.stored_config()), {}
+    data = registry.data_config(workdir.stored_config())
+    matches: dict[float, dict[str, Split]] = {}  # By the time at which each was prepared.
     builder, fraction = sources.builder_class(data), data.val_fraction or data.held_out
     for train in builder.index(data).every_version(builder.SUMMARY):
         for splits in ({"train": train}, holdout.split_train_val_by_count(train, fraction)):

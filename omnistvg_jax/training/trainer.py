@@ -36,6 +36,8 @@ _CALIBRATION_RECORDS = 500  # Without a validation split, this many training rec
 
 
 class Trainer:
+    _state: states.TrainState  # `_initialize` or `_restore` sets it, and each step replaces it.
+
     def __init__(
         self,
         task: Task,
