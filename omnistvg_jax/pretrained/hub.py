@@ -1,7 +1,6 @@
 """Builds frozen towers from the config and the weights of a Hugging Face model."""
 
-import itertools
-import operator
+import functools
 import pathlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from omnistvg_jax.core import hub_files, optional, storage, xla_workarounds
+from omnistvg_jax.core import hub_files, optional, storage
 from omnistvg_jax.core.arrays import matches, stack
+from omnistvg_jax.core.batching import Batcher
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files
@@ -79,7 +79,7 @@ def _tower_spec(config: Any, positions: int, **options: Any) -> clip.TowerSpec:
 
 
 class Tower:
-    """A Flax module with published weights, which runs on one device or several."""
+    """A Flax module with published weights, which a `Batcher` runs on one device or several."""
 
     def __init__(
         self,
@@ -107,16 +107,9 @@ class Tower:
         params = traverse_util.unflatten_dict(flat, sep="/")
         devices = devices or Devices(jax.local_devices()[:1])
         self._params = jax.device_put(params[part] if part else params, devices.replicated)
-        self._count = devices.count
-        self._apply = jax.jit(
-            apply,
-            in_shardings=(devices.replicated, devices.batch_sharding),
-            compiler_options=xla_workarounds.compiler_options(devices.all[0].platform),
-        )
+        self._batcher = functools.cache(lambda per_device: Batcher(apply, per_device, devices))
 
     def __call__(self, examples: Iterable[Any], per_device: int = 1) -> Iterator[Any]:
         """Yields the outputs for each example, in order. The examples must have the same shape."""
-        remaining, rows = iter(examples), per_device * self._count
-        while group := list(itertools.islice(remaining, rows)):
-            outputs = jax.device_get(self._apply(self._params, stack(group, rows)))
-            yield from (jax.tree.map(operator.itemgetter(n), outputs) for n in range(len(group)))
+        results = self._batcher(per_device)(self._params, enumerate(examples))
+        return (outputs for _, outputs in results)

@@ -103,6 +103,7 @@ def scores(workdir, folder="eval"):
     return json.loads((workdir / folder / "metrics.json").read_text())["strict"]["all"]
 
 
+@pytest.mark.slow
 def test_untrained_it_is_the_engine(source, trained, tmp_path):
     start = shutil.copytree(trained[2], tmp_path / "start")
     run("eval", f"--workdir={start}", f"--config.data.source={source}")
@@ -116,6 +117,7 @@ def test_untrained_it_is_the_engine(source, trained, tmp_path):
     assert {key: evaluated[key] for key in keys} == engine
 
 
+@pytest.mark.slow
 def test_untrained_it_has_the_engines_notes_and_occurrences_in_windows_too(
     source, trained, tmp_path
 ):
@@ -156,6 +158,7 @@ def test_it_learns_new_actions_nouns_and_habits_and_needs_the_sentence(source, t
     assert widths[1] - widths[0] == pytest.approx(8, abs=3)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_step_0_to_the_same_end(source, trained, tmp_path):
     later = shutil.ignore_patterns("[1-9]", "eval*")
     workdir = shutil.copytree(trained[0], tmp_path / "run", ignore=later)
@@ -165,6 +168,7 @@ def test_a_run_goes_on_from_step_0_to_the_same_end(source, trained, tmp_path):
     assert len({str([(row["step"], row.get("loss")) for row in own]) for own in histories}) == 1
 
 
+@pytest.mark.slow
 def test_an_export_holds_what_was_learned_and_names_the_frozen_models(trained):
     data = json.loads((trained[2] / "config.json").read_text())["data"]
     assert "owlvit" in data["detector"] and "siglip" in data["scorer"]

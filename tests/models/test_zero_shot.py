@@ -18,7 +18,7 @@ from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.zero_shot import fit_weights, tracking, weights
 from omnistvg_jax.ops import boxes
-from omnistvg_jax.pretrained import detector, scorer
+from omnistvg_jax.pretrained import scorer
 from omnistvg_jax.pretrained.detector import Detector
 from tests import helpers, painted
 
@@ -122,7 +122,15 @@ def test_a_moving_and_a_still_twin_are_told_apart(grounder, twins):
             assert centre(found, 20 - found.span.start_frame) == place, sentence
 
 
-def test_stored_candidates_are_small_and_decode_to_the_engines_answer(grounder, twins):
+def test_stored_candidates_decode_to_the_engines_answer(fake_grounder, twins):
+    check_stored_candidates(fake_grounder, twins)
+
+
+def test_stored_candidates_of_the_real_models_are_small(grounder, twins):
+    check_stored_candidates(grounder, twins)
+
+
+def check_stored_candidates(grounder, twins):
     sentence, engine = "a red circle rolls past a red circle", grounder._runner.engine
     model = tasks.for_config(settings.load("omnitube:open")).model
     model.preprocessor.engine = engine
@@ -216,7 +224,12 @@ def test_a_search_grounds_its_hits_and_nothing_else(grounder, tmp_path, monkeypa
     engine, detected = grounder._runner.engine, []
     monkeypatch.setattr(Library, "_scorer", engine._scorer)
     monkeypatch.setattr(Library, "_engine", engine)
-    helpers.spy(monkeypatch, detector, "Patches", detected)
+
+    def detect(self, frames, real=Detector.detect):
+        detected.extend(frames := list(frames))
+        return real(self, frames)
+
+    monkeypatch.setattr(Detector, "detect", detect)
     (folder := tmp_path / "videos").mkdir()
     draw(folder / "a.mp4", [[circle(320, colour="green")]] * 20)
     draw(folder / "b.mp4", [[]] * 30 + [[("rectangle", "blue", 200, 100)]] * 20 + [[]] * 10)
