@@ -1,10 +1,7 @@
-"""Makes any builder of tubes store `:open`'s candidates in place of frames (docs/open.md)."""
+"""Makes any builder of tubes store the candidate tubes of `:open` instead of frames."""
 
-import contextlib
 import functools
 import pathlib
-import types
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +14,7 @@ from omnistvg_jax.pipelines import builder, decoding
 
 
 class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
-    """A row holds one sentence's candidates, and its labels in their samples."""
+    """Stores one sentence's candidates in each row, with its labels in their sampled frames."""
 
     VERSION = tfds.core.Version("1.0.0")
     SETTINGS = (
@@ -27,68 +24,58 @@ class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
     settings: Any
 
     @functools.cached_property
-    def _store(self) -> CandidateCache:
+    def _cache(self) -> CandidateCache:
         return CandidateCache(self.settings)
 
     @functools.cached_property
-    def _subject(self) -> bool:
-        """Tells whether only subjects are labelled. The training split speaks for the others."""
+    def _subject_only(self) -> bool:
+        """Whether only each sentence's subject is labelled, judged by the training split."""
         data = self.settings
         if data.labelled != "auto":
             return data.labelled == "subject"
-        is_own = self.split == "train" or "train" not in self.split_names(data)
-        records = self._records if is_own else self.read(self.locate(data, "train"))
-        words = (
-            [tube.position_id for tube in truth.tubes] for truth in records.annotations.values()
-        )
-        return all(own in ([], [0], [data.position_base]) for own in words)
+        use_this_split = self.split == "train" or "train" not in self.split_names(data)
+        records = self._records if use_this_split else self.read(self.locate(data, "train"))
+        positions = ([t.position_id for t in label.tubes] for label in records.annotations.values())
+        return all(words in ([], [0], [data.position_base]) for words in positions)
 
     def _sampling(self) -> tuple[Any, ...]:
-        return self._store.identity, self._subject
+        return self._cache.identity, self._subject_only
 
     def fingerprint(self) -> object:
         return [super().fingerprint(), self._sampling()]
 
-    def about(self) -> dict[str, Any]:
-        return super().about() | {"subject": self._subject, "max_frames": self.settings.max_frames}
+    def builder_info(self) -> dict[str, Any]:
+        info = {"subject": self._subject_only, "max_frames": self.settings.max_frames}
+        return super().builder_info() | info
 
-    def _pictures(self) -> dict[str, Any]:
-        return {"candidates": tfds.features.Tensor(shape=(), dtype=np.str_)}
+    def features(self) -> dict[str, Any]:
+        features = {name: x for name, x in super().features().items() if name != "frames"}
+        return features | {"candidates": tfds.features.Tensor(shape=(), dtype=np.str_)}
 
-    def decode_share(self, index: int, count: int) -> dict[str, pathlib.Path]:
+    def decode_shard(self, index: int, count: int) -> dict[str, pathlib.Path]:
         return {}  # One host finds all the candidates.
 
-    def _usable(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
-        store, subject, truths = self._store, self._subject, self._records.annotations
+    def _decode(self, videos: list[decoding.VideoKey]) -> decoding.VideoFutures:
+        cache, subject_only, labels = self._cache, self._subject_only, self._records.annotations
 
-        def propose(source: decoding.VideoKey) -> Any:
-            sentences = [truths[key].caption for key in self._keys[source]]
-            return store.get(self._folder, source, sentences, subject)
+        def propose(video: decoding.VideoKey) -> Any:
+            sentences = [labels[key].caption for key in self._keys_by_video[video]]
+            return cache.get(self._folder, video, sentences, subject_only)
 
-        work = decoding.in_order(propose, self._keys, len(store.devices), "Finding candidates")
-        with contextlib.closing(work):
-            for source, pending in work:
-                for key in self._keys[source]:
-                    try:
-                        facts, found = pending.result()
-                        if isinstance(own := found[truths[key].caption], UserError):
-                            raise own
-                        about = {"frame_ids": own.timeline.frame_ids.tolist(), "fps": own.fps}
-                        features, summary = self._record(key, facts | about)
-                    except UserError as error:
-                        yield builder.SkippedRecord(key, str(error))
-                        continue
-                    features["candidates"] = own.to_bytes()
-                    yield builder.PreparedRecord(key, features, summary | {"video": source[0]})
+        return decoding.map_videos(propose, videos, len(cache.devices), "Finding candidates")
+
+    def _record(self, key: str, decoded: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        metadata, by_sentence = decoded
+        if isinstance(candidates := by_sentence[self._records.annotations[key].caption], UserError):
+            raise candidates
+        timing = {"frame_ids": candidates.timeline.frame_ids.tolist(), "fps": candidates.fps}
+        return super()._record(key, metadata | timing | {"candidates": candidates.to_bytes()})
 
 
 @functools.cache
-def of(plain: type[builder.SplitBuilder]) -> type[builder.SplitBuilder]:
-    if not issubclass(plain, Bostvg):
-        raise UserError(f"The builder {plain.name!r} has no tubes, which :open learns from.")
-    return types.new_class(
-        f"{plain.__name__}Candidates",
-        (_Candidates, plain),
-        {"skip_registration": True},
-        lambda fields: fields.update(__module__=__name__),
-    )
+def with_candidates(base: type[builder.SplitBuilder]) -> type[builder.SplitBuilder]:
+    """Returns a subclass of `base` that stores candidates. TFDS names its folder after it."""
+    if not issubclass(base, Bostvg):
+        raise UserError(f"The builder {base.name!r} has no tubes, which :open learns from.")
+    name, namespace = f"{base.__name__}Candidates", {"__module__": __name__}
+    return type(name, (_Candidates, base), namespace, skip_registration=True)

@@ -11,30 +11,29 @@ from typing import Any, cast
 
 import numpy as np
 import tensorflow_datasets as tfds
-from omnistvg_jax.datasets._bostvg_layout import arrange
+from omnistvg_jax.datasets._bostvg_layout import download_and_arrange
 
-from omnistvg_jax.core import disks, hosts, storage
+from omnistvg_jax.core import storage
 from omnistvg_jax.core.downloads import DownloadError
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.journal import Journal
 from omnistvg_jax.core.recipe import VideoDataConfig
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.language.positions import PositionBaseVotes
-from omnistvg_jax.media.images import files_of
-from omnistvg_jax.media.video import VideoMetadata, matches_v1_decoding, video_fingerprint
-from omnistvg_jax.pipelines import builder, decoding, hub_data
+from omnistvg_jax.media import images, video
+from omnistvg_jax.pipelines import builder, decoding, hub_data, prepared
 from omnistvg_jax.pipelines.checks import diagnostics
 from omnistvg_jax.pipelines.checks import tubes as checks
 from omnistvg_jax.pipelines.labels import sample_labels
 from omnistvg_jax.pipelines.records import TubeSummary
 from omnistvg_jax.pipelines.synthetic import shapes
 
+_DEMO_SEED = 20250313  # Users are unlikely to pass this one to `omnistvg generate`.
+
 
 class Bostvg(builder.SplitBuilder[VideoDataConfig]):
-    """One split: each video's sampled frames as JPEGs, with its labels in those frames."""
+    """Stores each video's sampled frames as JPEGs, with its labels in those frames."""
 
-    # Version 1.0.0 skipped or mended records whose frames were numbered at a constant rate, and
-    # those of VidSTG and HC-STVG with a box outside the frame. See also `Video.is_plain`.
     VERSION = tfds.core.Version("1.1.0")
     SUMMARY = TubeSummary
     SETTINGS: tuple[str, ...] = ("generated_videos", "fps", "max_frames", "canvas", "position_base")
@@ -43,8 +42,38 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
         "that a folder holds annos/ and videos/, and pass --config.data.source=FOLDER. "
         "Or try --config=omnitube:demo, which needs no data."
     )
-    VIDEOS = "../videos"  # From the annotation file's folder.
+    VIDEOS = "../videos"  # Relative to the annotation file's folder.
     HUB_NAME = "Jelly3000/OmniSTVG"
+
+    @staticmethod
+    def source(data: VideoDataConfig) -> pathlib.Path:
+        if data.source or not (count := data.generated_videos):
+            return pathlib.Path(data.source).expanduser()
+        folder = builder.local_dir(data) / "omnistvg_shapes" / f"v{shapes.VERSION}_{count}"
+        with builder.locked(folder):
+            if not (folder / "annos" / "test.json").exists():
+                shapes.generate(folder, {"train": count, "test": -(-count // 10)}, _DEMO_SEED)
+        return folder
+
+    @classmethod
+    def file_names(cls, data: VideoDataConfig) -> dict[str, tuple[str, ...]]:
+        names = {p.name.partition(".json")[0] for p in cls.source(data).glob("annos/[!.]*.json*")}
+        return {name: (f"annos/{name}.json",) for name in ("train", *sorted(names))}
+
+    @classmethod
+    def locate(cls, data: VideoDataConfig, split: str) -> pathlib.Path:
+        if not (data.source or data.generated_videos or cls.split_names(data)):
+            raise UserError("Name the data set's folder with --config.data.source=FOLDER.")
+        return super().locate(data, split)
+
+    @classmethod
+    def read(cls, path: pathlib.Path) -> annotations.Records:
+        """Parses an annotation file. A data set with another format overrides this."""
+        records, videos = annotations.read_records(path), cls._video_dir(path)
+        for key, label in records.annotations.items():
+            if (name := storage.name_on_disk(videos, label.video or key)) != (label.video or key):
+                records.annotations[key] = dataclasses.replace(label, video=name)
+        return records
 
     @classmethod
     def can_download(cls, data: VideoDataConfig) -> bool:
@@ -55,61 +84,26 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
         return (folder / hub_data.STAGING).exists() or not any(folder.glob("[!.]*"))
 
     @classmethod
-    def check_download(cls, data: VideoDataConfig) -> None:
-        with cls._saying_how_to_get_it():
-            if not hub_data.is_complete(folder := cls.source(data)):
-                hub_data.list_files(cls.HUB_NAME, folder)
-
-    @classmethod
-    def download(cls, data: VideoDataConfig) -> None:
-        writes = disks.is_writer(folder := cls.source(data))
-        with contextlib.ExitStack() as stack, hosts.synchronized(), cls._saying_how_to_get_it():
-            if writes:
-                stack.enter_context(builder.locked(folder / hub_data.STAGING))
-            writes = writes and not cls.split_names(data)  # Another run may have held the lock.
-            hub_data.download(cls.HUB_NAME, folder, writes)
-            if writes:
-                arrange(folder)
-
-    @classmethod
-    @contextlib.contextmanager
-    def _saying_how_to_get_it(cls) -> Iterator[None]:
+    def download(cls, data: VideoDataConfig, *, dry_run: bool = False) -> None:
         try:
-            yield
-        except DownloadError as error:
-            raise UserError(
+            if not dry_run:
+                download_and_arrange(cls.HUB_NAME, cls.source(data))
+            elif not hub_data.is_complete(cls.source(data)):
+                hub_data.list_files(cls.HUB_NAME, cls.source(data))
+        except DownloadError as error:  # Amended in place, as the other hosts know of this error.
+            error.args = (
                 f"{error}\nIf the data set is gated, accept its terms on its page and run `hf auth "
-                f"login`. Otherwise do it by hand. {cls.HOW_TO_GET_IT}"
-            ) from error
-
-    @classmethod
-    def file_names(cls, data: VideoDataConfig) -> dict[str, tuple[str, ...]]:
-        found = {
-            path.name.partition(".json")[0] for path in cls.source(data).glob("annos/[!.]*.json*")
-        }
-        return {name: (f"annos/{name}.json",) for name in ("train", *sorted(found))}
-
-    @classmethod
-    def locate(cls, data: VideoDataConfig, split: str) -> pathlib.Path:
-        if not (data.source or data.generated_videos or cls.split_names(data)):
-            raise UserError("Name the data set's folder with --config.data.source=FOLDER.")
-        return super().locate(data, split)
-
-    @classmethod
-    def read(cls, path: pathlib.Path) -> annotations.Records:
-        records, videos = annotations.read_records(path), cls._videos(path)
-        for key, truth in records.annotations.items():
-            if (name := storage.name_on_disk(videos, truth.video or key)) != (truth.video or key):
-                records.annotations[key] = dataclasses.replace(truth, video=name)
-        return records
+                f"login`. Otherwise do it by hand. {cls.HOW_TO_GET_IT}",
+            )
+            raise
 
     @classmethod
     def has_videos(cls, data: VideoDataConfig, split: str) -> bool:
-        return any(cls._videos(cls.locate(data, split)).glob("[!.]*"))
+        return any(cls._video_dir(cls.locate(data, split)).glob("[!.]*"))
 
     @classmethod
-    def _videos(cls, path: pathlib.Path) -> pathlib.Path:
-        return pathlib.Path(os.path.normpath(path.parent / cls.VIDEOS))
+    def _video_dir(cls, annotation_path: pathlib.Path) -> pathlib.Path:
+        return pathlib.Path(os.path.normpath(annotation_path.parent / cls.VIDEOS))
 
     @classmethod
     def inspect(
@@ -117,162 +111,139 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
         data: VideoDataConfig,
         path: pathlib.Path,
         decode: bool,
-        for_model: diagnostics.ModelCheck,
+        model_check: diagnostics.ModelCheck,
     ) -> diagnostics.AnnotationCheck:
         base = cast(int, data.position_base)
-        return checks.inspect(cls.read(path), cls._videos(path), base, decode, for_model)
+        return checks.inspect(cls.read(path), cls._video_dir(path), base, decode, model_check)
 
     @classmethod
     def position_base(cls, data: VideoDataConfig, split: str) -> int:
-        """Where its own labels leave it unclear, those of all the splits are asked."""
-        own = cls._votes(path := cls.locate(data, split))
-        every = (cls._votes(cls.locate(data, name)) for name in cls.split_names(data))
-        if (base := own.base) is None and (base := PositionBaseVotes.pooled(every).base) is None:
+        """Infers the base from the split's labels or, if they are ambiguous, from all splits."""
+        votes = cls._votes(path := cls.locate(data, split))
+        pooled = (cls._votes(cls.locate(data, name)) for name in cls.split_names(data))
+        if (base := votes.base) is None and (base := PositionBaseVotes.pooled(pooled).base) is None:
             raise UserError(
-                f"It is unclear how 'position_id' counts the words in {path}: {own}. Look at the "
+                f"It is unclear how 'position_id' counts the words in {path}: {votes}. Look at the "
                 "words that `omnistvg check` lists, and pass --config.data.position_base=0 or 1."
             )
         return base
 
     @classmethod
     def _votes(cls, path: pathlib.Path) -> PositionBaseVotes:
-        """They are kept, since a large data set's annotations take a minute to read."""
-        journal = Journal.cached(["positions", str(path.resolve())])
-        work = cls.name, storage.sha256(path)
-        if (kept := journal.get(work)) is None:
-            kept = dataclasses.astuple(
-                PositionBaseVotes.count(checks.labelled(cls.read(path).annotations))
-            )
-            journal.add(work, kept)
-        return PositionBaseVotes(*kept)
-
-    @staticmethod
-    def source(data: VideoDataConfig) -> pathlib.Path:
-        if data.source or not data.generated_videos:
-            return pathlib.Path(data.source).expanduser()
-        count = data.generated_videos
-        folder = builder.local_dir(data) / "omnistvg_shapes" / f"v{shapes.VERSION}_{count}"
-        with builder.locked(folder):
-            if not (folder / "annos" / "test.json").exists():
-                # A seed that users are unlikely to give `omnistvg generate` for a fresh test.
-                shapes.generate(folder, {"train": count, "test": -(-count // 10)}, seed=20250313)
-        return folder
+        """Caches the votes on disk, since a large annotation file takes a minute to read."""
+        cache = Journal.cached(["positions", str(path.resolve())])
+        if (counts := cache.get(key := (cls.name, prepared.annotation_digest(path)))) is None:
+            votes = PositionBaseVotes.count(checks.labelled_captions(cls.read(path).annotations))
+            cache.add(key, counts := dataclasses.astuple(votes))
+        return PositionBaseVotes(*counts)
 
     @functools.cached_property
     def _records(self) -> annotations.Records:
         return self.read(self.annotation_path)
 
     @functools.cached_property
-    def _keys(self) -> dict[decoding.VideoKey, list[str]]:
-        """The records of each video or segment, whose frames are stored once."""
+    def _keys_by_video(self) -> dict[decoding.VideoKey, list[str]]:
         keys = collections.defaultdict(list)
-        for key, truth in self._records.annotations.items():
-            keys[truth.video or key, truth.segment, truth.file_frames].append(key)
+        for key, label in self._records.annotations.items():
+            keys[label.video or key, label.segment, label.file_frames].append(key)
         return keys
 
     @property
     def _folder(self) -> pathlib.Path:
-        return self._videos(self.annotation_path)
+        return self._video_dir(self.annotation_path)
 
     def _sampling(self) -> tuple[Any, ...]:
         return self.settings.fps, self.settings.max_frames, self.settings.canvas
 
-    def fingerprint(self) -> object:
-        sampling = self._sampling()
-        videos = dict.fromkeys(decoding.identity(self._folder, key, sampling) for key in self._keys)
-        return [self.settings.position_base, *videos]
-
     def video_paths(self) -> list[pathlib.Path]:
-        return [self._folder / name for name in dict.fromkeys(key[0] for key in self._keys)]
+        return [self._folder / name for name in dict.fromkeys(v[0] for v in self._keys_by_video)]
 
-    def stamp(self) -> str:
-        return storage.digest(list(map(video_fingerprint, self.video_paths())))
+    def fingerprint(self) -> object:
+        folder, sampling = self._folder, self._sampling()
+        digests = (decoding.sampling_digest(folder, v, *sampling) for v in self._keys_by_video)
+        return [self.settings.position_base, *dict.fromkeys(digests)]
+
+    def content_fingerprint(self) -> str:
+        return storage.digest(list(map(video.video_fingerprint, self.video_paths())))
 
     def files_by_video(self) -> dict[str, list[pathlib.Path]]:
-        names = dict.fromkeys(key[0] for key in self._keys)
-        present = (name for name in names if storage.exists(self._folder / name))
-        return {name: files_of(self._folder / name) for name in present}
+        paths = {name: self._folder / name for name, *_ in self._keys_by_video}
+        return {name: images.files_of(path) for name, path in paths.items() if storage.exists(path)}
 
-    def is_plain(self) -> bool:
-        return all(map(matches_v1_decoding, self.video_paths()))
+    def matches_v1_decoding(self) -> bool:
+        return all(map(video.matches_v1_decoding, self.video_paths()))
 
-    def about(self) -> dict[str, Any]:
+    def builder_info(self) -> dict[str, Any]:
         return {"videos": self.VIDEOS}
 
-    def write_companions(self, folder: pathlib.Path) -> None:
+    def write_scoring_files(self, folder: pathlib.Path) -> None:
         with storage.atomic_path(folder / annotations.PREPARED_LABELS_FILE) as partial:
             annotations.dump(partial, self._records.annotations)
 
-    def _pictures(self) -> dict[str, Any]:
-        return {"frames": tfds.features.Sequence(tfds.features.Tensor(shape=(), dtype=np.str_))}
-
-    def _info(self) -> tfds.core.DatasetInfo:
+    def features(self) -> dict[str, Any]:
         def tensor(dtype: type, *shape: int | None) -> tfds.features.Tensor:
             return tfds.features.Tensor(shape=shape, dtype=dtype, encoding="bytes")
 
-        return self.describe(
-            "Videos with a sentence, its span and a tube for each object that it names.",
-            homepage="https://github.com/JellyYao3000/OmniSTVG",
-            features={
-                "caption": tfds.features.Text(),
-                **self._pictures(),
-                "frame_ids": tensor(np.int32, None),
-                "num_frames": np.int32,
-                "fps": tensor(np.float64),
-                "width": np.int32,
-                "height": np.int32,
-                "span": tensor(np.int32, 2),
-                "boxes_cxcywh": tensor(np.float32, None, None, 4),
-                "box_mask": tensor(np.bool_, None, None),
-            },
-        )
+        return {
+            "caption": tfds.features.Text(),
+            "frames": tfds.features.Sequence(tfds.features.Tensor(shape=(), dtype=np.str_)),
+            "frame_ids": tensor(np.int32, None),
+            "num_frames": np.int32,
+            "fps": tensor(np.float64),
+            "width": np.int32,
+            "height": np.int32,
+            "span": tensor(np.int32, 2),
+            "boxes_cxcywh": tensor(np.float32, None, None, 4),
+            "box_mask": tensor(np.bool_, None, None),
+        }
 
-    def records(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
+    def decode_shard(self, index: int, count: int) -> dict[str, pathlib.Path]:
+        decoder = decoding.CachingDecoder(self._folder, self.scratch_dir, *self._sampling())
+        for _, future in self._decode(list(self._keys_by_video)[index::count]):
+            with contextlib.suppress(UserError):  # The host that builds the split reports it.
+                future.result()
+        return {str(key): decoder.cache_path(key) for key in self._keys_by_video}
+
+    def _decode(self, videos: list[decoding.VideoKey]) -> decoding.VideoFutures:
+        decoder = decoding.CachingDecoder(self._folder, self.scratch_dir, *self._sampling())
+        return decoding.map_videos(decoder, videos, os.cpu_count() or 1, "Decoding")
+
+    def generate_records(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
         for key, faults in self._records.faults.items():
             yield builder.SkippedRecord(key, " ".join(faults))
-        yield from self._usable()
+        row = 0
+        with contextlib.closing(self._decode(list(self._keys_by_video))) as decoded:
+            for video_key, future in decoded:
+                first_row = row
+                for key in self._keys_by_video[video_key]:
+                    try:
+                        features, summary = self._record(key, future.result())
+                    except UserError as error:
+                        yield builder.SkippedRecord(key, str(error))
+                        continue
+                    if row > first_row and "frames" in features:  # A video is stored only once.
+                        features["frames"] = []
+                        summary |= {"row": first_row, "sentence_row": row}
+                    yield builder.PreparedRecord(key, features, summary | {"video": video_key[0]})
+                    row += 1
 
-    def decode_share(self, index: int, count: int) -> dict[str, pathlib.Path]:
-        decoder, keys = decoding.CachingDecoder(self._folder, *self._sampling()), list(self._keys)
-        for _, pending in decoder.decode_all(keys[index::count], self.scratch):
-            with contextlib.suppress(UserError):  # The host that builds the split meets it again.
-                pending.result()
-        return {str(key): decoder.kept(key, self.scratch) for key in keys}
-
-    def _usable(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
-        """Yields an item for each annotation that could be read."""
-        row, decoder = 0, decoding.CachingDecoder(self._folder, *self._sampling())
-        for source, pending in decoder.decode_all(self._keys, self.scratch):
-            first = row
-            for key in self._keys[source]:
-                try:
-                    features, summary = self._record(key, pending.result())
-                except UserError as error:
-                    yield builder.SkippedRecord(key, str(error))
-                    continue
-                if row > first:
-                    features["frames"] = []
-                    summary |= {"row": first, "sentence_row": row}
-                yield builder.PreparedRecord(key, features, summary | {"video": source[0]})
-                row += 1
-
-    def _record(self, key: str, video: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        truth, video = self._records.annotations[key], dict(video)
-        sizes = tuple(video.pop("size")), tuple(video.pop("stored_size"))
-        facts = VideoMetadata(*sizes, video["num_frames"], video.pop("bad_packets"))
-        problems = checks.problems(truth, facts, cast(int, self.settings.position_base))
-        if fault := diagnostics.errors(problems):
-            raise UserError(fault)
-        if truth.end <= truth.start:
+    def _record(self, key: str, decoded: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns one annotation's row and summary, or raises `UserError` if it is unusable."""
+        label, features = self._records.annotations[key], dict(decoded)
+        sizes = tuple(features.pop("size")), tuple(features.pop("stored_size"))
+        metadata = video.VideoMetadata(*sizes, features["num_frames"], features.pop("bad_packets"))
+        problems = checks.find_problems(label, metadata, cast(int, self.settings.position_base))
+        if message := diagnostics.error_message(problems):
+            raise UserError(message)
+        if label.end <= label.start:
             raise UserError(checks.NOTHING_FOUND)
-        labels = sample_labels(truth, np.array(video["frame_ids"]), facts.num_frames)
-        size = {"width": truth.width, "height": truth.height}
-        summary = {
-            "caption": truth.caption,
-            "length": len(video["frame_ids"]),
-            "span": labels["span"].tolist(),
-            "positions": [tube.position_id for tube in truth.tubes],
-            "categories": [tube.category for tube in truth.tubes],
-            "mended": diagnostics.mended(problems),
+        features |= {"caption": label.caption, "width": label.width, "height": label.height}
+        features |= sample_labels(label, np.array(features["frame_ids"]), metadata.num_frames)
+        return features, {
+            "caption": label.caption,
+            "length": len(features["frame_ids"]),
+            "span": features["span"].tolist(),
+            "positions": [tube.position_id for tube in label.tubes],
+            "categories": [tube.category for tube in label.tubes],
+            "mended": diagnostics.warning_kinds(problems),
         }
-        return {"caption": truth.caption, **size, **video, **labels}, summary

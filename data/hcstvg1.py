@@ -1,4 +1,4 @@
-"""The TFDS builder for the first version of HC-STVG (docs/benchmarks.md)."""
+"""The TFDS builder for the first version of HC-STVG."""
 
 import pathlib
 from typing import Any
@@ -26,7 +26,7 @@ class Hcstvg1(Bostvg):
 
     @classmethod
     def read(cls, path: pathlib.Path) -> Records:
-        # The videos come in numbered parts, and their endings differ from the keys'.
+        # The videos are in numbered subfolders, and their extensions differ from the keys'.
         folder = path.parent / cls.VIDEOS
         files = [*sorted(folder.glob("*/*.*")), *sorted(folder.glob("*.*"))]
         names = {file.stem: file.relative_to(folder).as_posix() for file in files}

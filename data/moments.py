@@ -1,4 +1,4 @@
-"""The TFDS builder for a folder of queries and features (docs/moments.md)."""
+"""The TFDS builder for moment retrieval: a folder of queries and precomputed features."""
 
 import collections
 import functools
@@ -26,58 +26,36 @@ from omnistvg_jax.pretrained.sentences import SentenceEncoder
 
 
 class Moments(builder.SplitBuilder[FeatureDataConfig]):
-    """One split. A row holds the features of a sentence, or of a video that sentences share."""
+    """Stores a row of features for each video, and then one for each sentence."""
 
     VERSION = tfds.core.Version("1.0.0")
-    SHARES_VIDEOS = True  # As in the Len and Mom splits.
+    SHARES_VIDEOS = True  # As in the Len and Mom splits of Charades-STA.
     SUMMARY = MomentSummary
     SETTINGS = (
-        "features",
-        "resplit",
-        "generated_videos",
-        "video_features",
-        "video_widths",
-        "extractor",
-        "clip_seconds",
-        "max_frames",
-        "sentence_features",
-        "sentence_encoder",
-        "sentence_width",
+        *("features", "resplit", "generated_videos"),
+        *("video_features", "video_widths", "extractor", "clip_seconds", "max_frames"),
+        *("sentence_features", "sentence_encoder", "sentence_width"),
     )
     HOW_TO_GET_IT = (
         "Pass --config.data.source=FOLDER, where FOLDER holds train.jsonl and clip_features/. "
         "Or try --config=rgtr:demo, which needs no data."
     )
 
-    @classmethod
-    def file_names(cls, data: FeatureDataConfig) -> dict[str, tuple[str, ...]]:
-        found = {path.name.partition(".jsonl")[0] for path in cls.source(data).glob("[!.]*.jsonl*")}
-        return {name: (f"{name}.jsonl",) for name in ("train", *sorted(found))}
-
     @staticmethod
     def source(data: FeatureDataConfig) -> pathlib.Path:
-        if data.source or not data.generated_videos:
+        if data.source or not (count := data.generated_videos):
             return pathlib.Path(data.source).expanduser()
-        count = data.generated_videos
         folder = builder.local_dir(data) / "omnistvg_events" / f"v{events.VERSION}_{count}"
         with builder.locked(folder):
             if not (folder / "test.jsonl").exists():
-                events.generate(
-                    folder, {"train": count, **dict.fromkeys(("val", "test"), count // 10 + 2)}
-                )
+                held_out = count // 10 + 2
+                events.generate(folder, {"train": count, "val": held_out, "test": held_out})
         return folder
 
-    @functools.cached_property
-    def _records(self) -> tuple[dict[str, Query], dict[str, str]]:
-        return queries.read_records(self.annotation_path)
-
-    @functools.cached_property
-    def _folders(self) -> feature_files.FeatureFolders:
-        return _folders(self.settings, self.annotation_path)
-
-    def write_companions(self, folder: pathlib.Path) -> None:
-        for path in queries.companion_files(self.annotation_path):
-            storage.write_atomically(folder / path.name, path.read_bytes())
+    @classmethod
+    def file_names(cls, data: FeatureDataConfig) -> dict[str, tuple[str, ...]]:
+        names = {path.name.partition(".jsonl")[0] for path in cls.source(data).glob("[!.]*.jsonl*")}
+        return {name: (f"{name}.jsonl",) for name in ("train", *sorted(names))}
 
     @classmethod
     def inspect(
@@ -85,110 +63,111 @@ class Moments(builder.SplitBuilder[FeatureDataConfig]):
         data: FeatureDataConfig,
         path: pathlib.Path,
         decode: bool,
-        for_model: diagnostics.ModelCheck,
+        model_check: diagnostics.ModelCheck,
     ) -> diagnostics.AnnotationCheck:
-        folders = _folders(data, path)
-        return checks.inspect(path, folders, _reads_sentences(folders, path), decode)
+        folders = _feature_folders(data, path)
+        return checks.inspect(path, folders, _has_sentence_features(folders, path), decode)
 
-    def about(self) -> dict[str, Any]:
+    def __init__(self, settings: FeatureDataConfig, split: str) -> None:
+        path = self.locate(settings, split)
+        self._queries, self._faults = queries.read_records(path)
+        self._folders = _feature_folders(settings, path)
+        super().__init__(settings, split)
+
+    def write_scoring_files(self, folder: pathlib.Path) -> None:
+        for path in queries.companion_files(self.annotation_path):
+            storage.write_atomically(folder / path.name, path.read_bytes())
+
+    def builder_info(self) -> dict[str, Any]:
         data = self.settings
         [first, *others] = map(self._folders.folder, data.video_features)
-        note = feature_files.read_extractor_info(first)
-        if note.get("clip_seconds", data.clip_seconds) != data.clip_seconds:
+        info = feature_files.read_extractor_info(first)
+        if (seconds := info.get("clip_seconds", data.clip_seconds)) != data.clip_seconds:
             raise UserError(
-                f"{first} has a feature every {note['clip_seconds']} seconds. Pass "
-                f"--config.data.clip_seconds={note['clip_seconds']}."
+                f"{first} has a feature every {seconds} seconds. Pass "
+                f"--config.data.clip_seconds={seconds}."
             )
+        extractor = info.get("extractor", hub.canonical_name(data.extractor))
         return {
-            "extractor": ""
-            if others
-            else note.get("extractor", hub.canonical_name(data.extractor)),
+            "extractor": "" if others else extractor,
             "clip_seconds": data.clip_seconds,
             "video_widths": list(data.video_widths),
             "sentence_encoder": hub.canonical_name(data.sentence_encoder),
         }
 
+    def files_by_video(self) -> dict[str, list[pathlib.Path]]:
+        vids = dict.fromkeys(query.vid for query in self._queries.values())
+        return {vid: self._folders.video_paths(vid) for vid in vids}
+
+    @functools.cached_property
     def _feature_paths(self) -> list[pathlib.Path]:
-        vids = dict.fromkeys(query.vid for query in self._records[0].values())
-        paths = [path for vid in vids for path in self._folders.video_paths(vid)]
-        if _reads_sentences(self._folders, self.annotation_path):
-            paths += map(self._folders.sentence_path, self._records[0].values())
+        paths = list(itertools.chain.from_iterable(self.files_by_video().values()))
+        if _has_sentence_features(self._folders, self.annotation_path):
+            paths += map(self._folders.sentence_path, self._queries.values())
         return paths
 
-    def files_by_video(self) -> dict[str, list[pathlib.Path]]:
-        return {q.vid: list(self._folders.video_paths(q.vid)) for q in self._records[0].values()}
-
-    def stamp(self) -> str:
-        return storage.fingerprint_files(self._feature_paths())
+    def content_fingerprint(self) -> str:
+        return storage.fingerprint_files(self._feature_paths)
 
     def fingerprint(self) -> object:
-        paths = self._feature_paths()
+        paths = self._feature_paths
         if missing := [path for path in paths if not storage.exists(path)]:
             raise UserError(
                 f"{len(missing)} of {len(paths)} feature files are missing, first {missing[0]}. "
                 "config.data.features and video_features say where they are, and `omnistvg "
                 "features` makes CLIP's."
             )
-        stamps = [
-            (s.st_size, s.st_mtime_ns)
-            for s in (p.stat() for p in (*paths, *queries.companion_files(self.annotation_path)))
-        ]
-        return [self.about(), [getattr(self.settings, name) for name in self.SETTINGS], stamps]
+        stats = (path.stat() for path in (*paths, *queries.companion_files(self.annotation_path)))
+        settings = [getattr(self.settings, name) for name in self.SETTINGS]
+        return [self.builder_info(), settings, [(s.st_size, s.st_mtime_ns) for s in stats]]
 
-    def _info(self) -> tfds.core.DatasetInfo:
-        rows = tfds.features.Tensor(shape=(None, None), dtype=np.float16, encoding="bytes")
-        return self.describe(
-            "Features of videos and of sentences that describe moments in them.",
-            homepage="https://github.com/jayleicn/moment_detr",
-            features={"features": rows},
-        )
+    def features(self) -> dict[str, Any]:
+        matrix = tfds.features.Tensor(shape=(None, None), dtype=np.float16, encoding="bytes")
+        return {"features": matrix}
 
-    def records(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
-        """Writes the videos first, so that their faults are found before any encoding."""
-        yield from itertools.starmap(builder.SkippedRecord, self._records[1].items())
-        by_video = collections.defaultdict(list)
-        for query in self._records[0].values():
+    def generate_records(self) -> Iterator[builder.PreparedRecord | builder.SkippedRecord]:
+        """Yields the videos first, so that their errors appear before any sentence is encoded."""
+        yield from itertools.starmap(builder.SkippedRecord, self._faults.items())
+        by_video, usable = collections.defaultdict(list), []
+        for query in self._queries.values():
             by_video[query.vid].append(query)
-        usable = []
-        for row, (vid, own) in enumerate(progress.bar(by_video.items(), "Reading", unit="video")):
-            clips = checks.read_clips(self._folders, vid, max(query.duration for query in own))
+        for row, (vid, group) in enumerate(progress.bar(by_video.items(), "Reading", unit="video")):
+            clips = checks.read_clips(self._folders, vid, max(query.duration for query in group))
             yield builder.PreparedRecord(vid, {"features": clips}, None)
-            for query in own:
-                if fault := diagnostics.errors(checks.problems(query)):
-                    yield builder.SkippedRecord(str(query.qid), fault)
+            for query in group:
+                if message := diagnostics.error_message(checks.find_problems(query)):
+                    yield builder.SkippedRecord(str(query.qid), message)
                 else:
                     usable.append((query, {"row": row, **_summary(query, len(clips))}))
-        sentences = self._sentences([query for query, _ in usable])
+        sentences = self._sentence_features([query for query, _ in usable])
         for row, (query, summary) in enumerate(progress.bar(usable, "Encoding"), len(by_video)):
             words = feature_files.normalized(next(sentences))
             summary |= {"sentence_row": row, "tokens": len(words)}
             yield builder.PreparedRecord(str(query.qid), {"features": words}, summary)
 
-    def _sentences(self, usable: list[Query]) -> Iterator[np.ndarray]:
-        data = self.settings
-        if _reads_sentences(self._folders, self.annotation_path):
+    def _sentence_features(self, usable: list[Query]) -> Iterator[np.ndarray]:
+        if _has_sentence_features(self._folders, self.annotation_path):
             yield from map(self._folders.sentence, usable)
             return
-        encode, tokens = SentenceEncoder(data.sentence_encoder), []
-        if encode.width != data.sentence_width:
+        encoder, tokens = SentenceEncoder(self.settings.sentence_encoder), []
+        if encoder.width != self.settings.sentence_width:
             raise UserError(
-                f"{data.sentence_encoder} gives features of width {encode.width}. Pass "
-                f"--config.data.sentence_width={encode.width}."
+                f"{self.settings.sentence_encoder} gives features of width {encoder.width}. Pass "
+                f"--config.data.sentence_width={encoder.width}."
             )
         for query in usable:
             with error_context(f"{self.annotation_path}, query {query.qid}"):
-                tokens.append(encode.tokens(query.sentence))
-        yield from encode(tokens)
+                tokens.append(encoder.tokens(query.sentence))
+        yield from encoder(tokens)
 
 
-def _folders(data: FeatureDataConfig, path: pathlib.Path) -> feature_files.FeatureFolders:
-    return feature_files.FeatureFolders(
-        pathlib.Path(data.features or path.parent).expanduser(), data
-    )
+def _feature_folders(data: FeatureDataConfig, path: pathlib.Path) -> feature_files.FeatureFolders:
+    root = pathlib.Path(data.features or path.parent).expanduser()
+    return feature_files.FeatureFolders(root, data)
 
 
-def _reads_sentences(folders: feature_files.FeatureFolders, path: pathlib.Path) -> bool:
-    """Supplied features go by qid, which other formats and the resplits number differently."""
+def _has_sentence_features(folders: feature_files.FeatureFolders, path: pathlib.Path) -> bool:
+    """Precomputed features are named by qid, which other formats and the resplits renumber."""
     return queries.is_json_lines(path) and not folders.data.resplit and folders.has_sentences
 
 
@@ -199,7 +178,7 @@ def _summary(query: Query, length: int) -> dict[str, Any]:
         "length": length,
         "duration": query.duration,
         "windows": query.windows.clip(0, query.duration).tolist(),
-        "mended": diagnostics.mended(checks.problems(query)),
+        "mended": diagnostics.warning_kinds(checks.find_problems(query)),
     }
     if query.clip_ids is not None and query.ratings is not None:
         summary["grades"] = np.column_stack([query.clip_ids, query.ratings.sum(1)]).tolist()

@@ -1,4 +1,4 @@
-"""The TFDS builder for VidSTG, whose videos and boxes are VidOR's (docs/benchmarks.md)."""
+"""The TFDS builder for VidSTG, whose videos and boxes are VidOR's."""
 
 import collections
 import functools
@@ -9,23 +9,16 @@ from typing import Any
 import numpy as np
 from omnistvg_jax.datasets.bostvg import Bostvg
 
-from omnistvg_jax.core import storage
+from omnistvg_jax.core import fields, storage
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.core.fields import (
-    clean_text,
-    error_context,
-    field,
-    number,
-    number_table,
-    whole_number,
-)
+from omnistvg_jax.core.fields import error_context, field, whole_number
 from omnistvg_jax.core.recipe import VideoDataConfig
 from omnistvg_jax.formats.annotations import Records
 from omnistvg_jax.formats.grounding import Annotation, Tube
 from omnistvg_jax.ops import linking
 from omnistvg_jax.pipelines.checks.tubes import cut_to_frame
 
-_KINDS = {"captions": "declarative", "questions": "interrogative"}
+_SENTENCE_TYPES = {"captions": "declarative", "questions": "interrogative"}
 # A video's path, and each object's frames and boxes.
 _Trajectories = tuple[str, dict[int, np.ndarray]]
 
@@ -44,10 +37,10 @@ class Vidstg(Bostvg):
         return {s: (f"annotations/{s}_annotations.json",) for s in ("train", "val", "test")}
 
     def fingerprint(self) -> object:
-        """Looks at the files' stamps only, as reading all of VidOR takes minutes."""
+        """Uses only the files' sizes and dates, because reading all of VidOR takes minutes."""
         paths = [*_vidor_files(self.annotation_path.parents[1]).values(), *self.video_paths()]
-        stamps = [(status.st_size, status.st_mtime_ns) for status in map(pathlib.Path.stat, paths)]
-        return [stamps, [getattr(self.settings, name) for name in self.SETTINGS]]
+        stats = [(stat.st_size, stat.st_mtime_ns) for stat in map(pathlib.Path.stat, paths)]
+        return [stats, [getattr(self.settings, name) for name in self.SETTINGS]]
 
     def video_paths(self) -> list[pathlib.Path]:
         return sorted(self._folder.glob("*/[!.]*"))
@@ -70,12 +63,13 @@ class Vidstg(Bostvg):
         records = Records()
         for index, item in enumerate(items):
             with error_context(f"{path}, annotation {index}"):
-                vid, lists = field(item, "vid"), {name: field(item, name, list) for name in _KINDS}
-            for name, kind in _KINDS.items():
-                for count, sentence in enumerate(lists[name]):
+                vid = field(item, "vid")
+                by_kind = {kind: field(item, name, list) for name, kind in _SENTENCE_TYPES.items()}
+            for kind, sentences in by_kind.items():
+                for count, sentence in enumerate(sentences):
                     with records.collecting(key := f"{vid}/{index}/{kind}{count}"):
-                        truth = _convert(item, sentence, kind, trajectories)
-                        records.annotations[key] = cut_to_frame(truth)
+                        label = _convert(item, sentence, kind, trajectories)
+                        records.annotations[key] = cut_to_frame(label)
         return records
 
 
@@ -90,9 +84,8 @@ def _read_vidor(path: pathlib.Path) -> _Trajectories:
         for box in field({"trajectories": boxes}, "trajectories", list):
             corners = (field(field(box, "bbox"), name) for name in ("xmin", "ymin", "xmax", "ymax"))
             rows[whole_number(field(box, "tid"), "tid")].append([frame, *corners])
-    tracks = {
-        tid: number_table(own, 5, "every box must be four numbers.") for tid, own in rows.items()
-    }
+    expectation = "every box must be four numbers."
+    tracks = {tid: fields.number_table(track, 5, expectation) for tid, track in rows.items()}
     return field(video, "video_path", str), tracks
 
 
@@ -107,23 +100,23 @@ def _convert(
     if not first <= start <= last:
         raise UserError(f"the event starts at {start}, outside its segment {first} to {last}.")
     video, tracks = trajectories(str(item["vid"]))
-    track = tracks.get(
-        target := whole_number(field(sentence, "target_id"), "target_id"), np.zeros((0, 5))
-    )
+    target = whole_number(field(sentence, "target_id"), "target_id")
+    track = tracks.get(target, np.zeros((0, 5)))
     track = track[(start <= track[:, 0]) & (track[:, 0] < end)]
     if not len(track):
         raise UserError(f"VidOR has no box of the object {target} during the event.")
-    seen = int(track[0, 0]), int(track[-1, 0]) + 1
+    frames = track[:, 0].astype(int)
+    boxes = linking.interpolate(frames, track[:, 1:], frames[0], frames[-1] + 1)
     mended: list[str] = []
     return Annotation(
-        caption=clean_text(field(sentence, "description", str), "description", mended),
+        caption=fields.clean_text(field(sentence, "description", str), "description", mended),
         width=whole_number(field(item, "width"), "width", 1),
         height=whole_number(field(item, "height"), "height", 1),
-        fps=number(field(item, "fps"), "fps"),
+        fps=fields.number(field(item, "fps"), "fps"),
         num_frames=last + 1 - first,
         start=start - first,
         end=end - first,
-        tubes=(Tube(0, seen[0] - first, linking.interpolate(track[:, 0], track[:, 1:], *seen)),),
+        tubes=(Tube(0, int(frames[0]) - first, boxes),),
         video=video,
         segment=(first, last + 1),
         sentence_type=kind,

@@ -1,1 +1,1 @@
-"""Scores, in NumPy."""
+"""Evaluation metrics for tubes and moments, in NumPy."""

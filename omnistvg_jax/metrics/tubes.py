@@ -1,184 +1,189 @@
-"""BOSTVG's scores, as percentages, under the two protocols of docs/evaluation.md."""
+"""BOSTVG's metrics (tIoU and vIoU), as percentages, under the protocols of docs/evaluation.md.
+
+The "official" protocol reproduces the authors' evaluator, which matches boxes anew in each frame.
+The "strict" one matches whole tubes once, and penalises missed objects and extra tubes.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import tabulate
 from scipy.optimize import linear_sum_assignment
 
-from omnistvg_jax.formats.grounding import Annotation, Event, Grounding
+from omnistvg_jax.formats.grounding import Annotation, Event, Grounding, Tube
 from omnistvg_jax.ops import boxes
 
 PROTOCOLS = ("strict", "official")
-GROUPS = {"all": (0, np.inf), "low": (1, 3), "medium": (4, 6), "high": (7, np.inf)}
+GROUPS = {"all": (0, np.inf), "low": (1, 3), "medium": (4, 6), "high": (7, np.inf)}  # By objects.
 METRICS = ("m_tIoU", "m_vIoU", "vIoU@0.3", "vIoU@0.5")
-_NAMED_ABOVE = 0.2  # The vIoU from which a tube counts as its object's, and its word is judged.
-_PAIRS_AT_ONCE = 2**17
-_Pair = tuple[int, int, float]  # An object, its tube, and their IoU summed over the frames.
+_WORD_ACCURACY_MIN_VIOU = 0.2  # Only matched pairs above this vIoU count towards word accuracy.
+_MAX_BOX_PAIRS = 2**17  # Bounds the memory of a pairwise IoU.
 
 
-class _Video(NamedTuple):
+class MatchedPair(NamedTuple):
+    gt_index: int
+    pred_index: int
+    viou: float
+    has_wrong_word: bool
+
+
+class _VideoScore(NamedTuple):
     tiou: float = 0.0
     viou: float = 0.0
-    right_words: Sequence[bool] = ()  # For each pair whose word is judged.
+    correct_words: Sequence[bool] = ()
 
 
 def score(
     annotations: Mapping[str, Annotation], predictions: Mapping[str, Grounding], protocol: str
 ) -> dict[str, Any]:
-    """Returns the metrics of each group (None where it is empty) and each video's scores."""
-    videos = {
-        key: _score_video(truth, predictions.get(key), protocol)
-        for key, truth in annotations.items()
-    }
-    groups = {
-        group: [videos[key] for key in videos if fewest <= len(annotations[key].tubes) <= most]
-        for group, (fewest, most) in GROUPS.items()
-    }
-    for key, truth in annotations.items():
-        if truth.sentence_type and truth.sentence_type not in (*GROUPS, "videos"):
-            groups.setdefault(truth.sentence_type, []).append(videos[key])
-    result = {group: _summarize(rows, protocol) for group, rows in groups.items()}
-    result["videos"] = {
-        key: {"tIoU": _percent(video.tiou), "vIoU": _percent(video.viou)}
-        for key, video in videos.items()
-    }
-    return result
+    """Returns the metrics of each group (None if empty) and, under "videos", of each video."""
+    videos, groups = {}, {group: list[_VideoScore]() for group in GROUPS}
+    for key, gt in annotations.items():
+        video = _score_video(gt, predictions.get(key), protocol)
+        videos[key] = {"tIoU": _percent(video.tiou), "vIoU": _percent(video.viou)}
+        for group, (fewest, most) in GROUPS.items():
+            if fewest <= len(gt.tubes) <= most:
+                groups[group].append(video)
+        if gt.sentence_type and gt.sentence_type not in (*GROUPS, "videos"):
+            groups.setdefault(gt.sentence_type, []).append(video)
+    return {group: _average(rows, protocol) for group, rows in groups.items()} | {"videos": videos}
 
 
-def _summarize(videos: Sequence[_Video], protocol: str) -> dict[str, Any]:
+def _average(videos: Sequence[_VideoScore], protocol: str) -> dict[str, Any]:
     tiou, viou = np.array([video[:2] for video in videos]).reshape(-1, 2).T
     columns = dict(zip(METRICS, (tiou, viou, viou > 0.3, viou > 0.5), strict=True))
-    if protocol == "strict":  # The other has no pairs that last.
-        columns["word_accuracy"] = np.array([w for video in videos for w in video.right_words])
+    if protocol == "strict":  # The official protocol does not match whole tubes.
+        columns["word_accuracy"] = np.array([w for video in videos for w in video.correct_words])
     return {name: _percent(c.mean()) if c.size else None for name, c in columns.items()}
 
 
-def _group_names(scores: Mapping[str, Any]) -> list[str]:
-    return [name for name in scores if name != "videos"]
+def _percent(fraction: float) -> float:
+    return round(100 * float(fraction), 4)
 
 
 def format_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
-    """Lays out the paper's table for each protocol in `scores`."""
-    blocks = []
+    """Formats the paper's table for each protocol in `scores`."""
+    tables = []
     for protocol, groups in scores.items():
-        names = list(groups["all"])
-        lines = [f"{protocol:<16}" + "".join(f"  {name:>8}" for name in names)]
-        for group in _group_names(groups):
-            cells = {n: "-" if v is None else f"{v:.2f}" for n, v in groups[group].items()}
-            lines.append(
-                f"  {group:<14}" + "".join(f"  {cells[n]:>{max(len(n), 8)}}" for n in names)
-            )
-        blocks.append("\n".join(lines))
-    return "\n\n".join(blocks)
+        rows = [{protocol: name} | row for name, row in groups.items() if name != "videos"]
+        tables.append(tabulate.tabulate(rows, "keys", "plain", floatfmt=".2f", missingval="-"))
+    return "\n\n".join(tables)
 
 
-def _percent(share: float) -> float:
-    return round(100 * float(share), 4)
-
-
-def _score_video(truth: Annotation, guess: Grounding | None, protocol: str) -> _Video:
-    if guess is None:
-        return _Video()
-    true_end = truth.end
-    if protocol == "official":  # The authors' evaluator loses the last annotated frame.
-        true_end = min(truth.end, truth.num_frames or truth.end) - 1
-    start, end = max(truth.start, guess.start), min(true_end, guess.end)
+def _score_video(gt: Annotation, pred: Grounding | None, protocol: str) -> _VideoScore:
+    if pred is None:
+        return _VideoScore()
+    gt_end = gt.end
+    if protocol == "official":  # The authors' evaluator drops the last annotated frame.
+        gt_end = min(gt.end, gt.num_frames or gt.end) - 1
+    start, end = max(gt.start, pred.start), min(gt_end, pred.end)
     if end <= start:
-        return _Video()
-    union = max(true_end, guess.end) - min(truth.start, guess.start)
+        return _VideoScore()
+    union = max(gt_end, pred.end) - min(gt.start, pred.start)
     tiou = (end - start) / union
-    if not (truth.tubes and guess.tubes):
-        return _Video(tiou)
     if protocol == "official":
-        return _Video(
-            tiou, _official_total(_stretches(truth, guess, start, end, gaps=False)) / union
-        )
-    pairs, has_choice = pair_up(truth, guess, start, end), names_several(truth)
-    total = _strict_total(_stretches(truth, guess, start, end), pairs)
-    right_words = [
-        truth.tubes[row].position_id == guess.tubes[column].position_id
-        for row, column, overlap in pairs
-        if has_choice and overlap / union > _NAMED_ABOVE
-    ]
-    return _Video(tiou, total / union, right_words)
+        return _VideoScore(tiou, _official_iou_sum(gt, pred, start, end) / union)
+    (correct_word_viou, wrong_word_viou, *_), pairs = match_tubes(gt, pred)
+    counted = [pair for pair in pairs if pair.viou > _WORD_ACCURACY_MIN_VIOU]
+    words = [not pair.has_wrong_word for pair in counted] if has_several_words(gt) else []
+    # Rounding errors must not lift a vIoU of exactly 0.3 or 0.5 above that threshold.
+    return _VideoScore(tiou, round(correct_word_viou + wrong_word_viou, 12), words)
 
 
-def names_several(truth: Annotation) -> bool:
-    return len({tube.position_id for tube in truth.tubes}) > 1
-
-
-def box_scale(truth: Annotation, guess: Grounding) -> np.ndarray:
-    """Takes predicted boxes to the annotation's pixels."""
-    return np.tile([truth.width / guess.width, truth.height / guess.height], 2)
-
-
-class _Stretch(NamedTuple):
-    """Some frames in all of which the same objects and the same tubes are present."""
-
-    objects: np.ndarray  # [N] indices
-    tubes: np.ndarray  # [M]
-    true: np.ndarray  # [frames, N, 4]
-    guess: np.ndarray  # [frames, M, 4] in the annotation's pixels
-
-
-def _runs(grounding: Event, gaps: bool) -> np.ndarray:
-    """Returns [N, 3] the start and the end of each stay of an object, and the object's index."""
-    runs = []
-    for index, tube in enumerate(grounding.tubes):
-        edges = np.flatnonzero(np.diff(tube.present | (not gaps), prepend=False, append=False))
-        runs += [(*ends, index) for ends in tube.start + edges.reshape(-1, 2)]
-    return np.array(runs, int).reshape(-1, 3)
-
-
-def _stretches(
-    truth: Annotation, guess: Grounding, start: int, end: int, *, gaps: bool = True
-) -> Iterator[_Stretch]:
-    """Leaves out the frames that lack either, which score 0. With `gaps`, zeros are no box."""
-    factors, runs = box_scale(truth, guess), [_runs(side, gaps) for side in (truth, guess)]
-    for first, last in itertools.pairwise(np.unique(np.concatenate(runs)[:, :2].clip(start, end))):
-        objects, tubes = (r[(r[:, 0] <= first) & (first < r[:, 1]), 2] for r in runs)
-        if not (pairs := len(objects) * len(tubes)):
-            continue
-        step = max(_PAIRS_AT_ONCE // pairs, 1)
-        for low in range(first, last, step):
-            frames = low, min(low + step, last)
-            true, found = _boxes(truth, objects, *frames), _boxes(guess, tubes, *frames)
-            yield _Stretch(objects, tubes, true, found * factors)
-
-
-def _boxes(grounding: Event, indices: np.ndarray, start: int, end: int) -> np.ndarray:
-    tubes = (grounding.tubes[index] for index in indices)
-    return np.stack([tube.boxes_xyxy[start - tube.start : end - tube.start] for tube in tubes], 1)
-
-
-def pair_up(truth: Annotation, guess: Grounding, start: int, end: int) -> list[_Pair]:
-    """Gives each object the tube that it has under the strict protocol, if any."""
-    sums = np.zeros((len(truth.tubes), len(guess.tubes)))
-    for part in _stretches(truth, guess, start, end):
-        iou = boxes.iou(part.true[:, :, None], part.guess[:, None])
-        sums[np.ix_(part.objects, part.tubes)] += iou.sum(0)
-    best = zip(*linear_sum_assignment(sums, maximize=True), strict=True)
-    return [(int(n), int(m), float(sums[n, m])) for n, m in best if sums[n, m] > 0]
-
-
-def _strict_total(stretches: Iterator[_Stretch], pairs: list[_Pair]) -> float:
-    (rows, columns), total = np.array([pair[:2] for pair in pairs], int).reshape(-1, 2).T, 0.0
-    for part in stretches:
-        both = np.isin(rows, part.objects) & np.isin(columns, part.tubes)
-        true = part.true[:, np.searchsorted(part.objects, rows[both])]
-        found = part.guess[:, np.searchsorted(part.tubes, columns[both])]
-        total += boxes.iou(true, found).sum() / (len(part.objects) + len(part.tubes) - both.sum())
-    return float(total)
-
-
-def _official_total(stretches: Iterator[_Stretch]) -> float:
+def _official_iou_sum(gt: Annotation, pred: Grounding, start: int, end: int) -> float:
+    """Sums, over the frames `[start, end)`, the mean IoU of each frame's matched boxes."""
     total = 0.0
-    for part in stretches:
+    for _, _, gt_boxes, pred_boxes in _box_chunks(gt, pred, start, end):
         # The authors' matcher reads corner coordinates as if they were centres and sizes.
-        costs = boxes.matching_cost(part.guess[:, :, None], part.true[:, None])
-        for cost, guess, true in zip(costs, part.guess, part.true, strict=True):
+        costs = boxes.matching_cost(pred_boxes[:, :, None], gt_boxes[:, None])
+        for frame, cost in enumerate(costs):
             rows, columns = linear_sum_assignment(cost)
-            total += boxes.iou(guess[rows], true[columns]).mean()
+            total += boxes.iou(pred_boxes[frame, rows], gt_boxes[frame, columns]).mean()
     return float(total)
+
+
+def match_tubes(gt: Annotation, pred: Grounding) -> tuple[list[float], list[MatchedPair]]:
+    """Matches predicted tubes to objects under the strict protocol. The spans must overlap.
+
+    Each frame of both spans is divided equally among its pairs, missed objects and extra tubes.
+
+    Returns:
+        Five fractions of the spans' union, and the matched pairs. The first two fractions add up
+        to the vIoU: the IoU of the pairs with the correct word, and of those with a wrong word.
+        The others are lost to missed objects, to extra tubes and to inexact boxes.
+    """
+    start, end = max(gt.start, pred.start), min(gt.end, pred.end)
+    union = max(gt.end, pred.end) - min(gt.start, pred.start)
+    iou_sums = np.zeros((len(gt.tubes), len(pred.tubes)))
+    for gt_ids, pred_ids, gt_boxes, pred_boxes in _box_chunks(gt, pred, start, end):
+        iou = boxes.iou(gt_boxes[:, :, None], pred_boxes[:, None])
+        iou_sums[np.ix_(gt_ids, pred_ids)] += iou.sum(0)
+
+    pairs, num_matched, matched_iou = [], np.zeros(end - start), np.zeros((2, end - start))
+    for row, column in np.transpose(linear_sum_assignment(iou_sums, maximize=True)).tolist():
+        if not iou_sums[row, column]:
+            continue
+        gt_tube, pred_tube = gt.tubes[row], pred.tubes[column]
+        is_wrong = has_several_words(gt) and gt_tube.position_id != pred_tube.position_id
+        pairs.append(MatchedPair(row, column, float(iou_sums[row, column]) / union, is_wrong))
+        frames, iou = tube_iou(pred_tube, gt_tube, box_scale(gt, pred))
+        inside = (start <= frames) & (frames < end)
+        matched_iou[int(is_wrong), frames[inside] - start] += iou[inside]
+        num_matched += _count_boxes([gt_tube, pred_tube], start, end) == 2
+
+    missed, extra = (_count_boxes(side.tubes, start, end) - num_matched for side in (gt, pred))
+    per_frame = np.stack([*matched_iou, missed, extra, num_matched - matched_iou.sum(0)])
+    fractions = (per_frame / (num_matched + missed + extra).clip(min=1)).sum(1) / union
+    return fractions.tolist(), pairs
+
+
+def tube_iou(tube: Tube, other: Tube, scale: np.ndarray | float = 1) -> tuple[np.ndarray, ...]:
+    """Returns the frames that both tubes cover and the IoU in each. `scale` multiplies `tube`."""
+    frames = np.arange(max(tube.start, other.start), min(tube.end, other.end))
+    first, second = (t.boxes_xyxy[frames - t.start] for t in (tube, other))
+    return frames, boxes.iou(first * scale, second)
+
+
+def box_scale(gt: Annotation, pred: Grounding) -> np.ndarray:
+    """Returns the [4] factors that convert predicted boxes to the annotation's pixels."""
+    return np.tile([gt.width / pred.width, gt.height / pred.height], 2)
+
+
+def has_several_words(gt: Annotation) -> bool:
+    """Word accuracy only counts videos whose objects are named by different words."""
+    return len({tube.position_id for tube in gt.tubes}) > 1
+
+
+def _count_boxes(tubes: Sequence[Tube], start: int, end: int) -> np.ndarray:
+    """Returns how many of the tubes have a box in each frame of `[start, end)`."""
+    counts = np.zeros(end - start)
+    for tube in tubes:
+        frames = tube.start + np.flatnonzero(tube.present)
+        counts[frames[(start <= frames) & (frames < end)] - start] += 1
+    return counts
+
+
+def _box_chunks(gt: Annotation, pred: Grounding, start: int, end: int) -> Iterator[tuple[Any, ...]]:
+    """Cuts `[start, end)` into chunks of T frames that the same N objects and M tubes cover.
+
+    Yields their indices, [N] and [M], and their boxes in the annotation's pixels, [T, N, 4] and
+    [T, M, 4]. Frames with no object or no tube score 0, and are left out.
+    """
+    extents = [
+        np.array([(t.start, t.end) for t in x.tubes], int).reshape(-1, 2) for x in (gt, pred)
+    ]
+    for first, last in itertools.pairwise(np.unique(np.concatenate(extents).clip(start, end))):
+        gt_ids, pred_ids = (np.flatnonzero((e[:, 0] <= first) & (first < e[:, 1])) for e in extents)
+        if not (num_pairs := len(gt_ids) * len(pred_ids)):
+            continue
+        for low in range(first, last, step := max(_MAX_BOX_PAIRS // num_pairs, 1)):
+            high = min(low + step, last)
+            pred_boxes = _stack_boxes(pred, pred_ids, low, high) * box_scale(gt, pred)
+            yield gt_ids, pred_ids, _stack_boxes(gt, gt_ids, low, high), pred_boxes
+
+
+def _stack_boxes(event: Event, indices: np.ndarray, start: int, end: int) -> np.ndarray:
+    tubes = (event.tubes[index] for index in indices)
+    return np.stack([tube.boxes_xyxy[start - tube.start : end - tube.start] for tube in tubes], 1)

@@ -1,1 +1,1 @@
-"""From users' folders to checked, prepared splits."""
+"""Checks, converts and prepares data sets. The TFDS builder of each data set is in `data/`."""

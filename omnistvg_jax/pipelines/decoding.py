@@ -1,15 +1,13 @@
-"""Decodes a folder of videos on all cores, keeping each result so that a rerun continues."""
+"""Decodes videos in parallel, and caches each result so that an interrupted run can resume."""
 
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
-import functools
-import os
 import pathlib
 import threading
 import zipfile
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,31 +15,31 @@ import numpy as np
 from omnistvg_jax.core import progress, storage
 from omnistvg_jax.media import sampling, video
 
-# A file's name, the segment of it if not the whole, and the frames that its record says it has.
+# A video's file name, its segment (None for the whole file), and its annotated number of frames.
 VideoKey = tuple[str, tuple[int, int] | None, int | None]
-Pending = concurrent.futures.Future[Any]
+VideoFutures = Generator[tuple[VideoKey, Future[Any]], None, None]
 
 
-def in_order(
-    work: Callable[[VideoKey], Any], keys: Collection[VideoKey], workers: int, label: str
-) -> Generator[tuple[VideoKey, Pending], None, None]:
-    """Works on several videos at once. An unreadable one's future raises a `UserError`.
+def map_videos(
+    function: Callable[[VideoKey], Any], keys: Collection[VideoKey], workers: int, label: str
+) -> VideoFutures:
+    """Runs `function` on threads, and yields each key with its future, in order.
 
-    Closing it stops the work at its next step.
+    Closing the generator stops each running call at its next progress update.
     """
-    queue: collections.deque[tuple[VideoKey, Pending]] = collections.deque()
+    queue: collections.deque[tuple[VideoKey, Future[Any]]] = collections.deque()
     closed = threading.Event()
 
-    def check(*_: object) -> None:
+    def stop_if_closed(*_: object) -> None:
         if closed.is_set():
-            raise concurrent.futures.CancelledError
+            raise CancelledError
 
-    pool = concurrent.futures.ThreadPoolExecutor(workers, "", progress.observer.set, (check,))
+    pool = ThreadPoolExecutor(workers, "", progress.observer.set, (stop_if_closed,))
     with progress.bar(None, label, total=len(keys), unit="video") as bar:
         try:
             for key in keys:
-                queue.append((key, pool.submit(work, key)))
-                queue[-1][1].add_done_callback(lambda done: bar.update(not closed.is_set()))
+                queue.append((key, future := pool.submit(function, key)))
+                future.add_done_callback(lambda _: bar.update(not closed.is_set()))
                 if len(queue) > 2 * workers:  # Bounds the memory that finished videos hold.
                     yield queue.popleft()
             yield from queue
@@ -51,50 +49,38 @@ def in_order(
             pool.shutdown(cancel_futures=True)
 
 
-def identity(folder: pathlib.Path, key: VideoKey, sampling: Sequence[object]) -> str:
-    """Changes with the file's size and date, and with the way it is sampled."""
-    path, stamp = folder / key[0], None
-    if storage.exists(path):
-        status = path.stat()
-        stamp = status.st_size, status.st_mtime_ns
-    return storage.digest([key[:2], stamp, *sampling])
+def sampling_digest(folder: pathlib.Path, key: VideoKey, *settings: object) -> str:
+    """Returns a digest of a video's name, size and date, and of the settings that sample it."""
+    stat = (folder / key[0]).stat() if storage.exists(folder / key[0]) else None
+    return storage.digest([key[:2], stat and (stat.st_size, stat.st_mtime_ns), *settings])
 
 
 @dataclasses.dataclass(frozen=True)
 class CachingDecoder:
+    """Samples a video's frames as JPEGs, and keeps them in a file in `cache_dir`."""
+
     folder: pathlib.Path
-    rate: float
+    cache_dir: pathlib.Path
+    fps: float
     max_frames: int
     canvas: tuple[int, int]
 
-    def decode_all(
-        self, keys: Collection[VideoKey], scratch: pathlib.Path
-    ) -> Generator[tuple[VideoKey, Pending], None, None]:
-        work = functools.partial(self._decode, scratch=scratch)
-        return in_order(work, keys, os.cpu_count() or 1, "Decoding")
+    def cache_path(self, key: VideoKey) -> pathlib.Path:
+        name = sampling_digest(self.folder, key, self.fps, self.max_frames, self.canvas)
+        content = video.video_fingerprint(self.folder / key[0])
+        return self.cache_dir / f"{storage.digest([name, key[2], content])}.npz"
 
-    def kept(self, key: VideoKey, scratch: pathlib.Path) -> pathlib.Path:
-        """Returns the file that holds a video once it is decoded."""
-        name = identity(self.folder, key, (self.rate, self.max_frames, self.canvas))
-        return (
-            scratch
-            / f"{storage.digest([name, key[2], video.video_fingerprint(self.folder / key[0])])}.npz"
-        )
-
-    def _decode(self, key: VideoKey, scratch: pathlib.Path) -> dict[str, Any]:
-        path, kept = self.folder / key[0], self.kept(key, scratch)
+    def __call__(self, key: VideoKey) -> dict[str, Any]:
+        """Returns "frames", "frame_ids", "fps" and the fields of `VideoMetadata`."""
+        path = self.cache_path(key)
         with contextlib.suppress(FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
-            return _load(kept)
-        opened = video.Video.open(path, segment=key[1], count=key[2])
-        sampled = sampling.sample_jpegs(
-            opened, rate=self.rate, most=self.max_frames, size=self.canvas
-        )
-        about: dict[str, Any] = {"frame_ids": sampled.frame_ids, "fps": sampled.video.fps}
-        with storage.atomic_path(kept) as partial, partial.open("wb") as file:
-            np.savez(
-                file, frames=np.array(sampled.samples[:]), **about | vars(sampled.video.metadata)
-            )
-        return _load(kept)
+            return _load(path)
+        clip = video.Video.open(self.folder / key[0], segment=key[1], count=key[2])
+        sampled = sampling.sample_jpegs(clip, rate=self.fps, most=self.max_frames, size=self.canvas)
+        arrays: dict[str, Any] = vars(sampled.video.metadata) | {"fps": sampled.video.fps}
+        with storage.atomic_path(path) as partial, partial.open("wb") as file:
+            np.savez(file, frames=sampled.samples[:], frame_ids=sampled.frame_ids, **arrays)
+        return _load(path)
 
 
 def _load(path: pathlib.Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Makes a folder of CLIP's features from a folder of videos."""
+"""Extracts CLIP features from a folder of videos, for `omnistvg features`."""
 
 import collections
 import logging
@@ -16,24 +16,24 @@ _log = logging.getLogger(__name__)
 
 
 def extract(videos: pathlib.Path, output: pathlib.Path, model: str, clip_seconds: float) -> int:
-    """Returns the number of videos."""
+    """Writes a `.npz` for each video that has no up-to-date one. Returns the number of videos."""
     paths = images.find_videos(videos)
     [(stem, count)] = collections.Counter(path.stem for path in paths).most_common(1)
     if count > 1:
         raise UserError(f"{count} videos would share the file {stem}.npz; rename them.")
-    note = {"extractor": hub.canonical_name(model), "clip_seconds": clip_seconds}
-    before = feature_files.read_extractor_info(output)
-    if before != note and any(output.glob("[!.]*.npz")):
+    info = {"extractor": hub.canonical_name(model), "clip_seconds": clip_seconds}
+    stored_info = feature_files.read_extractor_info(output)
+    if stored_info != info and any(output.glob("[!.]*.npz")):
         raise UserError(
-            f"{output} holds features made in another way ({before or 'unknown'}). Choose "
+            f"{output} holds features made in another way ({stored_info or 'unknown'}). Choose "
             "another folder."
         )
-    encode, faults = clips.ClipEncoder(model), 0
-    feature_files.write_extractor_info(output, note)
+    encode, failures = clips.ClipEncoder(model), 0
+    feature_files.write_extractor_info(output, info)
     for path in progress.bar(paths, "Extracting", unit="video"):
         target = output / f"{path.stem}.npz"
         try:
-            if not _is_current(target, path, clip_seconds):
+            if not _is_up_to_date(target, path, clip_seconds):
                 opened = video.Video.open(path)
                 features = np.stack(encode(opened, clip_seconds).samples[:])
                 outputs.write(
@@ -41,22 +41,22 @@ def extract(videos: pathlib.Path, output: pathlib.Path, model: str, clip_seconds
                 )
         except UserError as error:
             _log.warning("%s", error)
-            faults += 1
-            if storage.exists(target):  # It is of the video that was there before.
+            failures += 1
+            if storage.exists(target):  # It belongs to an earlier video of this name.
                 outputs.back_up(target)
-    if faults:
-        raise UserError(f"{faults} of {len(paths)} videos could not be read; the others are done.")
+    if failures:
+        raise UserError(f"{failures} of {len(paths)} videos could not be read; the rest are done.")
     return len(paths)
 
 
-def _is_current(target: pathlib.Path, path: pathlib.Path, clip_seconds: float) -> bool:
+def _is_up_to_date(target: pathlib.Path, path: pathlib.Path, clip_seconds: float) -> bool:
     try:
         rows = len(feature_files.read(target, "features"))
     except UserError:
         return False
     if source := feature_files.source_fingerprint(target):
         return source == video.video_fingerprint(path)
-    # Older files do not say what they were made from.
+    # Older files store no fingerprint of their video.
     if target.stat().st_mtime < path.stat().st_mtime:
         return False
     opened = video.Video.open(path)

@@ -1,4 +1,4 @@
-"""Keeps the videos that a model has trained on apart from those that it is scored on."""
+"""Keeps the videos that a model was trained on out of validation and test scores."""
 
 import dataclasses
 import posixpath
@@ -6,34 +6,34 @@ from collections.abc import Iterable, Sequence
 
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.storage import digest
-from omnistvg_jax.pipelines.records import RecordSummary
 from omnistvg_jax.pipelines.splits import Split
 
-Identity = Sequence[str]  # Digests of a video's name and, or else "", of its content.
+VideoIdentity = Sequence[str]  # The digests of a video's name and of its content ("" if unknown).
 
 
-def identity(split: Split, summary: RecordSummary) -> tuple[str, str]:
-    return digest(posixpath.normpath(summary.video)), split.video_digests.get(summary.video, "")
+def _identities_by_name(split: Split) -> dict[str, tuple[str, str]]:
+    names = (summary.video for summary in split.summaries)
+    return {n: (digest(posixpath.normpath(n)), split.video_digests.get(n, "")) for n in names}
 
 
-def video_identities(split: Split | None) -> list[Identity]:
-    return [*sorted({identity(split, summary) for summary in split.summaries})] if split else []
+def video_identities(split: Split | None) -> list[VideoIdentity]:
+    return [*sorted(set(_identities_by_name(split).values()))] if split else []
 
 
 class VideoSet:
-    """Two are the same if their contents are or, where one's is not known, their names."""
+    """A set in which videos are equal if their contents are or, if one is unknown, their names."""
 
-    def __init__(self, videos: Iterable[Identity] = ()) -> None:
+    def __init__(self, videos: Iterable[VideoIdentity] = ()) -> None:
         self._pairs = {(name, content) for name, content in videos}
         self._names = {name for name, _ in self._pairs}
         self._contents = {content for _, content in self._pairs}
 
-    def has_file(self, video: Identity) -> bool:
-        """Unlike `in`, it does not count a copy under another name."""
+    def has_file(self, video: VideoIdentity) -> bool:
+        """Like `in`, except that a copy under another name does not count."""
         name, content = video
         return bool(self._pairs & {(name, content), (name, "")}) if content else name in self._names
 
-    def __contains__(self, video: Identity) -> bool:
+    def __contains__(self, video: VideoIdentity) -> bool:
         return self.has_file(video) or bool(video[1] and video[1] in self._contents)
 
 
@@ -45,47 +45,50 @@ class SeenVideos:
     validated: VideoSet = dataclasses.field(default_factory=VideoSet)
 
 
-def split_train_val(whole: Split, share: float, sides: SeenVideos) -> dict[str, Split]:
-    """Returns "train" and "val". A video keeps its side, and a new one's follows from its name."""
-    videos = {summary.video: identity(whole, summary) for summary in whole.summaries}
-    held = {name for name, video in videos.items() if sides.validated.has_file(video)}
-    new = {
+def split_train_val(split: Split, fraction: float, seen: SeenVideos) -> dict[str, Split]:
+    """Holds out about `fraction` of the videos, and at least one, as "val".
+
+    Videos in `seen` stay where they were. The others are assigned by a hash of their name, so
+    adding videos never moves a training video into validation.
+    """
+    videos = _identities_by_name(split)
+    val_videos = {name for name, video in videos.items() if seen.validated.has_file(video)}
+    hashes = {
         name: int(video[0], 16) / 16 ** len(video[0])
         for name, video in videos.items()
-        if name not in held and not sides.trained.has_file(video)
+        if name not in val_videos and not seen.trained.has_file(video)
     }
-    held |= {name for name, place in new.items() if place < share}
-    if new and not held:  # More videos can move this one into training, but none out of it.
-        held = {min(new, key=new.__getitem__)}
-    return _divided(whole, held)
+    val_videos |= {name for name, value in hashes.items() if value < fraction}
+    if hashes and not val_videos:
+        val_videos = {min(hashes, key=hashes.__getitem__)}
+    return _partition(split, val_videos)
 
 
-def split_train_val_by_count(whole: Split, share: float) -> dict[str, Split]:
-    """Does so as the runs did that have no `run.json`."""
-    names = sorted({summary.video for summary in whole.summaries}, key=digest)
-    return _divided(whole, set(names[: max(round(share * len(names)), 1)]))
+def split_train_val_by_count(split: Split, fraction: float) -> dict[str, Split]:
+    """Reproduces the division of older runs, which have no `run.json` that lists their videos."""
+    names = sorted({summary.video for summary in split.summaries}, key=digest)
+    return _partition(split, set(names[: max(round(fraction * len(names)), 1)]))
 
 
-def _divided(whole: Split, held: set[str]) -> dict[str, Split]:
-    return {
-        "train": whole.subset(s for s in whole.summaries if s.video not in held),
-        "val": whole.subset(
-            (s for s in whole.summaries if s.video in held), name="val", skipped={}
-        ),
-    }
+def _partition(split: Split, val_videos: set[str]) -> dict[str, Split]:
+    train = split.subset(s for s in split.summaries if s.video not in val_videos)
+    val = split.subset(
+        (s for s in split.summaries if s.video in val_videos), name="val", skipped={}
+    )
+    return {"train": train, "val": val}
 
 
 def drop_trained_videos(
-    split: Split, sides: SeenVideos, *, keep_validated: bool = False
+    split: Split, seen: SeenVideos, *, keep_validated: bool = False
 ) -> tuple[Split, list[str]]:
     """Returns the split without the records whose videos were trained on, and their keys."""
-
-    def was_seen(summary: RecordSummary) -> bool:
-        video = identity(split, summary)
-        return video in sides.trained and not (keep_validated and sides.validated.has_file(video))
-
-    seen = {summary.key: None for summary in split.summaries if was_seen(summary)}
-    return split.subset(s for s in split.summaries if s.key not in seen), list(seen)
+    trained = {
+        name
+        for name, video in _identities_by_name(split).items()
+        if video in seen.trained and not (keep_validated and seen.validated.has_file(video))
+    }
+    dropped = [summary.key for summary in split.summaries if summary.video in trained]
+    return split.subset(s for s in split.summaries if s.video not in trained), dropped
 
 
 def check_not_empty(split: Split, advice: str) -> None:

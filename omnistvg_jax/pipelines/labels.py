@@ -1,4 +1,4 @@
-"""An annotation in the frames that were sampled."""
+"""Converts an annotation into labels for the frames that were sampled."""
 
 import numpy as np
 
@@ -8,23 +8,23 @@ from omnistvg_jax.ops import boxes
 
 
 def sample_labels(
-    truth: Annotation, frame_ids: np.ndarray, num_frames: int
+    label: Annotation, frame_ids: np.ndarray, num_frames: int
 ) -> dict[str, np.ndarray]:
     """Returns `span` [2] (both ends included), `boxes_cxcywh` [T, N, 4] and `box_mask` [T, N].
 
-    A span or an object that falls between two samples moves to the nearer one.
+    A span or an object that falls between two sampled frames moves to the nearer one.
     """
-    if truth.start >= num_frames:
-        raise UserError(f"st_frame is {truth.start + 1}, but the video has {num_frames} frames.")
-    inside = _samples_in(frame_ids, truth.start, truth.end)
-    xyxy = np.zeros((len(frame_ids), len(truth.tubes), 4), np.float32)
-    for index, tube in enumerate(truth.tubes):
-        start, end = max(tube.start, truth.start), min(tube.end, truth.end)
+    if label.start >= num_frames:
+        raise UserError(f"st_frame is {label.start + 1}, but the video has {num_frames} frames.")
+    inside = _samples_in(frame_ids, label.start, label.end)
+    xyxy = np.zeros((len(frame_ids), len(label.tubes), 4), np.float32)
+    for index, tube in enumerate(label.tubes):
+        start, end = max(tube.start, label.start), min(tube.end, label.end)
         if start < end:
             samples = inside[_samples_in(frame_ids[inside], start, end)]
             frames = frame_ids[samples].clip(start, end - 1)
             xyxy[samples, index] = tube.boxes_xyxy[frames - tube.start]
-    size = np.array([truth.width, truth.height] * 2, np.float32)
+    size = np.array([label.width, label.height] * 2, np.float32)
     cxcywh = boxes.to_cxcywh((xyxy / size).clip(0, 1))
     return {
         "span": inside[[0, -1]].astype(np.int32),

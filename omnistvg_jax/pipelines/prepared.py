@@ -1,10 +1,11 @@
-"""Prepared data, found and read without its source, which a pod's hosts need not have."""
+"""Finds and opens prepared data without its source, which some hosts of a pod may lack."""
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,11 @@ from omnistvg_jax.pipelines.records import RecordSummary
 from omnistvg_jax.pipelines.splits import Split
 
 FORMAT_VERSION = 1
-FIRST_VERSION = "1.0.0"  # Of every builder. It stays in an index's name, so that old data is found.
-_CONTENTS = "source/_videos.json"
+FIRST_VERSION = "1.0.0"  # Part of every index's name, so that indexes survive a new version.
+_VIDEO_DIGESTS = "source/_videos.json"
 
 
-class _Mask(tfds.decode.Decoder):
+class _MaskDecoder(tfds.decode.Decoder):
     """TFDS cannot read a tensor with fewer bytes than axes, such as one object in one frame."""
 
     def decode_example(self, serialized_example: Any) -> np.ndarray:
@@ -30,131 +31,118 @@ class _Mask(tfds.decode.Decoder):
 
 @dataclasses.dataclass(frozen=True)
 class SplitIndex:
-    """Lists the splits last prepared from one source with one sampling, a file for each."""
+    """Points to the latest build of each split, for one source path and one set of settings."""
 
-    root: storage.Path
+    root: storage.Path  # The builder's folder, to which each entry's `data_dir` is relative.
     name: str
-
-    def split_names(self) -> list[str]:
-        return sorted(path.stem for path in self._folder.glob("[!.]*.json"))
-
-    def add(self, split: str, data_dir: str, source: pathlib.Path) -> None:
-        """Records a data set, given relative to the root, and keeps its annotations beside it."""
-        entry = {"format_version": FORMAT_VERSION, "data_dir": data_dir, "source": str(source)}
-        copy = self._annotations(entry)
-        if not copy.exists() or storage.sha256(copy) != storage.sha256(source):
-            storage.write_atomically(copy, source.read_bytes())
-        path, content = self._folder / f"{split}.json", storage.to_json(entry)
-        if not path.exists() or path.read_bytes() != content:
-            storage.write_atomically(path, content)
-
-    def has_faults(self, data_dir: str) -> bool:
-        """Tells whether any record was skipped or mended."""
-        metadata = storage.read_json(self.root / data_dir / "metadata.json")
-        return bool(metadata["skipped"]) or any(s.get("mended") for s in metadata["summaries"])
-
-    def note_contents(
-        self, data_dir: str, files: Callable[[], Mapping[str, list[pathlib.Path]]]
-    ) -> None:
-        """Keeps what tells each video from others. `files` gives each one's files."""
-        if _contents(self.root / data_dir):
-            return
-        path = self.root / data_dir / _CONTENTS
-        videos = {
-            name: storage.fingerprint_files(own, dated=False, named=False)
-            for name, own in files().items()
-        }
-        with contextlib.suppress(PermissionError):  # The folder may be another user's.
-            storage.write_json(
-                path, {"format_version": FORMAT_VERSION, "videos": videos}, indent=None
-            )
-
-    def every_version(self, summary: type[RecordSummary]) -> Iterator[Split]:
-        """Yields all that the builder has prepared, from any source, for its summaries alone."""
-        for path in self.root.glob("[!_.]*/[0-9]*/metadata.json"):
-            with contextlib.suppress(UserError, OSError, KeyError, TypeError):
-                metadata, source = storage.read_json(path), path.parent / "source" / "_"
-                summaries = [summary(**fields) for fields in metadata["summaries"]]
-                split = Split(
-                    "train",
-                    pathlib.Path(),
-                    source,
-                    (),
-                    summaries,
-                    metadata["skipped"],
-                    {},
-                    metadata["summaries"],
-                )
-                yield dataclasses.replace(split, video_digests=_contents(path.parent))
-
-    def open(self, split: str, summary: type[RecordSummary]) -> Split:
-        entry = self.entry(split)
-        folder = self.root / entry["data_dir"]
-        try:
-            metadata, records = _load(folder)
-        except _DamagedError as error:
-            raise UserError(
-                f"The prepared data in {folder} is damaged: {error}. Run `omnistvg prepare` where "
-                "its source is."
-            ) from error
-        return Split(
-            name=split,
-            source=pathlib.Path(entry["source"]),
-            annotation_path=self._annotations(entry),
-            records=records,
-            summaries=[summary(**fields) for fields in metadata["summaries"]],
-            stored_summaries=metadata["summaries"],
-            skipped=metadata["skipped"],
-            builder_info=metadata.get("about", {}),
-            video_digests=_contents(folder),
-        )
 
     @property
     def _folder(self) -> storage.Path:
         return self.root / "_sources" / self.name
 
+    def split_names(self) -> list[str]:
+        return sorted(path.stem for path in self._folder.glob("[!.]*.json"))
+
     def entry(self, split: str) -> dict[str, Any]:
-        entry = storage.read_object(path := self._folder / f"{split}.json")
-        storage.check_version(entry.get("format_version"), FORMAT_VERSION, path)
-        return entry
+        return storage.read_object(self._folder / f"{split}.json", FORMAT_VERSION)
 
-    def _annotations(self, entry: dict[str, Any]) -> storage.Path:
-        return self.root / entry["data_dir"] / "source" / pathlib.Path(entry["source"]).name
+    def add(self, split: str, data_dir: str, source: pathlib.Path) -> None:
+        """Copies the annotation file `source` into a build, and points the split's entry at it."""
+        copy = self.root / data_dir / "source" / source.name
+        if not copy.exists() or annotation_digest(copy) != annotation_digest(source):
+            storage.write_atomically(copy, source.read_bytes())
+        entry = {"format_version": FORMAT_VERSION, "data_dir": data_dir, "source": str(source)}
+        path, content = self._folder / f"{split}.json", storage.to_json(entry)
+        if not path.exists() or path.read_bytes() != content:
+            storage.write_atomically(path, content)
+
+    def open(self, split: str, summary_type: type[RecordSummary]) -> Split:
+        entry = self.entry(split)
+        folder = self.root / entry["data_dir"]
+        try:
+            metadata, rows = _load(folder)
+        except UserError as error:
+            raise UserError(
+                f"The prepared data in {folder} is damaged: {error}. Run `omnistvg prepare` where "
+                "its source is."
+            ) from error
+        source = pathlib.Path(entry["source"])
+        return _to_split(split, folder, source, metadata, rows, summary_type)
+
+    def every_version(self, summary_type: type[RecordSummary]) -> Iterator[Split]:
+        """Yields every build of this builder, from any source, with summaries but no rows."""
+        for path in self.root.glob("[!_.]*/[0-9]*/metadata.json"):
+            with contextlib.suppress(UserError, OSError, KeyError, TypeError):
+                metadata = storage.read_json(path)
+                yield _to_split("train", path.parent, pathlib.Path("_"), metadata, (), summary_type)
 
 
-def _contents(folder: storage.Path) -> dict[str, str]:
-    with contextlib.suppress(FileNotFoundError, UserError, KeyError):  # It can be made again.
-        return storage.read_object(folder / _CONTENTS, FORMAT_VERSION)["videos"]
+def _to_split(
+    name: str, folder: storage.Path, source: pathlib.Path, metadata: Any, rows: Any, summary: type
+) -> Split:
+    return Split(
+        name=name,
+        source=source,
+        annotation_path=folder / "source" / source.name,
+        records=rows,
+        summaries=[summary(**fields) for fields in metadata["summaries"]],
+        skipped=metadata["skipped"],
+        builder_info=metadata.get("about", {}),
+        stored_summaries=metadata["summaries"],
+        video_digests=read_video_digests(folder),
+    )
+
+
+def annotation_digest(path: storage.Path) -> str:
+    """Returns a file's SHA-256. A local file is hashed again only after it has been written."""
+    if storage.is_remote(path):
+        return storage.sha256(path)
+    stat = pathlib.Path(path).stat()
+    return _cached_sha256(pathlib.Path(path).resolve(), stat.st_ino, stat.st_size, stat.st_ctime_ns)
+
+
+@functools.lru_cache
+def _cached_sha256(path: pathlib.Path, *file_version: int) -> str:
+    return storage.sha256(path)
+
+
+def read_video_digests(folder: storage.Path) -> dict[str, str]:
+    with contextlib.suppress(FileNotFoundError, UserError, KeyError):  # They can be written again.
+        return storage.read_object(folder / _VIDEO_DIGESTS, FORMAT_VERSION)["videos"]
     return {}
 
 
-class _DamagedError(Exception):
-    pass
+def write_video_digests(folder: storage.Path, files: Mapping[str, list[pathlib.Path]]) -> None:
+    """Stores a digest of each video's content, which identifies it under any name."""
+    videos = {n: storage.fingerprint_files(f, dated=False, named=False) for n, f in files.items()}
+    content = {"format_version": FORMAT_VERSION, "videos": videos}
+    with contextlib.suppress(PermissionError):  # The folder may be another user's.
+        storage.write_json(folder / _VIDEO_DIGESTS, content, indent=None)
 
 
 def _load(folder: storage.Path) -> tuple[dict[str, Any], Any]:
-    """Returns the metadata and the records."""
+    """Returns a build's metadata and rows. A damaged build raises `UserError`."""
     try:
         metadata = storage.read_object(folder / "metadata.json")
         if not metadata.keys() >= {"summaries", "skipped"}:
             raise ValueError("metadata.json lacks its summaries")
         stored = tfds.builder_from_directory(str(folder))
-        decoders = {"box_mask": _Mask()} if "box_mask" in stored.info.features else None
+        decoders = {"box_mask": _MaskDecoder()} if "box_mask" in stored.info.features else None
         return metadata, stored.as_data_source("records", decoders=decoders)
     except (MemoryError, PermissionError):
         raise
-    except Exception as error:  # TFDS, protobuf and ArrayRecord each raise their own kinds.
-        raise _DamagedError(first_line(error)) from error
+    except Exception as error:  # TFDS, protobuf and ArrayRecord each raise their own types.
+        raise UserError(first_line(error)) from error
 
 
-def damage(folder: storage.Path) -> str:
-    """Says what is missing or cut off in a prepared folder, if anything."""
+def find_damage(folder: storage.Path) -> str:
+    """Describes what is missing or truncated in a build, or returns "" if it is intact."""
     try:
-        _, records = _load(folder)
-        ends = np.cumsum(records.dataset_info.splits["records"].shard_lengths)
-        for row in ends[ends > 0] - 1:
-            records[int(row)]
-    except (_DamagedError, RuntimeError) as error:  # The second is ArrayRecord's.
+        _, rows = _load(folder)
+        shard_ends = np.cumsum(rows.dataset_info.splits["records"].shard_lengths)
+        for row in shard_ends[shard_ends > 0] - 1:
+            rows[int(row)]
+    except (UserError, RuntimeError) as error:  # ArrayRecord raises RuntimeError.
         return f"it is damaged: {first_line(error)}"
     if (labels := folder / "source" / annotations.PREPARED_LABELS_FILE).exists():
         with labels.open("rb") as file:

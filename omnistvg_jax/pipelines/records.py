@@ -1,6 +1,6 @@
-"""What a prepared split holds, as tasks hand it to models.
+"""The records of a prepared split, as tasks pass them to models.
 
-A question is a video and a sentence: all that inference may know. Labels travel apart from it.
+A sample holds a video and a sentence. Labels are a separate type, so inference cannot read them.
 """
 
 import dataclasses
@@ -13,31 +13,33 @@ from omnistvg_jax.core.typed import Record
 
 
 class RecordSummary(Record):
-    """What is known of a record without reading it."""
+    """A record's metadata, which is available without reading its frames or features."""
 
     key: str
-    row: int
+    row: int  # The stored row that holds the video.
     video: str
     caption: str
     length: int  # In sampled frames, or clips.
-    sentence_row: int | None = None  # If the sentence is stored apart from its video.
-    tokens: int = 0  # If it is stored as features.
-    mended: Sequence[str] = ()
+    sentence_row: int | None = None  # The row that holds the sentence, if it is another one.
+    tokens: int = 0  # The sentence's length, if it is stored as features.
+    mended: Sequence[str] = ()  # The kinds of mistake that were corrected automatically.
 
 
 class TubeSummary(RecordSummary):
-    span: Sequence[int]  # The event's first and last sample.
-    positions: Sequence[int]  # As the annotations count them.
+    span: Sequence[int]  # The event's first and last sampled frame.
+    positions: Sequence[int]  # Each object's word, counted from the split's `position_base`.
     categories: Sequence[str | None]
 
 
 class MomentSummary(RecordSummary):
     duration: float
     windows: Sequence[Sequence[float]]  # Seconds.
-    grades: Sequence[Sequence[float]] = ()  # Clips, each with the sum of its ratings.
+    grades: Sequence[
+        Sequence[float]
+    ] = ()  # Pairs of a clip's index and its summed saliency ratings.
 
     def spans(self, clip_seconds: float, part: slice | None = None) -> np.ndarray:
-        """Returns [N, 2] starts and ends, as fractions of the time that those clips cover."""
+        """Returns [N, 2] starts and ends, as fractions of the video or of the clips in `part`."""
         first, end = (part.start, part.stop) if part else (0, self.length)
         seconds = np.reshape(self.windows, (-1, 2)) - first * clip_seconds
         return (seconds / ((end - first) * clip_seconds)).clip(0, 1)
@@ -45,7 +47,7 @@ class MomentSummary(RecordSummary):
 
 @dataclasses.dataclass(frozen=True)
 class TubeSample:
-    """The question for a model of tubes."""
+    """A sentence and a video's sampled frames: the input of a model that predicts tubes."""
 
     caption: str
     jpegs: list[bytes] | DiskBackedList[bytes]
@@ -64,16 +66,16 @@ class TubeSample:
 
 
 class TubeLabels(Record):
-    span: np.ndarray  # [2] first and last sample
+    span: np.ndarray  # [2] first and last sampled frame
     boxes_cxcywh: np.ndarray  # [T, N, 4]
     box_mask: np.ndarray  # [T, N]
-    positions: Sequence[int]  # Counted from 0.
+    positions: Sequence[int]  # Each object's word, counted from 0.
     categories: Sequence[str | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class MomentSample:
-    """The question for a model of moments."""
+    """The features of a sentence and of a video's clips: the input of moment retrieval."""
 
     caption: str
     clips: np.ndarray  # [T, D]
@@ -87,4 +89,4 @@ class MomentSample:
 
 class MomentLabels(Record):
     spans: np.ndarray  # [N, 2] starts and ends, as fractions of the clips
-    grades: Sequence[Sequence[float]] = ()
+    grades: Sequence[Sequence[float]] = ()  # As in `MomentSummary`.

@@ -1,4 +1,7 @@
-"""Opens a config's splits."""
+"""Opens the splits of a config's data set, downloading and preparing them first if necessary.
+
+Every host must make the same calls, because most of them gather what the other hosts have.
+"""
 
 import collections
 import dataclasses
@@ -7,17 +10,18 @@ import logging
 import pkgutil
 
 from omnistvg_jax import datasets
-from omnistvg_jax.core import errors, hosts, limits, storage
+from omnistvg_jax.core import errors, hosts, limits
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import CandidateDataConfig, DataConfig, TubeDataConfig
 from omnistvg_jax.pipelines import holdout, multihost
 from omnistvg_jax.pipelines.builder import SplitBuilder, prepared_dir
 from omnistvg_jax.pipelines.checks.tubes import NOTHING_FOUND
 from omnistvg_jax.pipelines.holdout import SeenVideos
+from omnistvg_jax.pipelines.prepared import annotation_digest
 from omnistvg_jax.pipelines.splits import Split
 
 _log = logging.getLogger(__name__)
-_MOST_LISTED = 20
+_MAX_SKIPPED_LOGGED = 20
 _HOW_TO_PREPARE = (
     "Put the source there, or run `omnistvg prepare` on a machine that has it, with the same "
     "--config and data fields and a data.prepared_dir that this one can read."
@@ -25,162 +29,156 @@ _HOW_TO_PREPARE = (
 
 
 def builder_class(data: DataConfig) -> type[SplitBuilder]:
-    """`data/some_name.py` holds the builder `SomeName`."""
-    shipped = [m.name for m in pkgutil.iter_modules(datasets.__path__) if m.name[0] != "_"]
-    if data.builder not in shipped:
-        raise errors.unknown_name_error("data builder", data.builder, shipped)
+    """Imports the config's builder. The file `data/some_name.py` holds the class `SomeName`."""
+    names = [m.name for m in pkgutil.iter_modules(datasets.__path__) if m.name[0] != "_"]
+    if data.builder not in names:
+        raise errors.unknown_name_error("data builder", data.builder, names)
     module = importlib.import_module(f"{datasets.__name__}.{data.builder}")
-    plain = getattr(module, data.builder.title().replace("_", ""))
+    builder = getattr(module, data.builder.title().replace("_", ""))
     if isinstance(data, CandidateDataConfig):
-        return importlib.import_module(f"{datasets.__name__}._candidates").of(plain)
-    return plain
+        return importlib.import_module(f"{datasets.__name__}._candidates").with_candidates(builder)
+    return builder
 
 
 def split_names(data: DataConfig) -> list[str]:
-    """Returns the splits of the source or, if no host has that, those prepared from it."""
-    return _in_the_source(data) or _prepared(data)
+    """Returns the splits of the source or, if no host has it, the splits prepared from it."""
+    return _source_splits(data) or _prepared_splits(data)
 
 
-def _in_the_source(data: DataConfig) -> list[str]:
+def _source_splits(data: DataConfig) -> list[str]:
     return sorted(set().union(*hosts.gather(builder_class(data).split_names(data))))
 
 
-def _prepared(data: DataConfig) -> list[str]:
-    own = [
-        name
-        for d in position_base_variants(data)
-        for name in builder_class(d).index(d).split_names()
-    ]
-    return sorted(set().union(*hosts.gather(own)))
+def _prepared_splits(data: DataConfig) -> list[str]:
+    indexes = map(builder_class(data).index, position_base_variants(data))
+    names = [name for index in indexes for name in index.split_names()]
+    return sorted(set().union(*hosts.gather(names)))
 
 
 def position_base_variants(data: DataConfig) -> list[DataConfig]:
-    """Returns the settings with each `position_base` that they allow."""
+    """Expands `position_base="auto"` into one config for 0 and one for 1."""
     if isinstance(data, TubeDataConfig) and data.position_base == "auto":
-        return [
-            dataclasses.replace(data, position_base=0),
-            dataclasses.replace(data, position_base=1),
-        ]
+        return [dataclasses.replace(data, position_base=base) for base in (0, 1)]  # type: ignore[arg-type]
     return [data]
 
 
 def resolve_position_base(data: DataConfig, name: str) -> DataConfig:
-    """Replaces "auto" by what that split's labels show, or else by what it was prepared with."""
-    if len(each := position_base_variants(data)) == 1:
+    """Replaces "auto" by the base that the split's labels show, or that it was prepared with."""
+    if len(variants := position_base_variants(data)) == 1:
         return data
     builder = builder_class(data)
     with hosts.synchronized():
-        own = [builder.position_base(data, name)] if name in builder.split_names(data) else []
-        bases = set().union(*hosts.gather(own))
-    bases = bases or {base for base, one in enumerate(each) if name in _prepared(one)}
+        local = [builder.position_base(data, name)] if name in builder.split_names(data) else []
+        bases = set().union(*hosts.gather(local))
+    bases = bases or {base for base in (0, 1) if name in _prepared_splits(variants[base])}
     if len(bases) > 1:
         raise UserError(
             f"The split {name!r} is here with words counted from 0 and from 1. Choose with "
             "--config.data.position_base."
         )
-    return each[min(bases, default=0)]
+    return variants[min(bases, default=0)]
 
 
-def _is_to_be_downloaded(data: DataConfig) -> bool:
-    return not split_names(data) and all(hosts.gather(builder_class(data).can_download(data)))
-
-
-def download(data: DataConfig) -> None:
-    """Gets a source that is neither there nor prepared, if its builder can."""
-    if _is_to_be_downloaded(data):
-        builder_class(data).download(data)
+def download(data: DataConfig, *, dry_run: bool = False) -> bool:
+    """Downloads a source that is neither present nor prepared, if it can. Returns True if so."""
+    builder = builder_class(data)
+    if is_needed := not split_names(data) and all(hosts.gather(builder.can_download(data))):
+        builder.download(data, dry_run=dry_run)
+    return is_needed
 
 
 def check_present(data: DataConfig, name: str) -> None:
-    """Refuses, without downloading or decoding anything, a split that cannot be opened."""
-    builder = builder_class(data)
+    """Raises an error if the split cannot be opened, without downloading or decoding anything."""
     with hosts.synchronized():
-        if _is_to_be_downloaded(data):
-            builder.check_download(data)
-        elif name in split_names(data):
+        if download(data, dry_run=True) or name in split_names(data):
             return
-        elif _in_the_source(data) or not _prepared(data):
-            builder.locate(data, name)
-        else:
+        if not _source_splits(data) and _prepared_splits(data):
             raise UserError(
                 f"{prepared_dir(data)} has no prepared {name!r} split of "
                 f"{data.source or 'the data'}. {_HOW_TO_PREPARE}"
             )
+        builder_class(data).locate(data, name)
 
 
 def holdout_fraction(data: DataConfig) -> float:
-    """Returns the share of the training videos that is the split "val"."""
-    return data.val_fraction or (data.held_out and data.held_out * ("val" not in split_names(data)))
+    """Returns the fraction of the training videos that is held out as the split "val".
+
+    `val_fraction` always applies. `held_out` is its fallback for a source with no such split.
+    """
+    if data.val_fraction or not data.held_out or "val" in split_names(data):
+        return data.val_fraction
+    return data.held_out
 
 
-def open_split(data: DataConfig, name: str, sides: SeenVideos | None = None) -> Split:
-    """`sides` are those of the run that it is opened for."""
+def open_split(data: DataConfig, name: str, seen: SeenVideos | None = None) -> Split:
+    """Opens one split. Videos that a run has already `seen` stay in their "train" or "val"."""
     if name in ("train", "val") and holdout_fraction(data):
-        return open_train_and_val(data, sides)[name]
-    download(data)
-    check_present(data, name)
-    data = resolve_position_base(data, name)
-    multihost.prepare(builder_class(data), data, name)
-    split = builder_class(data).index(data).open(name, builder_class(data).SUMMARY)
-    if not split.source.is_file():
-        _log.info("There is no %s here; using the data that was prepared from it.", split.source)
-    elif storage.sha256(split.source) != storage.sha256(split.annotation_path):
-        raise UserError(
-            f"{split.source} differs from the file that was prepared. Give each host the same one."
-        )
-    folder = split.annotation_path.parent.parent
-    _log.info("%s: %d records, prepared in %s", name, len(split.summaries), folder)
-    mended = collections.Counter(fault for s in split.summaries for fault in s.mended)
-    for fault, count in mended.items():
-        _log.warning("In %d records %s.", count, fault)
-    if split.skipped:
-        listed = [f"\n  {key}: {reason}" for key, reason in split.skipped.items()][:_MOST_LISTED]
-        where = "metadata.json in that folder lists them all." + "".join(listed)
-        _log.warning("Skipped %d of %d records; %s", len(split.skipped), len(split.keys), where)
-        unusable = sum(reason != NOTHING_FOUND for reason in split.skipped.values())
-        if unusable > data.max_skipped * len(split.keys):
-            raise UserError(
-                f"{unusable} of the {len(split.keys)} records in {split.source} are unusable, more "
-                f"than the share data.max_skipped={data.max_skipped}. `omnistvg check` lists what "
-                "to correct."
-            )
-    return dataclasses.replace(split, position_base=getattr(data, "position_base", 0))
+        return open_train_and_val(data, seen)[name]
+    return _open_source_split(data, name)
 
 
-def open_with_all_frames(data: DataConfig, name: str, sides: SeenVideos | None = None) -> Split:
-    """Opens it with all the samples of its long videos, which are to be seen in windows."""
-    whole = dataclasses.replace(data, max_frames=limits.FRAMES)
-    stored = "train" if name == "val" and holdout_fraction(data) else name
-    if not isinstance(
-        data, TubeDataConfig
-    ):  # Features are never thinned, but too many are refused.
-        is_ready = stored in _prepared(data) and (stored == "train" or not _in_the_source(data))
-        return open_split(data if is_ready else whole, name, sides)
-    if stored in split_names(data) or stored not in split_names(whole):
-        split = open_split(data, name, sides)
-        if all(summary.length < data.max_frames for summary in split.summaries):
-            return split
-        if stored not in split_names(whole):
-            raise UserError(
-                f"The long videos of {name!r} were prepared thinned, and the source is not here. "
-                f"{_HOW_TO_PREPARE} Or pass --long-videos=thin to `omnistvg eval`."
-            )
-    return open_split(whole, name, sides)
-
-
-def open_train_and_val(data: DataConfig, sides: SeenVideos | None = None) -> dict[str, Split]:
-    """Returns "train" and, if the source or `held_share` gives one, "val"."""
-    whole = open_train_before_holdout(data)
-    if not (share := holdout_fraction(data)):
-        own = {"val": open_split(data, "val")} if "val" in split_names(data) else {}
-        return {"train": whole, **own}
-    splits = holdout.split_train_val(whole, share, sides or SeenVideos())
-    if not splits["train"].summaries:
-        field = "val_fraction" if data.val_fraction else "held_out"
-        raise UserError(f"data.{field}={share} leaves no video to train on.")
+def open_train_and_val(data: DataConfig, seen: SeenVideos | None = None) -> dict[str, Split]:
+    """Opens "train" and, if the source has one or some videos are held out, "val"."""
+    splits = {"train": open_train_before_holdout(data)}
+    if fraction := holdout_fraction(data):
+        splits = holdout.split_train_val(splits["train"], fraction, seen or SeenVideos())
+        if not splits["train"].summaries:
+            field = "val_fraction" if data.val_fraction else "held_out"
+            raise UserError(f"data.{field}={fraction} leaves no video to train on.")
+    elif "val" in split_names(data):
+        splits["val"] = _open_source_split(data, "val")
     return splits
 
 
 def open_train_before_holdout(data: DataConfig) -> Split:
-    """Returns the source's training split, with the videos that a run may hold out."""
-    return open_split(dataclasses.replace(data, val_fraction=0.0, held_out=0.0), "train")
+    return _open_source_split(data, "train")
+
+
+def open_with_all_frames(data: DataConfig, name: str, seen: SeenVideos | None = None) -> Split:
+    """Opens a split without subsampling its long videos to `data.max_frames`."""
+    unlimited = dataclasses.replace(data, max_frames=limits.FRAMES)
+    stored = "train" if name == "val" and holdout_fraction(data) else name
+    if not isinstance(
+        data, TubeDataConfig
+    ):  # Features are never subsampled, so any build is complete.
+        reuse = stored in _prepared_splits(data) and (stored == "train" or not _source_splits(data))
+        return open_split(data if reuse else unlimited, name, seen)
+    if stored in split_names(data) or stored not in split_names(unlimited):
+        split = open_split(data, name, seen)
+        if all(summary.length < data.max_frames for summary in split.summaries):
+            return split
+        if stored not in split_names(unlimited):
+            raise UserError(
+                f"The long videos of {name!r} were subsampled when they were prepared, and the "
+                f"source is not here. {_HOW_TO_PREPARE} Or pass --long-videos=thin to "
+                "`omnistvg eval`."
+            )
+    return open_split(unlimited, name, seen)
+
+
+def _open_source_split(data: DataConfig, name: str) -> Split:
+    download(data)
+    check_present(data, name)
+    data, builder = resolve_position_base(data, name), builder_class(data)
+    multihost.prepare(builder, data, name)
+    split = builder.index(data).open(name, builder.SUMMARY)
+    if not split.source.is_file():
+        _log.info("There is no %s here; using the data that was prepared from it.", split.source)
+    elif annotation_digest(split.source) != annotation_digest(split.annotation_path):
+        raise UserError(
+            f"{split.source} differs from the file that was prepared. Give each host the same one."
+        )
+    folder, total = split.annotation_path.parent.parent, len(split.keys)
+    _log.info("%s: %d records, prepared in %s", name, len(split.summaries), folder)
+    for kind, count in collections.Counter(k for s in split.summaries for k in s.mended).items():
+        _log.warning("In %d records %s.", count, kind)
+    if skipped := [f"\n  {key}: {reason}" for key, reason in split.skipped.items()]:
+        details = "metadata.json in that folder lists them all.", *skipped[:_MAX_SKIPPED_LOGGED]
+        _log.warning("Skipped %d of %d records; %s", len(skipped), total, "".join(details))
+    unusable = sum(reason != NOTHING_FOUND for reason in split.skipped.values())
+    if unusable > data.max_skipped * total:
+        raise UserError(
+            f"{unusable} of the {total} records in {split.source} are unusable, more than the "
+            f"share data.max_skipped={data.max_skipped}. `omnistvg check` lists what to correct."
+        )
+    return dataclasses.replace(split, position_base=getattr(data, "position_base", 0))

@@ -10,6 +10,7 @@ import pytest
 
 from omnistvg_jax import cli
 from omnistvg_jax.pipelines import hub_data
+from omnistvg_jax.pipelines import sources as data_sources
 from tests import helpers, sources
 
 
@@ -18,9 +19,13 @@ def prepare(served, tmp_path, monkeypatch, capsys):
     """Runs `prepare` in an empty folder, and returns its status and its messages."""
     monkeypatch.chdir(tmp_path)
 
-    def run(source="BOSTVG"):
+    def run(source="BOSTVG", decode=False):
         flags = helpers.flags(**helpers.LEAN, data__source=source, data__prepared_dir="prepared")
-        return cli.main(["prepare", "--config=omnitube:demo", *flags]), capsys.readouterr().err
+        with monkeypatch.context() as patch:
+            if not decode:  # Most tests are only about the downloaded files.
+                patch.setattr(data_sources, "open_split", lambda *_: None)
+                patch.setattr(data_sources, "open_with_all_frames", lambda *_: None)
+            return cli.main(["prepare", "--config=omnitube:demo", *flags]), capsys.readouterr().err
 
     return run
 
@@ -79,12 +84,13 @@ def lay_out(served, files):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout_becomes_annos_and_videos(prepare, served, shapes, layout):
     lay_out(served, LAYOUTS[layout](files_of(shapes)))
-    status, said = prepare()
-    assert status == 0 and files_of("BOSTVG") == files_of(shapes), said
+    status, message = prepare(decode=layout == "one archive")
+    assert status == 0 and files_of("BOSTVG") == files_of(shapes), message
     assert (
-        said.startswith("Downloading Jelly3000/OmniSTVG (") and "MB; licence: cc-by-nc-4.0" in said
+        message.startswith("Downloading Jelly3000/OmniSTVG (")
+        and "MB; licence: cc-by-nc-4.0" in message
     )
-    assert str(pathlib.Path("BOSTVG").absolute()) in said.splitlines()[0]
+    assert str(pathlib.Path("BOSTVG").absolute()) in message.splitlines()[0]
     served.asked.clear()
     assert prepare()[0] == 0 and not served.asked
 
@@ -93,8 +99,8 @@ def test_unnamed_annotations_are_told_apart_by_size_or_not_at_all(prepare, serve
     files = files_of(shapes)
     files |= {"a.txt": files.pop("annos/test.json"), "b.txt": files.pop("annos/train.json")}
     lay_out(served, files)
-    status, said = prepare()
-    assert status == 1 and "a.txt (8 videos), b.txt (8 videos)" in said and "by hand" in said
+    status, message = prepare()
+    assert status == 1 and "a.txt (8 videos), b.txt (8 videos)" in message and "by hand" in message
     shutil.rmtree("BOSTVG")
     helpers.edit_json(served.folder / "dataset/a.txt", dict.popitem)
     assert prepare()[0] == 0 and files_of("BOSTVG")["annos/train.json"] == files["b.txt"]
@@ -103,8 +109,8 @@ def test_unnamed_annotations_are_told_apart_by_size_or_not_at_all(prepare, serve
 def test_a_broken_download_goes_on(prepare, served, shapes):
     total = sum(map(len, files_of(sources.publish(shapes, served.folder)).values()))
     served.chunk, served.goes_on = 512, lambda name, offset: offset < 2048
-    status, said = prepare()
-    assert status == 1 and "Cannot download" in said and not files_of("BOSTVG/annos")
+    status, message = prepare()
+    assert status == 1 and "Cannot download" in message and not files_of("BOSTVG/annos")
     served.sent, served.goes_on = 0, lambda *_: True
     assert prepare()[0] == 0 and files_of("BOSTVG") == files_of(shapes)
     assert served.sent <= total - 2000
@@ -131,8 +137,8 @@ def test_unpacking_and_arranging_go_on_after_a_stop(prepare, served, shapes, mon
 def test_a_file_that_differs_from_its_checksum_is_not_kept(prepare, served, shapes):
     path = sources.publish(shapes, served.folder) / "part0.zip"
     served.goes_on = lambda *_: path.open("r+b", buffering=0).write(b"XX")  # After the listing.
-    status, said = prepare()
-    assert status == 1 and "checksum" in said and not any(pathlib.Path().rglob("*part0.zip"))
+    status, message = prepare()
+    assert status == 1 and "checksum" in message and not any(pathlib.Path().rglob("*part0.zip"))
 
 
 def test_no_member_or_key_reaches_outside_the_folder(prepare, served, shapes, tmp_path):
@@ -147,12 +153,12 @@ def test_no_member_or_key_reaches_outside_the_folder(prepare, served, shapes, tm
 def test_a_gated_source_and_a_small_disk_are_refused_at_once(prepare, served, shapes, monkeypatch):
     sources.publish(shapes, served.folder)
     served.gated = True
-    status, said = prepare()
-    assert status == 1 and said.count("error:") == 1 and "hf auth login" in said
+    status, message = prepare()
+    assert status == 1 and message.count("error:") == 1 and "hf auth login" in message
     served.gated = False
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
-    status, said = prepare()
-    assert status == 1 and "are free" in said and served.sent <= 1
+    status, message = prepare()
+    assert status == 1 and "are free" in message and served.sent <= 1
 
 
 def test_neither_another_name_nor_a_folder_with_files_starts_a_download(prepare, served):

@@ -1,9 +1,11 @@
+import hypothesis
 import numpy as np
 import pytest
 
-from omnistvg_jax.formats import annotations, queries
+from omnistvg_jax.formats import queries
 from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.metrics import breakdown, moments, tubes
+from tests import strategies
 
 BOX, HALF, FAR = (0, 0, 10, 10), (0, 0, 10, 5), (50, 20, 60, 30)
 
@@ -14,7 +16,7 @@ def video(*objects, end=4):
 
 
 @pytest.mark.parametrize(
-    ("guess", "expected"),
+    ("pred", "expected"),
     [
         (video((1, BOX), (4, FAR)), {"scored": 1}),
         (video((1, BOX), (4, FAR), end=1), {"scored": 0.25, "the span": 0.75}),
@@ -26,9 +28,9 @@ def video(*objects, end=4):
         (video((1, BOX), (1, FAR)), {"scored": 0.5, "scored, with wrong words": 0.5}),
     ],
 )
-def test_each_fault_is_put_down_to_its_cause(guess, expected):
-    shares, _ = breakdown.tube_breakdown(video((1, BOX), (4, FAR)), guess)
-    assert shares == pytest.approx(dict.fromkeys(shares, 0) | expected)
+def test_each_loss_of_viou_is_attributed_to_its_cause(pred, expected):
+    fractions, _ = breakdown.tube_breakdown(video((1, BOX), (4, FAR)), pred)
+    assert fractions == pytest.approx(dict.fromkeys(fractions, 0) | expected)
 
 
 @pytest.mark.parametrize(
@@ -39,24 +41,21 @@ def test_each_fault_is_put_down_to_its_cause(guess, expected):
         ([15, 30], {"scored": 0.25, "too short": 0.25, "too long": 0.5}),
     ],
 )
-def test_so_is_each_fault_of_a_moment(moment, expected):
+def test_each_loss_of_a_moments_iou_is_attributed_to_its_cause(moment, expected):
     query = queries.Query(1, "", "", 60, np.array([[50, 60], [10, 20]]))
-    shares = breakdown.moment_breakdown(
+    fractions = breakdown.moment_breakdown(
         query, Grounding(moments=np.array([[*moment, 1], [10, 20, 0]]))
     )
-    assert shares == pytest.approx(dict.fromkeys(shares, 0) | expected)
+    assert fractions == pytest.approx(dict.fromkeys(fractions, 0) | expected)
     own = moments.by_query({"1": query}, {"1": Grounding(moments=np.array([[*moment, 1]]))})
-    assert own["1"]["IoU"] == pytest.approx(100 * shares["scored"])
+    assert own["1"]["IoU"] == pytest.approx(100 * fractions["scored"])
 
 
-def test_the_shares_add_up_and_what_is_kept_is_the_score(shared):
-    names = "annotations.json", "predictions.json"
-    truths, guesses = (annotations.read_annotations(shared / "golden/bostvg" / n) for n in names)
-    scores = tubes.score(truths, guesses, "strict")["videos"]
-    keys = truths.keys() & guesses.keys()
-    assert len(keys) > 5
-    for key in keys:
-        shares, _ = breakdown.tube_breakdown(truths[key], guesses[key])
-        assert sum(shares.values()) == pytest.approx(1) and min(shares.values()) > -1e-9
-        kept = 100 * sum(shares[name] for name in breakdown.CREDITED_CAUSES)
-        assert kept == pytest.approx(scores[key]["vIoU"], abs=1e-3)
+@hypothesis.given(strategies.annotations(), strategies.annotations())
+def test_the_breakdown_adds_up_to_one_and_credits_the_strict_viou(gt, pred):
+    fractions, _ = breakdown.tube_breakdown(gt, pred)
+    assert sum(fractions.values()) == pytest.approx(1) and min(fractions.values()) > -1e-9
+    scores = tubes.score({"v": gt}, {"v": pred}, "strict")["videos"]["v"]
+    credited = sum(fractions[name] for name in breakdown.CREDITED_CAUSES)
+    assert 100 * credited == pytest.approx(scores["vIoU"], abs=1e-3)
+    assert 100 * fractions["the span"] >= 100 - scores["tIoU"] - 1e-3

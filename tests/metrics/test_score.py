@@ -1,50 +1,69 @@
-"""`omnistvg_jax.score`."""
+"""`omnistvg_jax.score` and `omnistvg score`."""
 
-import gzip
 import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from flax import traverse_util
 
 from omnistvg_jax import cli, score
+from omnistvg_jax.language import tagger
 from tests import helpers
 
-
-@pytest.mark.parametrize("protocol", ["strict", "official"])
-def test_tubes_get_the_golden_figures(shared, protocol, capsys):
-    folder = shared / "golden/bostvg"
-    paths = folder / "annotations.json", folder / "predictions.json"
-    assert cli.main(["score", *map(str, paths), "--protocol", protocol, "--json"]) == 0
-    found = score(*(json.loads(path.read_text()) for path in paths), protocol)
-    assert found == score(*paths, protocol=protocol) == json.loads(capsys.readouterr().out)
-    expected = json.loads((folder / "expected.json").read_text())[protocol]
-    found, expected = map(traverse_util.flatten_dict, (found, expected))
-    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=0.01)
+TUBES = {"a": helpers.record()}, {"a": helpers.record(start=1)}
+QUERY = {"qid": 1, "vid": "v", "query": "A man runs.", "duration": 30}
+MOMENTS = (
+    [QUERY | {"relevant_windows": [[0, 10]]}],
+    [QUERY | {"pred_relevant_windows": [[0, 8, 1]]}],
+)
 
 
-def test_so_do_moments(shared):
-    truth = shared / "data/annotations/qvhighlights/highlight_val_release.jsonl.gz"
-    guess = shared / "golden/qvhighlights/sample_val_preds.jsonl"
-    asked = [json.loads(line) for line in gzip.decompress(truth.read_bytes()).splitlines()]
-    expected = json.loads(guess.with_name("sample_val_preds_metrics_raw.json").read_text())["brief"]
-    assert expected.items() <= (found := score(asked, helpers.read_lines(guess))).items()
-    assert found == score(str(truth), guess)
+@pytest.mark.parametrize(
+    ("loaded", "protocol", "printed"),
+    [(TUBES, "strict", "60.00"), (TUBES, "official", "40.00"), (MOMENTS, "strict", "80.00")],
+)
+def test_paths_loaded_json_and_the_command_agree(tmp_path, capsys, loaded, protocol, printed):
+    paths = [
+        helpers.write_lines(tmp_path / f"{n}.jsonl", content)
+        if isinstance(content, list)
+        else helpers.write_lines(tmp_path / f"{n}.json", [content])
+        for n, content in enumerate(loaded)
+    ]
+    command = ["score", *map(str, paths), "--protocol", protocol]
+    assert cli.main([*command, "--json"]) == 0
+    expected = json.loads(capsys.readouterr().out)
+    assert score(*loaded, protocol) == score(*paths, protocol=protocol) == expected
+    assert score(str(paths[0]), loaded[1], protocol) == expected
+    assert cli.main(command) == 0 and printed in capsys.readouterr().out
 
 
-def test_arrays_are_read_and_faults_are_named():
-    truth, guess = {"a": helpers.record()}, {"a": helpers.record()}
-    guess["a"]["bbox"][0]["bbox"] = np.array(guess["a"]["bbox"][0]["bbox"], np.float32)
-    assert score(truth, guess)["all"]["m_vIoU"] == 100
-    with pytest.raises(ValueError, match=r"^the loaded predictions\.json, video 'a'"):
-        score(truth, {"a": {}})
-    with pytest.raises(ValueError, match="strict, official"):
-        score(truth, guess, "loose")
+def test_arrays_are_read_and_mistakes_are_named():
+    gt, pred = {"a": helpers.record()}, {"a": helpers.record()}
+    pred["a"]["bbox"][0]["bbox"] = np.array(pred["a"]["bbox"][0]["bbox"], np.float32)
+    assert score(gt, pred)["all"]["m_vIoU"] == 100
+    with pytest.raises(ValueError, match=r"^the loaded predictions.*, video 'a'"):
+        score(gt, {"a": {}})
+    with pytest.raises(ValueError, match=r"^the loaded predictions.*, line 1"):
+        score(MOMENTS[0], [QUERY])
+    with pytest.raises(ValueError, match="must be a path"):
+        score(gt, object())
+    with pytest.raises(ValueError, match="'strict' or 'official'"):
+        score(gt, pred, "loose")
 
 
-def test_it_does_not_import_jax():
+def test_captions_are_not_tagged_unless_word_accuracy_needs_it(monkeypatch):
+    helpers.spy(monkeypatch, tagger, "tag", calls := [])
+    two_words = helpers.record([[(0, 0, 10, 10)] * 4] * 2)
+    two_words["bbox"][1]["position_id"] = 4
+    score(*TUBES)
+    score({"a": two_words}, {"a": two_words}, "official")
+    assert not calls
+    score({"a": two_words}, {"a": two_words})
+    assert len(calls) == 1  # The labels count from 0, so the predictions need no tagging.
+
+
+def test_scoring_does_not_import_jax():
     records = {"a": helpers.record()}
     program = f"import sys, omnistvg_jax as o; o.score({records}, {records}); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()

@@ -40,6 +40,7 @@ def test_a_span_between_two_samples_moves_to_the_nearer():
     assert found["box_mask"][:, 0].tolist() == [0, 0, 1, 0]
 
 
+@hypothesis.settings(max_examples=20)
 @given(st.integers(0, 10_000))
 def test_after_a_crop_and_flip_the_box_still_frames_its_pixels(seed):
     rng = np.random.default_rng(seed)

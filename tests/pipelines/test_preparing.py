@@ -6,6 +6,7 @@ import pytest
 from omnistvg_jax.datasets.bostvg import Bostvg
 from PIL import Image
 
+from omnistvg_jax.core import storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.media import mp4, sampling, video
@@ -85,6 +86,13 @@ def test_videos_are_decoded_once_and_changes_are_noticed(config, source, decoded
     assert len(first()["frames"]) > len(before["frames"])
 
 
+def test_an_annotation_file_is_hashed_once(config, source, monkeypatch):
+    helpers.spy(monkeypatch, storage, "sha256", calls := [])
+    for _ in range(2):
+        split = helpers.open_split(config, "train")
+    assert sorted(calls) == sorted([(split.source,), (split.annotation_path,)])
+
+
 def test_preparing_continues_after_an_interruption(config, source, decoded, monkeypatch):
     read = sampling.sample_jpegs
 
@@ -127,8 +135,8 @@ def test_the_first_version_is_rebuilt_only_if_it_had_faults_and_its_source_is_th
         videos.write(path, [videos.picture()], arrange=lambda s: s.set_display_rotation(0, True))
     with monkeypatch.context() as patch:
         patch.setattr(Bostvg, "VERSION", type(Bostvg.VERSION)("1.0.0"))
-        # That version's name did not take in the videos' stamp.
-        patch.setattr(builder, "_stamped", lambda name, _: name)
+        # That version's folder name did not include the videos' content fingerprint.
+        patch.setattr(builder, "_config_name", lambda name, _: name)
         skipped = {"a.mp4": "'img_num' is 49, but the video has 40."} if fault == "skipped" else {}
         helpers.edit_json(folder() / "metadata.json", lambda about: about.update(skipped=skipped))
     away = source.rename(source.with_name("away"))

@@ -4,6 +4,7 @@ import numpy as np
 
 from omnistvg_jax import cli
 from omnistvg_jax.formats import annotations
+from omnistvg_jax.media import mp4
 from tests import videos
 
 
@@ -22,7 +23,8 @@ def test_each_box_holds_a_shape_of_the_colour_that_its_words_name(shapes):
             assert kind.startswith(tube.category)
 
 
-def test_no_fixed_span_scores_50(tmp_path):
+def test_no_fixed_span_scores_50(tmp_path, monkeypatch):
+    monkeypatch.setattr(mp4, "write", lambda *_, **__: None)  # Only the labels are needed.
     assert cli.main(["generate", str(tmp_path), "--videos", "60", "--seed", "1"]) == 0
     truths = annotations.read_annotations(tmp_path / "annos/test.json").values()
     start, end = np.array([(t.start / t.num_frames, t.end / t.num_frames) for t in truths]).T

@@ -1,1 +1,1 @@
-"""The rules that `omnistvg check` and preparing apply to a data set."""
+"""The checks that the commands `check`, `prepare` and `score` apply to their input."""

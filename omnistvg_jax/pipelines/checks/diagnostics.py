@@ -1,4 +1,4 @@
-"""What a check reports."""
+"""The errors and warnings that checking an annotation file produces."""
 
 import dataclasses
 import pathlib
@@ -10,39 +10,38 @@ from omnistvg_jax.formats.grounding import Annotation
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    message: str  # It names the fault and its fix.
-    warning_kind: str = ""  # The kind of fault, if it has one safe reading. If not, it is an error.
+    """An error, which makes a record unusable, or a warning, which is corrected automatically."""
+
+    message: str  # What is wrong, and how to fix it.
+    warning_kind: str = ""  # A short description by which warnings are counted; "" for an error.
 
 
-ModelCheck = Callable[
-    [Annotation], Iterable[Problem]
-]  # What a model cannot take of a sound record.
+ModelCheck = Callable[[Annotation], Iterable[Problem]]  # Finds what exceeds a model's limits.
 
 
 @dataclasses.dataclass
 class AnnotationCheck:
-    """One annotation file."""
+    """The result of checking one annotation file. `problems` holds (video, record key, problem)."""
 
-    # Each with its video and its record.
     problems: list[tuple[str, str, Problem]] = dataclasses.field(default_factory=list)
-    videos: dict[str, str] = dataclasses.field(default_factory=dict)  # By record.
+    videos: dict[str, str] = dataclasses.field(default_factory=dict)  # By record key.
     statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
     usable: dict[str, Annotation] = dataclasses.field(default_factory=dict)  # Words count from 0.
-    folder: pathlib.Path = pathlib.Path()  # Of the videos.
+    folder: pathlib.Path = pathlib.Path()  # The folder of the videos.
 
-    def add(self, record: str, problems: list[Problem]) -> None:
-        self.problems += [(self.videos.get(record, record), record, p) for p in problems]
+    def add(self, key: str, problems: Iterable[Problem]) -> None:
+        self.problems += [(self.videos.get(key, key), key, problem) for problem in problems]
 
 
-def errors(problems: list[Problem]) -> str:
+def error_message(problems: Iterable[Problem]) -> str:
     return " ".join(problem.message for problem in problems if not problem.warning_kind)
 
 
-def mended(problems: list[Problem]) -> list[str]:
+def warning_kinds(problems: Iterable[Problem]) -> list[str]:
     return sorted({problem.warning_kind for problem in problems if problem.warning_kind})
 
 
-def spread(values: list[Any]) -> str:
+def format_range(values: list[Any]) -> str:
     if not values:
         return "none"
     return f"{min(values):g} to {max(values):g}, mean {sum(values) / len(values):.1f}"

@@ -1,4 +1,4 @@
-"""What can be wrong with a query or its features."""
+"""Checks the queries of a moment retrieval data set, and their features."""
 
 import collections
 import math
@@ -11,19 +11,14 @@ from omnistvg_jax.core import progress, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import queries
 from omnistvg_jax.formats.feature_files import FeatureFolders
-from omnistvg_jax.pipelines.checks.diagnostics import AnnotationCheck, Problem, spread
+from omnistvg_jax.pipelines.checks.diagnostics import AnnotationCheck, Problem, format_range
 
 
-def problems(query: queries.Query) -> list[Problem]:
-    return list(_problems(query))
-
-
-def _problems(query: queries.Query) -> Iterator[Problem]:
+def find_problems(query: queries.Query) -> Iterator[Problem]:
     if not query.sentence.strip():
         yield Problem("The sentence is empty; write one.")
-    yield from (Problem(f"In this record {fault}.", fault) for fault in query.mended)
-    outside = [start for start, _ in query.windows if not 0 <= start < query.duration]
-    if outside:
+    yield from (Problem(f"In this record {warning}.", warning) for warning in query.mended)
+    if outside := [start for start, _ in query.windows if not 0 <= start < query.duration]:
         yield Problem(
             f"A window starts at {outside[0]:g}, outside the video's {query.duration:g} s. Correct "
             "it or the duration; times are seconds."
@@ -36,7 +31,7 @@ def _problems(query: queries.Query) -> Iterator[Problem]:
 
 
 def read_clips(folders: FeatureFolders, vid: str, duration: float) -> np.ndarray:
-    """Returns a video's features, or says why they do not fit it."""
+    """Returns a video's [T, D] clip features, after checking that T fits its duration."""
     data, clips = folders.data, folders.video(vid)
     if abs(len(clips) - duration / data.clip_seconds) > max(3, 0.25 * len(clips)):
         raise UserError(
@@ -54,35 +49,35 @@ def read_clips(folders: FeatureFolders, vid: str, duration: float) -> np.ndarray
 
 
 def inspect(
-    path: pathlib.Path, folders: FeatureFolders, sentences: bool, decode: bool
+    path: pathlib.Path, folders: FeatureFolders, check_sentences: bool, decode: bool
 ) -> AnnotationCheck:
-    """`sentences` tells whether their features are supplied."""
+    """Checks a file of queries. Without `decode`, feature files only have to exist."""
     parsed, faults = queries.read_records(path)
-    found, by_video = AnnotationCheck(), collections.defaultdict(list)
-    found.videos = {key: query.vid for key, query in parsed.items()}
+    result = AnnotationCheck(videos={key: query.vid for key, query in parsed.items()})
     for key, fault in faults.items():
-        found.add(key, [Problem(fault)])
+        result.add(key, [Problem(fault)])
+    by_video = collections.defaultdict(list)
     for key, query in parsed.items():
         by_video[query.vid].append(query)
-        found.add(key, problems(query))
+        result.add(key, find_problems(query))
         if "train" in path.name and not len(query.windows):
-            found.add(key, [Problem("There are no 'relevant_windows' to learn; add them.")])
+            result.add(key, [Problem("There are no 'relevant_windows' to learn; add them.")])
         try:
-            if sentences and (decode or not storage.exists(folders.sentence_path(query))):
+            if check_sentences and (decode or not storage.exists(folders.sentence_path(query))):
                 folders.sentence(query)
         except UserError as error:
-            found.add(key, [Problem(f"{error} Make its features again.")])
-    for vid, own in progress.bar(by_video.items(), "Checking", leave=False):
+            result.add(key, [Problem(f"{error} Make its features again.")])
+    for vid, group in progress.bar(by_video.items(), "Checking", leave=False):
         try:
             if decode or not all(map(storage.exists, folders.video_paths(vid))):
-                read_clips(folders, vid, max(query.duration for query in own))
+                read_clips(folders, vid, max(query.duration for query in group))
         except UserError as error:
-            found.add(str(own[0].qid), [Problem(str(error))])
-    found.statistics = {
+            result.add(str(group[0].qid), [Problem(str(error))])
+    result.statistics = {
         "records": len(parsed.keys() | faults.keys()),
         "videos": len(by_video),
-        "seconds in a video": spread([round(own[0].duration) for own in by_video.values()]),
-        "windows in a record": spread([len(query.windows) for query in parsed.values()]),
-        "words in a sentence": spread([len(query.sentence.split()) for query in parsed.values()]),
+        "seconds in a video": format_range([round(q.duration) for q, *_ in by_video.values()]),
+        "windows in a record": format_range([len(q.windows) for q in parsed.values()]),
+        "words in a sentence": format_range([len(q.sentence.split()) for q in parsed.values()]),
     }
-    return found
+    return result

@@ -1,4 +1,4 @@
-"""A model cannot learn a record that has more objects than it can find."""
+"""Checks that no record has more objects than the config's `field`, whose value is `limit`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,20 +8,17 @@ from omnistvg_jax.pipelines.checks.diagnostics import Problem
 from omnistvg_jax.pipelines.records import TubeSummary
 
 
-def check(summaries: Sequence[TubeSummary], field: str, most: int) -> None:
-    """`most` is the value of the config's `field`."""
-    if crowded := [summary for summary in summaries if len(summary.positions) > most]:
-        needed = max(len(summary.positions) for summary in crowded)
+def check(summaries: Sequence[TubeSummary], field: str, limit: int) -> None:
+    if too_many := [summary for summary in summaries if len(summary.positions) > limit]:
+        needed = max(len(summary.positions) for summary in too_many)
         raise UserError(
-            f"{len(crowded)} training records, the first {crowded[0].key!r}, have more objects "
-            f"than {field}={most}, and the others would be learned as background. Pass "
+            f"{len(too_many)} training records, the first {too_many[0].key!r}, have more objects "
+            f"than {field}={limit}, and the others would be learned as background. Pass "
             f"--config.{field}={needed}, or remove those records."
         )
 
 
-def problems(truth: Annotation, field: str, most: int) -> Iterator[Problem]:
-    if (count := len(truth.tubes)) > most:
-        yield Problem(
-            f"There are too many objects, {count}, for {field}={most}. Pass "
-            f"--config.{field}={count}."
-        )
+def problems(label: Annotation, field: str, limit: int) -> Iterator[Problem]:
+    if (count := len(label.tubes)) > limit:
+        fix = f"Pass --config.{field}={count}."
+        yield Problem(f"There are too many objects, {count}, for {field}={limit}. {fix}")

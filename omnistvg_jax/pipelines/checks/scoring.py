@@ -1,4 +1,4 @@
-"""Scores two files, and says what can make the score mislead although both can be read."""
+"""Scores predictions against annotations, and warns of anything that makes the score misleading."""
 
 import collections
 import json
@@ -7,7 +7,7 @@ import os
 import pathlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from omnistvg_jax.core.fields import error_context
 from omnistvg_jax.core.typed import validate
 from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.formats.grounding import Annotation, Grounding
-from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.language.positions import PositionBaseVotes
 from omnistvg_jax.metrics import moments as moment_metrics
 from omnistvg_jax.metrics import tubes as tube_metrics
@@ -27,152 +26,147 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
-def score(annotations: Any, predictions: Any, protocol: str = "strict") -> dict[str, Any]:
-    """Returns what `omnistvg score --json` prints. Bad input is a `ValueError`.
+class _Input(NamedTuple):
+    name: str
+    path: pathlib.Path
 
-    Each is a path or its loaded JSON: a dict for tubes, or a list of the lines for moments.
+
+def score(annotations: Any, predictions: Any, protocol: str = "strict") -> dict[str, Any]:
+    """Returns what `omnistvg score --json` prints. Bad input raises a `ValueError`.
+
+    Each input is a path or its loaded JSON: a dict for tubes, or a list of the lines for moments.
     """
+    return score_files(annotations, predictions, protocol)[0]
+
+
+def score_files(labels: Any, predictions: Any, protocol: str) -> tuple[dict[str, Any], str]:
+    """Like `score`, but also returns the scores as a table."""
     validate("protocol", protocol, Literal[*tube_metrics.PROTOCOLS])
     with tempfile.TemporaryDirectory() as folder:
-        truth = _as_file(annotations, pathlib.Path(folder, "annotations"))
-        guess = _as_file(predictions, pathlib.Path(folder, "predictions"))
+        gt, pred = _open(labels, "annotations", folder), _open(predictions, "predictions", folder)
+        is_moments = queries.is_json_lines(pred.path)
+        if not is_moments and _starts_with_qid(pred.path):
+            raise UserError(f"{pred.name} holds moments, so its name has to end in .jsonl.")
+        if is_moments != queries.holds_queries(gt.path):
+            kinds = ("moments", "tubes") if is_moments else ("tubes", "moments")
+            raise UserError(
+                f"{pred.name} holds {kinds[0]}, but {gt.name} labels {kinds[1]}. Predictions of "
+                "tubes end in .json, and those of moments in .jsonl."
+            )
         try:
-            return score_files(truth, guess, protocol)[0]
+            return _score_moments(gt, pred) if is_moments else _score_tubes(gt, pred, protocol)
         except UserError as error:
             raise UserError(str(error).replace(folder + os.sep, "the loaded ")) from None
 
 
-def _as_file(given: Any, stem: pathlib.Path) -> pathlib.Path:
-    """So loaded JSON meets the same readers, with all their checks."""
-    if isinstance(given, str | os.PathLike):
-        return pathlib.Path(given).expanduser()
-    lines, ending = (given, ".jsonl") if isinstance(given, list | tuple) else ([given], ".json")
-    try:
-        text = "\n".join(json.dumps(line, default=lambda array: array.tolist()) for line in lines)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise UserError(f"The {stem.name} must be a path, or JSON with arrays: {error}.") from error
-    (path := stem.with_suffix(ending)).write_text(text)
-    return path
-
-
-def score_files(
-    truth: pathlib.Path, guess: pathlib.Path, protocol: str
-) -> tuple[dict[str, Any], str]:
-    """Returns the scores, and their table."""
-    with tempfile.TemporaryDirectory() as folder:
-        truth = _seekable(truth, pathlib.Path(folder, "annotations"))
-        return _of_files(truth, _seekable(guess, pathlib.Path(folder, "predictions")), protocol)
-
-
-def _seekable(path: pathlib.Path, stem: pathlib.Path) -> pathlib.Path:
-    """Copies a pipe, such as the shell's `<(...)`. Its content has to say what it is."""
-    if not path.is_fifo():
-        return path
-    with path.open("rb") as pipe, stem.open("wb") as file:
+def _open(source: Any, name: str, temporary_dir: str) -> _Input:
+    if isinstance(source, Mapping | list | tuple):
+        lines, suffix = ([source], ".json") if isinstance(source, Mapping) else (source, ".jsonl")
+        try:
+            text = "\n".join(json.dumps(x, default=lambda array: array.tolist()) for x in lines)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UserError(f"The {name} must be a path, or JSON with arrays: {error}.") from error
+        (path := pathlib.Path(temporary_dir, name + suffix)).write_text(text)
+        return _Input(f"the loaded {name}", path)
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"The {name} must be a path, a dict or a list, not {source!r:.60}.")
+    if not (path := pathlib.Path(source).expanduser()).is_fifo():
+        return _Input(str(path), path)
+    # A pipe, such as the shell's `<(...)`, can be read only once and has no extension.
+    with path.open("rb") as pipe, (copy := pathlib.Path(temporary_dir, name)).open("wb") as file:
         while chunk := pipe.read(2**20):
             file.write(chunk)
             limits.check(file.tell(), limits.TEXT_FILE_BYTES, "a pipe gave over {} bytes")
-    return stem.rename(stem.with_suffix(".jsonl" if _has_qids(stem) else ".json"))
+    extension = ".jsonl" if _starts_with_qid(copy) else ".json"
+    return _Input(str(path), copy.rename(copy.with_suffix(extension)))
 
 
-def _has_qids(path: pathlib.Path) -> bool:
+def _starts_with_qid(path: pathlib.Path) -> bool:
     return '"qid"' in next(storage.read_text_chunks(path), "").lstrip().partition("\n")[0]
 
 
-def _of_files(
-    truth: pathlib.Path, guess: pathlib.Path, protocol: str
-) -> tuple[dict[str, Any], str]:
-    if not queries.is_json_lines(guess) and _has_qids(guess):
-        raise UserError(f"{guess} holds moments, so its name has to end in .jsonl.")
-    if queries.is_json_lines(guess) != queries.holds_queries(truth):
-        kinds = ("moments", "tubes") if queries.is_json_lines(guess) else ("tubes", "moments")
-        raise UserError(
-            f"By its name, {guess} holds {kinds[0]}, but {truth} labels {kinds[1]}. Predictions of "
-            "tubes end in .json, and those of moments in .jsonl."
-        )
-    if queries.is_json_lines(guess):
-        asked, answers = queries.read_queries(truth), queries.read_answers(guess)
-        with error_context(f"{guess} does not go with {truth}"):
-            pairing.check_moments(asked, answers)
-        _warn(asked, answers, _of_moments, "queries")
-        if not (scores := moment_metrics.score(asked, answers)):
-            raise UserError(f"{truth} has no 'relevant_windows' to score against.")
-        return scores, moment_metrics.format_table(scores)
-    truths, guesses = annotations.read_annotations(truth), annotations.read_predictions(guess)
-    if not truths:
-        raise UserError(f"{truth} holds no video.")
-    with error_context(f"{guess} does not go with {truth}"):
-        guesses = pairing.tubes(truths, guesses)
-    _warn(truths, guesses, _of_tubes, "videos")
-    if any(prediction.used_labels for prediction in guesses.values()):
+def _score_moments(gt: _Input, pred: _Input) -> tuple[dict[str, Any], str]:
+    labels = queries.read_queries(gt.path)
+    predictions = queries.read_answers(pred.path)
+    with error_context(f"{pred.name} does not go with {gt.name}"):
+        pairing.check_moments(labels, predictions)
+    _log_warnings(labels, predictions, _moment_warnings, "queries")
+    if not (scores := moment_metrics.score(labels, predictions)):
+        raise UserError(f"{gt.name} has no 'relevant_windows' to score against.")
+    return scores, moment_metrics.format_table(scores)
+
+
+def _score_tubes(gt: _Input, pred: _Input, protocol: str) -> tuple[dict[str, Any], str]:
+    labels = annotations.read_annotations(gt.path)
+    predictions = annotations.read_predictions(pred.path)
+    if not labels:
+        raise UserError(f"{gt.name} holds no video.")
+    with error_context(f"{pred.name} does not go with {gt.name}"):
+        predictions = pairing.pair_tubes(labels, predictions)
+    _log_warnings(labels, predictions, _tube_warnings, "videos")
+    if any(prediction.used_labels for prediction in predictions.values()):
         _log.warning("These predictions used the labels to choose their tubes (--as-published).")
-    by_group = tube_metrics.score(truths, _counted_like(truths, guesses), protocol)
-    return by_group, tube_metrics.format_table({protocol: by_group})
+    # `ground` counts words from 0. That matters only to word accuracy, if the labels count from 1.
+    if (
+        protocol == "strict"
+        and any(map(tube_metrics.has_several_words, labels.values()))
+        and PositionBaseVotes.count(tubes.labelled_captions(labels)).base == 1
+        and PositionBaseVotes.count(tubes.labelled_captions(predictions)).base == 0
+    ):
+        predictions = {key: prediction.shifted(words=1) for key, prediction in predictions.items()}
+    scores = tube_metrics.score(labels, predictions, protocol)
+    return scores, tube_metrics.format_table({protocol: scores})
 
 
-def _counted_like(
-    truths: Mapping[str, Annotation], guesses: Mapping[str, Grounding]
-) -> Mapping[str, Grounding]:
-    """`ground` counts words from 0, whatever the annotations do."""
-    theirs, ours = (
-        PositionBaseVotes.count(tubes.labelled(side)).base for side in (truths, guesses)
-    )
-    if (theirs, ours) != (1, 0):
-        return guesses
-    return {key: guess.shifted(words=1) for key, guess in guesses.items()}
-
-
-def _warn(
-    truths: Mapping[str, T],
-    guesses: Mapping[str, Grounding],
-    faults: Callable[[T, Grounding], Iterator[tuple[str, str]]],
-    kind: str,
+def _log_warnings(
+    labels: Mapping[str, T],
+    predictions: Mapping[str, Grounding],
+    find_warnings: Callable[[T, Grounding], Iterator[tuple[str, str]]],
+    unit: str,
 ) -> None:
-    """`faults` yields a pair's kinds of fault with their details. Each kind is told once."""
-    if missing := sorted(truths.keys() - guesses.keys()):
-        _log.warning(
-            f"{len(missing)} {kind} have no prediction and score zero, first {missing[0]!r}."
-        )
-    if spare := sorted(guesses.keys() - truths.keys()):
-        _log.warning(f"{len(spare)} predictions are of {kind} not annotated, first {spare[0]!r}.")
-    found = collections.defaultdict(list)
-    for key in filter(guesses.__contains__, truths):
-        for fault, detail in faults(truths[key], guesses[key]):
-            found[fault].append(f"{key!r}: {detail}")
-    for cases in found.values():
-        _log.warning("%s", cases[0] + f" ({len(cases)} {kind} are like this.)" * (len(cases) > 1))
+    """Logs one example of each kind of warning. `find_warnings` yields (kind, message)."""
+    if keys := sorted(labels.keys() - predictions.keys()):
+        _log.warning(f"{len(keys)} {unit} have no prediction and score zero, first {keys[0]!r}.")
+    if keys := sorted(predictions.keys() - labels.keys()):
+        _log.warning(f"{len(keys)} predictions are of {unit} not annotated, first {keys[0]!r}.")
+    by_kind = collections.defaultdict(list)
+    for key in filter(predictions.__contains__, labels):
+        for kind, message in find_warnings(labels[key], predictions[key]):
+            by_kind[kind].append(f"{key!r}: {message}")
+    for cases in by_kind.values():
+        _log.warning("%s", cases[0] + f" ({len(cases)} {unit} are like this.)" * (len(cases) > 1))
 
 
-def _of_tubes(truth: Annotation, guess: Grounding) -> Iterator[tuple[str, str]]:
-    if (guess.width, guess.height) != (truth.width, truth.height):
-        sizes = f"{guess.width} x {guess.height}", f"{truth.width} x {truth.height}"
+def _tube_warnings(gt: Annotation, pred: Grounding) -> Iterator[tuple[str, str]]:
+    if (pred.width, pred.height) != (gt.width, gt.height):
+        sizes = f"{pred.width} x {pred.height}", f"{gt.width} x {gt.height}"
         yield "size", "the prediction's size is {}; its boxes are scaled to {}.".format(*sizes)
-    if truth.num_frames and guess.num_frames and abs(truth.num_frames - guess.num_frames) > 2:
-        counts = f"{guess.num_frames} frames and the annotation {truth.num_frames}"
+    if gt.num_frames and pred.num_frames and abs(gt.num_frames - pred.num_frames) > 2:
+        counts = f"{pred.num_frames} frames and the annotation {gt.num_frames}"
         yield "count", f"the prediction has {counts}, so their numbers may not match."
-    if guess.caption.lower().split() != truth.caption.lower().split():
+    if pred.caption.lower().split() != gt.caption.lower().split():
         yield "caption", "the prediction is for another caption."
-    for side, record in (("annotation", truth), ("prediction", guess)):
+    for side, record in (("annotation", gt), ("prediction", pred)):
         if record.end < record.start or (record.end == record.start and record.tubes):
             span = f"'st_frame' {record.start + 1} is after 'end_frame' {record.end}"
             yield f"{side} span", f"the {side}'s span is inverted, and scores zero: {span}."
-        for fault, problem in tubes.box_problems(record, None).items():
+        for kind, problem in tubes.box_problems(record, None).items():
             if not problem.warning_kind:
-                yield f"{side} {fault}", f"in the {side}: {problem.message}"
-        yield from ((side + fault, f"in the {side}, {fault}.") for fault in record.mended)
+                yield f"{side} {kind}", f"in the {side}: {problem.message}"
+        yield from ((side + warning, f"in the {side}, {warning}.") for warning in record.mended)
 
 
-def _of_moments(truth: Query, guess: Grounding) -> Iterator[tuple[str, str]]:
-    if not len(truth.windows):
+def _moment_warnings(gt: queries.Query, pred: Grounding) -> Iterator[tuple[str, str]]:
+    if not len(gt.windows):
         yield "unlabelled", "there are no 'relevant_windows', so it is not scored."
-    for side, windows in (("annotation", truth.windows), ("prediction", guess.moments[:, :2])):
+    for side, windows in (("annotation", gt.windows), ("prediction", pred.moments[:, :2])):
         if (np.diff(windows) < 0).any():
             yield f"{side} span", f"a window of the {side} is inverted, and matches nothing."
-    if len(guess.moments):
-        if 0 < guess.moments[:, :2].max() <= 1 and truth.duration > 5:
+    if len(pred.moments):
+        if 0 < pred.moments[:, :2].max() <= 1 and gt.duration > 5:
             yield "normalised", "the predicted windows look normalised; times are seconds."
-        if guess.moments[0, 0] > truth.duration:
-            yield "late", f"the best window starts after the video's {truth.duration:g} s."
-        if guess.moments[0, 2] < guess.moments[:, 2].max():
+        if pred.moments[0, 0] > gt.duration:
+            yield "late", f"the best window starts after the video's {gt.duration:g} s."
+        if pred.moments[0, 2] < pred.moments[:, 2].max():
             yield "order", "the first predicted window, which R1 judges, has not the best score."
-    yield from ((fault, f"{fault}.") for fault in (*truth.mended, *guess.mended))
+    yield from ((warning, f"{warning}.") for warning in (*gt.mended, *pred.mended))

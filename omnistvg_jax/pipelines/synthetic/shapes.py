@@ -45,7 +45,7 @@ _EVENTS = {
     "fade": ("darkens", "darken"),
 }
 _COUNTS = {2: "two", 3: "three"}
-_MOST_SHAPES, _MOST_NAMED = 6, 4
+_MAX_SHAPES, _MAX_NAMED_SHAPES = 6, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +70,8 @@ def generate(folder: pathlib.Path, videos: Mapping[str, int], seed: int) -> None
         for split, count in videos.items():
             write = functools.partial(_write_video, folder, journal, seed, split)
             written = pool.map(write, range(count))
-            shown = progress.bar(written, f"Generating {split}", total=count, unit="video")
-            splits[split] = dict(shown)
+            bar = progress.bar(written, f"Generating {split}", total=count, unit="video")
+            splits[split] = dict(bar)
     annotations.write_splits(folder, splits)
     journal.finish()
 
@@ -81,49 +81,49 @@ def _write_video(
 ) -> tuple[str, Annotation]:
     rng = np.random.default_rng([seed, index, *split.encode()])
     length = int(rng.choice([29, 33]))
-    groups = _draw_groups(length, rng)
-    episodes = _draw_episodes(length, len(groups), rng)
+    groups = _sample_groups(length, rng)
+    episodes = _sample_episodes(length, len(groups), rng)
     frames = (
         _render(groups, episode, frame)
         for episode in episodes
         for frame in range(episode.start, episode.end)
     )
     key = f"{split}-{index:05d}.mp4"
-    path, work = folder / "videos" / key, [VERSION, seed, key]
-    if journal.get(work) != storage.fingerprint_files([path]):
+    path, job = folder / "videos" / key, [VERSION, seed, key]
+    if journal.get(job) != storage.fingerprint_files([path]):
         mp4.write(content := io.BytesIO(), frames, _FPS, crf=18)
         outputs.write(path, content.getvalue(), remember=False)
-        journal.add(work, storage.fingerprint_files([path]))
-    return key, _describe(groups, episodes[rng.integers(len(episodes))], length, rng)
+        journal.add(job, storage.fingerprint_files([path]))
+    return key, _annotate(groups, episodes[rng.integers(len(episodes))], length, rng)
 
 
-def _draw_groups(length: int, rng: np.random.Generator) -> list[_Group]:
+def _sample_groups(length: int, rng: np.random.Generator) -> list[_Group]:
     counts = rng.choice([1, 1, 1, 2, 2, 3], size=rng.integers(3, 5))
-    while counts.sum() > _MOST_SHAPES:
+    while counts.sum() > _MAX_SHAPES:
         counts[counts.argmax()] -= 1
-    tracks = iter(_draw_tracks(counts.sum(), length, rng))
+    tracks = iter(_sample_tracks(counts.sum(), length, rng))
     return [
         _Group(str(colour), str(rng.choice(_KINDS)), [next(tracks) for _ in range(count)])
         for colour, count in zip(rng.permutation(list(_COLOURS)), counts, strict=False)
     ]
 
 
-def _draw_tracks(count: int, length: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Returns straight paths. Each is the one of many tries that keeps clearest of the others."""
+def _sample_tracks(count: int, length: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Returns straight paths. Each is the farthest from the others of 40 random ones."""
     tracks = []
     others = np.empty((0, length, 2))
     for _ in range(count):
         radius = rng.integers(11, 16)
         start, end = rng.uniform(radius, _SIZE - radius, (2, 40, 2))
-        tries = np.linspace(start, start + 0.6 * (end - start), length, axis=1).round()
-        gaps = np.abs(tries[:, None] - others).max(-1).min((1, 2), initial=32)
-        centres = tries[gaps.argmax()]
+        candidates = np.linspace(start, start + 0.6 * (end - start), length, axis=1).round()
+        gaps = np.abs(candidates[:, None] - others).max(-1).min((1, 2), initial=32)
+        centres = candidates[gaps.argmax()]
         others = np.concatenate([others, centres[None]])
         tracks.append(np.concatenate([centres - radius, centres + radius], axis=-1))
     return tracks
 
 
-def _draw_episodes(length: int, groups: int, rng: np.random.Generator) -> list[_Episode]:
+def _sample_episodes(length: int, groups: int, rng: np.random.Generator) -> list[_Episode]:
     shortest = 7
     cuts = np.sort(rng.integers(length - 3 * shortest + 1, size=2)) + shortest * np.arange(1, 3)
     edges = [0, *cuts.tolist(), length]
@@ -133,7 +133,7 @@ def _draw_episodes(length: int, groups: int, rng: np.random.Generator) -> list[_
     ]
 
 
-def _describe(
+def _annotate(
     groups: list[_Group], episode: _Episode, length: int, rng: np.random.Generator
 ) -> Annotation:
     words: list[str] = []
@@ -141,7 +141,7 @@ def _describe(
     for actor in episode.actors[: rng.integers(1, 3)]:
         group = groups[actor]
         count = len(group.tracks)
-        if len(tubes) + count > _MOST_NAMED:
+        if len(tubes) + count > _MAX_NAMED_SHAPES:
             break
         article = _COUNTS[count] if count > 1 and rng.random() < 0.7 else "the"
         words += ["and"] * bool(words) + [article, group.colour, group.kind + "s" * (count > 1)]
@@ -155,7 +155,7 @@ def _describe(
 
 def _render(groups: list[_Group], episode: _Episode, frame: int) -> np.ndarray:
     image = Image.new("RGB", (_SIZE, _SIZE), _BACKGROUND)
-    pen = ImageDraw.Draw(image)
+    draw = ImageDraw.Draw(image)
     for index, group in enumerate(groups):
         event = episode.event if index in episode.actors else None
         colour = tuple(value // 2 if event == "fade" else value for value in _COLOURS[group.colour])
@@ -163,20 +163,20 @@ def _render(groups: list[_Group], episode: _Episode, frame: int) -> np.ndarray:
             box = track[frame] - [0, 0, 1, 1]  # Pillow includes a box's far edges.
             inner = box + np.array([1, 1, -1, -1]) * (box[2] - box[0]) / 4
             if event == "glow":
-                _draw_shape(pen, group.kind, box, "white")
+                _draw_shape(draw, group.kind, box, "white")
                 box = box + np.array([3, 3, -3, -3])
-            _draw_shape(pen, group.kind, box, colour)
+            _draw_shape(draw, group.kind, box, colour)
             if event in ("hollow", "spark"):
-                _draw_shape(pen, group.kind, inner, "black" if event == "hollow" else "white")
+                _draw_shape(draw, group.kind, inner, "black" if event == "hollow" else "white")
     return np.asarray(image)
 
 
 def _draw_shape(
-    pen: ImageDraw.ImageDraw, kind: str, box: np.ndarray, fill: str | tuple[int, ...]
+    draw: ImageDraw.ImageDraw, kind: str, box: np.ndarray, fill: str | tuple[int, ...]
 ) -> None:
     left, top, right, bottom = box.tolist()
     if kind == "diamond":
         x, y = (left + right) / 2, (top + bottom) / 2
-        pen.polygon([(x, top), (right, y), (x, bottom), (left, y)], fill)
+        draw.polygon([(x, top), (right, y), (x, bottom), (left, y)], fill)
     else:
-        (pen.rectangle if kind == "square" else pen.ellipse)([left, top, right, bottom], fill)
+        (draw.rectangle if kind == "square" else draw.ellipse)([left, top, right, bottom], fill)
