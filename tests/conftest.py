@@ -55,7 +55,7 @@ gc.set_threshold(200_000)  # Tracing makes many objects, and the libraries hold 
 
 
 # Groups of tests that start first, so that neither worker ends alone.
-LONGEST = "alone", "run", "test_paper_recipe", "test_resuming", "test_notebooks", "test_release"
+LONGEST = "alone", "run", "test_paper_recipe", "test_notebooks", "test_release"
 
 
 def group_of(item):

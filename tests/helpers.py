@@ -19,8 +19,8 @@ from omnistvg_jax import settings, tasks
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.pipelines import sources
+from omnistvg_jax.report.history import read_history
 from omnistvg_jax.tasks.tubes import TubeTask
-from omnistvg_jax.training import logs
 from tests import processes
 
 TINY = {
@@ -223,7 +223,7 @@ def wait_for(condition, process):
 
 
 def losses(workdir):
-    return [row["loss"] for row in logs.read_history(workdir)]
+    return [row["loss"] for row in read_history(workdir)]
 
 
 def record(objects=(((0, 0, 10, 10),) * 4,), start=0, **fields):

@@ -10,30 +10,21 @@ import jax
 import psutil
 from packaging.requirements import Requirement
 
-import omnistvg_jax
+from omnistvg_jax.core.versions import library_versions
 from omnistvg_jax.training.memory import Hardware
 
-_SHOWN = re.compile(
-    r"jax.*|libtpu.*|nvidia-(cudnn|nccl|cublas).*|flax|optax|orbax-checkpoint|numpy|scipy|av|grain"
-    r"|tensorflow-datasets|transformers|huggingface-hub|torch"
-)
 _SETTINGS = "JAX_PLATFORMS", "XLA_FLAGS", "XLA_PYTHON_CLIENT_MEM_FRACTION", "CUDA_VISIBLE_DEVICES"
 
 
 def software(gpu_fault: str) -> dict[str, Any]:
     """Lists package versions. This initialises no device, so it works when the devices do not."""
-    found = {
-        (d.name or "").lower().replace("_", "-"): d.version
-        for d in importlib.metadata.distributions()
-    }
+    found = library_versions()
     faults = [*mismatches(found), *filter(None, [gpu_fault])]
     return {
         "passed": not faults,
         **({"error": " ".join(faults)} if faults else {}),
-        "omnistvg_jax": omnistvg_jax.__version__,
-        "python": platform.python_version(),
         "system": platform.platform(),
-        **{name: found[name] for name in sorted(found) if _SHOWN.fullmatch(name)},
+        **found,
         **{name: os.environ[name] for name in _SETTINGS if name in os.environ},
     }
 
@@ -43,11 +34,7 @@ def mismatches(versions: dict[str, str]) -> list[str]:
     plugins = (name for name in versions if re.fullmatch(r"jax-\w+-(plugin|pjrt)", name))
     requirements = [Requirement(f"{name}=={versions['jaxlib']}") for name in plugins]
     declared = map(Requirement, importlib.metadata.requires("jax") or ())
-    requirements += [
-        next(
-            (required for required in declared if required.name == "libtpu"), Requirement("libtpu")
-        )
-    ]
+    requirements += [required for required in declared if required.name == "libtpu"][:1]
     return [
         f"{required.name} is {versions[required.name]}, but this JAX needs {required.specifier}."
         for required in requirements

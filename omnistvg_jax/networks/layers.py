@@ -1,7 +1,7 @@
 """Dense layers, convolutions and layer norms.
 
 `flat_matmul` and `convolve` give the results of JAX's own operations, with gradients that make the
-training step faster on a CPU. benchmarks/custom_ops.py measures by how much.
+training step faster on a CPU. tests/benchmark/custom_ops.py measures by how much.
 """
 
 import functools

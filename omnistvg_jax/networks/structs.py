@@ -51,7 +51,7 @@ class TubeOutputs(struct.PyTreeNode):
     class_logits: Array  # [B, K, T, Q, C + 1]; the last class is "no object"
     boundary_logits: Array | None  # [B, K, T, 2] start and end
     inside_logits: Array  # [B, K, T]
-    proposals: Proposals | None  # Present with `anchors=text` or `pointing=true`.
+    proposals: Proposals | None = None  # Present with `anchors=text` or `pointing=true`.
     regions: SpanOutputs | None = None  # In place of the boundary logits.
 
 

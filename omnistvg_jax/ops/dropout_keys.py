@@ -1,7 +1,7 @@
 """A JAX random number generator for dropout masks, which hashes the index of each element.
 
 JAX's default generator, Threefry, makes the whole training step slower (see
-benchmarks/custom_ops.py). This hash is cheap, but it is only good enough for dropout masks.
+tests/benchmark/custom_ops.py). This hash is cheap, but it is only good enough for dropout masks.
 
 An element is hashed by its index in the global batch. A video therefore gets the same masks
 however the batch is split over devices and microbatches, even from a plain `nn.Dropout`. A key

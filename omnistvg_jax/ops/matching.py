@@ -18,6 +18,7 @@ def match_on_host(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
     return jax.pure_callback(_solve, result, _finite(cost), target_mask)
 
 
+@jax.jit  # A network calls it many times with the same shapes, which are then traced once.
 def match_on_device(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
     """A `Matcher` with no callback. There must be no more targets than queries."""
 

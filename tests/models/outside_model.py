@@ -30,7 +30,6 @@ class TinyGrounder(nn.Module):
             class_logits=nn.Dense(self.num_classes + 1)(states),
             boundary_logits=in_time[..., :2],
             inside_logits=in_time[..., 2],
-            proposals=None,
         )
 
 

@@ -23,7 +23,7 @@ from omnistvg_jax.ops import matching
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.synthetic import shapes as generated
 from omnistvg_jax.pretrained import detector
-from omnistvg_jax.training import logs
+from omnistvg_jax.report.history import read_history
 from tests import helpers, painted
 
 FIELDS = {"model.width": 16, "model.feedforward": 16, "model.heads": 2, "model.dropout": 0}
@@ -138,7 +138,7 @@ def test_untrained_it_has_the_engines_notes_and_occurrences_in_windows_too(
 def test_it_learns_new_actions_nouns_and_habits_and_needs_the_sentence(source, tmp_path):
     fields = {"data.labelled": "all", "train.steps": 300, "train.eval_every": 100}
     said = run(*command("train", source, **fields), f"--workdir={(workdir := tmp_path / 'run')}")
-    before = logs.read_history(workdir)[0]
+    before = read_history(workdir)[0]
     assert before["step"] == 0 and "Chose step" in said
     assert f"12 validation records: {before['val/m_vIoU']:.2f} before training" in said
     after = scores(workdir)
@@ -164,7 +164,7 @@ def test_a_run_goes_on_from_step_0_to_the_same_end(source, trained, tmp_path):
     workdir = shutil.copytree(trained[0], tmp_path / "run", ignore=later)
     said = run(*command("train", source, data__labelled="all"), f"--workdir={workdir}")
     assert said.splitlines()[-3:] == trained[1].splitlines()[-3:]
-    histories = (logs.read_history(folder) for folder in (workdir, trained[0]))
+    histories = (read_history(folder) for folder in (workdir, trained[0]))
     assert len({str([(row["step"], row.get("loss")) for row in own]) for own in histories}) == 1
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.formats.checkpoints import Checkpoints
-from omnistvg_jax.training import logs
+from omnistvg_jax.report.history import read_history
 from tests import helpers, sources
 
 pytestmark = pytest.mark.slow
@@ -46,7 +46,7 @@ def test_four_devices_train_as_one_does(alone, shapes, tmp_path, fields):
 
 def assert_same_run(workdir, alone):
     assert helpers.losses(workdir) == pytest.approx(helpers.losses(alone), rel=1e-3)
-    ours, expected = (logs.read_history(folder)[-1] for folder in (workdir, alone))
+    ours, expected = (read_history(folder)[-1] for folder in (workdir, alone))
     assert ours["val/m_tIoU"] == pytest.approx(expected["val/m_tIoU"])
     ours, expected = (json.loads((f / "eval/metrics.json").read_text()) for f in (workdir, alone))
     assert ours["strict"]["all"] == pytest.approx(expected["strict"]["all"], abs=0.1)
@@ -85,7 +85,7 @@ def test_two_hosts_that_share_only_a_bucket_do_so_too(alone, shapes, bucket, tmp
 def test_a_signal_to_one_host_saves_on_both(alone, shapes, tmp_path):
     fields = {"train__steps": 5000, "train__eval_every": 5000, "parallel__fsdp": 2}
     hosts = helpers.spawn_hosts(command(shapes, tmp_path, **fields))
-    helpers.wait_for(lambda: len(logs.read_history(tmp_path)) > 2, hosts[0])
+    helpers.wait_for(lambda: len(read_history(tmp_path)) > 2, hosts[0])
     hosts[1].send_signal(signal.SIGHUP)
     outputs = helpers.finish(*hosts, status=129)
     step = Checkpoints(tmp_path / "checkpoints").choose("latest")
@@ -160,6 +160,6 @@ def test_rgtr_contrasts_the_whole_batch_in_every_mode(moments_run, tmp_path, fie
         helpers.spawn(helpers.moments_command(tmp_path, **short, **fields), 4)
     )
     assert "on 4 x cpu" in output
-    ours, expected = (logs.read_history(folder)[0] for folder in (tmp_path, moments_run))
+    ours, expected = (read_history(folder)[0] for folder in (tmp_path, moments_run))
     for name in ("loss", "loss/align", "gradient_norm/text", "gradient_norm/video"):
         assert ours[name] == pytest.approx(expected[name], rel=1e-3)

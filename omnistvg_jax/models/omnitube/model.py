@@ -36,7 +36,7 @@ class OmniTubeModel(TubeModel):
             part: code for part in REPLACEABLE_PARTS if (code := user_code.bind(self.config, part))
         }
         if not (network_class := user_code.bind(self.config, "network")):
-            return OmniTube(*arguments, own=replaced)
+            return OmniTube(*arguments, replaced=replaced)
         if replaced:
             raise UserError(
                 f"config.code.{min(replaced)} would not be used beside config.code.network."

@@ -33,7 +33,7 @@ class OmniTube(nn.Module):
     num_classes: int
     matcher: Matcher = match_on_device
     # A user's modules by name, which replace those in `REPLACEABLE_PARTS`.
-    own: Mapping[str, Callable[..., nn.Module]] = FrozenDict()
+    replaced: Mapping[str, Callable[..., nn.Module]] = FrozenDict()
 
     @nn.compact
     def __call__(self, inputs: TubeInputs, *, train: bool = False) -> TubeOutputs:
@@ -91,10 +91,10 @@ class OmniTube(nn.Module):
 
     @nn.nowrap
     def _part(self, name: str, default: type[nn.Module], *sizes: Any, **options: Any) -> nn.Module:
-        if name not in self.own:
+        if name not in self.replaced:
             return default(*sizes, **options, name=name)
         spec = self.spec if name in ("appearance", "motion") else self.spec.for_few_tokens()
-        return self.own[name](spec, name=name)
+        return self.replaced[name](spec, name=name)
 
     @nn.nowrap
     def _run_backbones(

@@ -1,6 +1,6 @@
 """Times the whole training step with each custom operation replaced by JAX's own.
 
-    python benchmarks/custom_ops.py rgtr --videos=8 --frames=75 matmul dropout_keys
+    python tests/benchmark/custom_ops.py rgtr --videos=8 --frames=75 matmul dropout_keys
 
 The variants take turns in one process, in random order, so that a change in the machine's load
 affects them alike. A custom operation is worth keeping while its replacement is over 5% slower.
