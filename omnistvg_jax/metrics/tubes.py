@@ -131,7 +131,7 @@ def match_tubes(gt: Annotation, pred: Grounding) -> tuple[list[float], list[Matc
         frames, iou = tube_iou(pred_tube, gt_tube, box_scale(gt, pred))
         inside = (start <= frames) & (frames < end)
         matched_iou[int(is_wrong), frames[inside] - start] += iou[inside]
-        num_matched += _count_boxes([gt_tube, pred_tube], start, end) == 2
+        num_matched[frames[inside] - start] += 1
 
     missed, extra = (_count_boxes(side.tubes, start, end) - num_matched for side in (gt, pred))
     per_frame = np.stack([*matched_iou, missed, extra, num_matched - matched_iou.sum(0)])
@@ -140,10 +140,11 @@ def match_tubes(gt: Annotation, pred: Grounding) -> tuple[list[float], list[Matc
 
 
 def tube_iou(tube: Tube, other: Tube, scale: np.ndarray | float = 1) -> tuple[np.ndarray, ...]:
-    """Returns the frames that both tubes cover and the IoU in each. `scale` multiplies `tube`."""
+    """Returns the frames where both have a box, and the IoU in each. `scale` multiplies `tube`."""
     frames = np.arange(max(tube.start, other.start), min(tube.end, other.end))
     first, second = (t.boxes_xyxy[frames - t.start] for t in (tube, other))
-    return frames, boxes.iou(first * scale, second)
+    both = first.any(1) & second.any(1)
+    return frames[both], boxes.iou(first[both] * scale, second[both])
 
 
 def box_scale(gt: Annotation, pred: Grounding) -> np.ndarray:

@@ -88,10 +88,10 @@ def test_videos_are_grouped_by_object_count_and_thresholds_are_exclusive():
     }
 
 
-def test_tube_iou_covers_the_frames_of_both_tubes():
-    first, second = Tube(0, 2, np.array([BOX] * 3) / 2), Tube(0, 3, np.array([HALF, BOX, FAR]))
+def test_tube_iou_covers_the_frames_in_which_both_tubes_have_a_box():
+    first, second = Tube(0, 2, np.array([BOX] * 4) / 2), Tube(0, 3, np.array([HALF, AWAY, BOX] * 2))
     frames, iou = tube_metrics.tube_iou(first, second, scale=2)
-    assert (frames.tolist(), iou.tolist()) == ([3, 4], [0.5, 1])
+    assert (frames.tolist(), iou.tolist()) == ([3, 5], [0.5, 1])
     assert not tube_metrics.tube_iou(first, dataclasses.replace(second, start=9))[1].size
 
 
