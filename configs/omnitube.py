@@ -305,6 +305,7 @@ def from_detector() -> ConfigDict:
         "giou_weight": 4.0,
         "inside_weight": 2.0,
     }
+    # The corrector's terms for the action, the noun, appearance, layout and competing tubes.
     config.optimizer.part_rates = {"actions": 1e-3, "nouns": 1e-4, "looks": 3e-3, "places": 7e-3}
     config.optimizer.part_rates.update(rivals=7e-3, rivals_head=7e-3)
     config.optimizer.update(learning_rate=3e-4, base_batch_size=16, frozen=(), clip_norm=1.0)

@@ -47,9 +47,9 @@ def _convert(record: Any, video: str) -> Annotation:
         height, width = field(record, "height"), field(record, "width")
     start = max(whole_number(field(record, "st_frame"), "st_frame") - 1, 0)
     name = "English" if "English" in record else "caption"
-    mended: list[str] = []
+    warnings: list[str] = []
     return Annotation(
-        caption=clean_text(field(record, name, str), name, mended),
+        caption=clean_text(field(record, name, str), name, warnings),
         width=whole_number(width, "width", 1),
         height=whole_number(height, "height", 1),
         fps=None,
@@ -58,5 +58,5 @@ def _convert(record: Any, video: str) -> Annotation:
         end=start + len(boxes),
         tubes=(Tube(0, start, boxes),),
         video=video,
-        mended=tuple(mended),
+        warnings=tuple(warnings),
     )

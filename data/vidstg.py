@@ -107,9 +107,9 @@ def _convert(
         raise UserError(f"VidOR has no box of the object {target} during the event.")
     frames = track[:, 0].astype(int)
     boxes = linking.interpolate(frames, track[:, 1:], frames[0], frames[-1] + 1)
-    mended: list[str] = []
+    warnings: list[str] = []
     return Annotation(
-        caption=fields.clean_text(field(sentence, "description", str), "description", mended),
+        caption=fields.clean_text(field(sentence, "description", str), "description", warnings),
         width=whole_number(field(item, "width"), "width", 1),
         height=whole_number(field(item, "height"), "height", 1),
         fps=fields.number(field(item, "fps"), "fps"),
@@ -120,5 +120,5 @@ def _convert(
         video=video,
         segment=(first, last + 1),
         sentence_type=kind,
-        mended=tuple(mended),
+        warnings=tuple(warnings),
     )

@@ -53,7 +53,7 @@ def scanned(path, size=None):
     """The video as decoding shows it to be, and all its frames."""
     opened = path if isinstance(path, Video) else Video.open(path)
     sampled = sampling.sample(opened, lambda video: np.arange(video.num_frames), size=size)
-    return sampled.video, np.array(sampled.samples[:])
+    return sampled.video, np.array(sampled.per_frame[:])
 
 
 def red_box(frame):

@@ -32,7 +32,7 @@ def load(args: argparse.Namespace) -> Runner:
 
 
 def ground_video(args: argparse.Namespace) -> None:
-    # Loading a model is slow, so all input is checked first.
+    # Loading a model is slow, so whatever can be checked without one is checked first.
     _check_outputs(args, [args.source])
     with error_context(str(args.source)):
         phrases.check_sentence(args.sentence)

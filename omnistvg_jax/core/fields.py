@@ -49,10 +49,10 @@ def field(record: Any, name: str, kind: type = object) -> Any:
     return record[name]
 
 
-def clean_text(value: str, name: str, mended: list[str]) -> str:
-    """Replaces lone surrogates, which tokenizers refuse, and notes that in `mended`."""
+def clean_text(value: str, name: str, warnings: list[str]) -> str:
+    """Replaces lone surrogates, which tokenizers refuse, and notes that in `warnings`."""
     if _SURROGATE.search(value):
-        mended.append(f"a lone surrogate in {name!r} was replaced by U+FFFD")
+        warnings.append(f"a lone surrogate in {name!r} was replaced by U+FFFD")
     return _SURROGATE.sub("\ufffd", value)
 
 

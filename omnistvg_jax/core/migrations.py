@@ -1,12 +1,21 @@
 """Opens what earlier releases stored.
 
-`config.defaults_version` is 1 in an OmniTube run that release 892275e began, and 2 in later ones.
+`config.defaults_version` is 1 in an OmniTube run that the first release (commit 892275e) began, and
+2 in later ones. The second release is commit 858d059. Both call themselves 0.1.0.
+
+Three migrations have to read videos or prepared data, and so live in the layers that can:
+`SplitBuilder.find_prepared` reuses prepared data 1.0.0, `pipelines/features.py` reuses features
+that have no fingerprint, and `provenance.read_record` rebuilds a missing `run.json`.
 """
 
 import logging
+import pathlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
+
+from omnistvg_jax.core import storage
 
 _log = logging.getLogger(__name__)
 # Fields of `config.model` that version 1 lacks, with the values that do what it did.
@@ -54,3 +63,21 @@ def keep_stored_defaults(config: ConfigDict, stored: ConfigDict) -> None:
     if kept:
         fields = ", ".join(f"{name}={value}" for name, value in kept.items())
         _log.info("Keeping the values that the run began with: %s", fields)
+
+
+def upgrade_metrics(stored: dict[str, Any]) -> dict[str, Any]:
+    """Completes a `metrics.json` from before long videos could be evaluated in windows."""
+    return {"long_videos": "thin"} | stored
+
+
+def training_summary(log: Sequence[Mapping[str, Any]], evaluated_step: int) -> dict[str, Any]:
+    """Reconstructs the "trained" of a `metrics.json` that lacks it, from the training log."""
+    was_validated = any(name.startswith("val/") for row in log for name in row)
+    steps = log[-1]["step"] if was_validated else evaluated_step
+    skipped = [row.get("skipped_steps", 0) for row in log if row["step"] <= steps]
+    return {"steps": steps, "skipped_steps": max(skipped, default=0)}
+
+
+def search_index_key(name: str, files: list[pathlib.Path]) -> str:
+    """Returns the key of a video in an index of 858d059, which depended on the video's path."""
+    return storage.digest([name, storage.fingerprint_files(files)])

@@ -27,10 +27,10 @@ class DataConfig(Record):
     prepared_dir: str
     val_fraction: BelowOne
     held_out: BelowOne = 0.0  # The `val_fraction` of a source that has no validation split.
-    max_skipped: Fraction
+    max_skipped: Fraction  # The fraction of records that may be unusable, or give NaN.
     max_frames: Size
     buckets: Annotated[int, Field(ge=1, le=32)]
-    fill_buckets: bool
+    fill_buckets: bool  # Extends each temporal crop to its bucket's length, instead of padding.
 
     def __post_init__(self) -> None:
         for name in ("source", "features"):
@@ -110,7 +110,7 @@ class OptimizerConfig(Record):
     frozen: tuple[str, ...]
     weight_decay: Weight
     clip_norm: Positive
-    linear_parts: tuple[str, ...]
+    linear_parts: tuple[str, ...]  # Top-level submodules whose rate decays linearly.
     warmup: BelowOne
     drop_after: Fraction
     drops: Count = 1
@@ -128,9 +128,9 @@ class TrainConfig(Record):
     checkpoint_minutes: Positive = 15.0
     eval_every: Count
     best_by: str
-    max_skipped: Count
+    max_skipped: Count  # The number of consecutive non-finite steps that stops the run.
     then_evaluate: bool = False
-    paper_row: Literal["", "OmniTube", "Baseline"] = ""
+    paper_row: Literal["", "OmniTube", "Baseline"] = ""  # The paper's scores to print beside ours.
 
     def __post_init__(self) -> None:
         if self.accumulate > self.batch_size:
@@ -146,6 +146,7 @@ class TrainConfig(Record):
 class InferenceConfig(Record):
     videos_per_device: Size
     use_ema: bool
+    # How the region-guided decoder combines a span's confidence with its predicted IoU.
     scoring: Literal["product", "sum", "confidence"] = "product"
 
 

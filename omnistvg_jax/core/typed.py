@@ -22,7 +22,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 @typing.dataclass_transform(frozen_default=True, kw_only_default=True)
 class Record:
-    """The base class of typed configs. Every subclass is a frozen dataclass.
+    """The base class of typed configs and stored metadata. Every subclass is a frozen dataclass.
 
     A field's annotation states its rule, as in `Annotated[int, pydantic.Field(ge=1)]`. A rule
     that involves several fields goes in `__post_init__`, and raises `UserError`.

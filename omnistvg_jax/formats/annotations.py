@@ -13,7 +13,14 @@ import numpy as np
 from omnistvg_jax.core import fields, json_stream, limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context, field, number, number_table, whole_number
-from omnistvg_jax.formats.grounding import Annotation, Event, Grounding, Occurrence, Request, Tube
+from omnistvg_jax.formats.grounding import (
+    Annotation,
+    Event,
+    FrameOccurrence,
+    Grounding,
+    Request,
+    Tube,
+)
 
 FORMAT_VERSION = 1
 PREPARED_LABELS_FILE = "_groundings.json"  # A copy of the valid records, beside prepared data.
@@ -21,6 +28,7 @@ _OPTIONAL = ("used_labels", "video", "segment", "sentence_type")
 _SPAN = ("st_frame", "end_frame", "st_time", "ed_time")
 _FIELDS = (*_OPTIONAL, "moments", "other_occurrences", "caption", "img_num", "fps", *_SPAN)
 _TUBE_FIELDS = ("position_id", "category", "phrase", "score")
+RawRecords = Iterable[tuple[str, Any]]  # Each record's key, with its loaded JSON.
 
 
 @dataclasses.dataclass
@@ -43,13 +51,17 @@ def read_records(
     path: storage.Path, parse: Callable[[str, Any, Records], Annotation] | None = None
 ) -> Records:
     """Reads every record with `parse`, by default as BOSTVG, and collects their errors."""
+    return _parse_records(iter_raw_records(path), parse or _parse_record)
+
+
+def _parse_records(items: RawRecords, parse: Callable[[str, Any, Records], Annotation]) -> Records:
     records = Records()
-    for key, record in iter_raw_records(path):
+    for key, record in items:
         if records.annotations.pop(key, None) or key in records.faults:
             records.faults[key] = ["The key is a duplicate: it appears more than once. Keep one."]
             continue
         with records.collecting(key):
-            annotation = (parse or _parse_record)(key, record, records)
+            annotation = parse(key, record, records)
             if key not in records.faults:
                 records.annotations[key] = annotation
     return records
@@ -61,6 +73,10 @@ def iter_raw_records(path: storage.Path) -> Iterator[tuple[str, Any]]:
 
 def read_predictions(path: storage.Path) -> dict[str, Grounding]:
     """Reads a file of predictions, which has the format of annotations."""
+    return parse_predictions(iter_raw_records(path), path)
+
+
+def parse_predictions(items: RawRecords, where: object) -> dict[str, Grounding]:
     used_labels = {}
 
     def parse(key: str, record: Any, records: Records) -> Annotation:
@@ -70,18 +86,22 @@ def read_predictions(path: storage.Path) -> dict[str, Grounding]:
 
     return {
         key: Grounding.from_event(x, used_labels=used_labels[key])
-        for key, x in _without_faults(path, read_records(path, parse)).items()
+        for key, x in _without_faults(where, _parse_records(items, parse)).items()
     }
 
 
 def read_annotations(path: storage.Path) -> dict[str, Annotation]:
     """Reads a file of annotations, or refuses its first invalid record."""
-    return _without_faults(path, read_records(path))
+    return parse_annotations(iter_raw_records(path), path)
 
 
-def _without_faults(path: storage.Path, records: Records) -> dict[str, Annotation]:
+def parse_annotations(items: RawRecords, where: object) -> dict[str, Annotation]:
+    return _without_faults(where, _parse_records(items, _parse_record))
+
+
+def _without_faults(where: object, records: Records) -> dict[str, Annotation]:
     for key, faults in records.faults.items():
-        raise UserError(f"{path}, video {key!r}: {faults[0]}")
+        raise UserError(f"{where}, video {key!r}: {faults[0]}")
     return records.annotations
 
 
@@ -142,7 +162,7 @@ def to_record(event: Event) -> dict[str, Any]:
 
 
 def _span_record(
-    span: Event | Occurrence, seconds: tuple[float, float] | None, fps: float | None
+    span: Event | FrameOccurrence, seconds: tuple[float, float] | None, fps: float | None
 ) -> dict[str, Any]:
     if fps and not seconds:
         seconds = span.start / fps, span.end / fps
@@ -166,17 +186,19 @@ def _tube_record(tube: Tube) -> dict[str, Any]:
 
 def parse_request(key: str, record: Any) -> Request:
     """Reads the fields of a record that inference may see, which are all but the labels."""
-    mended: list[str] = []
-    caption = fields.clean_text(field(record, "caption", str), "caption", mended)
+    warnings: list[str] = []
+    caption = fields.clean_text(field(record, "caption", str), "caption", warnings)
     video = field(record, "video", str) if record.get("video") else None
     segment = _range(record, "segment") if record.get("segment") else None
     if segment and segment[1] <= segment[0]:
         raise UserError(f"'segment' {list(segment)} must end after it starts.")
     if fields.leaves_folder(video or key):
-        mended.append("the video is read from outside the data set's folder of videos")
+        warnings.append("the video is read from outside the data set's folder of videos")
     count = None if segment else _num_frames(record)
-    mended += fields.misspelling_warnings(record, _FIELDS)
-    return Request(caption, video=video, segment=segment, file_frames=count, mended=tuple(mended))
+    warnings += fields.misspelling_warnings(record, _FIELDS)
+    return Request(
+        caption, video=video, segment=segment, file_frames=count, warnings=tuple(warnings)
+    )
 
 
 def _num_frames(record: Any) -> int | None:
@@ -185,7 +207,7 @@ def _num_frames(record: Any) -> int | None:
 
 def _parse_record(key: str, record: Any, records: Records) -> Annotation:
     request = parse_request(key, record)
-    caption, mended = request.caption, list(request.mended)
+    caption, warnings = request.caption, list(request.warnings)
     storage.check_version(record.get("format_version", 1), FORMAT_VERSION, "the record")
     tubes, items = [], field(record, "bbox", list)
     limits.check(len(caption), limits.SENTENCE_CHARACTERS, "The caption has {} characters")
@@ -193,10 +215,10 @@ def _parse_record(key: str, record: Any, records: Records) -> Annotation:
     for index, item in enumerate(items):
         with records.collecting(key), error_context(f"object {index}"):
             tubes.append(_parse_tube(item))
-            mended += fields.misspelling_warnings(item, _TUBE_FIELDS)
+            warnings += fields.misspelling_warnings(item, _TUBE_FIELDS)
     fps, first = record.get("fps"), whole_number(field(record, "st_frame"), "st_frame")
     if not first:
-        mended.append("'st_frame' 0 was read as 1, the first frame")
+        warnings.append("'st_frame' 0 was read as 1, the first frame")
     sentence_type = field(record, "sentence_type", str) if record.get("sentence_type") else ""
     return Annotation(
         caption,
@@ -209,8 +231,8 @@ def _parse_record(key: str, record: Any, records: Records) -> Annotation:
         start=max(first - 1, 0),
         end=whole_number(field(record, "end_frame"), "end_frame"),
         tubes=tuple(tubes),
-        sentence_type=fields.clean_text(sentence_type, "sentence_type", mended) or None,
-        mended=tuple(dict.fromkeys(mended)),
+        sentence_type=fields.clean_text(sentence_type, "sentence_type", warnings) or None,
+        warnings=tuple(dict.fromkeys(warnings)),
     )
 
 

@@ -94,7 +94,7 @@ class Checkpoints:
             errors[step] = message
         else:
             details = "".join(f"\n  {message}" for message in errors.values())
-            raise UserError(f"No checkpoint is whole. Move them away to start again.{details}")
+            raise UserError(f"No checkpoint is readable. Move them away to start again.{details}")
         writes = disks.is_writer(self._folder)
         with hosts.synchronized():
             for later, message in errors.items() if writes else ():
@@ -248,7 +248,7 @@ class CheckpointWriter(Checkpoints):
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             raise UserError(
                 f"Cannot save a checkpoint in {self._folder}: {str(error).partition(' [')[0]}\n"
-                "The earlier checkpoints are whole, and the same command continues from them."
+                "The earlier checkpoints are intact, and the same command continues from them."
             ) from error
 
 

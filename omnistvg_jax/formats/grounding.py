@@ -29,8 +29,8 @@ class Tube:
 
 
 @dataclasses.dataclass(frozen=True)
-class Occurrence:
-    """One time that the event happens, in the frames `[start, end)`."""
+class FrameOccurrence:
+    """One time that the event happens, in frames `[start, end)`. Users get it as `Occurrence`."""
 
     start: int
     end: int
@@ -48,7 +48,7 @@ class Request:
     video: str | None = None  # The file's name, if it is not the record's key.
     segment: tuple[int, int] | None = None  # The file's frames `[first, end)` that are the video.
     file_frames: int | None = None  # The number of frames in the whole file, if the record says.
-    mended: tuple[str, ...] = ()  # The faults that the reader corrected or ignored.
+    warnings: tuple[str, ...] = ()  # The faults that the reader corrected or ignored.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Event:
     _: dataclasses.KW_ONLY
     video: str | None = None  # These three are as in `Request`.
     segment: tuple[int, int] | None = None
-    mended: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def shifted(self, *, frames: int = 0, words: int = 0) -> Self:
         """Adds to every frame number and word position, and sorts the tubes by their words."""
@@ -100,7 +100,7 @@ class Grounding(Event):
     # [N, 3] start, end and score, best first; and [clips] each clip's relevance to the sentence.
     moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
     saliency: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
-    occurrences: tuple[Occurrence, ...] = ()  # Best first.
+    occurrences: tuple[FrameOccurrence, ...] = ()  # Best first.
     sampled: tuple[int, ...] = ()  # The frames that the model saw. They are not stored.
     part: range | None = None  # The frames that were searched, if not all.
     notes: tuple[str, ...] = ()  # What the user should be told, such as what was not found.
@@ -115,10 +115,10 @@ class Grounding(Event):
         """The tubes of the best occurrence, and then those of the others."""
         return *self.tubes, *(tube for one in self.occurrences[1:] for tube in one.tubes)
 
-    def with_occurrences(self, occurrences: Iterable[Occurrence]) -> Self:
+    def with_occurrences(self, occurrences: Iterable[FrameOccurrence]) -> Self:
         """Ranks the occurrences by score, and takes the span and the tubes from the best."""
         ranked = tuple(sorted(occurrences, key=lambda occurrence: -occurrence.score))
-        best = ranked[0] if ranked else Occurrence(0, 0, 0)
+        best = ranked[0] if ranked else FrameOccurrence(0, 0, 0)
         return dataclasses.replace(
             self, occurrences=ranked, start=best.start, end=best.end, tubes=best.tubes
         )
@@ -128,7 +128,7 @@ class Grounding(Event):
             super().shifted(frames=frames, words=words),
             sampled=tuple(frame + frames for frame in self.sampled),
             occurrences=tuple(
-                Occurrence(
+                FrameOccurrence(
                     o.start + frames, o.end + frames, o.score, _shifted(o.tubes, frames, words)
                 )
                 for o in self.occurrences

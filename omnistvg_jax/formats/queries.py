@@ -35,7 +35,7 @@ class Query:
     clip_ids: np.ndarray | None = None  # [C] the clips that have saliency ratings
     ratings: np.ndarray | None = None  # [C, annotators]
     exceeds_duration: bool = False  # Whether a window, as given, ended after the video.
-    mended: tuple[str, ...] = ()  # The faults that the reader corrected or ignored.
+    warnings: tuple[str, ...] = ()  # The faults that the reader corrected or ignored.
 
 
 def is_json_lines(path: storage.Path) -> bool:
@@ -69,7 +69,16 @@ def read_records(path: storage.Path) -> tuple[dict[str, Query], dict[str, str]]:
 
 
 def read_answers(path: storage.Path) -> dict[str, Grounding]:
-    return _without_errors(*_by_qid(_json_lines(path), _parse_answer))
+    return parse_answers(_json_lines(path))
+
+
+def parse_queries(lines: Iterable[tuple[str, Any]]) -> dict[str, Query]:
+    """Parses loaded JSON lines, each given with its location for error messages."""
+    return _without_errors(*_by_qid(lines, _parse_query))
+
+
+def parse_answers(lines: Iterable[tuple[str, Any]]) -> dict[str, Grounding]:
+    return _without_errors(*_by_qid(lines, _parse_answer))
 
 
 def read_videos(path: storage.Path) -> dict[str, str]:
@@ -81,8 +90,8 @@ def _parse_query(record: Any) -> Query:
     duration = number(field(record, "duration"), "duration", minimum=0.001)
     if duration > limits.SECONDS:
         raise UserError(f"'duration' is {duration:g} s; the limit is {limits.SECONDS:,}.")
-    mended = fields.misspelling_warnings(record, _FIELDS)
-    if typo := next((x for x in mended if x.endswith("'relevant_windows'")), None):
+    warnings = fields.misspelling_warnings(record, _FIELDS)
+    if typo := next((x for x in warnings if x.endswith("'relevant_windows'")), None):
         raise UserError(f"{typo}?")
     rows = field(record, "relevant_windows", list) if "relevant_windows" in record else []
     windows = number_table(rows, 2, "'relevant_windows' must be a list of [start, end] in seconds.")
@@ -100,11 +109,11 @@ def _parse_query(record: Any) -> Query:
         windows[:, 1] = windows[:, 1].clip(max=duration)
     sentence, vid = field(record, "query", str), str(field(record, "vid"))
     limits.check(len(sentence), limits.SENTENCE_CHARACTERS, "The sentence has {} characters")
-    sentence = fields.clean_text(sentence, "query", mended)
+    sentence = fields.clean_text(sentence, "query", warnings)
     if fields.leaves_folder(vid) or fields.leaves_folder(str(_qid(record))):
-        mended.append("its features are read from outside their folder")
+        warnings.append("its features are read from outside their folder")
     labels = windows, clip_ids, ratings, exceeds_duration
-    return Query(_qid(record), sentence, vid, duration, *labels, tuple(mended))
+    return Query(_qid(record), sentence, vid, duration, *labels, tuple(warnings))
 
 
 def _qid(record: Any) -> int | str:
@@ -162,7 +171,7 @@ def _parse_answer(record: dict[str, Any]) -> Grounding:
         video=str(record.get("vid") or "") or None,
         moments=spans,
         saliency=saliency[:, 0],
-        mended=tuple(fields.misspelling_warnings(record, _ANSWER_FIELDS)),
+        warnings=tuple(fields.misspelling_warnings(record, _ANSWER_FIELDS)),
     )
 
 

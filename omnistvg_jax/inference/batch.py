@@ -98,7 +98,7 @@ def _read_requests(path: pathlib.Path) -> dict[str, Request]:
             if key in requests:
                 raise UserError("it appears more than once; keep one.")
             requests[key] = annotations.parse_request(key, record)
-        for warning in requests[key].mended:
+        for warning in requests[key].warnings:
             _log.warning("%s, video %r: %s.", path, key, warning)
     if not requests:
         raise UserError(f"{path} must map {expected}.")

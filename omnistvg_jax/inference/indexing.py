@@ -10,7 +10,7 @@ import numpy as np
 import tqdm
 from PIL import Image
 
-from omnistvg_jax.core import progress, storage
+from omnistvg_jax.core import migrations, progress, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.search_index import IndexEntry, SearchIndex
 from omnistvg_jax.media import ffmpeg, images, origins, sampling
@@ -68,7 +68,7 @@ class Indexer:
         files = [self._folder / name]
         if self._index.has(key := storage.fingerprint_files(files, named=False)):
             return key
-        old_key = storage.digest([name, storage.fingerprint_files(files)])  # As in version 0.1.
+        old_key = migrations.search_index_key(name, files)
         return old_key if self._index.has(old_key) else key
 
     def _read(self, name: str, key: str) -> IndexEntry | None:
@@ -111,5 +111,5 @@ class Indexer:
         size = (self._scorer.side,) * 2
         sampled = contextvars.Context().run(sampling.sample, video, choose, embed, size)
         edges = np.hstack([0, (frame_ids[:-1] + frame_ids[1:] + 1) // 2, sampled.video.num_frames])
-        features, origin = np.array(sampled.samples[:], np.float32), origins.read(video.path)
+        features, origin = np.array(sampled.per_frame[:], np.float32), origins.read(video.path)
         return IndexEntry(features, edges, sampled.video.times[edges], origin=origin)

@@ -121,8 +121,8 @@ class Library:
         return ZeroShot(fps, detectors.Detector(self._detector_name), self._scorer)
 
     def _hits(self, name: str, entry: IndexEntry, logits: np.ndarray) -> Iterator[Hit]:
-        for samples, peak in spans.peak_spans(logits, round(_MAX_SECONDS_FROM_PEAK * self._fps)):
-            ends = [samples.start, samples.stop]
+        for timesteps, peak in spans.peak_spans(logits, round(_MAX_SECONDS_FROM_PEAK * self._fps)):
+            ends = [timesteps.start, timesteps.stop]
             (start, end), (first, stop) = entry.seconds[ends].tolist(), entry.frames[ends].tolist()
             yield Hit(self._folder / name, start, end, first, stop, float(expit(peak)))
 

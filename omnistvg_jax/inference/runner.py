@@ -9,7 +9,7 @@ import numpy as np
 
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.fields import error_context
-from omnistvg_jax.formats.grounding import Grounding, Occurrence
+from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media.sampling import SampledFrames
 from omnistvg_jax.media.video import Video, video_fingerprint
@@ -65,11 +65,11 @@ class Runner:
 def _with_video_metadata(prediction: Grounding, video: Video) -> Grounding:
     """Adds the frame size, and gives every span both its frames and its seconds."""
 
-    def in_frames(moment: np.ndarray) -> Occurrence:
+    def in_frames(moment: np.ndarray) -> FrameOccurrence:
         start, last = video.frame_at(moment[:2] - [0, 1e-3]).tolist()
-        return Occurrence(start, max(start, last) + 1, float(moment[2]))
+        return FrameOccurrence(start, max(start, last) + 1, float(moment[2]))
 
-    def seconds(span: Grounding | Occurrence) -> tuple[float, float]:
+    def seconds(span: Grounding | FrameOccurrence) -> tuple[float, float]:
         return float(video.times[span.start]), float(video.times[span.end])
 
     if len(prediction.moments):

@@ -3,7 +3,11 @@
 import re
 import string
 
-_SIDES = re.compile(r"\b(left|right)\b", re.IGNORECASE)
+# "Left the room" and "right away" name no side.
+_SIDES = re.compile(
+    r"\b(left(?! (the|an?|his|her|its|their)\b)|right(?! (away|now)\b))(?=(most|wards?|hand)?\b)",
+    re.IGNORECASE,
+)
 
 
 def strip_punctuation(word: str) -> str:
@@ -16,7 +20,7 @@ def split_words(sentence: str) -> list[str]:
 
 
 def mirror_sentence(sentence: str) -> str:
-    """Exchanges the whole words "left" and "right"."""
+    """Exchanges "left" and "right", also in "leftmost", "leftward" and "lefthand"."""
     return _SIDES.sub(lambda word: "right" if word[0].lower() == "left" else "left", sentence)
 
 

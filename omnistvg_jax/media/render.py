@@ -11,7 +11,7 @@ from matplotlib import ft2font
 from PIL import Image, ImageDraw, ImageFont
 
 from omnistvg_jax.core import progress
-from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
+from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding, Tube
 from omnistvg_jax.language.phrases import singular
 from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media import mp4, origins
@@ -58,7 +58,7 @@ class Painter:
         face = pathlib.Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
         self._font, self._small = ImageFont.truetype(face, 17), ImageFont.truetype(face, 13)
         self._face = ft2font.FT2Font(str(face))
-        whole = Occurrence(grounding.start, grounding.end, 1, grounding.tubes)
+        whole = FrameOccurrence(grounding.start, grounding.end, 1, grounding.tubes)
         self._occurrences = grounding.occurrences or (whole,)
         self._tubes = [
             (tube, self._drawable(name, "object"))

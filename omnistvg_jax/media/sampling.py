@@ -16,7 +16,7 @@ from omnistvg_jax.media.video import Video
 class SampledFrames:
     video: Video  # With the frame count that decoding found.
     frame_ids: np.ndarray
-    samples: DiskBackedList[Any]  # What `keep` returned for each of those frames.
+    per_frame: DiskBackedList[Any]  # What `keep` returned for each of those frames.
 
 
 def sample(
@@ -41,10 +41,10 @@ def sample(
         stream = progress.bar(frames(), label, total=len(frame_ids), leave=False, unit="frame")
     else:
         stream = progress.without_bar(frames(), "Reading", len(frame_ids))
-    samples = DiskBackedList(keep(iter(stream)))
+    per_frame = DiskBackedList(keep(iter(stream)))
     if decoded.timing is not video.timing and len(frame_ids):
         return sample(decoded, choose, keep, size, label)
-    return SampledFrames(decoded, frame_ids, samples)
+    return SampledFrames(decoded, frame_ids, per_frame)
 
 
 def verify_by_decoding(video: Video) -> Video:

@@ -34,7 +34,7 @@ def find_shot_boundaries(video: Video) -> ShotBoundaries:
 
 
 def camera_shift(before: np.ndarray, after: np.ndarray) -> np.ndarray | None:
-    """Returns the (x, y) shift between two square grey frames, in sides, or None if still."""
+    """Returns the (x, y) shift of a square grey frame, as a fraction of it, or None if still."""
     if np.median(np.abs(after - before)) <= _MAX_STILL_MEDIAN:
         return None
     side = len(before)

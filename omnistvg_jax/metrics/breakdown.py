@@ -8,16 +8,16 @@ from omnistvg_jax.metrics.tubes import MatchedPair, match_tubes
 from omnistvg_jax.ops import boxes
 
 CREDITED_CAUSES = "scored", "scored, with wrong words"  # A wrong word does not lower the vIoU.
-TUBE_CAUSES = *CREDITED_CAUSES, "the span", "missed objects", "spare tubes", "loose boxes"
-MOMENT_CAUSES = "scored", "another time", "too short", "too long"
+TUBE_CAUSES = *CREDITED_CAUSES, "span errors", "missed objects", "unmatched tubes", "loose boxes"
+MOMENT_CAUSES = "scored", "wrong moment", "too short", "too long"
 
 
 def tube_breakdown(gt: Annotation, pred: Grounding) -> tuple[dict[str, float], list[MatchedPair]]:
     """Breaks down the strict vIoU of one video, and also returns its matched pairs."""
     if min(gt.end, pred.end) <= max(gt.start, pred.start):
-        return dict.fromkeys(TUBE_CAUSES, 0.0) | {"the span": 1.0}, []
+        return dict.fromkeys(TUBE_CAUSES, 0.0) | {"span errors": 1.0}, []
     fractions, pairs = match_tubes(gt, pred)
-    fractions.insert(TUBE_CAUSES.index("the span"), max(1 - sum(fractions), 0.0))
+    fractions.insert(TUBE_CAUSES.index("span errors"), max(1 - sum(fractions), 0.0))
     return dict(zip(TUBE_CAUSES, fractions, strict=True)), pairs
 
 

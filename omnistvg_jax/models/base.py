@@ -82,7 +82,7 @@ class Model(abc.ABC):
         """Returns the parameters that do not start at random."""
         return {}
 
-    def frozen_at_random(self) -> list[str]:
+    def patterns_to_unfreeze(self) -> list[str]:
         """Returns the shipped patterns of `optimizer.frozen` whose pretrained weights it lacks."""
         return []
 

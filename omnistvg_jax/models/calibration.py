@@ -9,9 +9,8 @@ from scipy import optimize
 from scipy.special import expit, log_expit, logit
 
 from omnistvg_jax.core.typed import Fraction, Record
-from omnistvg_jax.formats.grounding import Annotation, Grounding, Occurrence, Tube
+from omnistvg_jax.formats.grounding import Annotation, FrameOccurrence, Grounding, Tube
 from omnistvg_jax.metrics import tubes as metrics
-from omnistvg_jax.ops import boxes
 
 NO_OBJECT = "No object was found."
 _MIN_IOU = 0.3  # The mean IoU above which a tube is a true positive.
@@ -35,7 +34,7 @@ class Calibration(Record):
     def fitted(
         self, truths: Mapping[str, Annotation], predictions: Mapping[str, Grounding]
     ) -> Self:
-        """Takes predictions with every query's tube. The result keeps as many as are annotated."""
+        """Fits to unfiltered predictions. The threshold keeps as many tubes as the labels have."""
         matches = [
             pair
             for key in sorted(predictions)
@@ -70,7 +69,7 @@ class Calibration(Record):
                 return score > self.least_score
             return self.probability(score) >= threshold
 
-        def calibrated(one: Occurrence) -> Occurrence:
+        def calibrated(one: FrameOccurrence) -> FrameOccurrence:
             kept = [(tube, tube.score or 0) for tube in one.tubes if is_kept(tube.score or 0)]
             tubes = tuple(
                 dataclasses.replace(t, score=self.probability(score)) for t, score in kept
@@ -80,7 +79,7 @@ class Calibration(Record):
             return dataclasses.replace(one, score=score, tubes=tubes)
 
         occurrences = prediction.occurrences or [
-            Occurrence(prediction.start, prediction.end, 1, prediction.tubes)
+            FrameOccurrence(prediction.start, prediction.end, 1, prediction.tubes)
         ]
         best, *others = sorted(map(calibrated, occurrences), key=lambda one: -one.score)
         prediction = prediction.with_occurrences([best, *(one for one in others if one.tubes)])
@@ -116,9 +115,5 @@ def _match_tubes(truth: Annotation, prediction: Grounding) -> Iterator[tuple[flo
 
 def mean_iou(tube: Tube, other: Tube, scale: np.ndarray | float = 1) -> float:
     """Averages over the frames in which both have a box. `scale` multiplies the first's boxes."""
-    start, end = max(tube.start, other.start), min(tube.end, other.end)
-    if end <= start:
-        return 0.0
-    first, second = (t.boxes_xyxy[start - t.start : end - t.start] for t in (tube, other))
-    both = first.any(1) & second.any(1)
-    return float(boxes.iou(first * scale, second)[both].mean()) if both.any() else 0.0
+    _, iou = metrics.tube_iou(tube, other, scale)
+    return float(iou.mean()) if len(iou) else 0.0

@@ -52,4 +52,4 @@ class FramePreprocessor(Preprocessor):
     def build_query(self, encoded: SampledFrames, sentence: str, options: DecodeOptions) -> Sample:
         video, caption = encoded.video, phrases.strip_brackets(sentence)
         metadata = video.num_frames, video.fps, video.width, video.height
-        return TubeSample(caption, encoded.samples, encoded.frame_ids, *metadata)
+        return TubeSample(caption, encoded.per_frame, encoded.frame_ids, *metadata)

@@ -66,6 +66,7 @@ def for_step(seed: jax.Array | int, step: jax.Array | int) -> jax.Array:
 
 def for_videos(key: jax.Array, indices: jax.Array) -> jax.Array:
     """Returns a step's key for the videos at these consecutive indices of the global batch."""
-    videos = jnp.array([indices[0], len(indices)]).astype(jnp.uint32)
+    first = (indices - jnp.arange(len(indices))).max()  # A dropped video's index is -1.
+    videos = jnp.array([first, len(indices)]).astype(jnp.uint32)
     words = jax.random.key_data(key)[:2]
     return jax.random.wrap_key_data(jnp.concatenate([words, videos]), impl=_HASHED)

@@ -38,10 +38,12 @@ def link_queries(boxes_cxcywh: np.ndarray, probabilities: np.ndarray) -> np.ndar
     return np.stack(order)
 
 
-def covered_frames(frame_ids: np.ndarray, samples: np.ndarray, num_frames: int) -> tuple[int, int]:
+def covered_frames(
+    frame_ids: np.ndarray, timesteps: np.ndarray, num_frames: int
+) -> tuple[int, int]:
     """Returns the video frames `[start, end)` that are nearest to a range of sampled frames."""
     edges = np.concatenate([[0], (frame_ids[:-1] + frame_ids[1:]) // 2 + 1, [num_frames]])
-    return int(edges[samples[0]]), int(edges[samples[-1] + 1])
+    return int(edges[timesteps[0]]), int(edges[timesteps[-1] + 1])
 
 
 def interpolate(frame_ids: np.ndarray, sampled: np.ndarray, start: int, end: int) -> np.ndarray:

@@ -79,7 +79,7 @@ class CachingDecoder:
         sampled = sampling.sample_jpegs(clip, rate=self.fps, most=self.max_frames, size=self.canvas)
         arrays: dict[str, Any] = vars(sampled.video.metadata) | {"fps": sampled.video.fps}
         with storage.atomic_path(path) as partial, partial.open("wb") as file:
-            np.savez(file, frames=sampled.samples[:], frame_ids=sampled.frame_ids, **arrays)
+            np.savez(file, frames=sampled.per_frame[:], frame_ids=sampled.frame_ids, **arrays)
         return _load(path)
 
 

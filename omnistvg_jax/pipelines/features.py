@@ -35,7 +35,7 @@ def extract(videos: pathlib.Path, output: pathlib.Path, model: str, clip_seconds
         try:
             if not _is_up_to_date(target, path, clip_seconds):
                 opened = video.Video.open(path)
-                features = np.stack(encode(opened, clip_seconds).samples[:])
+                features = np.stack(encode(opened, clip_seconds).per_frame[:])
                 outputs.write(
                     target, feature_files.pack(features=features, source=opened.fingerprint)
                 )

@@ -7,7 +7,7 @@ from omnistvg_jax.formats.grounding import Annotation
 from omnistvg_jax.ops import boxes
 
 
-def sample_labels(
+def timestep_labels(
     label: Annotation, frame_ids: np.ndarray, num_frames: int
 ) -> dict[str, np.ndarray]:
     """Returns `span` [2] (both ends included), `boxes_cxcywh` [T, N, 4] and `box_mask` [T, N].
@@ -16,14 +16,14 @@ def sample_labels(
     """
     if label.start >= num_frames:
         raise UserError(f"st_frame is {label.start + 1}, but the video has {num_frames} frames.")
-    inside = _samples_in(frame_ids, label.start, label.end)
+    inside = _timesteps_in(frame_ids, label.start, label.end)
     xyxy = np.zeros((len(frame_ids), len(label.tubes), 4), np.float32)
     for index, tube in enumerate(label.tubes):
         start, end = max(tube.start, label.start), min(tube.end, label.end)
         if start < end:
-            samples = inside[_samples_in(frame_ids[inside], start, end)]
-            frames = frame_ids[samples].clip(start, end - 1)
-            xyxy[samples, index] = tube.boxes_xyxy[frames - tube.start]
+            timesteps = inside[_timesteps_in(frame_ids[inside], start, end)]
+            frames = frame_ids[timesteps].clip(start, end - 1)
+            xyxy[timesteps, index] = tube.boxes_xyxy[frames - tube.start]
     size = np.array([label.width, label.height] * 2, np.float32)
     cxcywh = boxes.to_cxcywh((xyxy / size).clip(0, 1))
     return {
@@ -33,7 +33,7 @@ def sample_labels(
     }
 
 
-def _samples_in(frame_ids: np.ndarray, start: int, end: int) -> np.ndarray:
+def _timesteps_in(frame_ids: np.ndarray, start: int, end: int) -> np.ndarray:
     inside = np.flatnonzero((frame_ids >= start) & (frame_ids < end))
     return (
         inside if inside.size else np.abs(frame_ids - (start + end - 1) / 2).argmin(keepdims=True)

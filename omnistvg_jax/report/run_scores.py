@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epy
 
-from omnistvg_jax.core import storage
+from omnistvg_jax.core import migrations, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context, field, number
 from omnistvg_jax.formats import annotations, queries
@@ -58,8 +58,7 @@ def read(name: str, labels: pathlib.Path | None, protocol: str) -> RunScores:
     folder = path if (path / "metrics.json").is_file() else path / "eval"
     if not (metrics_file := folder / "metrics.json").is_file():
         raise UserError(f"{name} is not a file and holds no evaluation; `omnistvg eval` makes one.")
-    metrics: dict[str, Any] = {"long_videos": "thin"}  # What early evaluations did.
-    metrics |= storage.read_object(metrics_file, METRICS_VERSION)
+    metrics = migrations.upgrade_metrics(storage.read_object(metrics_file, METRICS_VERSION))
     predictions = folder / ("predictions.json" if protocol in metrics else "predictions.jsonl")
     if labels:
         run = _score_file(name, predictions, labels, protocol)
@@ -74,18 +73,11 @@ def read(name: str, labels: pathlib.Path | None, protocol: str) -> RunScores:
     fields |= {f"inference.{key}": value for key, value in metrics.get("inference", {}).items()}
     fields |= {f"eval.{key}": metrics.get(key) for key in _EVAL_OPTIONS}
     fields |= {"eval.held_out": False} if metrics.get("held_out") is False else {}
-    trained = metrics.get("trained") or _trained_from_history(workdir, metrics.get("step", 0))
+    trained = metrics.get("trained") or migrations.training_summary(
+        history.read_history(workdir), metrics.get("step", 0)
+    )
     checkpoint = str(workdir), metrics.get("step")
     return dataclasses.replace(run, fields=fields, trained=trained, checkpoint=checkpoint)
-
-
-def _trained_from_history(workdir: storage.Path, evaluated_step: int) -> dict[str, Any]:
-    """Reconstructs "trained" for an evaluation by an earlier release, which did not store it."""
-    rows = history.read_history(workdir)
-    was_validated = any(name.startswith("val/") for row in rows for name in row)
-    steps = rows[-1]["step"] if was_validated else evaluated_step
-    skipped = [row.get("skipped_steps", 0) for row in rows if row["step"] <= steps]
-    return {"steps": steps, "skipped_steps": max(skipped, default=0)}
 
 
 def _score_file(name: str, path: storage.Path, labels: pathlib.Path, protocol: str) -> RunScores:

@@ -97,7 +97,7 @@ class _RecordView:
         sampled = sampling.sample(video, sampling.uniform_sampler(_MAX_FPS, _MAX_FRAMES), size=size)
         fps = len(sampled.frame_ids) / sampled.video.num_frames * sampled.video.fps
         for crf in (26, 34, 42, 50):
-            mp4.write(file := io.BytesIO(), sampled.samples.read(), fps, crf)
+            mp4.write(file := io.BytesIO(), sampled.per_frame.read(), fps, crf)
             if len(file.getvalue()) <= _MAX_BYTES:
                 break
 

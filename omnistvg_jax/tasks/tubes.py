@@ -1,4 +1,4 @@
-"""The task of finding a sentence's span, and a tube for scores object that it names."""
+"""The task of finding a sentence's span, and a tube for each object that it names."""
 
 import dataclasses
 from typing import Any, Self, cast

@@ -21,12 +21,14 @@ class BestCheckpoint:
         """Records a validation, and returns whether this step is now the best."""
         if step == 0:
             self.start = {"score": score, "records": dict(record_scores)}
-        elif (self.best and score <= self.best["score"]) or not self._beats_start(record_scores):
+        elif (self.best and score <= self.best["score"]) or not self._is_no_worse_than_start(
+            record_scores
+        ):
             return False
         self.best = {"step": step, "score": score}
         return True
 
-    def _beats_start(self, record_scores: Mapping[str, float]) -> bool:
+    def _is_no_worse_than_start(self, record_scores: Mapping[str, float]) -> bool:
         if not self.start:
             return True
         before = self.start["records"]

@@ -9,7 +9,7 @@ from typing import Any, cast
 from etils import epath
 
 from omnistvg_jax import tasks
-from omnistvg_jax.core import errors, storage
+from omnistvg_jax.core import errors, migrations, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context, field, number
 from omnistvg_jax.formats.workdir import Workdir
@@ -94,7 +94,7 @@ def rebuild(
     config = workdir.read_config(overrides, trust_code=trust_code)
     if not (path := folder / "metrics.json").is_file():
         raise UserError(f"{folder} holds no evaluation; `omnistvg eval` makes one.")
-    stored = {"long_videos": "thin"} | storage.read_object(path, run_scores.METRICS_VERSION)
+    stored = migrations.upgrade_metrics(storage.read_object(path, run_scores.METRICS_VERSION))
     with error_context(str(path)):
         for name in _REQUIRED:
             field(stored, name)

@@ -137,7 +137,7 @@ def _resolve_config(config: ConfigDict, workdir: Workdir) -> Workdir | None:
 
 
 def _unfreeze_random_backbones(config: ConfigDict) -> None:
-    if not config.init_from and (patterns := tasks.for_config(config).model.frozen_at_random()):
+    if not config.init_from and (patterns := tasks.for_config(config).model.patterns_to_unfreeze()):
         _log.info("Not freezing %s, which would start from random weights.", ", ".join(patterns))
         config.optimizer.frozen = tuple(p for p in config.optimizer.frozen if p not in patterns)
 

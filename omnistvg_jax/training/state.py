@@ -30,7 +30,7 @@ def split_frozen(params: Params, model: Model) -> tuple[Params, Params]:
     patterns = model.config.optimizer.frozen
     for pattern in patterns:
         # The default is for the shipped backbones, which an ablation or a user's part removes.
-        may_be_absent = pattern == "motion/*" or pattern in model.frozen_at_random()
+        may_be_absent = pattern == "motion/*" or pattern in model.patterns_to_unfreeze()
         if not may_be_absent and not any(matches(path, [pattern]) for path in params):
             meant = errors.closest_name(pattern, {f"{part_of(path)}/*" for path in params}, 0)
             raise UserError(

@@ -104,6 +104,7 @@ class Objective:
 
     def _loss_terms(self, params: Params, gather: Gather) -> tuple[Scalars, Params]:
         """Returns the terms, [B] each, and the model state after the forward pass."""
+        # Any constant would do in place of `batch_size - 1`; this one keeps stored runs' masks.
         key = jax.random.fold_in(dropout_keys.for_step(self.seed, self.step), self.batch_size - 1)
         key = dropout_keys.for_videos(key, self.batch.index)
 

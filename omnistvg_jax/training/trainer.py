@@ -192,6 +192,7 @@ class Trainer:
         state = self._state
         items = dict(zip(_STATE_ITEMS, (state.params, state.ema, *state.moments), strict=True))
         items["frozen"] = self._frozen | state.model_state
+        # "tally" is the stored name of the running totals.
         metadata = {"data": self._data_digest, "tally": asdict(self._totals), **asdict(self._best)}
         self._checkpoints.save(step, items, metadata | {"calibration": self._calibration})
 

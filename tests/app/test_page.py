@@ -14,7 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from omnistvg_jax.app import login, server, sessions, views
-from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
+from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding, Tube
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.media import mp4, sampling
 from omnistvg_jax.media.video import Video
@@ -56,7 +56,7 @@ class ScriptedEngine(Engine):
             tube = Tube(
                 1, start, np.tile([8.0, 2, 20, 14], (10, 1)), phrase="two dogs", score=score
             )
-            return Occurrence(
+            return FrameOccurrence(
                 start, start + 10, score, (tube,) if options.subject else (tube, tube)
             )
 

@@ -44,7 +44,7 @@ class RedFinder(Engine):
         elif self.signals and sentence.startswith("SIG"):
             signal.raise_signal(getattr(signal, sentence))
         self.asked.append(sentence)
-        boxes = np.array(list(map(videos.red_box, encoded.samples.read())))
+        boxes = np.array(list(map(videos.red_box, encoded.per_frame.read())))
         return Grounding(sentence, end=len(boxes), tubes=(Tube(0, 0, boxes),))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from omnistvg_jax.formats import annotations, mot
-from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
+from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding, Tube
 from omnistvg_jax.inference.result import build_result
 from omnistvg_jax.media.video import Video
 from tests import videos
@@ -20,7 +20,7 @@ def result_of(tmp_path):
     def make(*spans):
         def occurrence(start, end, score):
             tube = Tube(1, start, np.tile([8.0, 2, 20, 14], (end - start, 1)), None, "dog", score)
-            return Occurrence(start, end, score, (tube,))
+            return FrameOccurrence(start, end, score, (tube,))
 
         found = Grounding("a dog", 64, 32, 10.0, 40, sampled=tuple(range(0, 40, 5)))
         return build_result(
@@ -35,7 +35,7 @@ def test_the_tables_and_tracks_have_them_all(result_of, tmp_path):
     for kind in ("json", "csv", "mot", "coco"):
         getattr(result, f"save_{kind}")(tmp_path / kind)
     best = annotations.read_predictions(tmp_path / "json")["a.mp4"]
-    assert (best.start, best.end, len(best.tubes), best.mended) == (20, 30, 1, ())
+    assert (best.start, best.end, len(best.tubes), best.warnings) == (20, 30, 1, ())
     [other] = json.loads((tmp_path / "json").read_text())["a.mp4"]["other_occurrences"]
     assert (other["ed_time"], other["score"], other["bbox"][0]["temp"]) == (0.5, 0.4, [0, 5])
     rows = csv.DictReader((tmp_path / "csv").read_text().splitlines())

@@ -1,6 +1,6 @@
 import numpy as np
 
-from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
+from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding, Tube
 from omnistvg_jax.media import render
 from omnistvg_jax.media.video import Video
 from tests import videos
@@ -19,7 +19,7 @@ def test_every_occurrence_is_drawn_and_no_letter_that_the_font_lacks(tmp_path):
     video = Video.open(videos.write(tmp_path / "a.mp4", [videos.picture()] * 3, qp="0"))
 
     def frames(caption):
-        twice = [Occurrence(n, n + 1, 1 - n / 4, (tube(0, n),)) for n in (0, 2)]
+        twice = [FrameOccurrence(n, n + 1, 1 - n / 4, (tube(0, n),)) for n in (0, 2)]
         found = Grounding(caption, 64, 32).with_occurrences(twice)
         return np.array(list(render.Painter(video, found).frames(range(3))))
 

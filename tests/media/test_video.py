@@ -16,7 +16,7 @@ def test_the_chosen_frames_come_back(tmp_path):
     sampled = sampling.sample(
         video.Video.open(path), lambda v: [0, 7, v.num_frames - 1], size=(9, 11)
     )
-    frames = sampled.samples[:]
+    frames = sampled.per_frame[:]
     assert (sampled.video.num_frames, sampled.video.fps, frames[0].shape) == (20, 12.5, (9, 11, 3))
     np.testing.assert_allclose(np.mean(frames, (1, 2, 3)), [0, 70, 190], atol=3)
 

@@ -19,11 +19,11 @@ def video(*objects, end=4):
     ("pred", "expected"),
     [
         (video((1, BOX), (4, FAR)), {"scored": 1}),
-        (video((1, BOX), (4, FAR), end=1), {"scored": 0.25, "the span": 0.75}),
-        (video(end=0), {"the span": 1}),
+        (video((1, BOX), (4, FAR), end=1), {"scored": 0.25, "span errors": 0.75}),
+        (video(end=0), {"span errors": 1}),
         (video(), {"missed objects": 1}),
         (video((1, BOX)), {"scored": 0.5, "missed objects": 0.5}),
-        (video((1, BOX), (4, FAR), (4, FAR), (1, HALF)), {"scored": 0.5, "spare tubes": 0.5}),
+        (video((1, BOX), (4, FAR), (4, FAR), (1, HALF)), {"scored": 0.5, "unmatched tubes": 0.5}),
         (video((1, HALF), (4, FAR)), {"scored": 0.75, "loose boxes": 0.25}),
         (video((1, BOX), (1, FAR)), {"scored": 0.5, "scored, with wrong words": 0.5}),
     ],
@@ -36,7 +36,7 @@ def test_each_loss_of_viou_is_attributed_to_its_cause(pred, expected):
 @pytest.mark.parametrize(
     ("moment", "expected"),
     [
-        ([30, 40], {"another time": 1}),
+        ([30, 40], {"wrong moment": 1}),
         ([12, 15], {"scored": 0.3, "too short": 0.7}),
         ([15, 30], {"scored": 0.25, "too short": 0.25, "too long": 0.5}),
     ],
@@ -58,4 +58,4 @@ def test_the_breakdown_adds_up_to_one_and_credits_the_strict_viou(gt, pred):
     scores = tubes.score({"v": gt}, {"v": pred}, "strict")["videos"]["v"]
     credited = sum(fractions[name] for name in breakdown.CREDITED_CAUSES)
     assert 100 * credited == pytest.approx(scores["vIoU"], abs=1e-3)
-    assert 100 * fractions["the span"] >= 100 - scores["tIoU"] - 1e-3
+    assert 100 * fractions["span errors"] >= 100 - scores["tIoU"] - 1e-3

@@ -41,8 +41,8 @@ def tracker_input(paths):
         patches = patches[xs[patches].argsort()]
         cxcywh = np.reshape([[x, 0.5, 0.1, 0.2] for x in xs[patches]], (-1, 4))
         ones = np.ones((len(patches), 1))
-        samples, scores = np.full(len(patches), sample), np.full(len(patches), 2.0)
-        yield sample / 2, tracking.Detections(samples, patches, cxcywh, scores, ones), ones
+        timesteps, scores = np.full(len(patches), sample), np.full(len(patches), 2.0)
+        yield sample / 2, tracking.Detections(timesteps, patches, cxcywh, scores, ones), ones
 
 
 def test_identities_survive_a_crossing_and_an_occlusion():
@@ -59,7 +59,7 @@ def test_a_counted_object_is_one_track_however_long_it_was_lost():
     tracks = tracking.link_detections(tracker_input([path]))
     assert len(tracks) == 2
     [merged] = tracking.merge_tracks(tracks, 2)
-    assert merged.samples.tolist() == [*range(5), *range(15, 20)]
+    assert merged.timesteps.tolist() == [*range(5), *range(15, 20)]
 
 
 def test_an_object_that_arrives_late_is_found_and_one_that_never_does_is_not(

@@ -13,3 +13,10 @@ def test_masks_keep_their_share_and_are_unrelated_across_seeds_steps_layers_and_
     masks += [np.roll(masks[0], 1, axis) for axis in range(3)]
     correlations = np.corrcoef([mask.ravel() for mask in masks]) - np.eye(len(masks))
     assert np.abs(correlations).max() < 0.01  # Five standard errors.
+
+
+def test_dropping_the_first_video_leaves_the_others_their_masks():
+    keys = (
+        dropout_keys.for_videos(dropout_keys.for_step(0, 0), np.int32(x)) for x in ([4, 5], [-1, 5])
+    )
+    np.testing.assert_array_equal(*(jax.random.bernoulli(key, 0.5, (2, 64))[1] for key in keys))

@@ -61,9 +61,11 @@ def test_a_temporal_crop_keeps_the_span(seed):
     assert 0 <= window.start <= 3 and 7 <= window.stop <= 10
 
 
-def test_a_flip_exchanges_whole_words_only():
+def test_a_flip_exchanges_sides_only():
     mirrored = mirror_sentence("Left of the bright light, turn right.")
     assert mirrored == "right of the bright light, turn left."
+    mirrored = mirror_sentence("The leftmost man left the room right away, going rightwards.")
+    assert mirrored == "The rightmost man left the room right away, going leftwards."
 
 
 @hypothesis.given(strategies.annotations(), st.integers(0, 1000))

@@ -87,7 +87,7 @@ def test_any_video_is_found_by_sorting_or_searching_and_says_why_it_scored_so(re
     assert len(keys(page)) == 150
     page.get_by_role("button", name="vIoU").first.click()
     assert keys(page)[0] == "broken" and set(keys(page)[1:3]) == {"lacks", "adds"}
-    page.get_by_label("Search").fill("SPARE tubes")
+    page.get_by_label("Search").fill("UNMATCHED tubes")
     assert keys(page) == ["adds"]
     strict, official = map(float, page.locator(".row td").all_inner_texts()[2:4])
     assert strict < 60 and official > 90

@@ -58,7 +58,7 @@ def test_a_stored_run_with_an_unknown_field_still_opens(linear_run, tmp_path):
     ],
 )
 def test_only_pretrained_backbones_stay_frozen(name, fields, unfrozen):
-    assert tasks.for_config(load_config(name, fields)).model.frozen_at_random() == unfrozen
+    assert tasks.for_config(load_config(name, fields)).model.patterns_to_unfreeze() == unfrozen
 
 
 def test_more_objects_than_queries_stop_training_and_fail_the_check(shapes, tmp_path, capsys):

@@ -164,5 +164,5 @@ def test_with_no_readable_checkpoint_nothing_is_moved(linear_run, shapes, tmp_pa
     for folder in (before := sorted((workdir / "checkpoints").iterdir())):
         DAMAGE["no metadata"](folder)
     assert cli.main(runs.train_command(shapes, workdir)) == 1
-    assert "No checkpoint is whole" in capsys.readouterr().err
+    assert "No checkpoint is readable" in capsys.readouterr().err
     assert sorted((workdir / "checkpoints").iterdir()) == before

@@ -29,9 +29,10 @@ class TubeAugmentConfig(recipe.AugmentConfig):
 
 
 class TubeInferenceConfig(recipe.InferenceConfig):
+    # The no-object probability below which a tube is kept, or "auto" for a calibrated threshold.
     keep_threshold: Fraction | Literal["auto"]
     max_tubes: Annotated[int, Field(ge=0)]
-    inside_weight: Weight
+    inside_weight: Weight  # Of the per-frame scores when decoding the span; the loss has its own.
 
 
 class TubeConfig(recipe.Recipe):
@@ -62,4 +63,4 @@ class TubeAssets(Record):
     tokenizer: str = ""  # The JSON of a Hugging Face tokenizer.
     cased: bool = False  # Whether the weights were trained on sentences with their capitals.
     categories: Mapping[str, Sequence[str]] | None = None  # The words that name each.
-    anchors: Anchors = ()
+    anchors: Anchors = ()  # The region-guided decoder's k-means spans.

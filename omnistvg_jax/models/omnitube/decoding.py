@@ -10,7 +10,7 @@ from flax import struct
 from scipy.special import softmax
 
 from omnistvg_jax.core.arrays import Array
-from omnistvg_jax.formats.grounding import Grounding, Occurrence, Tube
+from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding, Tube
 from omnistvg_jax.language import parser
 from omnistvg_jax.language.words import split_words
 from omnistvg_jax.models.calibration import NO_OBJECT, Calibration
@@ -75,7 +75,7 @@ class TubePostprocessor:
         sample: TubeSample,
         offset: int,
         options: DecodeOptions,
-    ) -> Occurrence:
+    ) -> FrameOccurrence:
         """`frames` are the span's, within a window that starts at the sample's frame `offset`."""
         threshold, subject = self._threshold(options), _subject_position(sample.caption, options)
         tubes, timeline = [], sample.frame_ids
@@ -102,7 +102,7 @@ class TubePostprocessor:
             tubes = sorted(tubes, key=_score, reverse=True)[:max_tubes]
         start, end = linking.covered_frames(timeline, offset + frames, sample.num_frames)
         score = float(outputs.span_confidence() * max(map(_score, tubes), default=0))
-        return Occurrence(start, end, score, tuple(sorted(tubes, key=lambda t: t.position_id)))
+        return FrameOccurrence(start, end, score, tuple(sorted(tubes, key=lambda t: t.position_id)))
 
     def _threshold(self, options: DecodeOptions) -> float:
         """Returns the no-object probability below which an object counts as visible."""

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from omnistvg_jax.formats.grounding import Occurrence, Tube
+from omnistvg_jax.formats.grounding import FrameOccurrence, Tube
 from omnistvg_jax.models.calibration import mean_iou
 from omnistvg_jax.ops import linking
 
 _MIN_IOU = 0.1  # The mean IoU above which two windows' tubes can be one object's.
 
 
-def merge_occurrences(parts: Sequence[Occurrence], max_tubes: int) -> Occurrence:
+def merge_occurrences(parts: Sequence[FrameOccurrence], max_tubes: int) -> FrameOccurrence:
     """Takes the parts in the order of time. `max_tubes` is 0 for any number."""
     tracks = [[tube] for tube in parts[0].tubes]  # Each object's tubes, window by window.
     active = list(tracks)
@@ -28,7 +28,7 @@ def merge_occurrences(parts: Sequence[Occurrence], max_tubes: int) -> Occurrence
         tubes = sorted(tubes, key=lambda tube: -(tube.score or 0))[:max_tubes]
     span = min(part.start for part in parts), max(part.end for part in parts)
     tubes.sort(key=lambda tube: tube.position_id)
-    return Occurrence(*span, max(part.score for part in parts), tuple(tubes))
+    return FrameOccurrence(*span, max(part.score for part in parts), tuple(tubes))
 
 
 def _match(earlier: Sequence[Tube], later: Sequence[Tube], *, single: bool) -> dict[int, int]:

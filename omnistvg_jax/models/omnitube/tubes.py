@@ -78,8 +78,8 @@ class TubeModel(Model):
         if not all(isinstance(words, list) for words in (self.assets.categories or {}).values()):
             raise ValueError("each of its 'categories' needs a list of words")
 
-    def frozen_at_random(self) -> list[str]:
-        """Patterns that the user has chosen stay frozen, and so does the demo's random stem."""
+    def patterns_to_unfreeze(self) -> list[str]:
+        """A pattern outside the shipped sets stays frozen, even if its weights are random."""
         frozen, code = self.config.optimizer.frozen, self.config.code
         shipped = {p for patterns in _SHIPPED_FROZEN if patterns <= set(frozen) for p in patterns}
         if "appearance" in code:

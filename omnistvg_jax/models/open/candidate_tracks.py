@@ -18,19 +18,19 @@ _TARGET_RATIO = 3  # The tracks taken for each requested phrase per track taken 
 
 def collect(search: OccurrenceSearch, best: TrackedOccurrence | None, limit: int) -> list[Track]:
     """Returns the selected tracks in order, then others, up to `limit` tracks in any frame."""
-    subject, samples = search.phrases[0], search.video.all_samples
+    subject, timesteps = search.phrases[0], search.video.all_timesteps
     # The detector may not know the user's nouns, so it is also asked for any object.
     any_object = Mention(subject.mention.phrase, noun="", query="", description="object")
     phrases = *search.phrases, PhraseDetections(search.video, subject.detector, any_object)
     tracks = [_tracks_in_all_shots(phrase) for phrase in phrases]
     if search.subject_only and tracks[0]:
-        reference = search.reference(0, samples)
-        features = track_features.box_features(subject, tracks[0], samples, reference)
+        reference = search.reference(0, timesteps)
+        features = track_features.box_features(subject, tracks[0], timesteps, reference)
         tracks[0] = [tracks[0][n] for n in np.argsort(-weights.logits("shortlist", features))]
     selected = []
     if best:
         for index, scored in best.tracks.items():
-            selected += [_extend(one.track, tracks[index], best.samples) for one in scored]
+            selected += [_extend(one.track, tracks[index], best.timesteps) for one in scored]
     num_targets = 1 if search.subject_only else len(search.phrases)
     ranked = [
         (rank * (1 if index < num_targets else _TARGET_RATIO), track)
@@ -52,7 +52,7 @@ def _extend(track: Track, longer: Sequence[Track], span: range) -> Track:
     match = max(longer, key=lambda other: len(ids.intersection(other.ids())), default=track)
     if ids.isdisjoint(match.ids()):
         return track
-    before, after = match[match.samples < span.start], match[match.samples >= span.stop]
+    before, after = match[match.timesteps < span.start], match[match.timesteps >= span.stop]
     return tracking.concatenate([before, track, after])
 
 
@@ -61,14 +61,14 @@ def _add_distinct(selected: list[Track], others: Iterable[Track], limit: int) ->
     kept: list[Track] = []
     frame_boxes: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros((0, 4), "f"))
     for index, track in enumerate([*selected, *others]):
-        rows = list(zip(track.samples.tolist(), boxes.to_xyxy(track.boxes_cxcywh), strict=True))
+        rows = list(zip(track.timesteps.tolist(), boxes.to_xyxy(track.boxes_cxcywh), strict=True))
         if index >= len(selected):
-            if any(len(frame_boxes[sample]) >= limit for sample, _ in rows):
+            if any(len(frame_boxes[timestep]) >= limit for timestep, _ in rows):
                 continue
             ious = np.array([boxes.iou(frame_boxes[n], box).max(initial=0) for n, box in rows])
             if np.mean(ious > THRESHOLDS.same_object_iou) > 0.5:
                 continue
         kept.append(track)
-        for sample, box in rows:
-            frame_boxes[sample] = np.vstack([frame_boxes[sample], box])
+        for timestep, box in rows:
+            frame_boxes[timestep] = np.vstack([frame_boxes[timestep], box])
     return kept

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 
-from omnistvg_jax.formats.grounding import Occurrence
+from omnistvg_jax.formats.grounding import FrameOccurrence
 from omnistvg_jax.language.phrases import Phrase
 from omnistvg_jax.media.shots import ShotBoundaries
 from omnistvg_jax.models.zero_shot.timeline import Timeline
@@ -21,6 +21,7 @@ TUBE_FEATURES = (
 FRAME_FEATURES = "in_occurrence", "all_in_view", "any_in_view", "action"
 # The fields that have another key in the stored format.
 _STORED_KEYS = {
+    "timesteps": "samples",
     "present_phrases": "sought",
     "row_splits": "edges",
     "tube_phrases": "owners",
@@ -48,7 +49,7 @@ class Candidates:
     notes: tuple[str, ...]
 
     row_splits: np.ndarray  # [Q + 1] each tube's first row, and then R
-    samples: np.ndarray  # [R] each box's sampled frame
+    timesteps: np.ndarray  # [R] each box's sampled frame
     boxes_cxcywh: np.ndarray  # [R, 4]
     keys: np.ndarray  # [R, D] float16, as in the detector's `Patches`
     offsets: np.ndarray  # [R] as in the detector's `Patches`
@@ -62,14 +63,14 @@ class Candidates:
     word_phrases: np.ndarray  # [L] the phrase that holds the word, or -1
 
     # The engine's other occurrences, with their sampled frames. They are not stored.
-    other_occurrences: tuple[tuple[range, Occurrence], ...] = ()
+    other_occurrences: tuple[tuple[range, FrameOccurrence], ...] = ()
 
     def __len__(self) -> int:
         return len(self.timeline.frame_ids)
 
     def rows_in(self, span: range) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows whose boxes lie in those sampled frames, and each row's tube."""
-        rows = np.flatnonzero((self.samples >= span.start) & (self.samples < span.stop))
+        rows = np.flatnonzero((self.timesteps >= span.start) & (self.timesteps < span.stop))
         return rows, self.row_splits.searchsorted(rows, "right") - 1
 
     def to_bytes(self) -> bytes:

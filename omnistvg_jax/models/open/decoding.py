@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import expit, logit, softmax
 
-from omnistvg_jax.formats.grounding import Grounding, Occurrence
+from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding
 from omnistvg_jax.language.phrases import Phrase
 from omnistvg_jax.language.words import split_words
 from omnistvg_jax.models.open.candidates import Candidates
@@ -62,7 +62,7 @@ class CandidateDecoder:
         answer = empty.with_occurrences(self._occurrences())
         return dataclasses.replace(answer, notes=tuple(self._notes(answer)))
 
-    def _occurrences(self) -> Iterator[Occurrence]:
+    def _occurrences(self) -> Iterator[FrameOccurrence]:
         """Yields the best first. Another's score falls if its frames were corrected downwards."""
         candidates, change = self._candidates, self._correction.inside
         inside = self._prior.inside + change
@@ -75,14 +75,14 @@ class CandidateDecoder:
             return
         best_span, best = decoded[0]
         yield best
-        taken = {sample for span, _ in decoded for sample in span}
+        taken = {timestep for span, _ in decoded for timestep in span}
         others = [pair for pair in candidates.other_occurrences if taken.isdisjoint(pair[0])]
         for span, occurrence in decoded[1:] + others:
             factor = np.exp(min(change[span].mean() - change[best_span].mean(), 0))
             capped = dataclasses.replace(occurrence, score=min(occurrence.score, best.score))
             yield scale_score(capped, float(factor))
 
-    def _occurrence(self, span: range) -> Occurrence | None:
+    def _occurrence(self, span: range) -> FrameOccurrence | None:
         if not len(tubes := np.unique(self._candidates.rows_in(span)[1])):
             return None
         objects = [self._subject(tubes)] if self._candidates.subject else self._objects(tubes)
@@ -124,7 +124,7 @@ class CandidateDecoder:
         cxcywh = boxes.apply_deltas(
             self._candidates.boxes_cxcywh[rows], self._correction.boxes[rows]
         )
-        return SampledTube(self._candidates.samples[rows], cxcywh, float(score))
+        return SampledTube(self._candidates.timesteps[rows], cxcywh, float(score))
 
     def _notes(self, answer: Grounding) -> Iterator[str]:
         """Keeps the engine's note that the subject is absent, unless the score has been raised."""

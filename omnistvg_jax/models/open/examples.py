@@ -29,7 +29,7 @@ def assign_queries(
     rows, row_tubes = candidates.rows_in(window)
     tubes, queries = np.unique(row_tubes, return_inverse=True)
     rows, queries = rows[queries < num_queries], queries[queries < num_queries]
-    return tubes[:num_queries], rows, (candidates.samples[rows] - window.start, queries)
+    return tubes[:num_queries], rows, (candidates.timesteps[rows] - window.start, queries)
 
 
 def inputs(
@@ -54,7 +54,7 @@ def inputs(
         keys=scatter(candidates.keys),
         offsets=scatter(candidates.offsets),
         boxes_cxcywh=scatter(candidates.boxes_cxcywh),
-        box_mask=scatter(np.ones(len(candidates.samples), bool)),
+        box_mask=scatter(np.ones(len(candidates.timesteps), bool)),
         scenes=pad(candidates.scenes[part], frames),
         frame_features=pad(candidates.frame_features[part], frames),
         frame_mask=np.arange(frames) < len(window),

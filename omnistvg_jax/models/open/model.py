@@ -128,15 +128,15 @@ class OpenModel(Model):
         """Averages the corrections of overlapping windows, and applies them."""
         totals, counts = CandidateOutputs.zeros(sample), CandidateOutputs.zeros(sample)
         for window, corrections in windows:
-            samples = range(len(sample))[window]
+            timesteps = range(len(sample))[window]
             tubes, rows, cells = examples.assign_queries(
-                sample, samples, self.config.data.candidates
+                sample, timesteps, self.config.data.candidates
             )
             pairs = np.s_[: len(tubes), : len(sample.words)]
             indices = {  # Each output's index in the whole video, and in the padded window.
                 "presence": (tubes, pairs),
                 "choice": (tubes, pairs),
-                "inside": (window, slice(len(samples))),
+                "inside": (window, slice(len(timesteps))),
                 "boxes": (rows, cells),
             }
             for name, (target, source) in indices.items():

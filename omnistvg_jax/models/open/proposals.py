@@ -81,10 +81,10 @@ class Proposer(Preprocessor):
             subject=options.subject,
             phrases=tuple(target.mention.phrase for target in targets),
             present_phrases=tuple(best_tracks),
-            span=best.samples if best else range(0),
+            span=best.timesteps if best else range(0),
             notes=(str(parsed), *(search.missing_object_notes(()) if options.subject else ())),
             row_splits=np.cumsum([0, *map(len, tracks)]),
-            samples=detections.samples,
+            timesteps=detections.timesteps,
             boxes_cxcywh=detections.boxes_cxcywh,
             keys=patches.keys.astype(np.float16),
             offsets=patches.offsets,
@@ -96,17 +96,17 @@ class Proposer(Preprocessor):
             frame_features=_frame_features(search, targets, occurrences),
             words=targets[0].detector.embed_texts(words).astype(np.float16),
             word_phrases=_word_phrases(sentence, search, len(words)),
-            other_occurrences=tuple((one.samples, one.occurrence) for one in occurrences[1:]),
+            other_occurrences=tuple((one.timesteps, one.occurrence) for one in occurrences[1:]),
         )
 
 
 def _gather_patches(video: VideoFeatures, detections: Detections) -> Patches:
     """Returns the patch of each detection, reading each frame's patches once."""
     parts = [
-        [column[detections.patches[detections.samples == sample]] for column in patches]
-        for sample, patches in enumerate(video.samples.read())
+        [column[detections.patches[detections.timesteps == timestep]] for column in patches]
+        for timestep, patches in enumerate(video.per_frame.read())
     ]
-    order = detections.samples.argsort(kind="stable").argsort()
+    order = detections.timesteps.argsort(kind="stable").argsort()
     return Patches(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
 
 
@@ -114,14 +114,14 @@ def _tube_features(
     search: OccurrenceSearch, index: int, tracks: list[Track], patches: Patches
 ) -> TrackFeatures:
     """Returns all tracks' features for one phrase, from the crops that the engine has made."""
-    phrase, samples = search.phrases[index], search.video.all_samples
+    phrase, timesteps = search.phrases[index], search.video.all_timesteps
     track_logits = np.split(phrase.logits(patches), np.cumsum(list(map(len, tracks)))[:-1])
     rescored = [
         dataclasses.replace(track, scores=phrase.scores(logits).clip(min=1e-9), logits=logits)
         for track, logits in zip(tracks, track_logits, strict=True)
     ]
-    reference = search.reference(index, samples)
-    features = track_features.box_features(phrase, rescored, samples, reference)
+    reference = search.reference(index, timesteps)
+    features = track_features.box_features(phrase, rescored, timesteps, reference)
     known = {key: crop for other in search.phrases for key, crop in other.crops.items()}
     crops = [[known[key] for key in track.ids() if key in known] for track in tracks]
     if (is_cropped := np.array(list(map(bool, crops)))).any():
@@ -141,7 +141,7 @@ def _choice_logits(features: TrackFeatures) -> np.ndarray:
 
 def _frame_embeddings(video: VideoFeatures) -> np.ndarray:
     assert video.scorer
-    if len(video.all_samples) == 1:  # A single image has no span to find.
+    if len(video.all_timesteps) == 1:  # A single image has no span to find.
         return np.zeros((1, video.scorer.width), np.float16)
     return np.array([frame.astype(np.float16) for frame in video.frame_embeddings.read()])
 
@@ -149,9 +149,11 @@ def _frame_embeddings(video: VideoFeatures) -> np.ndarray:
 def _frame_features(
     search: OccurrenceSearch, targets: list[PhraseDetections], occurrences: list[TrackedOccurrence]
 ) -> np.ndarray:
-    samples, visible = search.video.all_samples, spans.visibility(targets)
-    in_occurrence = np.isin(samples, [n for occurrence in occurrences for n in occurrence.samples])
-    action = search.action_logits(samples) if len(samples) > 1 else np.zeros(1)
+    timesteps, visible = search.video.all_timesteps, spans.visibility(targets)
+    in_occurrence = np.isin(
+        timesteps, [n for occurrence in occurrences for n in occurrence.timesteps]
+    )
+    action = search.action_logits(timesteps) if len(timesteps) > 1 else np.zeros(1)
     columns = in_occurrence, visible.min(1), visible.max(1), action - action.mean()
     return np.stack(columns, 1).astype(np.float32)
 

@@ -53,7 +53,7 @@ class FeatureExtractor(Preprocessor):
     ) -> MomentSample:
         caption, video = phrases.strip_brackets(sentence), encoded.video
         [words] = self._sentences([self._sentences.tokens(caption)], batch=1)
-        rows, seconds = np.stack(encoded.samples[:]), self._clip_seconds
+        rows, seconds = np.stack(encoded.per_frame[:]), self._clip_seconds
         if len(rows) < clips.count_clips(video, seconds):  # `max_frames` made the clips longer.
             seconds = video.duration / len(rows)
         return MomentSample(caption, normalized(rows), normalized(words), seconds, video.duration)

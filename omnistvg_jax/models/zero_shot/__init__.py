@@ -2,7 +2,8 @@
 
 The detector is OWL-ViT and the scorer is SigLIP 2. `engine.py` runs these steps:
 
-1. `video_features.py` runs the detector on a few frames a second. `samples` indexes those frames.
+1. `video_features.py` runs the detector on a few frames a second.
+   A timestep is the index of such a frame.
 2. `detection.py` scores the detector's patches for each phrase, and `tracking.py` links them.
 3. `spans.py` finds when the objects are in view and when the action happens.
 4. `selection.py` picks each phrase's tracks, by a linear model over `track_features.py`.

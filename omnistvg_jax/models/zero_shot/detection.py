@@ -33,7 +33,7 @@ class PhraseDetections:
     # Each patch's best logit over all the phrases, since a patch counts for its best phrase only.
     # It is None in subject mode, where a patch counts if any of the four prompts detects it.
     best_logits: DiskBackedList[np.ndarray] | None = None
-    # The scorer's embeddings of the detections that have been cropped, by (sample, patch).
+    # The scorer's embeddings of the detections that have been cropped, by (timestep, patch).
     crops: dict[tuple[int, int], np.ndarray] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -60,7 +60,7 @@ class PhraseDetections:
     @functools.cached_property
     def frame_scores(self) -> np.ndarray:
         """[T] the best detection score in each sampled frame."""
-        return np.array([self._detect(n)[0].scores.max() for n in self.video.all_samples])
+        return np.array([self._detect(n)[0].scores.max() for n in self.video.all_timesteps])
 
     @functools.cached_property
     def peak_score(self) -> float:
@@ -70,14 +70,14 @@ class PhraseDetections:
     def best_detections(self) -> Detections:
         """Returns the best detection in each of the few frames with the highest scores."""
         scores = self.frame_scores
-        samples = np.argsort(-scores)[: THRESHOLDS.boxes_per_track]
-        samples = np.sort(samples[scores[samples] >= THRESHOLDS.start_score * scores.max()])
-        frames = (self._detect(sample)[0] for sample in samples)
+        timesteps = np.argsort(-scores)[: THRESHOLDS.boxes_per_track]
+        timesteps = np.sort(timesteps[scores[timesteps] >= THRESHOLDS.start_score * scores.max()])
+        frames = (self._detect(timestep)[0] for timestep in timesteps)
         return tracking.concatenate(frame[[frame.scores.argmax()]] for frame in frames)
 
-    def tracks(self, samples: range) -> list[Track]:
+    def tracks(self, timesteps: range) -> list[Track]:
         """Returns the tracks within those frames, by decreasing total score."""
-        tracks = tracking.link_detections(map(self._tracker_input, samples))
+        tracks = tracking.link_detections(map(self._tracker_input, timesteps))
         return sorted(tracks, key=lambda track: -track.scores.sum())
 
     def detector_logits(self, track: Track, texts: Sequence[str]) -> np.ndarray:
@@ -97,21 +97,21 @@ class PhraseDetections:
         assert self.video.scorer
         return np.array([self.video.scorer.logits(crops, text).mean() for text in texts])
 
-    def _patches(self, sample: int) -> Patches:
-        return self.video.samples[sample : sample + 1][0]
+    def _patches(self, timestep: int) -> Patches:
+        return self.video.per_frame[timestep : timestep + 1][0]
 
-    def _detect(self, sample: int) -> tuple[Detections, np.ndarray]:
+    def _detect(self, timestep: int) -> tuple[Detections, np.ndarray]:
         """Returns all of a frame's patches as detections, and their embeddings [P, D]."""
-        patches = self._patches(sample)
+        patches = self._patches(timestep)
         scores = self.scores(logits := self.logits(patches))
         if self.best_logits is not None:
-            scores *= logits[:, QUERY] >= self.best_logits[sample : sample + 1][0]
-        ids = np.full(len(scores), sample), np.arange(len(scores))
+            scores *= logits[:, QUERY] >= self.best_logits[timestep : timestep + 1][0]
+        ids = np.full(len(scores), timestep), np.arange(len(scores))
         return Detections(*ids, patches.boxes_cxcywh, scores, logits), patches.keys
 
-    def _tracker_input(self, sample: int) -> tuple[float, Detections, np.ndarray]:
+    def _tracker_input(self, timestep: int) -> tuple[float, Detections, np.ndarray]:
         """Makes a frame's scores relative, thresholds them and applies non-maximum suppression."""
-        found, keys = self._detect(sample)
+        found, keys = self._detect(timestep)
         start = (
             THRESHOLDS.subject_start_score if self.best_logits is None else THRESHOLDS.start_score
         )
@@ -121,7 +121,11 @@ class PhraseDetections:
         xyxy = boxes.to_xyxy(found.boxes_cxcywh)
         found = found[boxes.non_maximum_suppression(xyxy, THRESHOLDS.nms_iou, len(found))]
         keys = keys[found.patches]
-        return self.video.seconds[sample], found, keys / np.linalg.norm(keys, axis=1, keepdims=True)
+        return (
+            self.video.seconds[timestep],
+            found,
+            keys / np.linalg.norm(keys, axis=1, keepdims=True),
+        )
 
 
 def detect_jointly(
@@ -131,7 +135,7 @@ def detect_jointly(
     phrases = [PhraseDetections(video, detector, mention) for mention in mentions]
     best_logits = DiskBackedList(
         np.max([phrase.query_logits(patches) for phrase in phrases], 0)
-        for patches in video.samples.read()
+        for patches in video.per_frame.read()
     )
     return [dataclasses.replace(phrase, best_logits=best_logits) for phrase in phrases]
 

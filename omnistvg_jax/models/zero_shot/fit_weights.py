@@ -87,11 +87,11 @@ def _collect_examples(
     for name, video_records in progress.bar(by_video.items(), "Extracting features", unit="video"):
         video = engine.encode_video(Video.open(videos / name), limits.FRAMES)
         for record in video_records:
-            search, samples = engine.search(video, record.caption, _SUBJECT), video.all_samples
-            phrase, reference = search.phrases[0], search.reference(0, samples)
-            tracks = phrase.tracks(samples)
-            box_features = track_features.box_features(phrase, tracks, samples, reference)
-            shortlist = selection.shortlist(phrase, tracks, samples, reference)
+            search, timesteps = engine.search(video, record.caption, _SUBJECT), video.all_timesteps
+            phrase, reference = search.phrases[0], search.reference(0, timesteps)
+            tracks = phrase.tracks(timesteps)
+            box_features = track_features.box_features(phrase, tracks, timesteps, reference)
+            shortlist = selection.shortlist(phrase, tracks, timesteps, reference)
             stages = {"shortlist": (tracks, box_features), "choice": shortlist}
             for table, (ranked, features) in stages.items():
                 ious = np.array([_viou(track, record, video.frame_ids) for track in ranked])
@@ -106,8 +106,8 @@ def _viou(track: Track, record: Annotation, frame_ids: np.ndarray) -> float:
     """Returns the mean IoU with the record's tube, over the sampled frames that hold either."""
     [tube] = record.tubes
     is_labelled = (tube.start <= frame_ids) & (frame_ids < tube.end)
-    both = track[is_labelled[track.samples]]
-    truth = tube.boxes_xyxy[frame_ids[both.samples] - tube.start]
+    both = track[is_labelled[track.timesteps]]
+    truth = tube.boxes_xyxy[frame_ids[both.timesteps] - tube.start]
     truth = truth / np.tile([record.width, record.height], 2)
     total = boxes.iou(boxes.to_xyxy(both.boxes_cxcywh).clip(0, 1), truth).sum()
     return total / (len(track) + is_labelled.sum() - len(both))

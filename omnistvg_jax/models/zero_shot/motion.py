@@ -37,8 +37,8 @@ def moving_probabilities(video: VideoFeatures, track: Track) -> np.ndarray:
 
     The result is NaN where the camera moves, since the camera may be following the object.
     """
-    speeds = np.repeat(_steps(video, track)[1], np.diff(track.samples))
-    is_still = np.isnan(video.camera_shifts[track.samples[0] + 1 : track.samples[-1] + 1, 0])
+    speeds = np.repeat(_steps(video, track)[1], np.diff(track.timesteps))
+    is_still = np.isnan(video.camera_shifts[track.timesteps[0] + 1 : track.timesteps[-1] + 1, 0])
     between_frames = np.pad(np.where(is_still, _moving(speeds), np.nan), 1, "edge")
     return np.minimum(between_frames[:-1], between_frames[1:])
 
@@ -49,10 +49,10 @@ def _moving(speed: Any) -> Any:
 
 def _steps(video: VideoFeatures, track: Track) -> tuple[np.ndarray, np.ndarray]:
     """Returns the changes [N - 1, 3] of x, y and log size between detections, and their speeds."""
-    samples, cxcywh = track.samples, track.boxes_cxcywh
-    camera = np.nan_to_num(video.camera_shifts[samples[0] : samples[-1] + 1]).cumsum(0)
+    timesteps, cxcywh = track.timesteps, track.boxes_cxcywh
+    camera = np.nan_to_num(video.camera_shifts[timesteps[0] : timesteps[-1] + 1]).cumsum(0)
     pixels = video.video.width, video.video.height
-    centres = (cxcywh[:, :2] - camera[samples - samples[0]]) * pixels
+    centres = (cxcywh[:, :2] - camera[timesteps - timesteps[0]]) * pixels
     sizes = np.sqrt((cxcywh[:, 2:] * pixels).prod(1, keepdims=True))
     steps = np.hstack([np.diff(centres, axis=0) / sizes[1:], np.diff(np.log(sizes), axis=0)])
-    return steps, np.linalg.norm(steps, axis=1) / np.diff(video.seconds[samples])
+    return steps, np.linalg.norm(steps, axis=1) / np.diff(video.seconds[timesteps])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omnistvg_jax.formats.grounding import Occurrence, Tube
+from omnistvg_jax.formats.grounding import FrameOccurrence, Tube
 from omnistvg_jax.language.parser import ParsedSentence
 from omnistvg_jax.models.zero_shot import selection, spans, timeline
 from omnistvg_jax.models.zero_shot.detection import PhraseDetections
@@ -22,12 +22,12 @@ PhraseTracks = dict[int, list[ScoredTrack]]  # The selected tracks, by the index
 class TrackedOccurrence(NamedTuple):
     """An occurrence, with the sampled frames and the tracks that it was made from."""
 
-    occurrence: Occurrence
-    samples: range
+    occurrence: FrameOccurrence
+    timesteps: range
     tracks: PhraseTracks
 
 
-def scale_score(occurrence: Occurrence, factor: float) -> Occurrence:
+def scale_score(occurrence: FrameOccurrence, factor: float) -> FrameOccurrence:
     return dataclasses.replace(occurrence, score=round(occurrence.score * factor, 4))
 
 
@@ -46,10 +46,10 @@ class OccurrenceSearch:
         found: list[tuple[float, TrackedOccurrence]] = []
         for span, action_logit in self._candidate_spans(present) if present else ():
             tracks = self._select_tracks(present, span)
-            for samples in self._motion_spans(tracks, span):
-                if occurrence := self._occurrence(tracks, samples):
-                    logit = action_logit + np.log(len(samples)) / 2
-                    found.append((logit, TrackedOccurrence(occurrence, samples, tracks)))
+            for timesteps in self._motion_spans(tracks, span):
+                if occurrence := self._occurrence(tracks, timesteps):
+                    logit = action_logit + np.log(len(timesteps)) / 2
+                    found.append((logit, TrackedOccurrence(occurrence, timesteps, tracks)))
         if not found:
             return []
         # The best occurrence keeps its objects' score. The others lose for a lower span logit.
@@ -67,14 +67,14 @@ class OccurrenceSearch:
         elif not self._is_present(0):
             yield f'Not found: "{phrases[0].text}"; this is the most like it.'
 
-    def action_logits(self, samples: range) -> np.ndarray:
+    def action_logits(self, timesteps: range) -> np.ndarray:
         objects = " and ".join(mention.phrase.text for mention in self.sentence.mentions)
-        return spans.action_logits(self.video, samples, self.sentence.event, objects)
+        return spans.action_logits(self.video, timesteps, self.sentence.event, objects)
 
-    def reference(self, index: int, samples: range) -> ReferenceObject | None:
+    def reference(self, index: int, timesteps: range) -> ReferenceObject | None:
         """Returns the next phrase's tracks, if the sentence relates this phrase to that one."""
         if relation := self.phrases[index].mention.relation:
-            return selection.as_reference(self.phrases[index + 1], relation, samples)
+            return selection.as_reference(self.phrases[index + 1], relation, timesteps)
         return None
 
     def _is_present(self, index: int) -> bool:
@@ -84,44 +84,44 @@ class OccurrenceSearch:
     def _candidate_spans(self, present: list[int]) -> Iterator[tuple[range, float]]:
         """Yields the spans in which the objects are in view and act, with a mean action logit."""
         for visible in spans.visible_spans(self.video, [self.phrases[n] for n in present]):
-            if not self.sentence.actions or len(self.video.all_samples) == 1:
+            if not self.sentence.actions or len(self.video.all_timesteps) == 1:
                 yield visible, 0.0
                 continue
             logits = self.action_logits(visible)
-            for span in spans.action_spans(visible, logits, self.video.samples_per_second):
+            for span in spans.action_spans(visible, logits, self.video.timesteps_per_second):
                 yield span, float(logits[np.array(span) - visible.start].mean())
 
-    def _select_tracks(self, present: list[int], samples: range) -> PhraseTracks:
+    def _select_tracks(self, present: list[int], timesteps: range) -> PhraseTracks:
         """Selects for one phrase after another. No detection is given to two phrases."""
         selected: PhraseTracks = {}
         taken: set[tuple[int, int]] = set()
         for index in present:
             phrase, next_is_present = self.phrases[index], self.subject_only or index + 1 in present
-            reference = self.reference(index, samples) if next_is_present else None
+            reference = self.reference(index, timesteps) if next_is_present else None
             if not reference and (previous := selected.get(index - 1)):
                 reference = _inverse_reference(self.phrases[index - 1].mention.relation, previous)
-            free = [track for track in phrase.tracks(samples) if taken.isdisjoint(track.ids())]
+            free = [track for track in phrase.tracks(timesteps) if taken.isdisjoint(track.ids())]
             count = 1 if self.subject_only else phrase.mention.phrase.count
-            scored = selection.select(phrase, free, samples, reference, count)
+            scored = selection.select(phrase, free, timesteps, reference, count)
             selected[index] = [
                 s for s in scored if self.subject_only or s.presence >= self.threshold
             ]
             taken.update(*(one.track.ids() for one in selected[index]))
         return selected
 
-    def _motion_spans(self, tracks: PhraseTracks, samples: range) -> list[range]:
+    def _motion_spans(self, tracks: PhraseTracks, timesteps: range) -> list[range]:
         """Keeps the times at which a single subject moves or rests, if the sentence says so."""
         subjects, motions = tracks.get(0, []), set(self.sentence.mentions[0].motions)
         if len(subjects) != 1 or len(subjects[0].track) == 1 or not {"moving", "still"} & motions:
-            return [samples]
-        return spans.motion_spans(self.video, subjects[0].track, "still" in motions) or [samples]
+            return [timesteps]
+        return spans.motion_spans(self.video, subjects[0].track, "still" in motions) or [timesteps]
 
-    def _occurrence(self, tracks: PhraseTracks, samples: range) -> Occurrence | None:
+    def _occurrence(self, tracks: PhraseTracks, timesteps: range) -> FrameOccurrence | None:
         objects = []
         for index, scored in tracks.items():
-            tubes = [SampledTube(s.track.samples, s.track.boxes_cxcywh, s.score) for s in scored]
+            tubes = [SampledTube(s.track.timesteps, s.track.boxes_cxcywh, s.score) for s in scored]
             objects.append((self.sentence.mentions[index].phrase, tubes))
-        return self.video.timeline.occurrence(samples, objects)
+        return self.video.timeline.occurrence(timesteps, objects)
 
 
 def _inverse_reference(relation: str, scored: list[ScoredTrack]) -> ReferenceObject | None:

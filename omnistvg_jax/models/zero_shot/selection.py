@@ -14,7 +14,7 @@ from omnistvg_jax.models.zero_shot.track_features import OPPOSITES, ReferenceObj
 from omnistvg_jax.models.zero_shot.tracking import Track
 from omnistvg_jax.models.zero_shot.weights import TrackFeatures
 
-# The features that measure what the sentence says about an object beyond its noun.
+# Some of the features that measure what the sentence says about an object beyond its noun.
 _DESCRIPTION_FEATURES = {*OPPOSITES, "middle", "ordinal", "motion", "relation", "crop_query"}
 
 
@@ -42,24 +42,26 @@ def presence(phrase: PhraseDetections, track: Track) -> float:
     return float(expit(mean_logit - logit(THRESHOLDS.detector_only_score)))
 
 
-def as_reference(phrase: PhraseDetections, relation: str, samples: range) -> ReferenceObject | None:
+def as_reference(
+    phrase: PhraseDetections, relation: str, timesteps: range
+) -> ReferenceObject | None:
     """Returns a phrase's tracks as the reference object of another phrase, if it has any."""
-    if not (tracks := phrase.tracks(samples)):
+    if not (tracks := phrase.tracks(timesteps)):
         return None
-    features = track_features.box_features(phrase, tracks, samples, None)
+    features = track_features.box_features(phrase, tracks, timesteps, None)
     return ReferenceObject(relation, tracks, softmax(weights.logits("shortlist", features)))
 
 
 def shortlist(
     phrase: PhraseDetections,
     tracks: list[Track],
-    samples: range,
+    timesteps: range,
     reference: ReferenceObject | None,
     extra: int = 0,
 ) -> tuple[list[Track], TrackFeatures]:
     """Crops the likeliest tracks, and returns them with their box and crop features."""
-    features = track_features.box_features(phrase, tracks, samples, reference)
-    seconds = phrase.video.seconds[samples[-1]] - phrase.video.seconds[samples[0]]
+    features = track_features.box_features(phrase, tracks, timesteps, reference)
+    seconds = phrase.video.seconds[timesteps[-1]] - phrase.video.seconds[timesteps[0]]
     size = THRESHOLDS.shortlist_size + int(seconds) + extra
     order = np.argsort(-weights.logits("shortlist", features))[:size]
     tracks = [tracks[index] for index in order]
@@ -71,20 +73,20 @@ def shortlist(
 def select(
     phrase: PhraseDetections,
     tracks: list[Track],
-    samples: range,
+    timesteps: range,
     reference: ReferenceObject | None,
     count: int | None,
 ) -> list[ScoredTrack]:
     """Returns at most `count` tracks or, if that is None, all that fit the phrase."""
     if count is None:
-        minimum = THRESHOLDS.min_track_score * min(len(samples), THRESHOLDS.min_track_frames)
+        minimum = THRESHOLDS.min_track_score * min(len(timesteps), THRESHOLDS.min_track_frames)
         tracks = [track for track in tracks if track.scores.sum() >= minimum] or tracks[:1]
     confidence = 1.0
     needs_ranking = phrase.mention.is_qualified or phrase.best_logits is None
     if tracks and phrase.video.scorer and needs_ranking:
         extra = (count or len(tracks)) - 1
         tracks = tracking.merge_tracks(tracks, len(tracks)) if count else tracks
-        tracks, features = shortlist(phrase, tracks, samples, reference, extra)
+        tracks, features = shortlist(phrase, tracks, timesteps, reference, extra)
         probabilities = weights.probabilities("choice", features)
         order = np.argsort(-probabilities)
         fit = weights.logits("choice", features, _DESCRIPTION_FEATURES)

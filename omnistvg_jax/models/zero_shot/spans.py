@@ -37,25 +37,27 @@ def visible_spans(video: VideoFeatures, phrases: Sequence[PhraseDetections]) -> 
     return [span for shot in video.shots for span in positive_spans(scores[shot], shot.start)]
 
 
-def action_logits(video: VideoFeatures, samples: range, sentence: str, objects: str) -> np.ndarray:
+def action_logits(
+    video: VideoFeatures, timesteps: range, sentence: str, objects: str
+) -> np.ndarray:
     """Returns each frame's logit for the sentence, minus that for a list of its objects."""
-    scorer, sigma = video.scorer, THRESHOLDS.smoothing_seconds * video.samples_per_second
+    scorer, sigma = video.scorer, THRESHOLDS.smoothing_seconds * video.timesteps_per_second
     assert scorer
-    frames = video.frame_embeddings.read(slice(samples.start, samples.stop))
+    frames = video.frame_embeddings.read(slice(timesteps.start, timesteps.stop))
     logits = [scorer.logits(frame, sentence) - scorer.logits(frame, objects) for frame in frames]
     return ndimage.gaussian_filter1d(np.array(logits), sigma, mode="nearest")
 
 
-def action_spans(samples: range, logits: np.ndarray, fps: float) -> list[range]:
+def action_spans(timesteps: range, logits: np.ndarray, fps: float) -> list[range]:
     """Returns where the action logits stand out, or all the frames if they are about equal."""
-    return _split_at_pauses(logits - _half_height(logits.max(), logits), samples.start, fps)
+    return _split_at_pauses(logits - _half_height(logits.max(), logits), timesteps.start, fps)
 
 
 def motion_spans(video: VideoFeatures, track: Track, still: bool) -> list[range]:
     """Returns where a track moves or, with `still`, where it rests. The list may be empty."""
     moving = motion.moving_probabilities(video, track)
     scores = np.nan_to_num(0.5 - moving if still else moving - 0.5, nan=0.5)
-    return _split_at_pauses(scores, int(track.samples[0]), video.samples_per_second)
+    return _split_at_pauses(scores, int(track.timesteps[0]), video.timesteps_per_second)
 
 
 def peak_spans(scores: np.ndarray, radius: int) -> Iterator[tuple[range, float]]:

@@ -47,7 +47,9 @@ class Thresholds:
 
     # Position in the frame ("the second from the left") and relations ("next to the bench").
     probability_floor: float = 0.05  # Added before a log, so that no one feature vetoes a track.
-    ranked_score: float = 0.3  # The fraction of a frame's best score that counts half in a rank.
+    # For ordinals: the fraction of a frame's best score at which a box has probability 0.5 of
+    # being an object that has to be counted.
+    ranked_score: float = 0.3
     ranked_sharpness: float = 3.0  # The slope of that sigmoid, in the log of the score.
     rank_temperature: float = 0.02  # The scale of the sigmoid that orders two positions.
     same_object_iou: float = 0.7  # The IoU from which two boxes are taken for one object.
@@ -65,7 +67,7 @@ class Thresholds:
 
     # Spans.
     visible_score: float = 0.25  # The fraction of the peak score at which an object is in view.
-    visibility_range: tuple[float, float] = (0.3, 2.0)  # Clips a frame's score over that level.
+    visibility_range: tuple[float, float] = (0.3, 2.0)  # Bounds on score / that threshold.
     smoothing_seconds: float = 0.5  # The sigma of the Gaussian that smooths the action logits.
     background_quantile: float = 0.25  # The quantile of the action logits that is the background.
     action_contrast: float = 1.0  # In logits. A lower peak over the background is taken for noise.

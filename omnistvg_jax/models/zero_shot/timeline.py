@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from omnistvg_jax.core import limits
-from omnistvg_jax.formats.grounding import Occurrence, Tube
+from omnistvg_jax.formats.grounding import FrameOccurrence, Tube
 from omnistvg_jax.language.phrases import Phrase
 from omnistvg_jax.media.shots import ShotBoundaries
 from omnistvg_jax.ops import linking
 
 
 class SampledTube(NamedTuple):
-    samples: np.ndarray  # [N] indices of sampled frames
+    timesteps: np.ndarray  # [N] indices of sampled frames
     boxes_cxcywh: np.ndarray  # [N, 4]
     score: float
 
@@ -29,22 +29,22 @@ class Timeline:
     breaks: ShotBoundaries
 
     def occurrence(
-        self, samples: range, objects: Iterable[tuple[Phrase, Sequence[SampledTube]]]
-    ) -> Occurrence | None:
+        self, timesteps: range, objects: Iterable[tuple[Phrase, Sequence[SampledTube]]]
+    ) -> FrameOccurrence | None:
         """Cuts the tubes to a span. The score is the mean of each phrase's best tube score."""
-        frames, tubes, scores = self._frame_span(samples), [], []
+        frames, tubes, scores = self._frame_span(timesteps), [], []
         for phrase, sampled in objects:
-            phrase_tubes = list(self._tubes(phrase, sampled, samples, frames))
+            phrase_tubes = list(self._tubes(phrase, sampled, timesteps, frames))
             tubes += phrase_tubes[: limits.OBJECTS]
             scores.append(max((tube.score or 0 for tube in phrase_tubes), default=0))
-        return Occurrence(*frames, float(np.mean(scores)), tuple(tubes)) if tubes else None
+        return FrameOccurrence(*frames, float(np.mean(scores)), tuple(tubes)) if tubes else None
 
-    def _frame_span(self, samples: range) -> tuple[int, int]:
-        """Returns `[start, end)`. Each end snaps to a cut or a jump between its two samples."""
+    def _frame_span(self, timesteps: range) -> tuple[int, int]:
+        """Returns `[start, end)`. Each end snaps to a cut or a jump between its two timesteps."""
         ids = self.frame_ids
-        edges = list(linking.covered_frames(ids, np.array(samples), self.num_frames))
+        edges = list(linking.covered_frames(ids, np.array(timesteps), self.num_frames))
         bounds = np.concatenate([[-1], ids, [self.num_frames]])
-        for side, after in enumerate((samples.start, samples.stop)):
+        for side, after in enumerate((timesteps.start, timesteps.stop)):
             for frames in (self.breaks.jumps,) * (0 < after < len(ids)) + (self.breaks.cuts,):
                 first, stop = frames.searchsorted(bounds[after : after + 2], "right")
                 if first < stop:
@@ -52,14 +52,18 @@ class Timeline:
         return edges[0], edges[1]
 
     def _tubes(
-        self, phrase: Phrase, tubes: Sequence[SampledTube], samples: range, frames: tuple[int, int]
+        self,
+        phrase: Phrase,
+        tubes: Sequence[SampledTube],
+        timesteps: range,
+        frames: tuple[int, int],
     ) -> Iterator[Tube]:
         for tube in tubes:
-            rows = slice(*tube.samples.searchsorted([samples.start, samples.stop]))
-            if len(inside := tube.samples[rows]):
+            rows = slice(*tube.timesteps.searchsorted([timesteps.start, timesteps.stop]))
+            if len(inside := tube.timesteps[rows]):
                 start, end = linking.covered_frames(self.frame_ids, inside, self.num_frames)
-                start = frames[0] if inside[0] == samples[0] else start
-                end = frames[1] if inside[-1] == samples[-1] else end
+                start = frames[0] if inside[0] == timesteps[0] else start
+                end = frames[1] if inside[-1] == timesteps[-1] else end
                 sampled = self.frame_ids[inside], tube.boxes_cxcywh[rows]
                 xyxy = linking.pixel_boxes(self.size, *sampled, start, end)
                 score = round(tube.score, 4)

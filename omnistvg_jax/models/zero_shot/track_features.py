@@ -29,7 +29,7 @@ class ReferenceObject(NamedTuple):
 def box_features(
     phrase: PhraseDetections,
     tracks: Sequence[Track],
-    samples: range,
+    timesteps: range,
     reference: ReferenceObject | None,
 ) -> TrackFeatures:
     """Returns the features that come from the detector's logits and boxes, and need no crop."""
@@ -39,7 +39,7 @@ def box_features(
     means = {place: np.array([c[place].mean() for c in coordinates]) for place in coordinates[0]}
     features = dict(zip(PROMPT_NAMES, logits.T, strict=True)) | {
         "size": means["big"],
-        "coverage": np.log([len(track) / len(samples) for track in tracks]),
+        "coverage": np.log([len(track) / len(timesteps) for track in tracks]),
         **{place: means[place] for place in mention.places if mention.ordinal == 1},
     }
     if mention.places:
@@ -47,8 +47,9 @@ def box_features(
             _rank_probabilities(tracks, [c[place] for c in coordinates], mention.ordinal)
             for place in mention.places
         ]
+        # weights.json has "rank" for "the leftmost", and "ordinal" for "the second from the left".
         features["rank" if mention.ordinal == 1 else "ordinal"] = np.log(floor + np.mean(ranks, 0))
-    if mention.motions and len(samples) > 1:
+    if mention.motions and len(timesteps) > 1:
         moves = [[motion.probability(phrase.video, t, m) for t in tracks] for m in mention.motions]
         log_probabilities = np.log(floor + np.array(moves)).sum(0)
         # Motion is measured too roughly to count against all the tracks, so the best one gets 0.
@@ -78,12 +79,12 @@ def _place_coordinates(cxcywh: np.ndarray) -> dict[str, np.ndarray]:
     return places | {"middle": 0.25 - np.hypot(x - 0.5, (y - 0.5) / 2)}
 
 
-def _rows_by_sample(tracks: Sequence[Track]) -> dict[int, list[tuple[int, int]]]:
+def _rows_by_timestep(tracks: Sequence[Track]) -> dict[int, list[tuple[int, int]]]:
     """Returns the (track, row) of each detection in each sampled frame."""
     rows = collections.defaultdict(list)
     for index, track in enumerate(tracks):
-        for row, sample in enumerate(track.samples.tolist()):
-            rows[sample].append((index, row))
+        for row, timestep in enumerate(track.timesteps.tolist()):
+            rows[timestep].append((index, row))
     return rows
 
 
@@ -92,7 +93,7 @@ def _rank_probabilities(
 ) -> np.ndarray:
     """Returns each track's mean probability that exactly `ordinal - 1` objects are ahead of it."""
     totals = np.zeros(len(tracks))
-    for rows in _rows_by_sample(tracks).values():
+    for rows in _rows_by_timestep(tracks).values():
         values = np.array([coordinates[index][row] for index, row in rows])
         scores = np.array([tracks[index].scores[row] for index, row in rows])
         log_scores = np.log(scores / (THRESHOLDS.ranked_score * scores.max()))
@@ -109,9 +110,9 @@ def _rank_probabilities(
 
 def _relation_probabilities(tracks: Sequence[Track], reference: ReferenceObject) -> np.ndarray:
     """Returns each track's mean probability of being in the relation to the reference object."""
-    totals, reference_rows = np.zeros(len(tracks)), _rows_by_sample(reference.tracks)
-    for sample, rows in _rows_by_sample(tracks).items():
-        if others := reference_rows.get(sample):
+    totals, reference_rows = np.zeros(len(tracks)), _rows_by_timestep(reference.tracks)
+    for timestep, rows in _rows_by_timestep(tracks).items():
+        if others := reference_rows.get(timestep):
             a = np.array([tracks[n].boxes_cxcywh[row] for n, row in rows])[:, None]
             b = np.array([reference.tracks[n].boxes_cxcywh[row] for n, row in others])
             differ = boxes.iou(boxes.to_xyxy(a), boxes.to_xyxy(b)) < THRESHOLDS.same_object_iou

@@ -15,21 +15,21 @@ from omnistvg_jax.ops import boxes
 class Detections:
     """A table of N detections, whose rows can be indexed like an array's."""
 
-    samples: np.ndarray  # [N] the sampled frame of each detection
+    timesteps: np.ndarray  # [N] the sampled frame of each detection
     patches: np.ndarray  # [N] its index among the detector's patches of that frame
     boxes_cxcywh: np.ndarray  # [N, 4]
-    scores: np.ndarray  # [N] relative to the score that starts a track
+    scores: np.ndarray  # [N] in a track, relative to the score that starts a track
     logits: np.ndarray  # [N, prompts]
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.timesteps)
 
     def __getitem__(self, rows: Any) -> "Detections":
         return Detections(*(column[rows] for column in vars(self).values()))
 
     def ids(self) -> list[tuple[int, int]]:
-        """Returns each row's (sample, patch), which identifies it across tracks and phrases."""
-        return list(zip(self.samples.tolist(), self.patches.tolist(), strict=True))
+        """Returns each row's (timestep, patch), which identifies it across tracks and phrases."""
+        return list(zip(self.timesteps.tolist(), self.patches.tolist(), strict=True))
 
 
 Track = Detections  # The detections of one object, in order of time.
@@ -109,19 +109,19 @@ def merge_tracks(tracks: list[Track], count: int) -> list[Track]:
             key=lambda n: (len(_outside(track, merged[n])), -_gap(merged[n], track)),
         )
         extended = concatenate([merged[best], _outside(track, merged[best])])
-        merged[best] = extended[extended.samples.argsort()]
+        merged[best] = extended[extended.timesteps.argsort()]
     return merged
 
 
 def _outside(track: Track, other: Track) -> Track:
-    return track[(track.samples < other.samples[0]) | (track.samples > other.samples[-1])]
+    return track[(track.timesteps < other.timesteps[0]) | (track.timesteps > other.timesteps[-1])]
 
 
 def _are_disjoint(a: Track, b: Track) -> bool:
-    return a.samples[-1] < b.samples[0] or b.samples[-1] < a.samples[0]
+    return a.timesteps[-1] < b.timesteps[0] or b.timesteps[-1] < a.timesteps[0]
 
 
 def _gap(a: Track, b: Track) -> float:
     """Returns L1 minus GIoU between the earlier track's last box and the later one's first."""
-    earlier, later = sorted((a, b), key=lambda track: track.samples[0])
+    earlier, later = sorted((a, b), key=lambda track: track.timesteps[0])
     return float(boxes.matching_cost(earlier.boxes_cxcywh[-1], later.boxes_cxcywh[0]))

@@ -25,7 +25,7 @@ _CACHED_CROPS = 4096
 
 @dataclasses.dataclass(frozen=True)
 class VideoFeatures(sampling.SampledFrames):
-    """Holds the detector's `Patches` in `samples`, and computes the other features on first use."""
+    """Holds the detector's `Patches` in `per_frame`, and computes other features on first use."""
 
     jpegs: DiskBackedList[bytes]
     breaks: shots.ShotBoundaries
@@ -33,11 +33,11 @@ class VideoFeatures(sampling.SampledFrames):
     _crops: dict[tuple[int, int], np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
-    def all_samples(self) -> range:
+    def all_timesteps(self) -> range:
         return range(len(self.frame_ids))
 
     @property
-    def samples_per_second(self) -> float:
+    def timesteps_per_second(self) -> float:
         return len(self.frame_ids) / self.video.duration
 
     @property
@@ -56,9 +56,9 @@ class VideoFeatures(sampling.SampledFrames):
 
     @functools.cached_property
     def camera_shifts(self) -> np.ndarray:
-        """[T, 2] the image's translation since the previous sample, or NaN for a still camera."""
+        """[T, 2] the image's translation since the previous timestep, or NaN for a still camera."""
         size = (THRESHOLDS.camera_frame_size,) * 2
-        greys = (np.asarray(self._image(n).resize(size).convert("F")) for n in self.all_samples)
+        greys = (np.asarray(self._image(n).resize(size).convert("F")) for n in self.all_timesteps)
         shifts = [None, *itertools.starmap(shots.camera_shift, itertools.pairwise(greys))]
         return np.array([(np.nan, np.nan) if shift is None else shift for shift in shifts])
 
@@ -66,8 +66,8 @@ class VideoFeatures(sampling.SampledFrames):
     def frame_embeddings(self) -> DiskBackedList[np.ndarray]:
         """The scorer's embedding of each sampled frame."""
         assert self.scorer
-        samples = progress.bar(self.all_samples, "Embedding frames", leave=False, unit="frame")
-        return DiskBackedList(self.scorer.embed_all(map(self._image, samples)))
+        timesteps = progress.bar(self.all_timesteps, "Embedding frames", leave=False, unit="frame")
+        return DiskBackedList(self.scorer.embed_all(map(self._image, timesteps)))
 
     def crop_embeddings(self, detections: Detections) -> np.ndarray:
         """Returns [N, D], the scorer's embeddings of the detections' boxes."""
@@ -80,13 +80,13 @@ class VideoFeatures(sampling.SampledFrames):
         self._crops.update(zip(new, self.scorer.embed_all(images), strict=True))
         return np.stack([self._crops[key] for key in boxes_by_id])
 
-    def _crop(self, sample: int, cxcywh: np.ndarray) -> Image.Image:
-        image, scale = self._image(sample), np.repeat([1, 1 + 2 * THRESHOLDS.crop_margin], 2)
+    def _crop(self, timestep: int, cxcywh: np.ndarray) -> Image.Image:
+        image, scale = self._image(timestep), np.repeat([1, 1 + 2 * THRESHOLDS.crop_margin], 2)
         xyxy = boxes.to_xyxy(cxcywh * scale).clip(0, 1) * np.tile(image.size, 2)
         return image.crop((*np.floor(xyxy[:2]), *np.ceil(xyxy[2:])))
 
-    def _image(self, sample: int) -> Image.Image:
-        return Image.open(io.BytesIO(self.jpegs[sample : sample + 1][0]))
+    def _image(self, timestep: int) -> Image.Image:
+        return Image.open(io.BytesIO(self.jpegs[timestep : timestep + 1][0]))
 
 
 def extract(video: Video, fps: float, detector: Detector, scorer: Scorer | None) -> VideoFeatures:
@@ -108,4 +108,4 @@ def extract(video: Video, fps: float, detector: Detector, scorer: Scorer | None)
     frame_ids = functools.partial(sampling.frames_at_rate, fps=fps)
     sampled = sampling.sample(video, frame_ids, detect, label="Detecting")
     breaks = shots.find_shot_boundaries(sampled.video)
-    return VideoFeatures(sampled.video, sampled.frame_ids, sampled.samples, jpegs, breaks, scorer)
+    return VideoFeatures(sampled.video, sampled.frame_ids, sampled.per_frame, jpegs, breaks, scorer)

@@ -38,12 +38,13 @@ class TubeSizes(NetworkConfig):
     tokenizer: str
     text: RobertaConfig
     max_words: Annotated[int, Field(ge=1, le=512)]
-    head_dropout: BelowOne
+    head_dropout: BelowOne  # In the span's heads. `dropout=0` switches it off too.
     encoder_layers: Layers
     decoder_layers: Layers
     num_queries: Annotated[int, Field(ge=1, le=1000)]
+    # The queries' initial boxes: learned as in DAB-DETR, or the proposals that best fit the text.
     anchors: Literal["learned", "text"]
-    pointing: bool
+    pointing: bool  # Moves each learned anchor to a nearby proposal that fits the text.
     classes: Literal["position", "category"]
 
     def __post_init__(self) -> None:
@@ -54,11 +55,11 @@ class TubeSizes(NetworkConfig):
 class OmniTubeNetworkConfig(TubeSizes):
     use_motion: bool
     motion: VideoSwinConfig
-    word_head: Literal["match", "query"]
-    top_m: Count
+    word_head: Literal["match", "query"]  # Similarity to the words, or an MLP on the query.
+    top_m: Count  # The number of visual tokens that query generation pools.
     spatial_query_generation: bool
     spatial_attention: bool
-    spatial_temporal_attention: bool
+    spatial_temporal_attention: bool  # The spatial decoder's attention across frames.
     temporal_query_generation: bool
     temporal_attention: bool
     temporal_decoder: Literal["boundaries", "regions"]

@@ -1,4 +1,4 @@
-"""The head that predicts word_logits word of the sentence names each query's box."""
+"""The head that predicts which word of the sentence names each query's box."""
 
 import flax.linen as nn
 import jax
@@ -16,7 +16,6 @@ class WordHead(nn.Module):
     """Scores each word by its similarity to the visual features pooled under a box.
 
     Both are taken before the multimodal encoder, which mixes all words into every token.
-
     """
 
     max_words: int
@@ -32,7 +31,7 @@ class WordHead(nn.Module):
         text: jax.Array,
         token_words: jax.Array,
     ) -> jax.Array:
-        """Returns class logits [B, K, T, Q, max_words + 1], of word_logits the last is "no object".
+        """Returns class logits [B, K, T, Q, max_words + 1], of which the last is "no object".
 
         Args:
             states: [B, K, T, Q, D] the queries after each decoder layer.
@@ -51,6 +50,7 @@ class WordHead(nn.Module):
         sigmas = _POOLING_SIGMA * sizes.clip(min=0.01)
         pooling = nn.softmax(cells.gaussian_logits(centres, sigmas, *self.grid))
         pooled = jnp.einsum("bktqs,btsd->bktqd", pooling, appearance)
+        # The visual projection. Checkpoints know it as "look".
         visual = nn.Dense(width, name="look")(layer_norm(self.dtype, "norm")(pooled))
         # The query tells apart objects of similar appearance, such as a chaser and the chased.
         visual += nn.Dense(width, kernel_init=nn.initializers.zeros, name="query")(states)

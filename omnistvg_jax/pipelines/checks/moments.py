@@ -17,7 +17,7 @@ from omnistvg_jax.pipelines.checks.diagnostics import AnnotationCheck, Problem, 
 def find_problems(query: queries.Query) -> Iterator[Problem]:
     if not query.sentence.strip():
         yield Problem("The sentence is empty; write one.")
-    yield from (Problem(f"In this record {warning}.", warning) for warning in query.mended)
+    yield from (Problem(f"In this record {warning}.", warning) for warning in query.warnings)
     if outside := [start for start, _ in query.windows if not 0 <= start < query.duration]:
         yield Problem(
             f"A window starts at {outside[0]:g}, outside the video's {query.duration:g} s. Correct "

@@ -1,7 +1,6 @@
 """Scores predictions against annotations, and warns of anything that makes the score misleading."""
 
 import collections
-import json
 import logging
 import os
 import pathlib
@@ -28,7 +27,18 @@ _log = logging.getLogger(__name__)
 
 class _Input(NamedTuple):
     name: str
-    path: pathlib.Path
+    content: Any  # A path, or loaded JSON.
+
+    def read(self, read_file: Callable[[pathlib.Path], T], parse: Callable[..., T]) -> T:
+        if isinstance(self.content, pathlib.Path):
+            return read_file(self.content)
+        if isinstance(self.content, dict):
+            return parse(self.content.items(), self.name)
+        return parse((f"{self.name}, line {n}", line) for n, line in enumerate(self.content, 1))
+
+    def holds_moments(self, check_file: Callable[[pathlib.Path], bool]) -> bool:
+        is_path = isinstance(self.content, pathlib.Path)
+        return check_file(self.content) if is_path else isinstance(self.content, list)
 
 
 def score(annotations: Any, predictions: Any, protocol: str = "strict") -> dict[str, Any]:
@@ -44,30 +54,21 @@ def score_files(labels: Any, predictions: Any, protocol: str) -> tuple[dict[str,
     validate("protocol", protocol, Literal[*tube_metrics.PROTOCOLS])
     with tempfile.TemporaryDirectory() as folder:
         gt, pred = _open(labels, "annotations", folder), _open(predictions, "predictions", folder)
-        is_moments = queries.is_json_lines(pred.path)
-        if not is_moments and _starts_with_qid(pred.path):
+        is_moments = pred.holds_moments(queries.is_json_lines)
+        if not is_moments and pred.holds_moments(_starts_with_qid):
             raise UserError(f"{pred.name} holds moments, so its name has to end in .jsonl.")
-        if is_moments != queries.holds_queries(gt.path):
+        if is_moments != gt.holds_moments(queries.holds_queries):
             kinds = ("moments", "tubes") if is_moments else ("tubes", "moments")
             raise UserError(
                 f"{pred.name} holds {kinds[0]}, but {gt.name} labels {kinds[1]}. Predictions of "
                 "tubes end in .json, and those of moments in .jsonl."
             )
-        try:
-            return _score_moments(gt, pred) if is_moments else _score_tubes(gt, pred, protocol)
-        except UserError as error:
-            raise UserError(str(error).replace(folder + os.sep, "the loaded ")) from None
+        return _score_moments(gt, pred) if is_moments else _score_tubes(gt, pred, protocol)
 
 
 def _open(source: Any, name: str, temporary_dir: str) -> _Input:
     if isinstance(source, Mapping | list | tuple):
-        lines, suffix = ([source], ".json") if isinstance(source, Mapping) else (source, ".jsonl")
-        try:
-            text = "\n".join(json.dumps(x, default=lambda array: array.tolist()) for x in lines)
-        except (AttributeError, TypeError, ValueError) as error:
-            raise UserError(f"The {name} must be a path, or JSON with arrays: {error}.") from error
-        (path := pathlib.Path(temporary_dir, name + suffix)).write_text(text)
-        return _Input(f"the loaded {name}", path)
+        return _Input(f"the loaded {name}", _with_lists(source))
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"The {name} must be a path, a dict or a list, not {source!r:.60}.")
     if not (path := pathlib.Path(source).expanduser()).is_fifo():
@@ -81,13 +82,22 @@ def _open(source: Any, name: str, temporary_dir: str) -> _Input:
     return _Input(str(path), copy.rename(copy.with_suffix(extension)))
 
 
+def _with_lists(value: Any) -> Any:
+    """Replaces arrays and tuples by lists, which is what the parsers expect of JSON."""
+    if isinstance(value, Mapping):
+        return {str(key): _with_lists(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_lists, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _starts_with_qid(path: pathlib.Path) -> bool:
     return '"qid"' in next(storage.read_text_chunks(path), "").lstrip().partition("\n")[0]
 
 
 def _score_moments(gt: _Input, pred: _Input) -> tuple[dict[str, Any], str]:
-    labels = queries.read_queries(gt.path)
-    predictions = queries.read_answers(pred.path)
+    labels = gt.read(queries.read_queries, queries.parse_queries)
+    predictions = pred.read(queries.read_answers, queries.parse_answers)
     with error_context(f"{pred.name} does not go with {gt.name}"):
         pairing.check_moments(labels, predictions)
     _log_warnings(labels, predictions, _moment_warnings, "queries")
@@ -97,8 +107,8 @@ def _score_moments(gt: _Input, pred: _Input) -> tuple[dict[str, Any], str]:
 
 
 def _score_tubes(gt: _Input, pred: _Input, protocol: str) -> tuple[dict[str, Any], str]:
-    labels = annotations.read_annotations(gt.path)
-    predictions = annotations.read_predictions(pred.path)
+    labels = gt.read(annotations.read_annotations, annotations.parse_annotations)
+    predictions = pred.read(annotations.read_predictions, annotations.parse_predictions)
     if not labels:
         raise UserError(f"{gt.name} holds no video.")
     with error_context(f"{pred.name} does not go with {gt.name}"):
@@ -153,7 +163,7 @@ def _tube_warnings(gt: Annotation, pred: Grounding) -> Iterator[tuple[str, str]]
         for kind, problem in tubes.box_problems(record, None).items():
             if not problem.warning_kind:
                 yield f"{side} {kind}", f"in the {side}: {problem.message}"
-        yield from ((side + warning, f"in the {side}, {warning}.") for warning in record.mended)
+        yield from ((side + warning, f"in the {side}, {warning}.") for warning in record.warnings)
 
 
 def _moment_warnings(gt: queries.Query, pred: Grounding) -> Iterator[tuple[str, str]]:
@@ -169,4 +179,4 @@ def _moment_warnings(gt: queries.Query, pred: Grounding) -> Iterator[tuple[str, 
             yield "late", f"the best window starts after the video's {gt.duration:g} s."
         if pred.moments[0, 2] < pred.moments[:, 2].max():
             yield "order", "the first predicted window, which R1 judges, has not the best score."
-    yield from ((warning, f"{warning}.") for warning in (*gt.mended, *pred.mended))
+    yield from ((warning, f"{warning}.") for warning in (*gt.warnings, *pred.warnings))

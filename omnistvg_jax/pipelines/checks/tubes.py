@@ -37,7 +37,7 @@ def find_problems(label: Annotation, video: VideoMetadata | None, base: int) -> 
         *_span_problems(label, video),
         *_word_problems(label, base),
         *box_problems(label, video).values(),
-        *(Problem(f"In this record {warning}.", warning) for warning in label.mended),
+        *(Problem(f"In this record {warning}.", warning) for warning in label.warnings),
     ]
 
 
@@ -155,7 +155,7 @@ def cut_to_frame(label: Annotation) -> Annotation:
         boxes = np.where(valid[:, None], xyxy, 0)[first:end]
         tubes.append(dataclasses.replace(tube, start=tube.start + int(first), boxes_xyxy=boxes))
     warnings = ("boxes were cut to the frame, and empty ones left out",) if changed else ()
-    return dataclasses.replace(label, tubes=tuple(tubes), mended=label.mended + warnings)
+    return dataclasses.replace(label, tubes=tuple(tubes), warnings=label.warnings + warnings)
 
 
 def _read_videos(
