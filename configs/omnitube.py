@@ -273,7 +273,7 @@ def small() -> ConfigDict:
 
 
 def from_detector() -> ConfigDict:
-    """The variant `open`. docs/open.md explains its own fields."""
+    """The variant `open`. docs/configuration.md explains its own fields."""
     config = paper()
     del config.defaults_version, config.weights, config.data.canvas
     config.task = "open"

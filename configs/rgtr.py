@@ -1,4 +1,4 @@
-"""RGTR. docs/moments.md explains the data and every field.
+"""RGTR. docs/data.md explains the data, and docs/configuration.md every field.
 
     python train.py --config=configs/rgtr.py[:variant]
 

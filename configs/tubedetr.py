@@ -1,4 +1,4 @@
-"""TubeDETR (Yang et al., CVPR 2022), adapted to several objects. See docs/tubedetr.md.
+"""TubeDETR (Yang et al., CVPR 2022), adapted to several objects. See docs/models.md.
 
     python train.py --config=configs/tubedetr.py[:variant]
 

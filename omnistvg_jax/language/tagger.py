@@ -14,7 +14,7 @@ import pycrfsuite
 
 from omnistvg_jax.language.words import NUMBERS, PLURALS, PREPOSITIONS
 
-MODEL = pathlib.Path(__file__).with_name("tagger.crfsuite")  # `teaching.py` writes it.
+MODEL = pathlib.Path(__file__).with_name("tagger.crfsuite")  # `train_tagger.py` writes it.
 _TOKEN = re.compile(r"\w+(?:['\u2019-]\w+)*(?:(?<=s)['\u2019])?|[,;:.!?()&]")
 _LOCK = threading.Lock()  # CRFsuite's tagger is not thread-safe.
 

@@ -90,7 +90,7 @@ class SlowFastEncoder(nn.Module):
 
 
 class SpaceTimeDecoderLayer(nn.Module):
-    """Queries attend to those of all frames, and then each to its array frame."""
+    """Queries attend to those of all frames, and then each to its own frame."""
 
     spec: BlockSpec
 

@@ -1,1 +1,1 @@
-"""Array operations that have no parameters: box geometry, matching, linking and tracking."""
+"""Array operations that have no parameters: box geometry, matching, linking and augmentation."""

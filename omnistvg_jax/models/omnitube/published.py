@@ -62,7 +62,7 @@ class AsPublished(OmniTubeModel):
 
 def _pixel_boxes(sample: TubeSample, cxcywh: np.ndarray, start: int, end: int) -> np.ndarray:
     """The authors cut boxes at the top and left only, and move them a fifth of the way to the next
-    sample in each frame, however far off that is."""
+    sampled frame in each frame, however far off that is."""
     xyxy, frames = (boxes.to_xyxy(cxcywh) * np.tile(sample.size, 2)).clip(0), np.arange(start, end)
     before = np.searchsorted(sample.frame_ids, frames, "right") - 1
     steps = np.diff(xyxy, axis=0, append=xyxy[-1:]) / 5

@@ -1,4 +1,4 @@
-"""RGTR's config and assets. docs/moments.md explains the fields."""
+"""RGTR's config and assets. docs/configuration.md explains the fields."""
 
 from collections.abc import Sequence
 
