@@ -28,6 +28,7 @@ def test_flops_are_counted_by_part_for_a_strided_convolution_and_its_gradients()
     assert both == {part: 3 * count for part, count in forward.items()}
 
 
+@pytest.mark.slow
 def test_the_steps_are_measured_without_the_data_libraries(tmp_path):
     program = (
         "import sys; sys.modules.update(dict.fromkeys(['tensorflow_datasets', 'grain', 'av']));"

@@ -80,6 +80,8 @@ def test_qvhighlights_is_read_with_lighthouses_folders(shared, tmp_path):
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_from_videos_to_features_to_training_to_a_raw_video(shapes, clip, tmp_path, capsys):
     extract = [
         "features",

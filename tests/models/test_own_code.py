@@ -216,5 +216,5 @@ def test_batches_are_one_epoch(config):
 
 def test_the_docs_list_every_public_part():
     page = (pathlib.Path(__file__).parents[2] / "docs/extending.md").read_text()
-    listed = set(re.findall(r"`(\w+)`", page.partition("## `omnistvg_jax.parts`")[2]))
+    listed = set(re.findall(r"`(\w+)[`(]", page.partition("## `omnistvg_jax.parts`")[2]))
     assert set(parts.__all__) <= listed

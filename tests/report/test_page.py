@@ -48,7 +48,7 @@ def report(shapes, tmp_path, browser, monkeypatch):
     name, truth = next(
         (key, truth)
         for key, truth in annotations.read_annotations(shapes / "annos/test.json").items()
-        if metrics.names_several(truth) and truth.start
+        if len({tube.position_id for tube in truth.tubes}) > 1 and truth.start
     )
     monkeypatch.setattr(document, "_NUM_EMBEDDED", 1)
     first, other = truth.tubes[0], truth.tubes[-1]

@@ -33,6 +33,7 @@ def after_each_step(monkeypatch, callback):
     monkeypatch.setattr(meter.TrainingMeter, "add", lambda *args: add(*args) or callback(args[1]))
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(linear_run, shapes, tmp_path):
     # The checkpoints fall between the log's lines, so the running means are restored too.
     command = runs.train_command(shapes, tmp_path, train__checkpoint_every=3)

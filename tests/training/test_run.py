@@ -26,6 +26,7 @@ def test_a_run_learns_and_logs(run):
     assert any((run / "tensorboard").glob("events.*"))
 
 
+@pytest.mark.slow
 def test_a_killed_run_continues_to_the_same_result_without_tensorflow(run, shapes, tmp_path):
     workdir = helpers.copy_at_step_20(run, tmp_path)
     with (workdir / "metrics.jsonl").open("a") as file:
