@@ -7,7 +7,7 @@ from omnistvg_jax.formats.grounding import Annotation
 from omnistvg_jax.ops import boxes
 
 
-def timestep_labels(
+def sample_labels(
     label: Annotation, frame_ids: np.ndarray, num_frames: int
 ) -> dict[str, np.ndarray]:
     """Returns `span` [2] (both ends included), `boxes_cxcywh` [T, N, 4] and `box_mask` [T, N].
