@@ -17,7 +17,8 @@ from omnistvg_jax.models.engine import DecodeOptions, Engine
 
 TimeRange = tuple[float | None, float | None]  # The seconds at which to start and to stop looking.
 # A stage after decoding, such as a tracker or a verifier, that refines any engine's prediction.
-# The prediction's frame numbers are those of the video that the stage is given.
+# The prediction's frame numbers are those of the video that the stage is given. Results are made
+# from its `occurrences`, so a stage returns `prediction.with_occurrences(...)`.
 Refiner = Callable[[Video, Grounding], Grounding]
 
 
@@ -51,6 +52,10 @@ class Runner:
         prediction = self.engine.predict(encoded, sentence, self.options)
         sampled = tuple(np.unique(encoded.frame_ids).tolist())
         prediction = dataclasses.replace(prediction, sampled=sampled)
+        if not prediction.occurrences and prediction.end > prediction.start:
+            score = max((tube.score or 0 for tube in prediction.tubes), default=0)
+            only = FrameOccurrence(prediction.start, prediction.end, score, prediction.tubes)
+            prediction = prediction.with_occurrences([only])  # A model may give just one span.
         for refine in self.refiners:
             prediction = refine(encoded.video, prediction)
 

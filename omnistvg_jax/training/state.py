@@ -50,7 +50,7 @@ def check_parts(model: Model) -> None:
     named = {"part_rates": optimizer.part_rates, "linear_parts": optimizer.linear_parts}
     for field, names in named.items():
         for name in set(names) - {"*", *optional}:  # Finding the parts traces the network.
-            parts = sorted(set(map(part_of, model.shapes)))
+            parts = sorted({part_of(path) for path in model.shapes if not is_state(path)})
             is_pattern = field == "linear_parts" and any(matches(part, [name]) for part in parts)
             if name not in parts and not is_pattern:
                 raise errors.unknown_name_error(f"part for optimizer.{field} named", name, parts)

@@ -12,7 +12,8 @@ def test_a_refiner_gets_the_searched_part_and_its_tubes_are_placed_in_the_whole_
         half = video.num_frames // 2
         [tube] = prediction.tubes
         tubes = (dataclasses.replace(tube, boxes_xyxy=tube.boxes_xyxy[:half]),)
-        return dataclasses.replace(prediction, end=half, tubes=tubes)
+        [only] = prediction.occurrences
+        return prediction.with_occurrences([dataclasses.replace(only, end=half, tubes=tubes)])
 
     path = videos.write(tmp_path / "a.mp4", map(videos.picture, range(0, 40, 2)))
     _, plain = Runner(RedFinder()).on_video(path, "red", (1.0, 2.0))

@@ -44,6 +44,16 @@ def test_its_statistics_are_trained_resumed_exported_and_used(shapes, tmp_path):
     assert len(result.objects) == 1 and result.notes[0] == "A tiny grounder."
 
 
+def test_a_direct_subclass_of_model_trains_and_its_tube_is_in_the_result(shapes, tmp_path):
+    fields = {"data.source": shapes, "train.steps": 2, "train.batch_size": 2}
+    config = load_config(str(FILE.with_name("direct_model.py")), fields)
+    assert omnistvg_jax.train(config, tmp_path)["loss/box"] > 0
+    grounder = omnistvg_jax.Grounder.load(tmp_path, trust_code=True)
+    result = grounder.ground(shapes / "videos/test-00000.mp4", "the red square glows")
+    [tube] = result.objects
+    assert (tube.position, tube.span) == (2, result.span) and "square" in str(result)
+
+
 @pytest.mark.parametrize(("mode", "accumulate"), [("jit", 1), ("pmap", 2)])
 def test_the_running_mean_is_that_of_the_whole_batch_and_skips_a_bad_step(mode, accumulate):
     config = load_config(str(FILE), helpers.TINY | {"parallel.mode": mode})
