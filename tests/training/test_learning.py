@@ -45,7 +45,11 @@ def squares(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "own"), [("omnitube", {"model.use_motion": False}), ("tubedetr", {})]
+    ("name", "own"),
+    [
+        ("omnitube", {"model.use_motion": False}),
+        ("tubedetr", {"train.steps": 700, "optimizer.learning_rate": 1e-3}),
+    ],
 )
 def test_a_model_learns_to_follow_the_sentence(name, own, squares, tmp_path):
     fields = {"data.source": squares, "data.canvas": (SIDE, SIDE), "data.position_base": 0}

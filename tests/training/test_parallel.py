@@ -7,19 +7,21 @@ import signal
 import chex
 import pytest
 
+from omnistvg_jax import cli
 from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.report.history import read_history
 from tests import helpers, sources
+from tests.training import runs
 
 pytestmark = pytest.mark.slow
 
 
-def command(shapes, workdir, **fields):
+def command(shapes, workdir, build=helpers.train_command, **fields):
     """Five videos a step and three to validate on divide among no number of devices here."""
     common = {"train__steps": 10, "train__batch_size": 5, "train__log_every": 1}
     common |= {"data__val_fraction": 0.375, "train__then_evaluate": False}
-    return helpers.train_command(shapes, workdir, **common | fields)
+    return build(shapes, workdir, **common | fields)
 
 
 @pytest.fixture(scope="module")
@@ -113,15 +115,16 @@ def test_two_hosts_set_a_damaged_checkpoint_aside_together(alone, shapes, tmp_pa
     assert Checkpoints(workdir / "checkpoints").choose("latest") == 11
 
 
-def test_hosts_with_empty_disks_share_the_work_and_outlive_the_first(
-    alone, shapes, served, tmp_path
-):
+def test_hosts_with_empty_disks_share_the_work_and_outlive_the_first(shapes, served, tmp_path):
+    alone = tmp_path / "alone"
+    linear = {"build": runs.train_command, "model__width": 24, "train__then_evaluate": True}
+    assert cli.main(command(shapes, alone, **linear)) == 0
     total = sum(path.stat().st_size for path in sources.publish(shapes, served.folder).iterdir())
 
     def start(homes, **fields):
         job = {"SLURM_STEP_NODELIST": "a", "SLURM_NTASKS": "3", "SLURM_STEP_TASKS_PER_NODE": "3"}
         job |= {"JAX_COORDINATOR_PORT": str(helpers.free_port()), "OMNISTVG_DISTRIBUTED": ""}
-        asked = command("BOSTVG", "run", train__then_evaluate=True, **fields)
+        asked = command("BOSTVG", "run", **linear, **fields)
         return [
             helpers.spawn_at(tmp_path / home, asked, **job, SLURM_PROCID=str(index))
             for index, home in enumerate(homes)
