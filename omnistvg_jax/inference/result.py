@@ -168,8 +168,7 @@ def build_result(video: Video, prediction: Grounding, sentence: str, engine_name
         return Span(float(video.times[start]), float(video.times[end]), start, end)
 
     def tracked(tube: Tube) -> TrackedObject:
-        word = "".join(prediction.caption.split()[tube.position_id :][:1])
-        phrase, score = tube.phrase or word, tube.score or 0
+        phrase, score = tube.phrase or "", tube.score or 0
         return TrackedObject(phrase, tube.position_id, score, span(tube), tube.boxes_xyxy)
 
     occurrences = tuple(

@@ -11,6 +11,7 @@ from omnistvg_jax.core import limits
 from omnistvg_jax.core.fields import error_context
 from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding
 from omnistvg_jax.language import phrases
+from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media.sampling import SampledFrames
 from omnistvg_jax.media.video import Video, video_fingerprint
 from omnistvg_jax.models.engine import DecodeOptions, Engine
@@ -53,9 +54,7 @@ class Runner:
         sampled = tuple(np.unique(encoded.frame_ids).tolist())
         prediction = dataclasses.replace(prediction, sampled=sampled)
         if not prediction.occurrences and prediction.end > prediction.start:
-            score = max((tube.score or 0 for tube in prediction.tubes), default=0)
-            only = FrameOccurrence(prediction.start, prediction.end, score, prediction.tubes)
-            prediction = prediction.with_occurrences([only])  # A model may give just one span.
+            prediction = prediction.with_occurrences([_only_occurrence(prediction)])
         for refine in self.refiners:
             prediction = refine(encoded.video, prediction)
 
@@ -65,6 +64,17 @@ class Runner:
         prediction = prediction.shifted(frames=part.start)
         prediction = dataclasses.replace(prediction, moments=moments, part=part)
         return video, _with_video_metadata(prediction, video)
+
+
+def _only_occurrence(prediction: Grounding) -> FrameOccurrence:
+    """Completes the prediction of a model that gives just one span, and may give no phrases."""
+    words = dict(enumerate(split_words(prediction.caption)))
+    tubes = tuple(
+        dataclasses.replace(tube, phrase=tube.phrase or words.get(tube.position_id))
+        for tube in prediction.tubes
+    )
+    score = max((tube.score or 0 for tube in tubes), default=0)
+    return FrameOccurrence(prediction.start, prediction.end, score, tubes)
 
 
 def _with_video_metadata(prediction: Grounding, video: Video) -> Grounding:
