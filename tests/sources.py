@@ -45,7 +45,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             while self.command == "GET" and (left := end - source.tell()):
                 if not server.goes_on(name, source.tell()):
                     break
-                server.sent += self.wfile.write(source.read(min(left, server.chunk)))
+                written = self.wfile.write(source.read(min(left, server.chunk)))
+                with server.lock:  # Each request has its own thread.
+                    server.sent += written
 
     def answer(self, status, content, headers=(), length=None):
         self.send_response(status)
@@ -89,6 +91,7 @@ def serve(folder):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.url = folder, f"http://127.0.0.1:{server.server_port}"
         server.asked, server.sent, server.chunk = [], 0, 2**14
+        server.lock = threading.Lock()
         server.gated, server.takes_ranges = False, True
         server.goes_on = lambda name, offset: True  # If not, the connection breaks there.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
