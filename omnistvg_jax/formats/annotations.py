@@ -194,10 +194,11 @@ def parse_request(key: str, record: Any) -> Request:
         raise UserError(f"'segment' {list(segment)} must end after it starts.")
     if fields.leaves_folder(video or key):
         warnings.append("the video is read from outside the data set's folder of videos")
-    count = None if segment else _num_frames(record)
+    count = _num_frames(record)
     warnings += fields.misspelling_warnings(record, _FIELDS)
+    file_frames = None if segment else count
     return Request(
-        caption, video=video, segment=segment, file_frames=count, warnings=tuple(warnings)
+        caption, video=video, segment=segment, file_frames=file_frames, warnings=tuple(warnings)
     )
 
 

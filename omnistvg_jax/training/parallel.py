@@ -170,9 +170,7 @@ class TrainStep:
             return method(self._objective(matcher, lambda x: x, frozen, *others), params, gathered)
 
         options = xla_workarounds.compiler_options(platform := devices.all[0].platform)
-        if (
-            platform == "gpu"
-        ):  # XLA would merge matmuls that share an operand, which is slower here.
+        if platform == "gpu":  # Merging the matmuls that share an operand is slower here.
             options = {"xla_gpu_dot_merger_threshold_mb": 0}
         return jax.jit(gradients, out_shardings=shardings, compiler_options=options)
 

@@ -79,3 +79,10 @@ def test_any_value_in_any_field_is_read_or_spoils_only_its_record(tmp_path_facto
     records = annotations.read_records(path)
     assert "good" in records.annotations
     assert ("odd" in records.annotations) != ("odd" in records.faults)
+
+
+def test_a_request_for_a_segment_still_needs_a_valid_frame_count():
+    record = {"caption": "a dog", "segment": [2, 5]}
+    assert annotations.parse_request("a.mp4", record | {"img_num": 3}).file_frames is None
+    with pytest.raises(ValueError, match="'img_num' must be a number"):
+        annotations.parse_request("a.mp4", record | {"img_num": "many"})
