@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from omnistvg_jax.core.errors import UserError
     from omnistvg_jax.inference.grounder import Grounder
+    from omnistvg_jax.inference.labelling import Tracker
     from omnistvg_jax.inference.library import Hit, Library
     from omnistvg_jax.inference.result import Occurrence, Result, Span, TrackedObject
     from omnistvg_jax.language.phrases import Phrase, find_phrases
+    from omnistvg_jax.models.masks.prompts import Prompt
     from omnistvg_jax.pipelines.checks.scoring import score
     from omnistvg_jax.settings import load_config
     from omnistvg_jax.training.api import batches, evaluate, train
@@ -27,9 +29,11 @@ __all__ = [
     "Library",
     "Occurrence",
     "Phrase",
+    "Prompt",
     "Result",
     "Span",
     "TrackedObject",
+    "Tracker",
     "UserError",
     "__version__",
     "batches",
@@ -42,9 +46,11 @@ __all__ = [
 _HOMES = {
     "core.errors": ("UserError",),
     "inference.grounder": ("Grounder",),
+    "inference.labelling": ("Tracker",),
     "inference.library": ("Hit", "Library"),
     "inference.result": ("Occurrence", "Result", "Span", "TrackedObject"),
     "language.phrases": ("Phrase", "find_phrases"),
+    "models.masks.prompts": ("Prompt",),
     "pipelines.checks.scoring": ("score",),
     "settings": ("load_config",),
     "training.api": ("batches", "evaluate", "train"),

@@ -88,9 +88,10 @@
     });
   }
 
-  async function submit(form) {
+  async function submit(form, button) {
     const panel = form.dataset.panel;
-    const request = { panel, sentence: form.sentence.value, subject: form.subject?.checked };
+    const request = { panel, sentence: form.sentence.value, by_hand: button?.name === "by_hand" };
+    for (const box of form.querySelectorAll("[type=checkbox]")) request[box.name] = box.checked;
     form.pendingRequest = request;
     if (panel === "grounding" && upload) {
       showStatus("Waiting for the upload to end");
@@ -111,7 +112,7 @@
     event.preventDefault();
     if (event.dataTransfer.files[0]) sendFile(event.dataTransfer.files[0]);
   });
-  on("submit", "form", (form, event) => (event.preventDefault(), submit(form)));
+  on("submit", "form", (form, event) => (event.preventDefault(), submit(form, event.submitter)));
   on("click", ".cancel", ({ form }) => {
     if (form.pendingRequest && upload && form.dataset.panel === "grounding") showStatus("Cancelled.");
     form.pendingRequest = null;
@@ -157,12 +158,23 @@
     video.scrollIntoView({ block: "nearest" });
   });
 
+  // The picture is scaled to fit the element, and centred in it.
+  function sendClick(video, { clientX, clientY }) {
+    const { left, top, width, height } = video.getBoundingClientRect();
+    const scale = Math.min(width / video.videoWidth, height / video.videoHeight);
+    const x = (clientX - left - width / 2) / scale + video.videoWidth / 2;
+    const y = (clientY - top - height / 2) / scale + video.videoHeight / 2;
+    send("click", { choice: Number(find("#click").value), seconds: video.currentTime, x, y });
+  }
+
   // The controls lie below the video, since the browser's own would cover its timeline.
-  on("click", ".controls button, #grounding video", () => {
+  on("click", ".controls button, #grounding video", (target, event) => {
     const video = find("#grounding video");
+    if (target === video && find("#click").value) return sendClick(video, event);
     video.end = undefined;
     video.paused ? video.play() : video.pause();
   });
+  on("change", "#click", ({ value }) => value && find("#grounding video").pause());
   on("input", ".controls input", (slider) => {
     const video = find("#grounding video");
     video.currentTime = slider.value * video.duration;

@@ -33,11 +33,14 @@ def build(manager: sessions.SessionManager, example_video: pathlib.Path) -> list
             return PlainTextResponse("The request cannot be read.", 400)
         panel, sentence = body.get("panel"), str(body.get("sentence", ""))
         if action == "submit" and panel == "grounding":
-            manager.ground(session, sentence, bool(body.get("subject")))
+            options = {name: bool(body.get(name)) for name in ("subject", "masks", "by_hand")}
+            manager.ground(session, sentence, **options)
+        elif action == "click":
+            manager.click(session, body)
         elif action == "submit":
             manager.search(session, sentence)
         elif action == "cancel" and panel in sessions.PANELS and session.panels[panel].is_busy:
-            session.panels[panel].clear(notice="Cancelled.")
+            session.panels[panel].cancel()
         elif action == "example":
             session.set_upload(sessions.Upload(example_video))
         elif action == "upload-failed":

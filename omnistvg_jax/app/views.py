@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from omnistvg_jax.app import clicks
 from omnistvg_jax.app.result_store import ResultFiles, Writer
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import box_table
 from omnistvg_jax.formats.search_index import IndexEntry
+from omnistvg_jax.inference import labelling
 from omnistvg_jax.inference.library import Hit, Library, clip_name, hit_rows
 from omnistvg_jax.inference.result import Result
 from omnistvg_jax.language import phrases
@@ -42,9 +44,12 @@ def grounding_view(result: Result, files: ResultFiles) -> dict[str, Any]:
         offer(".csv", result.save_csv, "a table of the boxes or moments, for a spreadsheet")
     offer(".json", result.save_json, "the times and the boxes, to score or to train on")
     if result.objects:
-        save_coco = functools.partial(_save_coco_zip, result)
+        save_coco = functools.partial(_save_zip, result.save_coco)
         offer("_coco.zip", save_coco, "frames and boxes in COCO's format, to train a detector")
         offer("_mot.zip", result.save_mot, "MOTChallenge tracks, to correct in CVAT")
+    if any(one.masks for one in result.objects):
+        save_davis = functools.partial(_save_zip, result.save_davis)
+        offer("_masks.zip", save_davis, "the masks as indexed PNGs, in DAVIS's layout")
 
     warning_prefixes = "Not found", "Found only", *phrases.language_notes(result.sentence)
     warnings = [note for note in result.notes if note.startswith(warning_prefixes)]
@@ -53,15 +58,17 @@ def grounding_view(result: Result, files: ResultFiles) -> dict[str, Any]:
         "video": video.name,
         "result": result,
         "object_names": [result._object_names(n) for n in range(len(result.occurrences))],
+        "choices": clicks.choices(result),
+        "by_hand": result.notes[0] == labelling.NAME,
         "warnings": warnings,
         "notes": [note for note in reversed(result.notes) if note not in warnings],
         "downloads": downloads,
     }
 
 
-def _save_coco_zip(result: Result, path: pathlib.Path) -> None:
+def _save_zip(save_folder: Writer, path: pathlib.Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        result.save_coco(folder := pathlib.Path(scratch, "set"))
+        save_folder(folder := pathlib.Path(scratch, "set"))
         pathlib.Path(shutil.make_archive(str(folder), "zip", folder)).replace(path)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import omnistvg_jax
+from omnistvg_jax.cli import prompts
 from omnistvg_jax.core import limits
 
 _OVERRIDE_PREFIX = "--config."
@@ -58,9 +59,13 @@ def _check_hosts(parser: argparse.ArgumentParser, args: argparse.Namespace) -> N
 
 
 def _check_ground(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if args.prompts:
+        for name in ("annotations", "workdir", "subject", "threshold"):
+            if getattr(args, name) not in (None, False):
+                parser.error(f"--box and --point choose the objects, so --{name} has no use")
     if args.annotations or args.videos:
-        if not (args.annotations and args.videos and args.json):
-            parser.error("--annotations, --videos and --json go together")
+        if not (args.annotations and args.videos and bool(args.json) != bool(args.davis)):
+            parser.error("--annotations, --videos and either --json or --davis go together")
         if args.source or args.video or args.mot:
             parser.error("VIDEO, --video and --mot are for one video, not for --annotations")
         for name in ("clip", "csv", "coco", "start", "end"):
@@ -75,7 +80,14 @@ def _add_engine_flags(flag: AddFlag) -> None:
     flag("--long-videos", _LONG_VIDEOS, choices=("thin", "windows"), default="windows")
     flag("--nouns-only", "detect only the nouns, without SigLIP 2", action="store_true")
     _add_zero_shot_flags(flag)
+    _add_segmenter_flags(flag)
     _add_trust_flag(flag)
+
+
+def _add_segmenter_flags(flag: AddFlag) -> None:
+    flag("--segmenter", "SAM 2.1's name or folder; default: facebook/sam2.1-hiera-tiny")
+    size = "the side at which it sees a frame; default: 512"
+    flag("--mask-size", size, type=int, metavar="PIXELS")
 
 
 def _add_trust_flag(flag: AddFlag) -> None:
@@ -90,7 +102,8 @@ def _add_zero_shot_flags(flag: AddFlag, fps: float = 2.0) -> None:
 
 def _add_export_flags(flag: AddFlag) -> None:
     flag("--csv", "write a row for each box, or for each moment", type=_path, metavar="FILE")
-    flag("--coco", "write frames and boxes in COCO's format", type=_path, metavar="FOLDER")
+    flag("--coco", "write frames, boxes and masks as COCO's", type=_path, metavar="FOLDER")
+    flag("--masks", "give each object a mask on every frame, with SAM 2.1", action="store_true")
 
 
 def _add_host_flags(flag: AddFlag) -> None:
@@ -161,10 +174,24 @@ def _parser() -> argparse.ArgumentParser:
     flag("source", "a video or a folder of images", nargs="?", type=_path, metavar="VIDEO")
     flag("sentence", "[brackets] may mark objects", nargs="?", metavar="SENTENCE")
     flag("--json", "write the predictions (.jsonl for queries)", type=_path, metavar="FILE")
-    flag("--video", "write an mp4 with the boxes", type=_path, metavar="FILE")
+    flag("--video", "write an mp4 with the boxes and masks", type=_path, metavar="FILE")
     flag("--mot", "write MOTChallenge text, or a .zip of it for CVAT", type=_path, metavar="FILE")
     flag("--clip", "cut each span from the original, with sound", type=_path, metavar="FILE.mp4")
     _add_export_flags(flag)
+    flag("--whole-video", "give masks before and after the event too", action="store_true")
+    flag("--davis", "write those masks as indexed PNGs", type=_path, metavar="FOLDER")
+    for kind, form in prompts.FORMS.items():
+        options = {
+            "dest": "prompts",
+            "action": "append",
+            "type": functools.partial(prompts.parse, kind),
+        }
+        flag(
+            f"--{kind}",
+            f"follow the object at this {kind}; repeat it for each",
+            metavar=form,
+            **options,
+        )
     flag("--start", "where to start: seconds, M:SS or H:MM:SS", type=_seconds, metavar="TIME")
     flag("--end", "where to stop", type=_seconds, metavar="TIME")
     flag("--subject", "give only the subject's best tube, whatever its score", action="store_true")
@@ -185,6 +212,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_export_flags(flag)
     flag("--index", "where to store the index; default: the cache", type=_path, metavar="FOLDER")
     _add_zero_shot_flags(flag, fps=1.0)
+    _add_segmenter_flags(flag)
 
     flag = command("app", "Serve a page that grounds sentences in uploaded videos.", overrides=True)
     flag("--host", "an address other than loopback requires a password", default="127.0.0.1")
@@ -341,7 +369,7 @@ def _parser() -> argparse.ArgumentParser:
 
     flag = command("score", "Score predictions against annotations.")
     flag("annotations", type=_path)
-    flag("predictions", ".json for tubes, .jsonl for moments", type=_path)
+    flag("predictions", ".json for tubes, .jsonl for moments, a folder for masks", type=_path)
     flag("--protocol", choices=("strict", "official"), default="strict")
     flag("--json", "print JSON, with each video's scores", action="store_true")
 

@@ -74,7 +74,10 @@ def run_app(args: argparse.Namespace) -> None:
         tempfile.TemporaryDirectory(prefix="omnistvg-") as scratch,
     ):
         os.environ["GRADIO_TEMP_DIR"] = f"{scratch}/uploads"
-        manager = sessions.SessionManager(ground.load(args), library, pathlib.Path(scratch))
+        tracker = ground.mask_tracker(args)
+        manager = sessions.SessionManager(
+            ground.load(args), library, pathlib.Path(scratch), tracker
+        )
         with serve(manager, args.host, args.port):
             threading.Event().wait()
 

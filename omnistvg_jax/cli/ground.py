@@ -5,22 +5,29 @@ import pathlib
 from collections.abc import Iterable
 
 from omnistvg_jax.cli import process
+from omnistvg_jax.cli.prompts import TypedPrompt
 from omnistvg_jax.core import outputs
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context
-from omnistvg_jax.formats import annotations, coco
-from omnistvg_jax.inference import batch
+from omnistvg_jax.formats import annotations, coco, davis
+from omnistvg_jax.inference import batch, referring
 from omnistvg_jax.inference.grounder import Grounder, load_runner
+from omnistvg_jax.inference.labelling import Tracker
+from omnistvg_jax.inference.result import davis_folder
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media import cutting, images
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.engine import DecodeOptions
+from omnistvg_jax.models.masks.prompts import Prompt
+from omnistvg_jax.models.masks.refiner import MaskRefiner
+from omnistvg_jax.models.masks.tracker import MaskTracker
 from omnistvg_jax.models.zero_shot import fit_weights
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector, scorer
 
 _OUTPUT_FILE_FLAGS = "json", "mot", "csv", "video", "clip"
+_STOPPED = "Stopped by SIGTERM. Run the same command to resume."
 _MODEL_FILES = "config.json", "assets.json", "tokenizer*.json", "checkpoints", "*model*.[bs]*"
 
 
@@ -31,22 +38,35 @@ def load(args: argparse.Namespace) -> Runner:
     return load_runner(args.workdir, args.fps, args.detector, *options)
 
 
+def mask_tracker(args: argparse.Namespace) -> MaskTracker:
+    return MaskTracker.named(args.segmenter, args.mask_size)
+
+
 def ground_video(args: argparse.Namespace) -> None:
     # Loading a model is slow, so whatever can be checked without one is checked first.
     _check_outputs(args, [args.source])
     with error_context(str(args.source)):
         phrases.check_sentence(args.sentence)
-    Video.open(args.source, args.image_fps).frames_between(args.start, args.end)
+    (video := Video.open(args.source, args.image_fps)).frames_between(args.start, args.end)
     if args.clip:
         cutting.check_name(args.clip)
     if args.coco:
         coco.check(args.coco)
+    if args.davis:
+        images.check_outputs([davis_folder(args.davis, args.source) / "frame.png"], [args.source])
 
-    names = "image_fps", "subject", "threshold", "start", "end"
-    options = {name: getattr(args, name) for name in names}
-    result = Grounder(load(args)).ground(args.source, args.sentence, **options)
+    options = {name: getattr(args, name) for name in ("image_fps", "start", "end")}
+    if args.prompts:
+        prompts = [_to_prompt(typed, video) for typed in args.prompts]
+        process.start(args)
+        tracker = Tracker(segmenter=args.segmenter, mask_size=args.mask_size)
+        result = tracker.track(args.source, args.sentence, prompts, **options)
+    else:
+        options |= {name: getattr(args, name) for name in ("subject", "threshold", "masks")}
+        options["whole_video"], masks = args.whole_video or bool(args.davis), mask_tracker(args)
+        result = Grounder(load(args), masks).ground(args.source, args.sentence, **options)
     print(result)
-    for flag in (*_OUTPUT_FILE_FLAGS, "coco"):
+    for flag in (*_OUTPUT_FILE_FLAGS, "coco", "davis"):
         if flag == "clip" and args.clip and not result.span:
             print(f"Did not write {args.clip}: there is no span to cut.")
         elif path := getattr(args, flag):
@@ -54,14 +74,45 @@ def ground_video(args: argparse.Namespace) -> None:
                 print(f"Wrote {written}")
 
 
+def _to_prompt(typed: TypedPrompt, video: Video) -> Prompt:
+    frame = video.frames_between(typed.seconds, None).start if typed.frame is None else typed.frame
+    return Prompt(frame, word=typed.word, **{typed.kind: typed.place})
+
+
+def _load_for_batch(args: argparse.Namespace) -> Runner:
+    whole_video, tracker = args.whole_video or bool(args.davis), mask_tracker(args)
+    runner = load(args)
+    runner.options = DecodeOptions(args.subject, args.threshold)
+    runner.refiners = [MaskRefiner(tracker, whole_video)] * (args.masks or whole_video)
+    return runner
+
+
+def _segment_expressions(args: argparse.Namespace) -> None:
+    expressions = davis.read_expressions(args.annotations)
+    videos = {args.videos / one.video for one in expressions}
+    outputs.check(
+        [args.davis / one.video / "frame.png" for one in expressions[:1]], [*videos, args.videos]
+    )
+    runner = _load_for_batch(args)
+    with process.raise_on_sigterm(_STOPPED):
+        failed = referring.segment_all(runner, expressions, args.videos, args.davis, args.image_fps)
+    print(runner.engine.NAME)
+    print(f"Wrote the masks of {len(expressions) - failed} sentences to {args.davis}.")
+    if failed:
+        raise UserError(f"{failed} of {len(expressions)} sentences could not be grounded.")
+
+
 def ground_annotations(args: argparse.Namespace) -> None:
     if not args.videos.is_dir():
         raise UserError(f"{args.videos} is not a folder.")
+    if davis.holds_expressions(args.annotations) != bool(args.davis):
+        raise UserError("A meta_expressions.json goes with --davis, and other files with --json.")
+    if args.davis:
+        return _segment_expressions(args)
     job = batch.read_job(args.annotations, args.videos, args.json)
     _check_outputs(args, [*job.input_files, *map(job.video_path, job.requests)])
-    runner = load(args)
-    runner.options = DecodeOptions(args.subject, args.threshold)
-    with process.raise_on_sigterm("Stopped by SIGTERM. Run the same command to resume."):
+    runner = _load_for_batch(args)
+    with process.raise_on_sigterm(_STOPPED):
         records = batch.ground_all(runner, job, args.image_fps)
     if records:
         empty = sum(map(job.is_empty, records.values()))
@@ -84,7 +135,7 @@ def refit(args: argparse.Namespace) -> None:
 def _check_outputs(args: argparse.Namespace, inputs: Iterable[pathlib.Path]) -> None:
     """Rejects an output that would overwrite an input or a model's file, and makes the folders."""
     flags = vars(args)
-    names = filter(None, map(flags.get, ("workdir", "detector", "scorer")))
+    names = filter(None, map(flags.get, ("workdir", "detector", "scorer", "segmenter")))
     models = [pathlib.Path(name).expanduser() for name in names]
     files = list(filter(None, map(flags.get, _OUTPUT_FILE_FLAGS)))
     targets = files + (coco.files(args.coco) if flags.get("coco") else [])

@@ -19,11 +19,14 @@ _log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> None:
-    models = {"scorer": args.scorer, "detector": args.detector}
-    library = Library(args.folder, index=args.index, fps=args.fps, **models)
+    models = {"scorer": args.scorer, "detector": args.detector, "segmenter": args.segmenter}
+    library = Library(
+        args.folder, index=args.index, fps=args.fps, mask_size=args.mask_size, **models
+    )
     _check_outputs(args)  # Indexing may take hours, so this comes first.
     process.start(args)
-    hits = library.search(args.sentence, args.top, tubes=args.tubes or bool(args.coco))
+    tubes = args.tubes or bool(args.coco)
+    hits = library.search(args.sentence, args.top, tubes=tubes, masks=args.masks)
     print(json.dumps(list(map(_to_json, hits))) if args.json else _format_table(hits))
     if args.csv:
         box_table.write(args.csv, hit_rows(hits, args.sentence))
@@ -64,6 +67,7 @@ def _to_json(hit: Hit) -> dict[str, Any]:
         record["objects"] = [
             {"phrase": obj.phrase, "score": obj.score, **vars(obj.span)}
             | {"boxes": obj.boxes.astype(float).round(2).tolist()}
+            | ({"masks": list(map(coco.encode_mask, obj.masks))} if obj.masks else {})
             for obj in hit.result.objects
         ]
     return record | {"video": str(hit.video)}

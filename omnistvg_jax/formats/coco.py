@@ -1,12 +1,13 @@
-"""Frames and their boxes as a COCO detection data set: `images/` and `annotations.json`."""
+"""Frames with their boxes and masks as a COCO data set: `images/` and `annotations.json`."""
 
 import pathlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from pycocotools import mask as run_lengths
 
-from omnistvg_jax.core import outputs, storage
+from omnistvg_jax.core import limits, outputs, storage
 from omnistvg_jax.core.errors import UserError
 
 FORMAT_VERSION = 1
@@ -18,6 +19,7 @@ class Box(NamedTuple):
     phrase: str
     score: float
     xyxy: np.ndarray
+    segmentation: dict[str, Any] | None = None  # From `encode_mask`.
 
 
 class Frame(NamedTuple):
@@ -26,6 +28,20 @@ class Frame(NamedTuple):
     size: tuple[int, int]  # Width first.
     jpeg: bytes
     boxes: list[Box]
+
+
+def encode_mask(mask: np.ndarray) -> dict[str, Any]:
+    code = run_lengths.encode(np.asfortranarray(mask, np.uint8))
+    return {"size": list(mask.shape), "counts": code["counts"].decode()}
+
+
+def decode_mask(code: Any) -> np.ndarray:
+    """Reads COCO's compressed run lengths."""
+    try:
+        limits.check(max(code["size"]), limits.SIDE_PIXELS, "A mask has a side of {} pixels")
+        return run_lengths.decode(code).astype(bool)
+    except (LookupError, TypeError, ValueError) as error:
+        raise UserError(f"{code!r:.60} is not a run-length mask: {error}") from error
 
 
 def check(folder: pathlib.Path) -> None:
@@ -71,4 +87,10 @@ def _fields(box: Box) -> dict[str, Any]:
     corners = box.xyxy.astype(float).round(2)
     x, y, width, height = np.hstack([corners[:2], corners[2:] - corners[:2]]).round(2).tolist()
     geometry = {"bbox": [x, y, width, height], "area": round(width * height, 2), "iscrowd": 0}
-    return geometry | {"segmentation": [], "score": box.score, "phrase": box.phrase}
+    if box.segmentation:
+        geometry["area"] = int(run_lengths.area(box.segmentation))
+    return geometry | {
+        "segmentation": box.segmentation or [],
+        "score": box.score,
+        "phrase": box.phrase,
+    }

@@ -6,6 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from omnistvg_jax.formats.masks import Masks
+
 
 @dataclasses.dataclass(frozen=True)
 class Tube:
@@ -17,6 +19,9 @@ class Tube:
     category: str | None = None
     phrase: str | None = None
     score: float | None = None
+    # These two are not stored. `confidence` [frames] is 0 where the box is only interpolated.
+    masks: Masks | None = None
+    confidence: np.ndarray | None = None
 
     @property
     def end(self) -> int:
@@ -26,6 +31,30 @@ class Tube:
     def present(self) -> np.ndarray:
         """[frames] False where the object is out of view, which a box of zeros marks."""
         return np.count_nonzero(self.boxes_xyxy, axis=1) > 0
+
+    def boxes_at(self, frames: np.ndarray) -> np.ndarray:
+        """Returns [frames, 4], with zeros outside the tube."""
+        inside, xyxy = (self.start <= frames) & (frames < self.end), np.zeros((len(frames), 4))
+        xyxy[inside] = self.boxes_xyxy[frames[inside] - self.start]
+        return xyxy
+
+    def shows(self, frame: int) -> bool:
+        return self.start <= frame < self.end and bool(self.boxes_xyxy[frame - self.start].any())
+
+    def mask_at(self, frame: int) -> np.ndarray | None:
+        return self.masks[frame - self.start] if self.masks and self.shows(frame) else None
+
+    def within(self, frames: range) -> Self:
+        """Returns the part from the first to the last of those frames that show the object."""
+        shown = [row for row in np.flatnonzero(self.present).tolist() if self.start + row in frames]
+        rows = slice(shown[0], shown[-1] + 1) if shown else slice(0, 0)
+        return dataclasses.replace(
+            self,
+            start=self.start + rows.start,
+            boxes_xyxy=self.boxes_xyxy[rows],
+            masks=None if self.masks is None else self.masks[rows],
+            confidence=None if self.confidence is None else self.confidence[rows],
+        )
 
 
 @dataclasses.dataclass(frozen=True)

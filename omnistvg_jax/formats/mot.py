@@ -43,6 +43,7 @@ def write(path: pathlib.Path, grounding: Grounding, named: Sequence[int]) -> Non
         (frame + 1, identity, *box[:2], *box[2:] - box[:2], positions.index(tube.position_id) + 1)
         for identity, tube in enumerate(grounding.all_tubes, 1)
         for frame, box in enumerate(tube.boxes_xyxy, tube.start)
+        if box.any()
     )
     text = "".join("{},{},{:.2f},{:.2f},{:.2f},{:.2f},1,{},1\n".format(*row) for row in rows)
     if path.suffix.lower() != ".zip":

@@ -1,11 +1,13 @@
-"""Converts a prediction to the rows of a CSV table, and to the frames of a COCO data set."""
+"""Converts a prediction to the rows of a CSV table, and to the frames of COCO and DAVIS."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from omnistvg_jax.formats import coco
+import numpy as np
+
+from omnistvg_jax.formats import coco, davis
 from omnistvg_jax.formats.box_table import BoxRow
-from omnistvg_jax.formats.grounding import Grounding
+from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.language import phrases, words
 from omnistvg_jax.media import jpeg
 from omnistvg_jax.media.video import Video
@@ -19,7 +21,9 @@ def csv_rows(name: str, video: Video, prediction: Grounding, first_id: int = 1) 
             common = tube.phrase or "", tube.score or 0, times[tube.start], times[tube.end]
             for frame, box in enumerate(tube.boxes_xyxy, tube.start):
                 x1, y1, x2, y2 = box.astype(float).round(2).tolist()
-                yield BoxRow(name, times[frame], frame, *common, object_id, x1, y1, x2, y2, rank)
+                if box.any():
+                    row = name, times[frame], frame, *common
+                    yield BoxRow(*row, object_id, x1, y1, x2, y2, rank)
         if not occurrence.tubes:
             start, end = times[[occurrence.start, occurrence.end]]
             moment = prediction.caption, occurrence.score, start, end
@@ -31,12 +35,30 @@ def coco_frames(video: Video, prediction: Grounding) -> Iterator[coco.Frame]:
     caption, tubes = prediction.caption, prediction.all_tubes
     nouns = dict(enumerate(word.lower() for word in words.split_words(caption)))
     nouns |= {c.phrase.position: c.noun for c in phrases.noun_chunks(caption) if c.noun}
-    frame_ids = [n for n in prediction.sampled if any(t.start <= n < t.end for t in tubes)]
+    frame_ids = [n for n in prediction.sampled if any(tube.shows(n) for tube in tubes)]
     for frame_id, image in zip(frame_ids, video.frames(frame_ids), strict=False):
         boxes = [
-            coco.Box(nouns[t.position_id], t.phrase or "", t.score or 0, t.boxes_xyxy[row])
-            for t in tubes
-            if 0 <= (row := frame_id - t.start) < len(t.boxes_xyxy)
+            _coco_box(nouns[tube.position_id], tube, frame_id)
+            for tube in tubes
+            if tube.shows(frame_id)
         ]
         size = video.width, video.height
         yield coco.Frame(video.path, frame_id, size, jpeg.encode(image), boxes)
+
+
+def _coco_box(noun: str, tube: Tube, frame: int) -> coco.Box:
+    code = None if (mask := tube.mask_at(frame)) is None else coco.encode_mask(mask)
+    return coco.Box(
+        noun, tube.phrase or "", tube.score or 0, tube.boxes_xyxy[frame - tube.start], code
+    )
+
+
+def davis_frames(
+    video: Video, tubes: Sequence[Tube], frames: Iterable[int]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each frame's name, which is its image's if it has one, and its object numbers."""
+    for frame in frames:
+        masks = ((number, tube.mask_at(frame)) for number, tube in enumerate(tubes, 1))
+        shown = ((number, mask) for number, mask in masks if mask is not None)
+        name = video.images[frame].stem if video.images else f"{frame:05d}"
+        yield name, davis.index_map(shown, (video.height, video.width))

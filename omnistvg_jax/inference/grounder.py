@@ -19,6 +19,8 @@ from omnistvg_jax.inference.result import Result, build_result
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.inference.trained import TrainedEngine, stored_calibration
 from omnistvg_jax.models.engine import DecodeOptions
+from omnistvg_jax.models.masks.refiner import MaskRefiner
+from omnistvg_jax.models.masks.tracker import MaskTracker
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector as detectors
 from omnistvg_jax.pretrained import scorer as scorers
@@ -33,9 +35,9 @@ DEFAULT_FPS = 2.0
 class Grounder:
     """Finds when a sentence's event happens in a video, and where its objects are."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, tracker: MaskTracker | None = None) -> None:
         """Private: use `Grounder.load`."""
-        self._runner = runner
+        self._runner, self._tracker = runner, tracker or MaskTracker.named()
 
     @classmethod
     def load(
@@ -49,6 +51,8 @@ class Grounder:
         scorer: str | os.PathLike[str] | None = None,
         nouns_only: bool = False,
         trust_code: bool = False,
+        segmenter: str | os.PathLike[str] | None = None,
+        mask_size: int | None = None,
     ) -> "Grounder":
         """Loads a trained model or, with no source, the zero-shot engine.
 
@@ -61,13 +65,14 @@ class Grounder:
             scorer: the zero-shot engine's SigLIP 2, as a Hugging Face name or a folder.
             nouns_only: do without that model, and read nothing but the sentence's objects.
             trust_code: let a run or an export import the code of its own that it names.
+            segmenter: the SAM 2.1 that makes masks, as a Hugging Face name or a folder.
+            mask_size: the side, in pixels, of the square in which that model sees a frame.
         """
         fields = {name: str(value) for name, value in (overrides or {}).items()}
         name = None if source is None else os.fspath(source)
         scorer = None if scorer is None else os.fspath(scorer)
-        return cls(
-            load_runner(name, fps, detector, fields, long_videos, scorer, nouns_only, trust_code)
-        )
+        tracker, options = MaskTracker.named(segmenter, mask_size), (nouns_only, trust_code)
+        return cls(load_runner(name, fps, detector, fields, long_videos, scorer, *options), tracker)
 
     def ground(
         self,
@@ -79,6 +84,8 @@ class Grounder:
         threshold: float | None = None,
         start: float | None = None,
         end: float | None = None,
+        masks: bool = False,
+        whole_video: bool = False,
     ) -> Result:
         """Further sentences about the same video reuse its features. Bad input is a `ValueError`.
 
@@ -90,10 +97,13 @@ class Grounder:
             threshold: the probability below which an object is not reported.
             start: the second from which to look. Times and frames stay the whole video's.
             end: the second at which to stop.
+            masks: give each object a mask on every frame, and take its boxes from the masks.
+            whole_video: give masks before and after the event too, up to the nearest cuts.
         """
         if threshold is not None:
             validate("threshold", threshold, Fraction)
         self._runner.options = DecodeOptions(subject, threshold)
+        self._runner.refiners = [MaskRefiner(self._tracker, whole_video)] * (masks or whole_video)
         path = pathlib.Path(video).expanduser()
         opened, prediction = self._runner.on_video(
             path, sentence, (start, end), image_fps=image_fps

@@ -26,6 +26,7 @@ from omnistvg_jax.language import phrases
 from omnistvg_jax.media import cutting
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.engine import DecodeOptions
+from omnistvg_jax.models.masks.tracker import MaskTracker
 from omnistvg_jax.models.zero_shot import spans
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector as detectors
@@ -65,6 +66,8 @@ class Library:
         fps: float = 1.0,
         scorer: str | os.PathLike[str] | None = None,
         detector: str | os.PathLike[str] = detectors.DEFAULT,
+        segmenter: str | os.PathLike[str] | None = None,
+        mask_size: int | None = None,
     ) -> None:
         """Nothing is loaded or indexed before the first search. Bad input is a `ValueError`.
 
@@ -74,6 +77,8 @@ class Library:
             fps: the frames that are indexed each second.
             scorer: the SigLIP 2, as a Hugging Face name or a folder.
             detector: the OWL-ViT that finds tubes, as a Hugging Face name or a folder.
+            segmenter: the SAM 2.1 that makes masks, as a Hugging Face name or a folder.
+            mask_size: the side, in pixels, of the square in which that model sees a frame.
         """
         self._folder, self._fps = pathlib.Path(folder).expanduser(), fps
         if not self._folder.is_dir():
@@ -83,16 +88,20 @@ class Library:
         self._index_folder = search_index.locate(self._folder, index_folder)
         self._scorer_name = os.fspath(scorer or scorers.DEFAULT)
         self._detector_name = os.fspath(detector)
+        self._tracker = MaskTracker.named(segmenter, mask_size)
 
-    def search(self, sentence: str, top: int = 10, *, tubes: bool = False) -> list[Hit]:
+    def search(
+        self, sentence: str, top: int = 10, *, tubes: bool = False, masks: bool = False
+    ) -> list[Hit]:
         """Indexes any new videos, and returns the best moments first. No two overlap.
 
-        With `tubes`, the sentence's objects are then grounded in those moments.
+        With `tubes`, the sentence's objects are then grounded in those moments. `masks`
+        does that too, and gives them masks.
         """
         phrases.check_sentence(sentence)
         if not isinstance(top, int | np.integer) or not 1 <= top <= limits.HITS:
             raise UserError(f"top must be a whole number from 1 to {limits.HITS:,}, not {top!r}.")
-        if tubes:
+        if tubes := tubes or masks:
             self._engine.check_sentence(sentence, DecodeOptions())
         entries, text = self._entries(), " ".join(phrases.strip_brackets(sentence).split())
         logits = {
@@ -102,7 +111,7 @@ class Library:
         names = heapq.nlargest(top, logits, key=lambda name: logits[name].max())
         per_video = (self._hits(name, entries[name], logits[name]) for name in names)
         hits = itertools.islice(heapq.merge(*per_video, key=lambda hit: -hit.score), top)
-        return [self._with_tubes(hit, sentence) if tubes else hit for hit in hits]
+        return [self._with_tubes(hit, sentence, masks) if tubes else hit for hit in hits]
 
     def _entries(self) -> dict[str, IndexEntry]:
         return self._indexer.update()
@@ -126,11 +135,11 @@ class Library:
             (start, end), (first, stop) = entry.seconds[ends].tolist(), entry.frames[ends].tolist()
             yield Hit(self._folder / name, start, end, first, stop, float(expit(peak)))
 
-    def _with_tubes(self, hit: Hit, sentence: str) -> Hit:
+    def _with_tubes(self, hit: Hit, sentence: str, masks: bool) -> Hit:
         start, end = hit.start_seconds, hit.end_seconds
         try:
-            result = Grounder(Runner(self._engine)).ground(
-                hit.video, sentence, start=start, end=end
+            result = Grounder(Runner(self._engine), self._tracker).ground(
+                hit.video, sentence, start=start, end=end, masks=masks
             )
         except UserError as error:
             _log.warning("No tubes for a hit: %s", error)

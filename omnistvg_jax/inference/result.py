@@ -8,14 +8,14 @@ import io
 import itertools
 import os
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from omnistvg_jax.core import outputs
+from omnistvg_jax.core import optional, outputs
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats import annotations, box_table, coco, mot
+from omnistvg_jax.formats import annotations, box_table, coco, davis, mot
 from omnistvg_jax.formats.grounding import Grounding, Tube
 from omnistvg_jax.inference import exports
 from omnistvg_jax.language import phrases
@@ -45,7 +45,10 @@ class TrackedObject:
     position: int  # The index of the sentence's word that names it, from 0.
     score: float
     span: Span
-    boxes: np.ndarray = dataclasses.field(repr=False)  # x1, y1, x2, y2 pixels for each frame.
+    # x1, y1, x2, y2 pixels for each frame, or zeros where the object is hidden.
+    boxes: np.ndarray = dataclasses.field(repr=False)
+    # With masks, booleans [height, width] for each of those frames, read when they are asked for.
+    masks: Sequence[np.ndarray] | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,7 +96,7 @@ class Result:
         mot.write(self._output_path(path), self._prediction, self._phrase_positions)
 
     def save_video(self, path: str | os.PathLike[str]) -> None:
-        """Writes an mp4 with the boxes, the sentence and a timeline, and without sound."""
+        """Writes an mp4 with the objects, the sentence and a timeline, and without sound."""
         with outputs.writing(self._output_path(path)) as partial, partial.open("wb") as file:
             render.write(file, self._video, self._prediction, self._searched_frames)
 
@@ -128,6 +131,45 @@ class Result:
         images.check_outputs(coco.files(target), [self._video.path])
         coco.write(target, self._coco_frames())
 
+    def save_davis(self, folder: str | os.PathLike[str]) -> list[pathlib.Path]:
+        """Writes an indexed PNG for each frame into FOLDER/VIDEO/, and returns that folder."""
+        tubes = self._prediction.all_tubes
+        if tubes and all(tube.masks is None for tube in tubes):
+            raise UserError("There are no masks to save; ask for them with masks=True.")
+        target = davis_folder(pathlib.Path(folder).expanduser(), self._video.path)
+        images.check_outputs([target / "frame.png"], [self._video.path])
+        davis.write(target, exports.davis_frames(self._video, tubes, self._searched_frames))
+        return [target]
+
+    def to_supervision(self, frame: int | None = None) -> Any:
+        """Returns a frame's objects as `supervision.Detections`. The default is the span's first.
+
+        Tracker IDs count from 1 as in `save_mot`, and class names are the objects' phrases.
+        """
+        supervision = optional.require("supervision", "`to_supervision`")
+        frame = self._prediction.start if frame is None else frame
+        if frame not in range(self._video.num_frames):
+            raise UserError(f"The frames are 0 to {self._video.num_frames - 1}, not {frame!r}.")
+        tubes, frame = self._prediction.all_tubes, int(frame)
+        shown = {number: tube for number, tube in enumerate(tubes, 1) if tube.shows(frame)}
+        classes = list(dict.fromkeys([*self._phrase_positions, *(t.position_id for t in tubes)]))
+        masks = (
+            np.zeros((len(shown), self.height, self.width), bool)
+            if any(t.masks for t in tubes)
+            else None
+        )
+        for row, tube in enumerate(shown.values()):
+            if masks is not None and tube.masks:
+                masks[row] = tube.mask_at(frame)
+        return supervision.Detections(
+            xyxy=np.reshape([t.boxes_xyxy[frame - t.start] for t in shown.values()], (-1, 4)),
+            mask=masks,
+            confidence=np.array([tube.score or 0 for tube in shown.values()], float),
+            class_id=np.array([classes.index(t.position_id) for t in shown.values()], int),
+            tracker_id=np.array(list(shown), int),
+            data={"class_name": np.array([tube.phrase or "" for tube in shown.values()], str)},
+        )
+
     def _coco_frames(self) -> Iterator[coco.Frame]:
         return exports.coco_frames(self._video, self._prediction)
 
@@ -160,6 +202,12 @@ class Result:
         return f"{player}<pre>{html.escape(str(self))}</pre>"
 
 
+def davis_folder(folder: pathlib.Path, video: pathlib.Path) -> pathlib.Path:
+    """Returns the video's own folder in DAVIS's layout, which `folder` may be already."""
+    name = video.resolve().name if video.is_dir() else video.stem
+    return folder if folder.resolve().name == name else folder / name
+
+
 def build_result(video: Video, prediction: Grounding, sentence: str, engine_name: str) -> Result:
     """Converts an engine's prediction to the public types."""
 
@@ -169,7 +217,9 @@ def build_result(video: Video, prediction: Grounding, sentence: str, engine_name
 
     def tracked(tube: Tube) -> TrackedObject:
         phrase, score = tube.phrase or "", tube.score or 0
-        return TrackedObject(phrase, tube.position_id, score, span(tube), tube.boxes_xyxy)
+        return TrackedObject(
+            phrase, tube.position_id, score, span(tube), tube.boxes_xyxy, tube.masks
+        )
 
     occurrences = tuple(
         Occurrence(span(o), o.score, tuple(map(tracked, o.tubes))) for o in prediction.occurrences

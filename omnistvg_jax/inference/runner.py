@@ -59,11 +59,11 @@ class Runner:
             prediction = refine(encoded.video, prediction)
 
         if not encoded.video.is_part:
-            return encoded.video, _with_video_metadata(prediction, encoded.video)
+            return encoded.video, with_video_metadata(prediction, encoded.video)
         moments = prediction.moments + np.array([1, 1, 0]) * video.times[part.start]
         prediction = prediction.shifted(frames=part.start)
         prediction = dataclasses.replace(prediction, moments=moments, part=part)
-        return video, _with_video_metadata(prediction, video)
+        return video, with_video_metadata(prediction, video)
 
 
 def _only_occurrence(prediction: Grounding) -> FrameOccurrence:
@@ -77,7 +77,7 @@ def _only_occurrence(prediction: Grounding) -> FrameOccurrence:
     return FrameOccurrence(prediction.start, prediction.end, score, tubes)
 
 
-def _with_video_metadata(prediction: Grounding, video: Video) -> Grounding:
+def with_video_metadata(prediction: Grounding, video: Video) -> Grounding:
     """Adds the frame size, and gives every span both its frames and its seconds."""
 
     def in_frames(moment: np.ndarray) -> FrameOccurrence:

@@ -1,4 +1,4 @@
-"""Draws a prediction on its video: labelled boxes, the sentence in their colours, a timeline."""
+"""Draws a prediction on its video: boxes and masks, the sentence in their colours, a timeline."""
 
 import collections
 import pathlib
@@ -20,6 +20,7 @@ from omnistvg_jax.media.video import Video
 _SIDE_RANGE = 480, 960  # The frame is scaled so that its longer side is in this range.
 _MARGIN, _LINE, _BAR = 10, 24, 10  # Pixels: the margin, a line of text and the timeline's bar.
 _MAX_LINES = 4
+_MASK_OPACITY = 110  # Of 255.
 _BACKGROUND = 24, 24, 28
 _FACE = pathlib.Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 
@@ -75,11 +76,17 @@ class Painter:
         decoded = self._video.frames(frames, self._size[::-1], as_played=True)
         for index, rgb in zip(frames, decoded, strict=False):
             picture, canvas = Image.fromarray(rgb), self._background.copy()
+            self._draw_masks(picture, index)
             self._draw_boxes(ImageDraw.Draw(picture), index)
             canvas.paste(picture, ((self._width - picture.width) // 2, 0))
             x, top = self._timeline_x(index), self._size[1] + _MARGIN
             ImageDraw.Draw(canvas).rectangle((x - 1, top - 3, x + 1, top + _BAR + 3), "white")
             yield np.asarray(canvas)
+
+    def to_video(self, x: float, y: float) -> list[float]:
+        """Maps a pixel of a painted frame to the video's pixels."""
+        left, size = (self._width - self._size[0]) // 2, (self._video.width, self._video.height)
+        return (np.array([x - left, y]) * size / self._size).tolist()
 
     def _drawable(self, text: str, otherwise: str) -> str:
         """Returns `text`, or `otherwise` if the font lacks any of its characters."""
@@ -113,10 +120,16 @@ class Painter:
             pen.text((_MARGIN + x, text_top + line * _LINE), word, colour, self._font)
         return canvas
 
+    def _draw_masks(self, picture: Image.Image, frame: int) -> None:
+        for tube, _ in self._tubes:
+            if (mask := tube.mask_at(frame)) is not None:
+                opacity = Image.fromarray(mask * np.uint8(_MASK_OPACITY)).resize(picture.size)
+                picture.paste(self._colours[tube.position_id], mask=opacity)
+
     def _draw_boxes(self, pen: ImageDraw.ImageDraw, frame: int) -> None:
         scale = np.tile(np.divide(self._size, (self._grounding.width, self._grounding.height)), 2)
         for tube, label in self._tubes:
-            if tube.start <= frame < tube.end and tube.boxes_xyxy[frame - tube.start].any():
+            if tube.shows(frame):
                 box = tube.boxes_xyxy[frame - tube.start] * scale
                 colour = self._colours[tube.position_id]
                 pen.rectangle(box.tolist(), outline=colour, width=3)

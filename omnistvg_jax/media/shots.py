@@ -33,6 +33,12 @@ def find_shot_boundaries(video: Video) -> ShotBoundaries:
     return ShotBoundaries(np.flatnonzero(jumps) + 1, np.flatnonzero(cuts) + 1)
 
 
+def find_shots(video: Video) -> list[range]:
+    """Returns the frames of each shot, in order."""
+    edges = 0, *find_shot_boundaries(video).cuts.tolist(), video.num_frames
+    return [range(*ends) for ends in itertools.pairwise(edges)]
+
+
 def camera_shift(before: np.ndarray, after: np.ndarray) -> np.ndarray | None:
     """Returns the (x, y) shift of a square grey frame, as a fraction of it, or None if still."""
     if np.median(np.abs(after - before)) <= _MAX_STILL_MEDIAN:

@@ -32,6 +32,10 @@ class BlockSpec:
     kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
     bfloat16_matmuls: bool = False  # Multiply in bfloat16, and keep the activations in float32.
 
+    @property
+    def matmul_dtype(self) -> jax.typing.DTypeLike:
+        return jnp.bfloat16 if self.bfloat16_matmuls else self.dtype
+
     def for_few_tokens(self) -> "BlockSpec":
         """Returns the spec in float32. With few tokens, casting the weights does not pay off."""
         return dataclasses.replace(self, dtype=jnp.float32, fused=False)
@@ -51,6 +55,7 @@ class Attention(nn.Module):
 
     spec: BlockSpec
     return_weights: bool = False  # Return the weights [..., heads, Q, S] instead of the output.
+    output_width: int | None = None  # If it differs from the width of all the heads.
 
     @nn.compact
     def __call__(
@@ -88,7 +93,7 @@ class Attention(nn.Module):
         if positions is not None:
             query = jnp.concatenate([query, self._project(positions[0], "query_position")], -1)
             key = jnp.concatenate([key, self._project(positions[1], "key_position")], -1)
-        dtype = jnp.bfloat16 if spec.bfloat16_matmuls else spec.dtype
+        dtype = spec.matmul_dtype
         query, key, value = (x.astype(dtype) for x in (query * query.shape[-1] ** -0.5, key, value))
         dropout = None
         if train and spec.dropout:
@@ -106,7 +111,8 @@ class Attention(nn.Module):
             output = kernels.cudnn(query, key, value, mask, None)
         else:
             output = kernels.cudnn(query, key, value / (1 - spec.dropout), mask, None, dropout > 0)
-        return spec.dense(spec.width, "output")(output.reshape(*shape, spec.width))
+        output = output.reshape(*shape, spec.width)
+        return spec.dense(self.output_width or spec.width, "output")(output)
 
     @nn.nowrap
     def _project(self, x: jax.Array, name: str) -> jax.Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 # This is finite, so that a row with no real key (a padded video) gives no NaN.
 MASKED_LOGIT = -1e9
 _MAX_LOGITS_PER_VIDEO = 2**27
+_CACHED_LOGITS, _MIN_CHUNK = 2**23, 128
 
 
 def explicit(
@@ -39,6 +40,22 @@ def explicit(
         kept *= dropout
     output = jnp.matmul(kept, value, preferred_element_type=jnp.float32) / total
     return output.astype(value.dtype).swapaxes(-2, -3), weights / total
+
+
+def in_chunks(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None = None
+) -> jax.Array:
+    """Returns `explicit`'s output for long sequences, with a `mask` that all queries share.
+
+    A CPU takes a few queries at a time, so that their logits stay in its cache.
+    """
+    queries, per_query = query.shape[-3], math.prod(key.shape[:-1])
+    size = math.gcd(queries, 1 << max(_CACHED_LOGITS // per_query, 1).bit_length() - 1)
+    if jax.default_backend() != "cpu" or size < _MIN_CHUNK or size == queries:
+        return explicit(query, key, value, mask, None)[0]
+    chunks = jnp.moveaxis(query.reshape(*query.shape[:-3], -1, size, *query.shape[-2:]), -4, 0)
+    outputs = jax.lax.map(lambda chunk: explicit(chunk, key, value, mask, None)[0], chunks)
+    return jax.lax.collapse(jnp.moveaxis(outputs, 0, -4), -4, -2)
 
 
 def explicit_in_groups(

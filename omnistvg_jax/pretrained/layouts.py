@@ -198,3 +198,84 @@ MDETR_WITH_DECODER = Layout(
         "spatial_decoder/box_head/layer_*",
     ),
 )
+_SAM_MLP = [(r"proj_in", "layer_0"), (r"layers\.0", "layer_1"), (r"proj_out", "output")]
+_SAM_FEEDFORWARD = [(r"mlp\.proj_in", "hidden"), (r"mlp\.proj_out", "output")]
+_SAM_ATTENTION = [
+    (r"q_proj", "query"),
+    (r"k_proj", "key"),
+    (r"v_proj", "value"),
+    (r"o_proj", "output"),
+]
+_HIERA = [
+    (r"backbone", ""),
+    (r"backbone\.patch_embed\.projection", "patches"),
+    (r"neck\.convs\.(\d)", r"lateral_\1"),
+    *_with_prefix(
+        r"backbone\.blocks\.(\d+)\.",
+        r"layer_\1/",
+        [
+            (r"attn\.(query|key|value)", r"\2"),
+            (r"attn\.proj", "attention_output"),
+            (r"layer_(norm\d)", r"\2"),
+            (r"proj", "shortcut"),
+            *_SAM_FEEDFORWARD,
+        ],
+    ),
+]
+_SAM_DECODER = [
+    *_with_prefix(r"iou_prediction_head\.", "quality/", _SAM_MLP),
+    *_with_prefix(r"pred_obj_score_head\.", "presence/", _SAM_MLP),
+    *_with_prefix(r"output_hypernetworks_mlps\.(\d)\.", r"filter_\1/", _SAM_MLP),
+    *_with_prefix(r"transformer\.final_attn_token_to_image\.", "to_image/", _SAM_ATTENTION),
+    (r"transformer\.layer_norm_final_attn", "to_image_norm"),
+    *_with_prefix(
+        r"transformer\.layers\.(\d)\.",
+        r"layer_\1/",
+        [
+            *_with_prefix(r"self_attn\.", "self/", _SAM_ATTENTION),
+            *_with_prefix(r"cross_attn_token_to_image\.", "to_image/", _SAM_ATTENTION),
+            *_with_prefix(r"cross_attn_image_to_token\.", "to_tokens/", _SAM_ATTENTION),
+            *_with_prefix("", "feedforward/", _SAM_FEEDFORWARD),
+            (r"layer_norm1", "self_norm"),
+            (r"layer_norm2", "to_image_norm"),
+            (r"layer_norm3", "feedforward/norm"),
+            (r"layer_norm4", "to_tokens_norm"),
+        ],
+    ),
+    (r"(\w+)", r"\1"),
+]
+_SAM_MEMORY_ATTENTION = [
+    *_with_prefix(r"self_attn\.", "self_", _SAM_ATTENTION),
+    *_with_prefix(r"cross_attn_image\.", "cross_", _SAM_ATTENTION),
+    (r"layer_(norm\d)", r"\2"),
+    (r"linear1", "hidden"),
+    (r"linear2", "output"),
+]
+_SAM_MEMORY_ENCODER = [
+    (r"mask_downsampler\.layers\.(\d)\.conv", r"down_\1"),
+    (r"mask_downsampler\.layers\.(\d)\.layer_norm", r"down_norm_\1"),
+    (r"mask_downsampler\.final_conv", "mask_projection"),
+    (r"memory_fuser\.layers\.(\d)\.?(\w*)", r"layer_\1/\2"),
+    (r"(\w+)", r"\1"),
+]
+SAM = Layout(
+    [
+        ("", ""),
+        *_with_prefix(r"vision_encoder\.", "image_encoder/", _HIERA),
+        (r"mask_decoder\.conv_s0", "image_encoder/fine"),
+        (r"mask_decoder\.conv_s1", "image_encoder/middle"),
+        *_with_prefix(r"mask_decoder\.", "mask_decoder/", _SAM_DECODER),
+        *_with_prefix(r"object_pointer_proj\.", "mask_decoder/pointer/", _SAM_MLP),
+        (r"shared_image_embedding", "mask_decoder/prompt"),
+        (r"prompt_encoder\.(\w+_embed)", r"mask_decoder/prompt/\1"),
+        *_with_prefix(r"memory_encoder\.", "memory_encoder/", _SAM_MEMORY_ENCODER),
+        *_with_prefix(
+            r"memory_attention\.layers\.(\d)\.",
+            r"memory_attention/layer_\1/",
+            _SAM_MEMORY_ATTENTION,
+        ),
+        (r"memory_attention\.layer_norm", "memory_attention/norm"),
+        (r"temporal_positional_encoding_projection_layer", "memory_attention/pointer_positions"),
+    ],
+    ("*",),
+)

@@ -119,7 +119,10 @@ class OccurrenceSearch:
     def _occurrence(self, tracks: PhraseTracks, timesteps: range) -> FrameOccurrence | None:
         objects = []
         for index, scored in tracks.items():
-            tubes = [SampledTube(s.track.timesteps, s.track.boxes_cxcywh, s.score) for s in scored]
+            tubes = [
+                SampledTube(s.track.timesteps, s.track.boxes_cxcywh, s.score, s.track.scores)
+                for s in scored
+            ]
             objects.append((self.sentence.mentions[index].phrase, tubes))
         return self.video.timeline.occurrence(timesteps, objects)
 

@@ -17,6 +17,7 @@ class SampledTube(NamedTuple):
     timesteps: np.ndarray  # [N] indices of sampled frames
     boxes_cxcywh: np.ndarray  # [N, 4]
     score: float
+    confidence: np.ndarray | None = None  # [N] the detector's score of each box
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +67,12 @@ class Timeline:
                 end = frames[1] if inside[-1] == timesteps[-1] else end
                 sampled = self.frame_ids[inside], tube.boxes_cxcywh[rows]
                 xyxy = linking.pixel_boxes(self.size, *sampled, start, end)
-                score = round(tube.score, 4)
-                yield Tube(phrase.position, start, xyxy, phrase=phrase.text, score=score)
+                confidence = np.zeros(len(xyxy))
+                confidence[sampled[0] - start] = (
+                    1 if tube.confidence is None else tube.confidence[rows]
+                )
+                text, score = phrase.text, round(tube.score, 4)
+                yield Tube(phrase.position, start, xyxy, None, text, score, confidence=confidence)
 
 
 def missing_object_notes(phrases: Iterable[Phrase], tubes: Sequence[Tube]) -> Iterator[str]:

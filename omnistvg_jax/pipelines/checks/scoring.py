@@ -17,9 +17,10 @@ from omnistvg_jax.core.typed import validate
 from omnistvg_jax.formats import annotations, queries
 from omnistvg_jax.formats.grounding import Annotation, Grounding
 from omnistvg_jax.language.positions import PositionBaseVotes
+from omnistvg_jax.metrics import masks as mask_metrics
 from omnistvg_jax.metrics import moments as moment_metrics
 from omnistvg_jax.metrics import tubes as tube_metrics
-from omnistvg_jax.pipelines.checks import pairing, tubes
+from omnistvg_jax.pipelines.checks import mask_scoring, pairing, tubes
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ def score(annotations: Any, predictions: Any, protocol: str = "strict") -> dict[
     """Returns what `omnistvg score --json` prints. Bad input raises a `ValueError`.
 
     Each input is a path or its loaded JSON: a dict for tubes, or a list of the lines for moments.
+    Masks are folders.
     """
     return score_files(annotations, predictions, protocol)[0]
 
@@ -54,6 +56,10 @@ def score_files(labels: Any, predictions: Any, protocol: str) -> tuple[dict[str,
     validate("protocol", protocol, Literal[*tube_metrics.PROTOCOLS])
     with tempfile.TemporaryDirectory() as folder:
         gt, pred = _open(labels, "annotations", folder), _open(predictions, "predictions", folder)
+        paths = [x for x in (gt.content, pred.content) if isinstance(x, pathlib.Path)]
+        if len(paths) == 2 and any(path.is_dir() for path in paths):
+            scores = mask_scoring.score(*paths)
+            return scores, mask_metrics.format_table(scores)
         is_moments = pred.holds_moments(queries.is_json_lines)
         if not is_moments and pred.holds_moments(_starts_with_qid):
             raise UserError(f"{pred.name} holds moments, so its name has to end in .jsonl.")

@@ -1,0 +1,118 @@
+"""Loads SAM 2.1 when it is first needed, and follows objects with a progress bar."""
+
+import dataclasses
+import datetime
+import functools
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import numpy as np
+
+from omnistvg_jax.core import progress
+from omnistvg_jax.core.disk_list import DiskBackedList
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats.grounding import Tube
+from omnistvg_jax.formats.masks import EMPTY, CroppedMask, Masks
+from omnistvg_jax.media.video import Video
+from omnistvg_jax.models.masks.propagation import Propagation, Target
+from omnistvg_jax.pretrained import hub, segmenter
+
+_log = logging.getLogger(__name__)
+DEFAULT_SIDE = 512
+_SIDES = range(256, 2049, 64)
+_TIMED_CALLS = 12  # The reports of progress over which the speed is measured.
+_MIN_ANNOUNCED_SECONDS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskTracker:
+    source: str
+    side: int
+
+    @classmethod
+    def named(cls, source: str | os.PathLike[str] | None = None, side: int | None = None) -> Self:
+        """Fills in the defaults of the user's options."""
+        return cls(os.fspath(source or segmenter.DEFAULT), DEFAULT_SIDE if side is None else side)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.side, int) or self.side not in _SIDES:
+            raise UserError(
+                f"The mask size must be a multiple of {_SIDES.step} from {_SIDES[0]} to "
+                f"{_SIDES[-1]}, not {self.side!r}."
+            )
+
+    def identity(self) -> object:
+        return [hub.identity(self.source), self.side]
+
+    @functools.cached_property
+    def _segmenter(self) -> segmenter.Segmenter:
+        return segmenter.Segmenter(self.source, self.side)
+
+    def follow(self, video: Video, objects: Sequence[tuple[Tube, list[Target]]]) -> list[Tube]:
+        """Gives each tube the masks and boxes of its targets, one for each shot in order.
+
+        The tube of an object that is never seen comes back with no frames.
+        """
+        targets, store = [t for _, shots in objects for t in shots], DiskBackedList[CroppedMask]()
+        model, total = self._segmenter, sum(len(target.frames) for target in targets)
+        with progress.bar(None, "Tracking", total=total, leave=False, unit="mask") as bar:
+            estimate = _Estimate(total)
+
+            def advance(count: int) -> None:
+                bar.update(count)
+                estimate.update(count)
+
+            for group in _overlapping(targets):
+                Propagation(video, model, store, advance).run(group)
+        shape = video.height, video.width
+        return [_filled(tube, shots, Masks(store, np.zeros(0), shape)) for tube, shots in objects]
+
+
+@dataclasses.dataclass
+class _Estimate:
+    """Says once how long the rest will take. The first masks, which compile, are not timed."""
+
+    remaining: int
+    timed: int = -3
+    start: float = 0.0
+
+    def update(self, count: int) -> None:
+        self.remaining -= count
+        if count != 1:
+            return
+        self.timed += 1
+        if self.timed == 0:
+            self.start = time.perf_counter()
+        if self.timed == _TIMED_CALLS:
+            seconds = round((time.perf_counter() - self.start) / self.timed * self.remaining)
+            if seconds >= _MIN_ANNOUNCED_SECONDS:
+                left = datetime.timedelta(seconds=seconds)
+                _log.info("%d more masks will take about %s. Ctrl-C stops.", self.remaining, left)
+
+
+def _overlapping(targets: Sequence[Target]) -> Iterator[list[Target]]:
+    """Groups the targets so that no two groups share a frame."""
+    group: list[Target] = []
+    stop = 0
+    for target in sorted(targets, key=lambda target: target.frames.start):
+        if group and target.frames.start >= stop:
+            yield group
+            group = []
+        group.append(target)
+        stop = max(stop, target.frames.stop)
+    if group:
+        yield group
+
+
+def _filled(tube: Tube, shots: list[Target], masks: Masks) -> Tube:
+    start, stop = (shots[0].frames.start, shots[-1].frames.stop) if shots else (0, 0)
+    xyxy, rows = np.zeros((stop - start, 4)), np.full(stop - start, EMPTY)
+    for target in shots:
+        part = slice(target.frames.start - start, target.frames.stop - start)
+        xyxy[part], rows[part] = target.boxes_xyxy, target.rows
+    masks = dataclasses.replace(masks, rows=rows)
+    whole = dataclasses.replace(tube, start=start, boxes_xyxy=xyxy, masks=masks, confidence=None)
+    return whole.within(range(start, stop))
