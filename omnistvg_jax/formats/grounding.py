@@ -66,6 +66,8 @@ class FrameOccurrence:
     score: float
     tubes: tuple[Tube, ...] = ()
     seconds: tuple[float, float] | None = None  # The span, where the frame rate may vary.
+    # Whether it starts, and whether it ends, only because a detector no longer sees its objects.
+    open_ends: tuple[bool, bool] = (False, False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ from omnistvg_jax.formats import annotations
 from omnistvg_jax.media import mp4
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.ops import boxes
+from omnistvg_jax.pretrained.detector import Detector
 
 WIDTH, HEIGHT, FPS = 640, 360, 24
 NOUNS = {"man": "men", "zebra": "zebras", "dog": "dogs", "elephant": "elephants"}
@@ -37,7 +38,19 @@ KINDS = {
 }
 
 
-def cut_out(tracker, folder, records, noun, rng):
+def is_recognised(detector, cutout, noun):
+    """Many cut-outs are fragments that the detector cannot find at all, which says nothing."""
+    scale = 90 / np.prod(cutout.size) ** 0.5
+    small, canvas = (
+        cutout.resize([round(side * scale) for side in cutout.size]),
+        Image.new("RGB", (WIDTH, HEIGHT), "grey"),
+    )
+    canvas.paste(small, (250, 100), small)
+    [patches] = detector.detect([np.asarray(canvas)])
+    return patches.logits(detector.embed_texts([f"a photo of a {noun}"])).max() > -2
+
+
+def cut_out(tracker, detector, folder, records, noun, rng):
     """Yields the objects that are whole, and whose sentence begins with the noun."""
     seen = set()
     for key in rng.permutation(list(records)):
@@ -51,7 +64,7 @@ def cut_out(tracker, folder, records, noun, rng):
             [rgb] = Video.open(path).frames([0])
             image = Image.fromarray(np.dstack([rgb, found.masks[0] * np.uint8(255)]))
             cutout = image.crop(found.boxes[0].tolist())
-            if np.mean(np.asarray(cutout)[..., 3] > 0) > 0.4 - 0.2 * (noun == "giraffe"):
+            if is_recognised(detector, cutout, noun):
                 yield cutout
 
 
@@ -87,9 +100,9 @@ def film(path, cutouts, background, kind, is_twin, rng):
 
 
 def generate(args):
-    rng, tracker = np.random.default_rng(args.seed), Tracker()
+    rng, models = np.random.default_rng(args.seed), (Tracker(), Detector())
     records, cases = annotations.read_annotations(args.annotations), {}
-    sources = {noun: cut_out(tracker, args.images, records, noun, rng) for noun in NOUNS}
+    sources = {noun: cut_out(*models, args.images, records, noun, rng) for noun in NOUNS}
     args.folder.mkdir(parents=True, exist_ok=True)
     for noun in itertools.islice(itertools.cycle(NOUNS), 20 * args.cases):
         if len(cases) < args.cases and len(pair := list(itertools.islice(sources[noun], 2))) == 2:

@@ -108,7 +108,8 @@ def follow(
         shot = next(shot for shot in shots if frame in shot)
         tube = Tube(position, frame, np.zeros((0, 4)), phrase=phrase, score=1.0)
         objects.append((tube, [Target(shot, shot, {frame: place})]))
-    tubes = tracker.follow(part, objects)
+    with tracker.job(part, sum(len(target.frames) for _, [target] in objects)) as job:
+        tubes = job.follow(objects)
     for prompt, tube in zip(prompts, tubes, strict=True):
         if not len(tube.boxes_xyxy):
             raise UserError(

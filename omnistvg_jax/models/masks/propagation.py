@@ -29,7 +29,7 @@ class Target:
     """One object in one shot. Propagation fills in its boxes and its masks' rows."""
 
     frames: range  # Where it may be followed.
-    expected: range  # Where it is looked for even while it is hidden.
+    expected: range  # Where it is looked for even while it is hidden. Progress counts these.
     prompts: dict[int, np.ndarray]  # Boxes or points in pixels, by frame. The best one is used.
     guide: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # A model's boxes.
 
@@ -68,7 +68,7 @@ class Propagation:
     video: Video
     segmenter: Segmenter
     store: DiskBackedList[CroppedMask]
-    advance: Callable[[int], object]  # Is told of every mask that is finished, or is not needed.
+    advance: Callable[[int], object]  # Is told of each step, and how many expected masks it made.
 
     def run(self, targets: Sequence[Target]) -> None:
         """The objects in a frame share its encoding and one batch, and so do both directions."""
@@ -119,14 +119,10 @@ class Propagation:
                     self._record(followers[-1], frame)
 
     def _goes_on(self, follower: _Follower, frame: int, step: int) -> bool:
-        frames, times = follower.target.frames, self.video.times
-        if frame not in frames:
-            return False
+        target, times = follower.target, self.video.times
         hidden_seconds = abs(times[frame - step] - times[follower.last_visible])
-        if frame in follower.target.expected or hidden_seconds < _PATIENCE_SECONDS:
-            return True
-        self.advance(frames.stop - frame if step > 0 else frame + 1 - frames.start)
-        return False
+        is_wanted = frame in target.expected or hidden_seconds < _PATIENCE_SECONDS
+        return frame in target.frames and is_wanted
 
     def _check(
         self, follower: _Follower, followers: list[_Follower], encoded: EncodedFrame, frame: int
@@ -167,4 +163,4 @@ class Propagation:
             index, follower.last_visible = frame - target.frames.start, frame
             target.boxes_xyxy[index], target.rows[index] = seen.box, len(self.store)
             self.store.append(seen.mask)
-        self.advance(1)
+        self.advance(frame in target.expected)

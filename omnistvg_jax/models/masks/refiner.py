@@ -28,43 +28,67 @@ class MaskRefiner:
         if not prediction.all_tubes:
             return prediction
         shots, sampled = shot_boundaries.find_shots(video), np.array(prediction.sampled, int)
-        occurrences, objects = [], []
-        for occurrence, frames in self._reaches(prediction.occurrences, shots):
-            occurrences.append(occurrence)
-            for tube in occurrence.tubes:
-                targets = _targets(tube, _sureness(tube, occurrence.tubes, sampled), frames, shots)
-                objects.append((tube, list(targets)))
-        followed = iter(self.tracker.follow(video, objects))
-        refined, notes = [], list(prediction.notes)
-        for occurrence in occurrences:
-            tubes: list[Tube] = []
-            for tube, new in zip(occurrence.tubes, followed, strict=False):
-                if not len(new.boxes_xyxy):
-                    notes.append(f'No mask was found for "{tube.phrase}", so it keeps its boxes.')
-                    new = tube
-                if not any(_is_duplicate(new, other) for other in tubes):
-                    tubes.append(new)
-            refined.append(self._with_tubes(occurrence, tubes))
-        return dataclasses.replace(prediction.with_occurrences(refined), notes=tuple(notes))
+        done, notes = list[FrameOccurrence](), list(prediction.notes)
+        is_gained = np.zeros(video.num_frames, bool)  # The frames that occurrences have grown over.
+        planned = sum(
+            len(_touched(shots, one)) * len(one.tubes)
+            if self.whole_video
+            else sum(len(tube.boxes_xyxy) for tube in one.tubes)
+            for one in prediction.occurrences
+        )
+        with self.tracker.job(video, planned) as job:
+            for one in prediction.occurrences:
+                if is_gained[one.start : one.end].mean() > 0.5:
+                    continue
+                frames, objects = self._reach(one, shots), []
+                for tube in one.tubes:
+                    expected = frames if self.whole_video else range(tube.start, tube.end)
+                    sure = _sureness(tube, one.tubes, sampled)
+                    objects.append((tube, list(_targets(tube, sure, frames, expected, shots))))
+                tubes: list[Tube] = []
+                for tube, new in zip(one.tubes, job.follow(objects), strict=True):
+                    if not len(new.boxes_xyxy):
+                        notes.append(f'No mask was found for "{tube.phrase}"; it keeps its boxes.')
+                        new = tube
+                    if not any(_is_duplicate(new, other) for other in tubes):
+                        tubes.append(new)
+                done.append(refined := self._with_tubes(one, tubes))
+                first, stop = (
+                    (frames.start, frames.stop)
+                    if self.whole_video
+                    else (refined.start, refined.end)
+                )
+                is_gained[first : one.start] = is_gained[one.end : stop] = True
+        return dataclasses.replace(prediction.with_occurrences(done), notes=tuple(notes))
 
-    def _reaches(
-        self, occurrences: Sequence[FrameOccurrence], shots: list[range]
-    ) -> Iterator[tuple[FrameOccurrence, range]]:
-        """Yields the occurrences, best first, with the frames through which to follow them."""
-        taken: set[range] = set()
-        for one in occurrences:
-            touched = [shot for shot in shots if shot.start < one.end and one.start < shot.stop]
-            if not self.whole_video:
-                yield one, range(one.start, one.end)
-            elif touched and taken.isdisjoint(touched):
-                taken.update(touched)
-                yield one, range(touched[0].start, touched[-1].stop)
+    def _reach(self, one: FrameOccurrence, shots: list[range]) -> range:
+        """Returns the frames through which an occurrence's objects may be followed."""
+        whole, (opens, closes) = _touched(shots, one), one.open_ends
+        start = whole.start if opens or self.whole_video else one.start
+        stop = whole.stop if closes or self.whole_video else one.end
+        return range(start, stop)
 
-    def _with_tubes(self, occurrence: FrameOccurrence, tubes: list[Tube]) -> FrameOccurrence:
-        """The event lasts no longer than any of its objects is seen."""
-        start = max(min((tube.start for tube in tubes), default=0), occurrence.start)
-        end = min(max((tube.end for tube in tubes), default=occurrence.end), occurrence.end)
-        return dataclasses.replace(occurrence, start=start, end=end, tubes=tuple(tubes))
+    def _with_tubes(self, one: FrameOccurrence, tubes: list[Tube]) -> FrameOccurrence:
+        """An open end moves to where the first of the words loses its last object."""
+        if not tubes:
+            return one
+        words = [[tube for tube in tubes if tube.position_id == t.position_id] for t in tubes]
+        start = max(min(tube.start for tube in word) for word in words)
+        end = min(max(tube.end for tube in word) for word in words)
+        start = min(start, one.start) if one.open_ends[0] else one.start
+        end = max(end, one.end) if one.open_ends[1] else one.end
+        if not self.whole_video:
+            tubes = [tube.within(range(start, end)) for tube in tubes]
+        # The event lasts no longer than any of its objects is seen.
+        start = max(start, min(tube.start for tube in tubes))
+        end = min(end, max(tube.end for tube in tubes))
+        return dataclasses.replace(one, start=start, end=end, tubes=tuple(tubes))
+
+
+def _touched(shots: list[range], one: FrameOccurrence) -> range:
+    """Returns the frames of the shots that an occurrence lies in."""
+    touched = [shot for shot in shots if shot.start < one.end and one.start < shot.stop]
+    return range(touched[0].start, touched[-1].stop)
 
 
 def _sureness(tube: Tube, tubes: Sequence[Tube], sampled: np.ndarray) -> np.ndarray:
@@ -78,7 +102,9 @@ def _sureness(tube: Tube, tubes: Sequence[Tube], sampled: np.ndarray) -> np.ndar
     return sure
 
 
-def _targets(tube: Tube, sure: np.ndarray, frames: range, shots: list[range]) -> Iterator[Target]:
+def _targets(
+    tube: Tube, sure: np.ndarray, frames: range, expected: range, shots: list[range]
+) -> Iterator[Target]:
     """A mask is never carried across a cut, so each shot is prompted with its own boxes."""
     seen = tube.start + np.flatnonzero(sure)
     for shot in shots:
@@ -87,7 +113,7 @@ def _targets(tube: Tube, sure: np.ndarray, frames: range, shots: list[range]) ->
             guide = dict(zip(keys.tolist(), tube.boxes_at(keys), strict=True))
             parts = np.array_split(keys, min(_PROMPTS, len(keys)))
             surest = (int(part[sure[part - tube.start].argmax()]) for part in parts)
-            yield Target(reach, range(tube.start, tube.end), {n: guide[n] for n in surest}, guide)
+            yield Target(reach, expected, {n: guide[n] for n in surest}, guide)
 
 
 def _is_duplicate(tube: Tube, earlier: Tube) -> bool:

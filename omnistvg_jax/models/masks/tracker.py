@@ -1,5 +1,6 @@
 """Loads SAM 2.1 when it is first needed, and follows objects with a progress bar."""
 
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
+import tqdm
 
 from omnistvg_jax.core import progress
 from omnistvg_jax.core.disk_list import DiskBackedList
@@ -23,7 +25,7 @@ from omnistvg_jax.pretrained import hub, segmenter
 _log = logging.getLogger(__name__)
 DEFAULT_SIDE = 512
 _SIDES = range(256, 2049, 64)
-_TIMED_CALLS = 12  # The reports of progress over which the speed is measured.
+_TIMED_MASKS = range(4, 16)
 _MIN_ANNOUNCED_SECONDS = 5
 
 
@@ -51,46 +53,45 @@ class MaskTracker:
     def _segmenter(self) -> segmenter.Segmenter:
         return segmenter.Segmenter(self.source, self.side)
 
-    def follow(self, video: Video, objects: Sequence[tuple[Tube, list[Target]]]) -> list[Tube]:
+    @contextlib.contextmanager
+    def job(self, video: Video, masks: int) -> Iterator["Job"]:
+        """Loads the model, and shows the progress towards that many masks."""
+        model = self._segmenter
+        with progress.bar(None, "Tracking", total=masks, leave=False, unit="mask") as bar:
+            yield Job(video, model, bar, remaining=masks)
+
+
+@dataclasses.dataclass
+class Job:
+    video: Video
+    model: segmenter.Segmenter
+    bar: tqdm.tqdm
+    remaining: int
+    _store: DiskBackedList[CroppedMask] = dataclasses.field(default_factory=DiskBackedList)
+    _made: int = 0
+    _start: float = 0.0
+
+    def follow(self, objects: Sequence[tuple[Tube, list[Target]]]) -> list[Tube]:
         """Gives each tube the masks and boxes of its targets, one for each shot in order.
 
         The tube of an object that is never seen comes back with no frames.
         """
-        targets, store = [t for _, shots in objects for t in shots], DiskBackedList[CroppedMask]()
-        model, total = self._segmenter, sum(len(target.frames) for target in targets)
-        with progress.bar(None, "Tracking", total=total, leave=False, unit="mask") as bar:
-            estimate = _Estimate(total)
+        for group in _overlapping([target for _, shots in objects for target in shots]):
+            Propagation(self.video, self.model, self._store, self._advance).run(group)
+        masks = Masks(self._store, np.zeros(0), (self.video.height, self.video.width))
+        return [_filled(tube, shots, masks) for tube, shots in objects]
 
-            def advance(count: int) -> None:
-                bar.update(count)
-                estimate.update(count)
-
-            for group in _overlapping(targets):
-                Propagation(video, model, store, advance).run(group)
-        shape = video.height, video.width
-        return [_filled(tube, shots, Masks(store, np.zeros(0), shape)) for tube, shots in objects]
-
-
-@dataclasses.dataclass
-class _Estimate:
-    """Says once how long the rest will take. The first masks, which compile, are not timed."""
-
-    remaining: int
-    timed: int = -3
-    start: float = 0.0
-
-    def update(self, count: int) -> None:
-        self.remaining -= count
-        if count != 1:
-            return
-        self.timed += 1
-        if self.timed == 0:
-            self.start = time.perf_counter()
-        if self.timed == _TIMED_CALLS:
-            seconds = round((time.perf_counter() - self.start) / self.timed * self.remaining)
-            if seconds >= _MIN_ANNOUNCED_SECONDS:
+    def _advance(self, count: int) -> None:
+        """Says once how long the rest will take. The first masks wait for the compiler."""
+        self.bar.update(count := min(count, self.remaining))
+        self.remaining, self._made = self.remaining - count, self._made + count
+        if count and self._made == _TIMED_MASKS.start:
+            self._start = time.perf_counter()
+        if count and self._made == _TIMED_MASKS.stop:
+            each = (time.perf_counter() - self._start) / len(_TIMED_MASKS)
+            if (seconds := round(each * self.remaining)) >= _MIN_ANNOUNCED_SECONDS:
                 left = datetime.timedelta(seconds=seconds)
-                _log.info("%d more masks will take about %s. Ctrl-C stops.", self.remaining, left)
+                _log.info("The other %d masks will take about %s.", self.remaining, left)
 
 
 def _overlapping(targets: Sequence[Target]) -> Iterator[list[Target]]:

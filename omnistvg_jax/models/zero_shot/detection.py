@@ -35,6 +35,10 @@ class PhraseDetections:
     best_logits: DiskBackedList[np.ndarray] | None = None
     # The scorer's embeddings of the detections that have been cropped, by (timestep, patch).
     crops: dict[tuple[int, int], np.ndarray] = dataclasses.field(default_factory=dict)
+    # The tracks of the spans that had a close look. For each of their detections, by (timestep,
+    # patch), `followers` has the same object's from that frame up to its next sampled one.
+    relinked: dict[range, list[Track]] = dataclasses.field(default_factory=dict)
+    followers: dict[tuple[int, int], Detections] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def _text_embeddings(self) -> list[np.ndarray]:
@@ -60,7 +64,7 @@ class PhraseDetections:
     @functools.cached_property
     def frame_scores(self) -> np.ndarray:
         """[T] the best detection score in each sampled frame."""
-        return np.array([self._detect(n)[0].scores.max() for n in self.video.all_timesteps])
+        return np.array([self._detect(n).scores.max() for n in self.video.all_timesteps])
 
     @functools.cached_property
     def peak_score(self) -> float:
@@ -72,13 +76,32 @@ class PhraseDetections:
         scores = self.frame_scores
         timesteps = np.argsort(-scores)[: THRESHOLDS.boxes_per_track]
         timesteps = np.sort(timesteps[scores[timesteps] >= THRESHOLDS.start_score * scores.max()])
-        frames = (self._detect(timestep)[0] for timestep in timesteps)
+        frames = (self._detect(timestep) for timestep in timesteps)
         return tracking.concatenate(frame[[frame.scores.argmax()]] for frame in frames)
 
     def tracks(self, timesteps: range) -> list[Track]:
         """Returns the tracks within those frames, by decreasing total score."""
-        tracks = tracking.link_detections(map(self._tracker_input, timesteps))
+        tracks = self.relinked.get(timesteps)
+        tracks = tracks or tracking.link_detections(map(self._tracker_input, timesteps))
         return sorted(tracks, key=lambda track: -track.scores.sum())
+
+    def replace_tracks(self, timesteps: range, tracks: Sequence[Track]) -> None:
+        """Takes tracks whose `timesteps` are frame numbers, not all of which were sampled."""
+        self.relinked[timesteps], frame_ids = [], self.video.frame_ids
+        for track in tracks:
+            if len(rows := np.flatnonzero(np.isin(track.timesteps, frame_ids))):
+                steps = frame_ids.searchsorted(track.timesteps[rows])
+                self.relinked[timesteps].append(
+                    kept := dataclasses.replace(track[rows], timesteps=steps)
+                )
+                parts = np.split(np.arange(len(track)), rows[1:])
+                self.followers.update(zip(kept.ids(), map(track.__getitem__, parts), strict=True))
+
+    def by_frame(self, track: Track) -> Detections:
+        """Returns all that was detected of a track's object, with frame numbers for `timesteps`."""
+        own = dataclasses.replace(track, timesteps=self.video.frame_ids[track.timesteps])
+        rows = tracking.concatenate([own, *filter(None, map(self.followers.get, track.ids()))])
+        return rows[np.unique(rows.timesteps, return_index=True)[1]]
 
     def detector_logits(self, track: Track, texts: Sequence[str]) -> np.ndarray:
         """Returns the detector's mean logit for each text, over the track's key frames."""
@@ -100,18 +123,28 @@ class PhraseDetections:
     def _patches(self, timestep: int) -> Patches:
         return self.video.per_frame[timestep : timestep + 1][0]
 
-    def _detect(self, timestep: int) -> tuple[Detections, np.ndarray]:
-        """Returns all of a frame's patches as detections, and their embeddings [P, D]."""
-        patches = self._patches(timestep)
+    def _best_logits(self, timestep: int) -> np.ndarray | None:
+        return None if self.best_logits is None else self.best_logits[timestep : timestep + 1][0]
+
+    def _detect(self, timestep: int) -> Detections:
+        return self._all_patches(self._patches(timestep), timestep, self._best_logits(timestep))
+
+    def _all_patches(self, patches: Patches, time: int, best: np.ndarray | None) -> Detections:
         scores = self.scores(logits := self.logits(patches))
         if self.best_logits is not None:
-            scores *= logits[:, QUERY] >= self.best_logits[timestep : timestep + 1][0]
-        ids = np.full(len(scores), timestep), np.arange(len(scores))
-        return Detections(*ids, patches.boxes_cxcywh, scores, logits), patches.keys
+            scores *= logits[:, QUERY] >= best
+        ids = np.full(len(scores), time), np.arange(len(scores))
+        return Detections(*ids, patches.boxes_cxcywh, scores, logits)
 
-    def _tracker_input(self, timestep: int) -> tuple[float, Detections, np.ndarray]:
-        """Makes a frame's scores relative, thresholds them and applies non-maximum suppression."""
-        found, keys = self._detect(timestep)
+    def candidates(
+        self, patches: Patches, time: int, best: np.ndarray | None
+    ) -> tuple[Detections, np.ndarray]:
+        """Returns the detections that may be linked, with their unit embeddings [N, D].
+
+        It makes a frame's scores relative, thresholds them and applies non-maximum suppression.
+        `best` is that frame's part of `best_logits`.
+        """
+        found = self._all_patches(patches, time, best)
         start = (
             THRESHOLDS.subject_start_score if self.best_logits is None else THRESHOLDS.start_score
         )
@@ -120,12 +153,12 @@ class PhraseDetections:
         found = found[found.scores > THRESHOLDS.continue_score]
         xyxy = boxes.to_xyxy(found.boxes_cxcywh)
         found = found[boxes.non_maximum_suppression(xyxy, THRESHOLDS.nms_iou, len(found))]
-        keys = keys[found.patches]
-        return (
-            self.video.seconds[timestep],
-            found,
-            keys / np.linalg.norm(keys, axis=1, keepdims=True),
-        )
+        keys = patches.keys[found.patches]
+        return found, keys / np.linalg.norm(keys, axis=1, keepdims=True)
+
+    def _tracker_input(self, timestep: int) -> tuple[float, Detections, np.ndarray]:
+        candidates = self.candidates(self._patches(timestep), timestep, self._best_logits(timestep))
+        return self.video.seconds[timestep], *candidates
 
 
 def detect_jointly(

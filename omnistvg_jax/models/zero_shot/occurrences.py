@@ -10,6 +10,7 @@ import numpy as np
 from omnistvg_jax.formats.grounding import FrameOccurrence, Tube
 from omnistvg_jax.language.parser import ParsedSentence
 from omnistvg_jax.models.zero_shot import selection, spans, timeline
+from omnistvg_jax.models.zero_shot.close_look import CloseLook
 from omnistvg_jax.models.zero_shot.detection import PhraseDetections
 from omnistvg_jax.models.zero_shot.selection import ScoredTrack
 from omnistvg_jax.models.zero_shot.timeline import SampledTube
@@ -38,16 +39,21 @@ class OccurrenceSearch:
     phrases: list[PhraseDetections]  # One per mention; in subject mode, only for the first two.
     subject_only: bool
     threshold: float  # The probability of presence below which an object is not found.
+    looks_closer: bool = False  # Whether to detect in more frames where a track is in doubt.
 
     def run(self) -> list[TrackedOccurrence]:
         """Narrows the video by visibility, then action, then motion. Returns the best first."""
         indices = range(len(self.phrases))
         present = [0] if self.subject_only else list(filter(self._is_present, indices))
         found: list[tuple[float, TrackedOccurrence]] = []
-        for span, action_logit in self._candidate_spans(present) if present else ():
+        for visible, span, action_logit in self._candidate_spans(present) if present else ():
             tracks = self._select_tracks(present, span)
+            if self.looks_closer and self._relink(tracks, span):
+                tracks = self._select_tracks(present, span)
             for timesteps in self._motion_spans(tracks, span):
                 if occurrence := self._occurrence(tracks, timesteps):
+                    ends = timesteps.start == visible.start, timesteps.stop == visible.stop
+                    occurrence = dataclasses.replace(occurrence, open_ends=ends)
                     logit = action_logit + np.log(len(timesteps)) / 2
                     found.append((logit, TrackedOccurrence(occurrence, timesteps, tracks)))
         if not found:
@@ -81,15 +87,15 @@ class OccurrenceSearch:
         phrase = self.phrases[index]
         return selection.presence(phrase, phrase.best_detections()) >= self.threshold
 
-    def _candidate_spans(self, present: list[int]) -> Iterator[tuple[range, float]]:
-        """Yields the spans in which the objects are in view and act, with a mean action logit."""
+    def _candidate_spans(self, present: list[int]) -> Iterator[tuple[range, range, float]]:
+        """Yields where the objects are in view, where they also act, and a mean action logit."""
         for visible in spans.visible_spans(self.video, [self.phrases[n] for n in present]):
             if not self.sentence.actions or len(self.video.all_timesteps) == 1:
-                yield visible, 0.0
+                yield visible, visible, 0.0
                 continue
             logits = self.action_logits(visible)
             for span in spans.action_spans(visible, logits, self.video.timesteps_per_second):
-                yield span, float(logits[np.array(span) - visible.start].mean())
+                yield visible, span, float(logits[np.array(span) - visible.start].mean())
 
     def _select_tracks(self, present: list[int], timesteps: range) -> PhraseTracks:
         """Selects for one phrase after another. No detection is given to two phrases."""
@@ -109,6 +115,14 @@ class OccurrenceSearch:
             taken.update(*(one.track.ids() for one in selected[index]))
         return selected
 
+    def _relink(self, tracks: PhraseTracks, timesteps: range) -> bool:
+        """Takes a close look at the selected tracks, and tells whether any was in doubt."""
+        look = CloseLook(self.phrases, timesteps)
+        for index, scored in tracks.items():
+            if relinked := look.relink(self.phrases[index], [one.track for one in scored]):
+                self.phrases[index].replace_tracks(timesteps, relinked)
+        return any(timesteps in phrase.relinked for phrase in self.phrases)
+
     def _motion_spans(self, tracks: PhraseTracks, timesteps: range) -> list[range]:
         """Keeps the times at which a single subject moves or rests, if the sentence says so."""
         subjects, motions = tracks.get(0, []), set(self.sentence.mentions[0].motions)
@@ -120,7 +134,12 @@ class OccurrenceSearch:
         objects = []
         for index, scored in tracks.items():
             tubes = [
-                SampledTube(s.track.timesteps, s.track.boxes_cxcywh, s.score, s.track.scores)
+                SampledTube(
+                    s.track.timesteps,
+                    s.track.boxes_cxcywh,
+                    s.score,
+                    self.phrases[index].by_frame(s.track),
+                )
                 for s in scored
             ]
             objects.append((self.sentence.mentions[index].phrase, tubes))

@@ -37,6 +37,29 @@ class Thresholds:
     max_link_cost: float = 2.0  # A link must cost less than this.
     max_gap_seconds: float = 2.0  # The time for which an occluded track can be continued.
 
+    # The close look, which `:open` does without. Distances are in the object's widths or heights.
+    max_error: float = 0.15  # The likely error of an interpolated box that asks for another frame.
+    max_passing: float = 0.5  # The same for the distance that two objects move past each other...
+    passing_reach: float = 2.5  # ...if the gaps between them are within this many such distances.
+    rival_score: float = 0.5  # The fraction of a chosen track's score from which another counts.
+    max_area_ratio: float = 4.0  # Boxes whose areas differ more are not mistaken for each other.
+    closest_seconds: float = 0.1  # Frames that are this close get no frame between them.
+    motion_budget: float = 0.5  # The extra frames for fast motion, for each sampled frame.
+    passing_budget: float = 1.0  # The same for objects that pass each other...
+    spare_frames: int = 12  # ...and how many more those may have.
+
+    # Linking in the close look.
+    colour_cost: float = 2.0  # The weight of the distance between colour histograms.
+    turn_cost: float = 0.5  # Added to the distance from where an object was, or its occluder is.
+    newcomer_cost: float = 0.5  # Divided by a track's length, so that older tracks choose first.
+    max_close_link_cost: float = 3.0
+    velocity_seconds: float = 0.2  # The time over which a velocity is averaged.
+    clear_iou: float = 0.05  # A detection that overlaps another object by more may show both.
+    hidden_rate: float = 0.3  # How much such a detection counts for the velocity.
+    max_overlap_seconds: float = 5.0  # After this long, such detections count in full again.
+    close_start_score: float = 0.5  # A track starts at this score, and counts if it ever reaches 1.
+    hidden_start_score: float = 2.0  # The score that starts a track on top of another object.
+
     # Selection.
     presence: float = 0.5  # The default probability below which an object is not found.
     detector_only_score: float = 0.12  # With no scorer, the score that means a probability of 0.5.

@@ -10,6 +10,7 @@ from omnistvg_jax.core import limits
 from omnistvg_jax.formats.grounding import FrameOccurrence, Tube
 from omnistvg_jax.language.phrases import Phrase
 from omnistvg_jax.media.shots import ShotBoundaries
+from omnistvg_jax.models.zero_shot.tracking import Detections
 from omnistvg_jax.ops import linking
 
 
@@ -17,7 +18,8 @@ class SampledTube(NamedTuple):
     timesteps: np.ndarray  # [N] indices of sampled frames
     boxes_cxcywh: np.ndarray  # [N, 4]
     score: float
-    confidence: np.ndarray | None = None  # [N] the detector's score of each box
+    # The same object's detections by frame number, in the sampled frames and any others.
+    detections: Detections | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +35,14 @@ class Timeline:
         self, timesteps: range, objects: Iterable[tuple[Phrase, Sequence[SampledTube]]]
     ) -> FrameOccurrence | None:
         """Cuts the tubes to a span. The score is the mean of each phrase's best tube score."""
-        frames, tubes, scores = self._frame_span(timesteps), [], []
+        frames, tubes, scores = self.frame_span(timesteps), [], []
         for phrase, sampled in objects:
             phrase_tubes = list(self._tubes(phrase, sampled, timesteps, frames))
             tubes += phrase_tubes[: limits.OBJECTS]
             scores.append(max((tube.score or 0 for tube in phrase_tubes), default=0))
         return FrameOccurrence(*frames, float(np.mean(scores)), tuple(tubes)) if tubes else None
 
-    def _frame_span(self, timesteps: range) -> tuple[int, int]:
+    def frame_span(self, timesteps: range) -> tuple[int, int]:
         """Returns `[start, end)`. Each end snaps to a cut or a jump between its two timesteps."""
         ids = self.frame_ids
         edges = list(linking.covered_frames(ids, np.array(timesteps), self.num_frames))
@@ -65,12 +67,15 @@ class Timeline:
                 start, end = linking.covered_frames(self.frame_ids, inside, self.num_frames)
                 start = frames[0] if inside[0] == timesteps[0] else start
                 end = frames[1] if inside[-1] == timesteps[-1] else end
-                sampled = self.frame_ids[inside], tube.boxes_cxcywh[rows]
-                xyxy = linking.pixel_boxes(self.size, *sampled, start, end)
+                ids, cxcywh, scores = self.frame_ids[inside], tube.boxes_cxcywh[rows], 1.0
+                if tube.detections:
+                    own = tube.detections[
+                        slice(*tube.detections.timesteps.searchsorted([start, end]))
+                    ]
+                    ids, cxcywh, scores = own.timesteps, own.boxes_cxcywh, own.scores
+                xyxy = linking.pixel_boxes(self.size, ids, cxcywh, start, end)
                 confidence = np.zeros(len(xyxy))
-                confidence[sampled[0] - start] = (
-                    1 if tube.confidence is None else tube.confidence[rows]
-                )
+                confidence[ids - start] = scores
                 text, score = phrase.text, round(tube.score, 4)
                 yield Tube(phrase.position, start, xyxy, None, text, score, confidence=confidence)
 

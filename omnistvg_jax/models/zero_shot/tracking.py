@@ -40,6 +40,16 @@ def concatenate(tables: Iterable[Detections]) -> Detections:
     return Detections(*map(np.concatenate, columns))
 
 
+def mismatch(found: Detections, size: np.ndarray, similarity: np.ndarray) -> np.ndarray:
+    """Returns what a link to each detection costs for its size, its appearance and its score."""
+    confidence = (found.scores / THRESHOLDS.confident_score).clip(max=1)
+    return (
+        THRESHOLDS.size_cost * np.abs(np.log(found.boxes_cxcywh[:, 2:] / size)).sum(1)
+        + THRESHOLDS.appearance_cost * (1 - similarity)
+        - THRESHOLDS.low_score_cost * np.log(confidence)
+    )
+
+
 @dataclasses.dataclass
 class _TrackState:
     rows: list[int]  # The track's rows in the table of all frames' detections.
@@ -53,12 +63,9 @@ class _TrackState:
         elapsed, is_new = seconds - self.seconds, self.velocity is None
         centre = self.box[:2] + (0 if self.velocity is None else self.velocity * elapsed)
         reach = np.sqrt(self.box[2:].prod()) * (THRESHOLDS.new_track_reach if is_new else 1)
-        confidence = (found.scores / THRESHOLDS.confident_score).clip(max=1)
         return (
             np.linalg.norm(found.boxes_cxcywh[:, :2] - centre, axis=1) / reach
-            + THRESHOLDS.size_cost * np.abs(np.log(found.boxes_cxcywh[:, 2:] / self.box[2:])).sum(1)
-            + THRESHOLDS.appearance_cost * (1 - appearance @ self.appearance)
-            - THRESHOLDS.low_score_cost * np.log(confidence)
+            + mismatch(found, self.box[2:], appearance @ self.appearance)
             + THRESHOLDS.gap_cost * elapsed
         )
 
@@ -68,6 +75,12 @@ class _TrackState:
         total = self.appearance + appearance
         self.seconds, self.box, self.appearance = seconds, box, total / np.linalg.norm(total)
         self.rows.append(row)
+
+
+def match(costs: np.ndarray, limit: float) -> list[tuple[int, int]]:
+    """Returns the pairs (track, detection) of least total cost, each of which is below `limit`."""
+    pairs = zip(*linear_sum_assignment(costs.clip(max=limit)), strict=True)
+    return [pair for pair in pairs if costs[pair] < limit]
 
 
 def link_detections(frames: Iterable[tuple[float, Detections, np.ndarray]]) -> list[Track]:
@@ -80,8 +93,7 @@ def link_detections(frames: Iterable[tuple[float, Detections, np.ndarray]]) -> l
         active = [state for state in active if state.seconds >= oldest]
         costs = np.array([state.costs(seconds, found, appearance) for state in active])
         costs = costs.reshape(len(active), len(found))
-        pairs = zip(*linear_sum_assignment(costs.clip(max=limit)), strict=True)
-        matches = {index: active[track] for track, index in pairs if costs[track, index] < limit}
+        matches = {index: active[track] for track, index in match(costs, limit)}
         for index, box in enumerate(found.boxes_cxcywh):
             if index in matches:
                 matches[index].update(first_row + index, seconds, box, appearance[index])

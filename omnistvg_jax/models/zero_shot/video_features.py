@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image
@@ -31,6 +31,11 @@ class VideoFeatures(sampling.SampledFrames):
     breaks: shots.ShotBoundaries
     scorer: Scorer | None
     _crops: dict[tuple[int, int], np.ndarray] = dataclasses.field(default_factory=dict)
+    # The detector's outputs and the JPEGs of further frames, and their rows by frame number.
+    _extra: DiskBackedList[tuple[Patches, bytes]] = dataclasses.field(
+        default_factory=DiskBackedList
+    )
+    _extra_rows: dict[int, int] = dataclasses.field(default_factory=dict)
 
     @property
     def all_timesteps(self) -> range:
@@ -80,6 +85,26 @@ class VideoFeatures(sampling.SampledFrames):
         self._crops.update(zip(new, self.scorer.embed_all(images), strict=True))
         return np.stack([self._crops[key] for key in boxes_by_id])
 
+    def detect_in(self, frames: Sequence[int], detector: Detector) -> None:
+        """Runs the detector on further frames, which must be in increasing order."""
+        new = [frame for frame in frames if frame not in self._extra_rows]
+        for frame, rgb in zip(
+            progress.bar(new, "Looking closer", leave=False, unit="frame") if new else (),
+            self.video.frames(new),
+            strict=False,
+        ):
+            [patches] = detector.detect([rgb])
+            self._extra_rows[frame] = len(self._extra)
+            self._extra.append((patches, _to_jpeg(rgb)))
+
+    def detections_at(self, frame: int) -> tuple[Patches, Image.Image]:
+        """Takes the number of a sampled frame, or of one that `detect_in` was given."""
+        if (row := self._extra_rows.get(frame)) is None:
+            row = int(self.frame_ids.searchsorted(frame))
+            return self.per_frame[row : row + 1][0], self._image(row)
+        [(patches, content)] = self._extra[row : row + 1]
+        return patches, Image.open(io.BytesIO(content))
+
     def _crop(self, timestep: int, cxcywh: np.ndarray) -> Image.Image:
         image, scale = self._image(timestep), np.repeat([1, 1 + 2 * THRESHOLDS.crop_margin], 2)
         xyxy = boxes.to_xyxy(cxcywh * scale).clip(0, 1) * np.tile(image.size, 2)
@@ -89,13 +114,17 @@ class VideoFeatures(sampling.SampledFrames):
         return Image.open(io.BytesIO(self.jpegs[timestep : timestep + 1][0]))
 
 
+def _to_jpeg(frame: np.ndarray) -> bytes:
+    (image := Image.fromarray(frame)).thumbnail((THRESHOLDS.stored_frame_size,) * 2)
+    return jpeg.encode(np.asarray(image))
+
+
 def extract(video: Video, fps: float, detector: Detector, scorer: Scorer | None) -> VideoFeatures:
     """Runs the detector on `fps` frames a second, and keeps those frames for cropping."""
     jpegs: DiskBackedList[bytes] = DiskBackedList()
 
     def store(frame: np.ndarray) -> np.ndarray:
-        (image := Image.fromarray(frame)).thumbnail((THRESHOLDS.stored_frame_size,) * 2)
-        jpegs.append(jpeg.encode(np.asarray(image)))
+        jpegs.append(_to_jpeg(frame))
         return frame
 
     def detect(frames: Iterator[np.ndarray]) -> Iterator[Patches]:
