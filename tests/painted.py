@@ -1,12 +1,14 @@
-"""Fakes of the detector and the scorer, which find patches of the generated videos' colours."""
+"""Fakes of the detector, the scorer and the segmenter, which find patches of plain colours."""
 
 import zlib
 
 import numpy as np
+from PIL import Image
 from scipy import ndimage
 
+from omnistvg_jax.networks.sam.decoder import Decoded
 from omnistvg_jax.pipelines.synthetic import scenes, shapes
-from omnistvg_jax.pretrained import detector, hub, scorer
+from omnistvg_jax.pretrained import detector, hub, scorer, segmenter
 
 COLOURS = np.array(list(scenes.COLOURS.values()))
 PATCHES, WIDTH = 12, 32
@@ -78,3 +80,41 @@ def install(patch):
     patch.setattr(detector, "Detector", Detector)
     patch.setattr(scorer, "Scorer", Scorer)
     patch.setattr(hub, "identity", lambda source, dated=True: f"painted {source}")
+
+
+class Segmenter:
+    """Follows the colour under a prompt. From the frame of a `lost` grey on, it finds nothing."""
+
+    side = 256
+
+    def __init__(self):
+        self.encoded, self.batches, self.prompts, self.lost = [], [], 0, None
+
+    def resize(self, rgb):
+        return np.asarray(Image.fromarray(rgb).resize((self.side,) * 2, Image.Resampling.NEAREST))
+
+    def encode(self, square):
+        self.encoded.append(zlib.crc32(square.tobytes()))
+        return square[2::4, 2::4].astype(np.int32)
+
+    def prompt(self, frame, place):
+        self.prompts += 1
+        x, y = (place.reshape(-1, 2).mean(0) * len(frame)).astype(int).clip(max=len(frame) - 1)
+        return self._find(frame, np.asarray(frame)[y, x])
+
+    def track(self, frame, banks):
+        self.batches.append(len(banks))
+        is_lost = self.lost is not None and abs(frame[-1, -1, 0] - self.lost) < 3
+        return [self._find(frame, np.full(3, -999) if is_lost else bank) for bank in banks]
+
+    def _find(self, frame, colour):
+        mask = np.abs(np.asarray(frame) - colour).max(-1) < 40
+        mask &= mask.mean() < 0.5  # The background is no object.
+        return Decoded(np.where(mask, 1, -1).astype("f"), 0.9, 1 if mask.any() else -1), colour
+
+
+def install_segmenter(patch):
+    fake = Segmenter()
+    patch.setattr(segmenter, "Segmenter", lambda source, side: fake)
+    patch.setattr(hub, "identity", lambda source, dated=True: f"painted {source}")
+    return fake

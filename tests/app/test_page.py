@@ -20,7 +20,7 @@ from omnistvg_jax.media import mp4, sampling
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.engine import Engine
 from omnistvg_jax.pretrained import scorer
-from tests import helpers, videos
+from tests import helpers, painted, videos
 
 MARKUP = "<img src=x> & ${alert(1)} {{value}}"
 
@@ -339,3 +339,64 @@ def test_with_a_login_nothing_is_served_without_it(files, tmp_path, monkeypatch,
             assert request(port, "GET", path)[0] == 401
         for path in ("/session/state", "/gradio_api/upload", "/gradio_api/queue/join"):
             assert request(port, "POST", path)[0] == 401
+
+
+def click_in_picture(page, seconds, x, y):
+    """Clicks at a pixel of the 64 x 32 video, which is painted 480 wide above its caption."""
+    video = page.locator("#grounding video")
+    page.wait_for_function("document.querySelector('#grounding video')?.readyState >= 2")
+    place = video.evaluate(
+        """(v, [t, x, y]) => {
+            v.currentTime = t;
+            const scale = Math.min(v.clientWidth / v.videoWidth, v.clientHeight / v.videoHeight);
+            return {x: (x - v.videoWidth / 2) * scale + v.clientWidth / 2,
+                    y: (y - v.videoHeight / 2) * scale + v.clientHeight / 2};
+        }""",
+        [seconds, x * 7.5, y * 7.5],
+    )
+    video.click(position=place)
+
+
+def downloaded_tubes(page):
+    with page.expect_download() as download:
+        page.get_by_role("link", name="squares.json").click()
+    return json.loads(download.value.path().read_text())["squares.mp4"]["bbox"]
+
+
+@pytest.fixture
+def squares(page, tmp_path, monkeypatch):
+    """A red square that stands where the engine's tubes are, and a blue one that moves."""
+    painted.install_segmenter(monkeypatch)
+    frames = [videos.picture() for _ in range(40)]
+    for number, frame in enumerate(frames):
+        frame[18:30, number : number + 12] = 30, 30, 220
+    helpers.upload(page, videos.write(tmp_path / "squares.mp4", frames, crf="0"))
+
+
+def test_masks_are_offered_and_a_click_replaces_a_wrong_object(page, squares):
+    page.get_by_label("a mask on every frame").check()
+    page.get_by_label("only the sentence's subject").check()
+    panel = submit(page, "two dogs")
+    expect(panel.get_by_role("link", name="squares_masks.zip")).to_be_visible()
+    assert downloaded_tubes(page)[0]["bbox"][5] == pytest.approx([8, 2, 20, 14], abs=1)
+    panel.get_by_label("A click in the picture").select_option(index=1)
+    click_in_picture(page, 0.55, 50, 8)
+    expect(panel.get_by_role("alert")).to_contain_text("No object was found")
+    panel.get_by_label("A click in the picture").select_option(index=1)
+    click_in_picture(page, 0.55, 11, 24)
+    expect(panel.get_by_text("score 1.00")).to_be_visible()
+    [tube] = downloaded_tubes(page)
+    assert tube["temp"] == [0, 10] and tube["bbox"][8] == pytest.approx([8, 18, 20, 30], abs=1)
+
+
+def test_objects_are_labelled_by_clicks_alone(page, squares, engine):
+    page.get_by_label("Sentence, in English").fill("a cat watches a dog")
+    page.get_by_role("button", name="Label by clicking").click()
+    click_in_picture(page, 0, 14, 8)
+    expect(page.locator(".occurrences")).to_contain_text("a cat")
+    page.get_by_label("A click in the picture").select_option(label="adds: dog")
+    click_in_picture(page, 3.05, 36, 24)
+    expect(page.locator(".occurrences")).to_contain_text("a dog")
+    cat, dog = downloaded_tubes(page)
+    assert (cat["position_id"], dog["position_id"], dog["temp"]) == (1, 4, [0, 40])
+    assert dog["bbox"][2] == pytest.approx([2, 18, 14, 30], abs=1) and not engine.encoded

@@ -68,7 +68,7 @@ class Propagation:
     video: Video
     segmenter: Segmenter
     store: DiskBackedList[CroppedMask]
-    advance: Callable[[int], object]  # Is told of each step, and how many expected masks it made.
+    advance: Callable[[bool], object]  # Is told of each mask, and whether it was expected.
 
     def run(self, targets: Sequence[Target]) -> None:
         """The objects in a frame share its encoding and one batch, and so do both directions."""
@@ -80,18 +80,26 @@ class Propagation:
     def _best_prompts(
         self, encoder: FrameEncoder, targets: Sequence[Target]
     ) -> dict[int, list[Target]]:
-        """Returns the objects by the frame of the prompt whose mask fills its box best."""
-        fits = {target: dict.fromkeys(target.prompts, 0.0) for target in targets}
+        """Returns the objects by the frame of their best prompt.
+
+        That prompt's mask fills its box, and has the colours of the other prompts' masks. A tube
+        that changes its object is thus taken to mean the one that it has for longer.
+        """
+        tried: dict[Target, dict[int, tuple[float, np.ndarray]]] = {t: {} for t in targets}
         choosing = [target for target in targets if len(target.prompts) > 1]
         for frame in sorted({frame for target in choosing for frame in target.prompts}):
             encoded = encoder.get(frame, keep=True)
             for target in (target for target in choosing if frame in target.prompts):
                 seen = self._prompt(encoded, box := target.prompts[frame])
-                fits[target][frame] = seen.quality * boxes.iou(seen.box, box)
-            self.advance(0)
+                fit = seen.quality * boxes.iou(seen.box, box)
+                tried[target][frame] = fit, colours.histogram(encoded.thumbnail[seen.area])
+                self.advance(False)
         starts: dict[int, list[Target]] = {}
-        for target, fit in fits.items():
-            starts.setdefault(max(fit, key=fit.__getitem__), []).append(target)
+        for target, results in tried.items():
+            usual = sum(histogram for _, histogram in results.values())
+            fits = {n: fit * (histogram @ usual) for n, (fit, histogram) in results.items()}
+            best = max(fits, key=fits.__getitem__) if fits else min(target.prompts)
+            starts.setdefault(best, []).append(target)
         return starts
 
     def _sweep(self, encoder: FrameEncoder, starts: dict[int, list[Target]], step: int) -> None:

@@ -25,7 +25,7 @@ from omnistvg_jax.pretrained import hub, segmenter
 _log = logging.getLogger(__name__)
 DEFAULT_SIDE = 512
 _SIDES = range(256, 2049, 64)
-_TIMED_MASKS = range(4, 16)
+_TIMED_MASKS = range(8, 20)
 _MIN_ANNOUNCED_SECONDS = 5
 
 
@@ -81,13 +81,13 @@ class Job:
         masks = Masks(self._store, np.zeros(0), (self.video.height, self.video.width))
         return [_filled(tube, shots, masks) for tube, shots in objects]
 
-    def _advance(self, count: int) -> None:
+    def _advance(self, is_expected: bool) -> None:
         """Says once how long the rest will take. The first masks wait for the compiler."""
-        self.bar.update(count := min(count, self.remaining))
-        self.remaining, self._made = self.remaining - count, self._made + count
-        if count and self._made == _TIMED_MASKS.start:
+        self.bar.update(count := min(is_expected, self.remaining))
+        self.remaining, self._made = self.remaining - count, self._made + 1
+        if self._made == _TIMED_MASKS.start:
             self._start = time.perf_counter()
-        if count and self._made == _TIMED_MASKS.stop:
+        if self._made == _TIMED_MASKS.stop:
             each = (time.perf_counter() - self._start) / len(_TIMED_MASKS)
             if (seconds := round(each * self.remaining)) >= _MIN_ANNOUNCED_SECONDS:
                 left = datetime.timedelta(seconds=seconds)
