@@ -67,7 +67,7 @@ class Timeline:
                 start, end = linking.covered_frames(self.frame_ids, inside, self.num_frames)
                 start = frames[0] if inside[0] == timesteps[0] else start
                 end = frames[1] if inside[-1] == timesteps[-1] else end
-                ids, cxcywh, scores = self.frame_ids[inside], tube.boxes_cxcywh[rows], 1.0
+                ids, cxcywh, scores = self.frame_ids[inside], tube.boxes_cxcywh[rows], np.ones(1)
                 if tube.detections:
                     own = tube.detections[
                         slice(*tube.detections.timesteps.searchsorted([start, end]))
