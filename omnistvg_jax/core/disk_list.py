@@ -5,6 +5,7 @@ import contextlib
 import os
 import pickle
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import IO, Generic, TypeVar
@@ -20,6 +21,7 @@ def _close(file: IO[bytes]) -> None:
 class DiskBackedList(Generic[T]):
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._file, self._offsets = tempfile.TemporaryFile(), array.array("q")  # noqa: SIM115
+        self._seeking = threading.Lock()  # The app writes several files from one result at once.
         weakref.finalize(self, _close, self._file)
         for item in items:
             self.append(item)
@@ -31,10 +33,13 @@ class DiskBackedList(Generic[T]):
         return list(self.read(part))
 
     def append(self, item: T) -> None:
-        self._offsets.append(self._file.seek(0, os.SEEK_END))
-        pickle.dump(item, self._file)
+        with self._seeking:
+            self._offsets.append(self._file.seek(0, os.SEEK_END))
+            pickle.dump(item, self._file)
 
     def read(self, part: slice = slice(None)) -> Iterator[T]:
         for offset in self._offsets[part]:
-            self._file.seek(offset)
-            yield pickle.load(self._file)
+            with self._seeking:
+                self._file.seek(offset)
+                item = pickle.load(self._file)
+            yield item

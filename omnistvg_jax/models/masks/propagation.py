@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from omnistvg_jax.core.disk_list import DiskBackedList
-from omnistvg_jax.formats.masks import EMPTY, CroppedMask
+from omnistvg_jax.formats.masks import CroppedMask
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.masks import outlines
 from omnistvg_jax.models.masks.frames import EncodedFrame, FrameEncoder
@@ -26,16 +26,19 @@ _PATIENCE_SECONDS = 1.0  # How long an object is looked for where no model has s
 
 @dataclasses.dataclass(eq=False)
 class Target:
-    """One object in one shot. Propagation fills in its boxes and its masks' rows."""
+    """One object in one shot. Propagation fills in what is `found`."""
 
     frames: range  # Where it may be followed.
     expected: range  # Where it is looked for even while it is hidden. Progress counts these.
     prompts: dict[int, np.ndarray]  # Boxes or points in pixels, by frame. The best one is used.
     guide: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # A model's boxes.
+    # For each frame that shows it, its mask's row in the store, and its box.
+    found: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.boxes_xyxy = np.zeros((len(self.frames), 4))
-        self.rows = np.full(len(self.frames), EMPTY)
+    @property
+    def num_expected(self) -> int:
+        ranges = self.frames, self.expected
+        return len(range(max(r.start for r in ranges), min(r.stop for r in ranges)))
 
 
 class _Seen(NamedTuple):
@@ -105,9 +108,9 @@ class Propagation:
     def _sweep(self, encoder: FrameEncoder, starts: dict[int, list[Target]], step: int) -> None:
         followers: list[_Follower] = []
         backwards, first = step < 0, min(starts)
-        for frame in (
-            range(max(starts), -1, -1) if backwards else range(first, len(self.video.times))
-        ):
+        reaches = [target.frames for targets in starts.values() for target in targets]
+        last = min(r[0] for r in reaches) if backwards else max(r[-1] for r in reaches)
+        for frame in range(max(starts) if backwards else first, last + step, step):
             followers = [one for one in followers if self._goes_on(one, frame, step)]
             starting = [t for t in starts.get(frame, ()) if not backwards or frame > t.frames[0]]
             if not followers and not starting:
@@ -168,7 +171,6 @@ class Propagation:
     def _record(self, follower: _Follower, frame: int) -> None:
         target, seen = follower.target, follower.seen
         if seen.mask:
-            index, follower.last_visible = frame - target.frames.start, frame
-            target.boxes_xyxy[index], target.rows[index] = seen.box, len(self.store)
+            follower.last_visible, target.found[frame] = frame, (len(self.store), *seen.mask.xyxy)
             self.store.append(seen.mask)
         self.advance(frame in target.expected)

@@ -25,51 +25,49 @@ class MaskRefiner:
         return f"masks {self.tracker.identity()} {self.whole_video}"
 
     def __call__(self, video: Video, prediction: Grounding) -> Grounding:
+        if len(prediction.moments):
+            notes = *prediction.notes, "This model finds no objects, so there are no masks."
+            return dataclasses.replace(prediction, notes=notes)
         if not prediction.all_tubes:
             return prediction
         shots, sampled = shot_boundaries.find_shots(video), np.array(prediction.sampled, int)
-        done, notes = list[FrameOccurrence](), list(prediction.notes)
+        objects = [self._objects(one, shots, sampled) for one in prediction.occurrences]
+        planned = sum(t.num_expected for some in objects for _, targets in some for t in targets)
         is_gained = np.zeros(video.num_frames, bool)  # The frames that occurrences have grown over.
-        planned = sum(
-            len(_touched(shots, one)) * len(one.tubes)
-            if self.whole_video
-            else sum(len(tube.boxes_xyxy) for tube in one.tubes)
-            for one in prediction.occurrences
-        )
+        done = []
         with self.tracker.job(video, planned) as job:
-            for one in prediction.occurrences:
-                if is_gained[one.start : one.end].mean() > 0.5:
-                    continue
-                frames, objects = self._reach(one, shots), []
-                for tube in one.tubes:
-                    expected = frames if self.whole_video else range(tube.start, tube.end)
-                    sure = _sureness(tube, one.tubes, sampled)
-                    objects.append((tube, list(_targets(tube, sure, frames, expected, shots))))
-                tubes: list[Tube] = []
-                for tube, new in zip(one.tubes, job.follow(objects), strict=True):
-                    if not len(new.boxes_xyxy):
-                        notes.append(f'No mask was found for "{tube.phrase}"; it keeps its boxes.')
-                        new = tube
-                    if not any(_is_duplicate(new, other) for other in tubes):
-                        tubes.append(new)
-                done.append(refined := self._with_tubes(one, tubes))
-                first, stop = (
-                    (frames.start, frames.stop)
-                    if self.whole_video
-                    else (refined.start, refined.end)
-                )
-                is_gained[first : one.start] = is_gained[one.end : stop] = True
-        return dataclasses.replace(prediction.with_occurrences(done), notes=tuple(notes))
+            for one, its_objects in zip(prediction.occurrences, objects, strict=True):
+                if is_gained[one.start : one.end].mean() <= 0.5:
+                    done.append(refined := self._with_tubes(one, job.follow(its_objects)))
+                    first = min([one.start, *(tube.start for tube in refined.tubes)])
+                    stop = max([one.end, *(tube.end for tube in refined.tubes)])
+                    is_gained[first : one.start] = is_gained[one.end : stop] = True
+        failed = dict.fromkeys(t.phrase for one in done for t in one.tubes if t.masks is None)
+        failures = (f'No mask was found for "{phrase}"; it keeps its boxes.' for phrase in failed)
+        notes = *prediction.notes, *failures
+        return dataclasses.replace(prediction.with_occurrences(done), notes=notes)
 
-    def _reach(self, one: FrameOccurrence, shots: list[range]) -> range:
-        """Returns the frames through which an occurrence's objects may be followed."""
-        whole, (opens, closes) = _touched(shots, one), one.open_ends
-        start = whole.start if opens or self.whole_video else one.start
-        stop = whole.stop if closes or self.whole_video else one.end
-        return range(start, stop)
+    def _objects(
+        self, one: FrameOccurrence, shots: list[range], sampled: np.ndarray
+    ) -> list[tuple[Tube, list[Target]]]:
+        """Returns each tube with its targets. An open end lets them go on to the nearest cut."""
+        touched = [shot for shot in shots if shot.start < one.end and one.start < shot.stop]
+        start = touched[0].start if one.open_ends[0] or self.whole_video else one.start
+        stop = touched[-1].stop if one.open_ends[1] or self.whole_video else one.end
+        frames, objects = range(start, stop), []
+        for tube in one.tubes:
+            expected = frames if self.whole_video else range(tube.start, tube.end)
+            sure = _sureness(tube, one.tubes, sampled)
+            objects.append((tube, list(_targets(tube, sure, frames, expected, touched))))
+        return objects
 
-    def _with_tubes(self, one: FrameOccurrence, tubes: list[Tube]) -> FrameOccurrence:
+    def _with_tubes(self, one: FrameOccurrence, followed: list[Tube]) -> FrameOccurrence:
         """An open end moves to where the first of the words loses its last object."""
+        tubes: list[Tube] = []
+        for old, new in zip(one.tubes, followed, strict=True):
+            new = new if len(new.within(range(one.start, one.end)).boxes_xyxy) else old
+            if not any(_is_duplicate(new, other) for other in tubes):
+                tubes.append(new)
         if not tubes:
             return one
         words = [[tube for tube in tubes if tube.position_id == t.position_id] for t in tubes]
@@ -83,12 +81,6 @@ class MaskRefiner:
         start = max(start, min(tube.start for tube in tubes))
         end = min(end, max(tube.end for tube in tubes))
         return dataclasses.replace(one, start=start, end=end, tubes=tuple(tubes))
-
-
-def _touched(shots: list[range], one: FrameOccurrence) -> range:
-    """Returns the frames of the shots that an occurrence lies in."""
-    touched = [shot for shot in shots if shot.start < one.end and one.start < shot.stop]
-    return range(touched[0].start, touched[-1].stop)
 
 
 def _sureness(tube: Tube, tubes: Sequence[Tube], sampled: np.ndarray) -> np.ndarray:
@@ -120,4 +112,6 @@ def _is_duplicate(tube: Tube, earlier: Tube) -> bool:
     """A model may have given one object two tubes, one after the other."""
     frames = tube.start + np.flatnonzero(tube.present)
     ious = boxes.iou(tube.boxes_at(frames), earlier.boxes_at(frames))
-    return tube.position_id == earlier.position_id and np.mean(ious >= _DUPLICATE_IOU) > 0.5
+    return tube.position_id == earlier.position_id and 2 * np.sum(ious >= _DUPLICATE_IOU) > len(
+        ious
+    )

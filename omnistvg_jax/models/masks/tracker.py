@@ -109,11 +109,10 @@ def _overlapping(targets: Sequence[Target]) -> Iterator[list[Target]]:
 
 
 def _filled(tube: Tube, shots: list[Target], masks: Masks) -> Tube:
-    start, stop = (shots[0].frames.start, shots[-1].frames.stop) if shots else (0, 0)
-    xyxy, rows = np.zeros((stop - start, 4)), np.full(stop - start, EMPTY)
-    for target in shots:
-        part = slice(target.frames.start - start, target.frames.stop - start)
-        xyxy[part], rows[part] = target.boxes_xyxy, target.rows
-    masks = dataclasses.replace(masks, rows=rows)
-    whole = dataclasses.replace(tube, start=start, boxes_xyxy=xyxy, masks=masks, confidence=None)
-    return whole.within(range(start, stop))
+    found = {frame: row for target in shots for frame, row in target.found.items()}
+    frames = range(min(found, default=0), max(found, default=-1) + 1)
+    table = np.array([found.get(n, (EMPTY, 0, 0, 0, 0)) for n in frames], int).reshape(-1, 5)
+    xyxy, masks = table[:, 1:].astype(float), dataclasses.replace(masks, rows=table[:, 0])
+    return dataclasses.replace(
+        tube, start=frames.start, boxes_xyxy=xyxy, masks=masks, confidence=None
+    )
