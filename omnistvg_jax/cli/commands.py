@@ -140,7 +140,9 @@ def run_eval(args: argparse.Namespace) -> None:
         task = tasks.for_config(config, workdir.read_assets())
         task = published.PublishedTask(task.model) if args.as_published else task
     options = args.split, args.checkpoint, args.swap_sentences, args.long_videos
-    job = evaluation.EvaluationJob(workdir, task, *options, with_trained=args.with_trained_videos)
+    job = evaluation.EvaluationJob(
+        workdir, task, *options, with_trained=args.with_trained_videos, overrides=args.overrides
+    )
     if message := job.run().message:
         print(message)
 

@@ -17,8 +17,8 @@ HEADLINE = {name: f"MR-full-{name}" for name in ("R1@0.3", "R1@0.5", "R1@0.7", "
 _IOU_THRESHOLDS = np.arange(50, 100, 5) / 100
 _LENGTH_RANGES = {"short": (0, 10), "middle": (10, 30), "long": (30, 150)}  # In seconds.
 _MIN_RATINGS = {"Fair": 2, "Good": 3, "VeryGood": 4}
-_RATED_CLIP_SECONDS = 2
-_MAX_PREDICTIONS = 10
+RATED_CLIP_SECONDS = 2
+MAX_PREDICTIONS = 10
 
 
 def score(queries: Mapping[str, Query], predictions: Mapping[str, Grounding]) -> dict[str, float]:
@@ -76,7 +76,7 @@ def _top_iou(query: Query, pred: Grounding) -> float:
 
 def _average_precisions(windows: np.ndarray, pred: Grounding) -> np.ndarray:
     """Returns the interpolated average precision at each IoU threshold."""
-    moments = pred.moments[:_MAX_PREDICTIONS]
+    moments = pred.moments[:MAX_PREDICTIONS]
     ranked = moments[np.argsort(-moments[:, 2], kind="stable"), :2]
     unmatched = np.ones((len(_IOU_THRESHOLDS), len(windows)), bool)
     hits = np.zeros((len(_IOU_THRESHOLDS), len(ranked)), bool)
@@ -94,7 +94,7 @@ def _highlight_scores(query: Query, pred: Grounding, min_rating: int) -> tuple[f
     assert query.ratings is not None and query.clip_ids is not None
     if not len(pred.saliency):
         return 0, 0
-    clips = max(int(query.duration // _RATED_CLIP_SECONDS), query.clip_ids.max() + 1)
+    clips = max(int(query.duration // RATED_CLIP_SECONDS), query.clip_ids.max() + 1)
     positive = np.zeros((clips, query.ratings.shape[1]), bool)
     positive[query.clip_ids] = query.ratings >= min_rating
     scores = np.pad(pred.saliency[:clips], (0, max(clips - len(pred.saliency), 0)))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,14 @@ class TimelineRow(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class Saliency:
+    curve: Sequence[tuple[float, int]]  # Seconds, and heights from 0 to 100.
+    limits: tuple[float, float]  # The predicted scores at those two heights.
+    ratings: Sequence[Sequence[float]]  # Each rated clip's start, end and mean rating.
+    max_rating: float
+
+
+@dataclasses.dataclass(frozen=True)
 class ReportRow:
     """One record's row in the table, and the details that a click on it shows."""
 
@@ -33,8 +42,9 @@ class ReportRow:
     duration: float = 0.0
     timeline: Sequence[TimelineRow] = ()
     notes: Sequence[str] = ()
-    saliency: Sequence[tuple[float, int]] = ()  # Seconds, and heights from 0 to 100.
+    saliency: Saliency | None = None
     clip: Mapping[str, Any] | None = None  # The embedded video and its boxes.
+    command: str = ""  # The shell command that embeds the video, if it is not embedded.
 
 
 class ReportContent(NamedTuple):
@@ -52,10 +62,14 @@ class ReportContext:
     # The sentence that each record was given instead of its own, under `--swap-sentences`.
     swapped_sentences: Mapping[str, str] = dataclasses.field(default_factory=dict)
     shown: Collection[str] = ()  # The keys that `--show` asks to embed.
+    command: Sequence[str] = ()  # The words of the command that rebuilds this report, if any does.
 
     def keys_to_embed(self, scores: Mapping[str, float]) -> set[str]:
         ranked = sorted(scores, key=lambda key: -scores[key])
         return {*ranked[:_NUM_EMBEDDED], *ranked[-_NUM_EMBEDDED:], *self.shown}
+
+    def command_to_show(self, key: str) -> str:
+        return shlex.join([*self.command, f"--show={key}"]) if self.command else ""
 
     def notes(self, key: str, sentence: str) -> list[str]:
         is_swapped = key in self.swapped_sentences
@@ -81,7 +95,8 @@ def write(
         for cause, fraction in breakdown.items():
             totals[cause] += 100 * fraction / len(breakdowns)
     values: dict[str, Any] = {"title": title, "notes": notes, "skipped": skipped, "totals": totals}
-    values |= {"rows": list(map(_to_json, content.rows)), "charts": curves.charts(history)}
+    rows = [_to_json(row, content.columns[0]) for row in content.rows]
+    values |= {"rows": rows, "charts": curves.charts(history), "credited": CREDITED_CAUSES}
     outputs.write(path, render("report.html", content=content, **values).encode(errors="replace"))
 
 
@@ -90,9 +105,21 @@ def render(template: str, **values: Any) -> str:
     return templates.get_template(template).render(**values)
 
 
-def _to_json(row: ReportRow) -> dict[str, Any]:
-    percents = ((cause, round(100 * fraction, 1)) for cause, fraction in row.breakdown.items())
-    points = {cause: percent for cause, percent in percents if percent}
-    errors = [cause for cause in points if cause not in CREDITED_CAUSES]
-    main_error = max(errors, key=points.__getitem__, default="")
-    return vars(row) | {"breakdown": list(points.items()), "cause": main_error}
+def _to_json(row: ReportRow, score: str) -> dict[str, Any]:
+    percents = {cause: round(100 * fraction, 1) for cause, fraction in row.breakdown.items()}
+    lost = {cause: x for cause, x in percents.items() if x and cause not in CREDITED_CAUSES}
+    _, wrong_words = CREDITED_CAUSES
+    return vars(row) | {
+        "saliency": row.saliency and vars(row.saliency),
+        "points": _describe_points(row.breakdown, lost, score) if row.breakdown else "",
+        "causes": [*lost, *([wrong_words] if row.breakdown.get(wrong_words) else [])],
+        "main_error": max(lost, key=lost.__getitem__, default=""),
+    }
+
+
+def _describe_points(breakdown: Mapping[str, float], lost: Mapping[str, float], score: str) -> str:
+    right, wrong = (100 * breakdown.get(cause, 0) for cause in CREDITED_CAUSES)
+    scored = f"Scored {right + wrong:.1f} of 100 points of {score}"
+    scored += f", {wrong:.1f} of them with wrong words" if wrong else ""
+    losses = " · ".join(f"{cause} {points:.1f}" for cause, points in lost.items())
+    return f"{scored}. Points lost: {losses or 'none'}."

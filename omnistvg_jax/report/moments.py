@@ -4,12 +4,19 @@ import numpy as np
 
 from omnistvg_jax.formats.queries import Query
 from omnistvg_jax.metrics import breakdown
+from omnistvg_jax.metrics.moments import MAX_PREDICTIONS, RATED_CLIP_SECONDS
 from omnistvg_jax.ops import boxes
-from omnistvg_jax.report.document import ReportContent, ReportContext, ReportRow, TimelineRow
+from omnistvg_jax.report.document import (
+    ReportContent,
+    ReportContext,
+    ReportRow,
+    Saliency,
+    TimelineRow,
+)
 from omnistvg_jax.tasks.base import Evaluation
 
 _COLUMNS = "IoU", "AP", "confidence"
-_MAX_WINDOWS = 5
+_MAX_RATING = 4  # QVHighlights' "very good".
 _MAX_POINTS = 150
 
 
@@ -22,7 +29,7 @@ def build_content(
     def row(key: str, query: Query) -> ReportRow:
         if not (prediction := evaluation.predictions.get(key)):
             return context.skipped_row(key, query.sentence, len(_COLUMNS))
-        metrics, ranked = by_query.get(key, {}), prediction.moments[:_MAX_WINDOWS].tolist()
+        metrics, ranked = by_query.get(key, {}), prediction.moments[:MAX_PREDICTIONS].tolist()
         true = query.windows.round(2).tolist()
         timeline = (
             [TimelineRow("true", ", ".join(map(_format_span, true)), true, [])] if true else []
@@ -32,6 +39,9 @@ def build_content(
             if true:
                 note += f", IoU {100 * boxes.iou(np.array(window), query.windows).max():.1f}"
             timeline.append(TimelineRow(f"rank {rank}", note, [], [window]))
+        notes = [f"Video: {query.vid}", *context.notes(key, query.sentence)]
+        if (count := len(prediction.moments)) > len(ranked):
+            notes.append(f"Only the first {len(ranked)} of {count} moments are scored and shown.")
         return ReportRow(
             key,
             words=[(context.swapped_sentences.get(key, query.sentence), None)],
@@ -39,8 +49,8 @@ def build_content(
             breakdown=breakdown.moment_breakdown(query, prediction) if true else {},
             duration=query.duration,
             timeline=timeline,
-            notes=[f"Video: {query.vid}", *context.notes(key, query.sentence)],
-            saliency=_saliency_curve(prediction.saliency, clip_seconds),
+            notes=notes,
+            saliency=_saliency(query, prediction.saliency, clip_seconds),
         )
 
     rows = [row(key, query) for key, query in evaluation.annotations.items()]
@@ -49,6 +59,16 @@ def build_content(
 
 def _format_span(window: list[float]) -> str:
     return "{:.1f} to {:.1f} s".format(*window)
+
+
+def _saliency(query: Query, predicted: np.ndarray, clip_seconds: float) -> Saliency:
+    ratings = np.zeros((0, 3))
+    if query.ratings is not None and query.clip_ids is not None:
+        spans = (query.clip_ids[:, None] + np.arange(2)) * RATED_CLIP_SECONDS
+        ratings = np.column_stack([spans, query.ratings.mean(1).round(2)])
+    limits = (float(predicted.min()), float(predicted.max())) if len(predicted) else (0, 0)
+    curve, max_rating = _saliency_curve(predicted, clip_seconds), ratings[:, 2].max(initial=0)
+    return Saliency(curve, limits, ratings.tolist(), max(float(max_rating), _MAX_RATING))
 
 
 def _saliency_curve(saliency: np.ndarray, clip_seconds: float) -> list[tuple[float, int]]:

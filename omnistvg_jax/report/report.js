@@ -1,60 +1,35 @@
-// Sorts and filters the table of records.
-const PAGE_SIZE = 100;
-const [search, onlyVideos, count, body, more] =
-  ["[type=search]", ".filters [type=checkbox]", ".count", ".records tbody", ".more"]
-    .map((name) => report.querySelector(name));
-const headers = [...report.querySelectorAll(".records th")];
-const rows = JSON.parse(report.querySelector("script").textContent);
-const byName = new Intl.Collator(undefined, { numeric: true }).compare;
-let listed = PAGE_SIZE;
+// Fills the evaluation report's table. A row opens to its sentence, its timeline and its video.
 
-for (const row of rows) {
-  row.cells = [row.key, row.words.map(([word]) => word).join(" "), ...row.values, row.cause];
-  row.text = [row.key, row.cells[1], row.cause, ...row.notes].join(" ").toLowerCase();
+function details(row) {
+  const tracks = timeline(row.duration, row.timeline, row.saliency, (seconds) => video?.seek(seconds));
+  const video = row.clip && player(row.clip, [
+    { name: "predicted, solid", isDashed: false, tubes: row.clip.predicted },
+    { name: "true, dashed", isDashed: true, tubes: row.clip.true },
+  ], tracks.showTime);
+  const sentence = row.words.flatMap(([word, colour]) => [marked(word, colour), " "]);
+  return make("div", { className: "details" }, video?.element ?? "", make("div", {},
+    make("p", { className: "sentence", dir: "auto" }, ...sentence),
+    ...row.notes.map((note) => make("p", {}, note)),
+    make("p", { className: "hint points" }, row.points),
+    row.timeline.length ? tracks.element : "",
+    row.command ? make("p", { className: "hint" }, "To play this video here, run this command and reload: ",
+      make("code", { className: "command" }, row.command)) : ""));
 }
 
-function tableRows(row) {
-  const [key, ...others] = row.cells;
-  const opener = make("button", { ariaExpanded: Boolean(row.isOpen) }, key);
-  const shown = others.map((cell) => typeof cell == "number" ? cell.toFixed(1) : cell ?? "–");
-  const line = make("tr", { className: "row" },
-    make("td", {}, opener, row.clip ? make("span", { className: "has-video" }, "video") : ""),
-    ...shown.map((cell) => make("td", {}, cell)));
-  const opened = () => make("tr", {}, make("td", { colSpan: visibleColumns() }, details(row)));
-  line.onclick = () => {
-    opener.ariaExpanded = row.isOpen = !row.isOpen;
-    row.isOpen ? line.after(opened()) : line.nextSibling.remove();
+recordTable(report.querySelector(".record-table"), JSON.parse(report.querySelector("script").textContent).map((row) => {
+  const sentence = row.words.map(([word]) => word).join(" ");
+  return {
+    cells: [row.key, sentence, ...row.values, row.main_error],
+    texts: [row.key, sentence, ...row.causes, ...row.notes],
+    hasVideo: Boolean(row.clip),
+    details: () => details(row),
   };
-  return row.isOpen ? [line, opened()] : [line];
-}
+}), 2);
 
-function visibleColumns() {  // A narrow page hides some columns.
-  return headers.filter((header) => getComputedStyle(header).display != "none").length;
+// A notebook may show several reports, whose sections have the same ids.
+for (const link of report.querySelectorAll("nav a")) {
+  link.onclick = (event) => {
+    event.preventDefault();
+    report.querySelector(link.hash).scrollIntoView();
+  };
 }
-
-function show(limit = PAGE_SIZE) {
-  const words = search.value.toLowerCase().split(/\s+/);
-  const found = rows.filter((row) =>
-    (row.clip || !onlyVideos?.checked) && words.every((word) => row.text.includes(word)));
-  body.replaceChildren(...found.slice(0, listed = limit).flatMap(tableRows));
-  count.textContent = `${found.length} of ${rows.length}`;
-  more.hidden = found.length <= listed;
-}
-
-function sort(column, sign) {
-  headers.forEach((header, n) => { header.ariaSort = n != column ? null : sign > 0 ? "ascending" : "descending"; });
-  const compare = (a, b) => typeof a == "string" ? byName(a, b) : a - b;
-  rows.sort((a, b) => sign * compare(a.cells[column], b.cells[column]));
-}
-
-headers.forEach((header, column) => {
-  header.onclick = () => { sort(column, header.ariaSort == "ascending" ? -1 : 1); show(); };
-});
-report.querySelector(".filters").oninput = () => show();
-more.onclick = () => show(listed + 5 * PAGE_SIZE);
-matchMedia("(max-width: 700px)").onchange = () => {
-  for (const cell of body.querySelectorAll("[colspan]")) cell.colSpan = visibleColumns();
-};
-sort(2, -1);
-if (rows.length) rows[0].isOpen = true;
-show();

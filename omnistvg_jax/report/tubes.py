@@ -1,28 +1,20 @@
 """The report's rows for tubes. Some embed their video, with the predicted and the true boxes."""
 
-import base64
 import dataclasses
-import io
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Annotation, Event, Grounding, Tube
-from omnistvg_jax.media import mp4, render, sampling
+from omnistvg_jax.media import render
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.metrics import breakdown
+from omnistvg_jax.report import clips, names
 from omnistvg_jax.report.document import ReportContent, ReportContext, ReportRow, TimelineRow
 from omnistvg_jax.tasks.base import Evaluation
 
 _COLUMNS = "vIoU", "official vIoU", "tIoU"
-# Limits on each embedded clip, so that a report stays small enough to send.
-_MAX_SIDE = 480
-_MAX_FPS = 12
-_MAX_FRAMES = 360
-_MAX_BYTES = 1_200_000
 _GREY = "hsl(0, 0%, 80%)"
 
 
@@ -45,7 +37,8 @@ def build_content(
             notes.append(f"The video cannot be played: {error}")
         words = [(word, view.colours.get(n)) for n, word in enumerate(pred.caption.split())]
         details = view.breakdown, view.duration, list(view.timeline()), notes
-        return ReportRow(key, words, values, *details, clip=clip)
+        command = "" if clip else context.command_to_show(key)
+        return ReportRow(key, words, values, *details, clip=clip, command=command)
 
     rows = [row(key, gt) for key, gt in evaluation.annotations.items()]
     return ReportContent("tubes", evaluation.scores, _COLUMNS, rows)
@@ -65,8 +58,8 @@ class _RecordView:
             self.breakdown[scored] += self.breakdown.pop(wrong_words)
         coloured = pred.tubes if self._is_swapped else (*gt.tubes, *pred.tubes)
         self.colours = render.word_colours(tube.position_id for tube in coloured)
-        self._gt_names = render.tube_names(gt.caption, gt.tubes)
-        self._pred_names = render.tube_names(pred.caption, pred.tubes)
+        object_of = {match.pred_index: match.gt_index for match in self._matches}
+        self._gt_names, self._pred_names = names.paired_names(gt, pred, object_of)
 
     def timeline(self) -> Iterator[TimelineRow]:
         """Yields a row for the span, for each true object, and for each unmatched prediction."""
@@ -89,28 +82,20 @@ class _RecordView:
                 yield TimelineRow(name, note, [], self._spans(tube), self._colour(tube, pred))
 
     def clip(self, path: pathlib.Path) -> dict[str, Any]:
-        """Returns a small copy of the video, and the boxes that `details.js` draws over it."""
+        """Returns a small copy of the video, and the boxes that `player.js` draws over it."""
         gt = self._gt
-        scale = min(_MAX_SIDE / max(gt.width, gt.height), 1)
-        size = [2 * max(round(side * scale / 2), 1) for side in (gt.height, gt.width)]
         video = Video.open(path, segment=gt.segment, count=gt.file_frames)
-        sampled = sampling.sample(video, sampling.uniform_sampler(_MAX_FPS, _MAX_FRAMES), size=size)
-        fps = len(sampled.frame_ids) / sampled.video.num_frames * sampled.video.fps
-        for crf in (26, 34, 42, 50):
-            mp4.write(file := io.BytesIO(), sampled.per_frame.read(), fps, crf)
-            if len(file.getvalue()) <= _MAX_BYTES:
-                break
+        clip = clips.embed(video, self._fps)
 
-        def overlays(event: Event, names: list[str]) -> list[dict[str, Any]]:
+        def overlays(event: Event, labels: list[str]) -> list[dict[str, Any]]:
             return [
-                {"colour": self._colour(tube, event), "label": name}
-                | {"boxes": _boxes_at(sampled.frame_ids, tube, event)}
-                for tube, name in zip(event.tubes, names, strict=True)
+                {"colour": self._colour(tube, event), "label": label}
+                | {"boxes": _boxes_at(clip["frames"], tube, event)}
+                for tube, label in zip(event.tubes, labels, strict=True)
             ]
 
         true, predicted = overlays(gt, self._gt_names), overlays(self._pred, self._pred_names)
-        data = base64.b64encode(file.getvalue()).decode()
-        return {"mp4": data, "fps": fps, "size": size[::-1], "true": true, "predicted": predicted}
+        return clip | {"true": true, "predicted": predicted}
 
     def _colour(self, tube: Tube, event: Event) -> str:
         return _GREY if event is self._gt and self._is_swapped else self.colours[tube.position_id]
@@ -127,8 +112,9 @@ class _RecordView:
         return [seconds] if item.end > item.start else []
 
 
-def _boxes_at(frame_ids: np.ndarray, tube: Tube, event: Event) -> list[Any]:
+def _boxes_at(frame_ids: Sequence[int], tube: Tube, event: Event) -> list[Any]:
     """Returns the tube's normalized box in each of the frames, or None where it has none."""
     boxes = (tube.boxes_xyxy / ([event.width, event.height] * 2)).round(4)
     start, end = max(tube.start, event.start), min(tube.end, event.end)
-    return [boxes[n - tube.start].tolist() if start <= n < end else None for n in frame_ids]
+    seen = {n for n in frame_ids if start <= n < end and boxes[n - tube.start].any()}
+    return [boxes[n - tube.start].tolist() if n in seen else None for n in frame_ids]

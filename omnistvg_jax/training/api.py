@@ -78,7 +78,11 @@ def evaluate(
             config = folder.read_config(trust_code=trust_code)
         task = tasks.for_config(config, folder.read_assets())
         options = split, str(checkpoint), swap_sentences, long_videos, with_trained_videos
-        return evaluation.EvaluationJob(folder, task, *options).run().metrics
+        stored, given = (settings.flatten(own) for own in (folder.stored_config(), config))
+        changed = {
+            n: str(x) for n, x in given.items() if n.startswith("data.") and stored.get(n, x) != x
+        }
+        return evaluation.EvaluationJob(folder, task, *options, overrides=changed).run().metrics
 
 
 def batches(config: ConfigDict, split: str = "train") -> Iterator[Batch]:

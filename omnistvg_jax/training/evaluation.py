@@ -1,7 +1,9 @@
 """Evaluates a checkpoint, and writes its scores, predictions and report to the workdir."""
 
 import dataclasses
+import datetime
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -14,6 +16,7 @@ from omnistvg_jax.inference.trained import stored_calibration
 from omnistvg_jax.pipelines import holdout, sources
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.report.history import read_history
+from omnistvg_jax.report.record import ReportRecord
 from omnistvg_jax.report.run_scores import METRICS_VERSION
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.published import PublishedTask, has_paper_scores
@@ -37,6 +40,8 @@ class EvaluationJob:
     swap: bool = False  # Gives each video another video's sentence, as a control.
     long_videos: str | None = None  # "thin" or "windows". The task has a default.
     with_trained: bool = False  # Also scores the records whose videos the model was trained on.
+    # The `--config` fields that were given, which the report repeats in its commands.
+    overrides: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def score(self) -> tuple[Split, dict[str, Any], Evaluation]:
         """Returns the scored split, the metadata for metrics.json and the scores, unwritten."""
@@ -84,7 +89,10 @@ class EvaluationJob:
                     outputs.back_up(folder)
                 outputs.write(path, content)
                 task.write_predictions(folder, evaluation)
-                page = reports.write(self.workdir, folder, task, split, evaluation, metadata)
+                record = ReportRecord(evaluated_at=datetime.datetime.now(datetime.UTC))
+                page = reports.write(
+                    self.workdir, folder, task, split, evaluation, metadata, record, self.overrides
+                )
                 notes = reports.notes(evaluation, metadata)
                 lines = [*notes, "", evaluation.table, "", f"Report: {page}"]
         return EvaluationResult(metrics, evaluation.headline, "\n".join(lines))

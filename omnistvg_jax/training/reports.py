@@ -2,20 +2,20 @@
 
 import dataclasses
 import datetime
+import pathlib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
-from etils import epath
-
 from omnistvg_jax import tasks
-from omnistvg_jax.core import errors, migrations, outputs, storage
+from omnistvg_jax.core import errors, migrations, outputs, storage, user_code
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.fields import error_context, field, number
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.pipelines.splits import Split
 from omnistvg_jax.report import curves, document, history, moments, run_scores, tubes
+from omnistvg_jax.report.record import ReportRecord
 from omnistvg_jax.tasks.base import Evaluation, Task
 from omnistvg_jax.tasks.moments import MomentTask
 from omnistvg_jax.tasks.published import PublishedTask
@@ -24,6 +24,12 @@ from omnistvg_jax.training import provenance
 
 _REQUIRED = "annotations", "split", "step", "weights", "used_labels", "swapped_sentences", "skipped"
 _LOG_LINES = 30
+_FLAGS_BY_FOLDER = {
+    "eval": [],
+    "eval_swapped": ["--swap-sentences"],
+    "eval_published": ["--as-published"],
+}
+_PATH_FIELDS = "data.source", "data.features", "data.prepared_dir"
 
 
 def evaluation_folder(workdir: Workdir, swap: bool, published: bool = False) -> storage.Path:
@@ -68,23 +74,40 @@ def write(
     split: Split,
     evaluation: Evaluation,
     metadata: Mapping[str, Any],
-    show: Collection[str] = (),
+    record: ReportRecord,
+    overrides: Mapping[str, str],
 ) -> storage.Path:
-    """Writes report.html, with playable videos for the records in `show`, and returns its path."""
+    """Writes report.html, and the record from which it is rebuilt, and returns the page's path."""
     swapped = split.with_swapped_sentences().summaries if metadata["swapped_sentences"] else ()
-    context = document.ReportContext(metadata["skipped"], {s.key: s.caption for s in swapped}, show)
+    sentences, command = {s.key: s.caption for s in swapped}, _command(folder, task, overrides)
+    context = document.ReportContext(metadata["skipped"], sentences, record.shown, command)
     if isinstance(task, TubeTask):
         videos = split.source.parent / split.builder_info["videos"]
         content = tubes.build_content(evaluation, context, videos, split.position_base)
     else:
         content = moments.build_content(evaluation, context, cast(MomentTask, task).clip_seconds)
     title = f"{storage.absolute(workdir.path).name}: {re.split('[,.]|: ', task.model.NAME)[0]}"
-    date = datetime.datetime.fromtimestamp(epath.Path(folder / "metrics.json").stat().mtime)
-    when = f"Evaluated on {date.astimezone():%Y-%m-%d at %H:%M %Z}."
-    lines = [when, *notes(evaluation, metadata)]
+    lines = list(notes(evaluation, metadata))
+    if record.evaluated_at:
+        lines.insert(0, f"Evaluated on {record.evaluated_at.astimezone():%Y-%m-%d at %H:%M %Z}.")
+    if record != ReportRecord():
+        record.save(folder)
     page, rows = folder / "report.html", history.read_history(workdir.path)
     document.write(page, title, lines, content, metadata["skipped"], rows)
     return page
+
+
+def _command(folder: storage.Path, task: Task, overrides: Mapping[str, str]) -> list[str]:
+    """Returns the words of the command that rebuilds the report in `folder`, if one does."""
+    if folder.name not in _FLAGS_BY_FOLDER:  # `reproduce` writes to further folders.
+        return []
+    words = ["omnistvg", "report", f"--workdir={storage.absolute(folder.parent)}"]
+    for name, value in overrides.items():
+        if name in _PATH_FIELDS and value and (path := pathlib.Path(value)).exists():
+            value = str(path.resolve())  # The command may be run in another folder.
+        words.append(f"--config.{name}={value}")
+    trust = ["--trust-code"] if user_code.needs_trust(task.config.code) else []
+    return [*words, *_FLAGS_BY_FOLDER[folder.name], *trust]
 
 
 def write_progress(workdir: Workdir) -> storage.Path:
@@ -128,6 +151,8 @@ def rebuild(
         for protocol in {"strict", "official"} & stored.keys():
             number(field(field(stored[protocol], "all"), "m_vIoU"), "m_vIoU")
             field(stored[protocol], "videos", dict)
+    record = ReportRecord.load(folder)
+    record = dataclasses.replace(record, shown=tuple(sorted({*record.shown, *show})))
     task = tasks.for_config(config, workdir.read_assets())
     if show and not isinstance(task, TubeTask):
         raise UserError("RGTR reads features, so its report has no videos to play.")
@@ -149,7 +174,7 @@ def rebuild(
             "labels have changed, run it again."
         )
     evaluation = dataclasses.replace(evaluation, scores=scores)
-    return write(workdir, folder, task, split, evaluation, stored, show)
+    return write(workdir, folder, task, split, evaluation, stored, record, overrides)
 
 
 def _main_score(scores: Mapping[str, Any]) -> float:

@@ -80,7 +80,8 @@ def test_another_evaluation_moves_the_last_aside(run, tmp_path):
         assert cli.main(["eval", f"--workdir={workdir}", "--split=val"]) == 0
     assert json.loads((workdir / "eval/metrics.json").read_text())["split"] == "val"
     assert contents(workdir / "eval.1.bak") == before and len(list(workdir.glob("eval*"))) == 2
-    assert len(contents(workdir / "eval")) == 3
+    written = {"metrics.json", "predictions.json", "report.html", "report.json"}
+    assert set(contents(workdir / "eval")) == written
 
 
 def test_training_keeps_other_files_of_its_names(run, shapes, tmp_path):
