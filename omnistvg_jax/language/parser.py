@@ -1,11 +1,13 @@
 """Parses a sentence into its objects, their positions, motions and relations, and its action."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 
-from omnistvg_jax.language import phrases, tagger, words
+from omnistvg_jax.language import lexicon, phrases, tagger, words
+from omnistvg_jax.language.grammar import Tag
 from omnistvg_jax.language.phrases import NounChunk, Phrase
-from omnistvg_jax.language.tagger import Tag, Token
+from omnistvg_jax.language.tagger import Token
 
 _HEADINGS = {"up": "top", "down": "bottom", "away": "back", "toward": "front", "towards": "front"}
 _RELATION_NAMES = {
@@ -17,7 +19,8 @@ _RELATION_NAMES = {
 }
 _RELATION_NAMES |= {"front": "in front of", "back": "behind", "far": "far from"}
 _SEPARATORS = Tag.CONJUNCTION, Tag.CLAUSE
-_ORDER = frozenset({"after", "before", "then", "until", "again", "twice", "finally", "if", "or"})
+_ORDER = frozenset({"after", "before", "then", "until", "again", "twice", "finally", "if"})
+_SUBJECT_PRONOUNS = {"he": 1, "she": 1, "they": None, "who": 1, "who's": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Mention:
     relation: str = ""  # To the next mention: a value of `words.RELATIONS`, or "with".
     clothes: tuple[str, ...] = ()
     is_described: bool = False  # Whether any words after its phrase describe it.
+    has_alternative: bool = False  # Whether "or" joins it to the next mention.
 
     @property
     def is_qualified(self) -> bool:
@@ -50,16 +54,25 @@ class Mention:
 @dataclasses.dataclass(frozen=True)
 class ParsedSentence:
     caption: str
-    event: str  # The caption without its `unused` words.
+    event: str  # The caption without its `unused` words, and those that only ask.
     mentions: tuple[Mention, ...]  # The subject first.
     actions: tuple[str, ...]  # The verbs that a single frame can show.
     unused: tuple[str, ...]  # The words that the zero-shot engine ignores.
+    alternatives: tuple[str, ...] = ()  # The event with each verb in turn, if "or" joins verbs.
+    corrections: tuple[tuple[str, str], ...] = ()  # Each typo, and the word that was read.
+    unknown: tuple[str, ...] = ()  # The other words that the dictionary lacks.
 
     def __str__(self) -> str:
-        links = ["subject", *(_RELATION_NAMES.get(m.relation, m.relation) for m in self.mentions)]
+        links = ["subject"] + [
+            "or" if m.has_alternative else _RELATION_NAMES.get(m.relation, m.relation)
+            for m in self.mentions
+        ]
         parts = [" ".join(f"{link} {m}" for link, m in zip(links, self.mentions, strict=False))]
-        parts += [f'action "{" ".join(self.actions)}"'] * bool(self.actions)
+        actions = (" or " if self.alternatives else " ").join(self.actions)
+        parts += [f'action "{actions}"'] * bool(actions)
         parts += [f'not used: "{" ".join(self.unused)}"'] * bool(self.unused)
+        parts += [f'"{typed}" taken for "{meant}"' for typed, meant in self.corrections]
+        parts += [phrases.describe_unknown(self.unknown)] * bool(self.unknown)
         return f"Read as: {'; '.join(parts)}."
 
 
@@ -68,8 +81,13 @@ def parse_sentence(
 ) -> ParsedSentence:
     """With `subject`, there is a mention even with no noun, as in "second from the right"."""
     caption, chunks = phrases.strip_brackets(sentence), phrases.noun_chunks(sentence)
-    tokens = tagger.tag(caption)
+    tagged = phrases.tag_sentence(sentence)
+    tokens = [token for token in tagged if token.tag != Tag.REQUEST] or tagged
     objects = [chunk for chunk in chunks if chunk.is_object and chunk.count != 0]
+    # Marks choose the objects, and `subject` accepts any kind of object for a bare verb.
+    may_imply = caption == sentence and not (subject and tokens and tokens[0].tag == Tag.VERB)
+    if implied := _implied_person(tokens) if may_imply else None:
+        objects.insert(0, implied)
     if nounless := _nounless_subject(tokens, objects, subject):
         objects.insert(0, nounless)
     unused = [] if nouns_only else list(_unusable_tokens(tokens))
@@ -89,13 +107,25 @@ def parse_sentence(
             )
             clothes = (c.phrase.text for c in chunks if c.head in segment and _is_clothing(c))
             mention = dataclasses.replace(mention, clothes=tuple(clothes))
+        if mention.noun in words.ROLES and not subject:  # A subject may be any person already.
+            mention = _as_person(mention)
         mentions.append(mention)
-    inside = {token.position for chunk in objects for token in chunk.tokens}
+    inside = {token.position for chunk in objects if chunk is not implied for token in chunk.tokens}
     rest = [token for token in used if token.position not in inside and token.is_word]
     actions = [] if nouns_only else list(filter(_is_visible_action, rest))
     unused = rest if nouns_only else unused
+    if implied and used[:1] == tokens[:1]:
+        used = [implied.head, *used[tokens[0].tag != Tag.VERB :]]
+    typed = {tagger.normalize(token.text): token.word for token in tokens}
     return ParsedSentence(
-        caption, _join_words(used), tuple(mentions), _texts(actions), _texts(unused)
+        caption,
+        _join_words(used),
+        tuple(mentions),
+        _texts(actions),
+        _texts(unused),
+        alternatives=() if nouns_only else _alternatives(used),
+        corrections=tuple((text, word) for text, word in typed.items() if text != word),
+        unknown=tuple(word for word in typed.values() if not lexicon.is_known(word)),
     )
 
 
@@ -105,6 +135,38 @@ def _join_words(tokens: list[Token]) -> str:
 
 def _texts(tokens: list[Token]) -> tuple[str, ...]:
     return tuple(token.text for token in tokens)
+
+
+def _implied_person(tokens: list[Token]) -> NounChunk | None:
+    """Returns the person that "she", "who" or a verb with no subject stands for, at that word."""
+    if not tokens:
+        return None
+    first, after = tokens[0], [token.tag for token in tokens[1:2]]
+    # In "dancing people" and "parked car", the verb describes the noun.
+    describes = after in ([Tag.HEAD], [Tag.MODIFIER]) and first.word.endswith(("ing", "ed"))
+    if first.word not in _SUBJECT_PRONOUNS and (first.tag != Tag.VERB or describes):
+        return None
+    text = first.text if first.word in ("he", "she", "they") else "someone"
+    head = Token(text, first.position, Tag.HEAD, "people" if first.word == "they" else "someone")
+    return NounChunk([head], head, _SUBJECT_PRONOUNS.get(first.word, 1), True)
+
+
+def _as_person(mention: Mention) -> Mention:
+    """Has the detector look for a person. The role stays in the description, to rank them."""
+    adjectives = [word for word in mention.query.split()[:-1] if lexicon.may_be(word, "ADJ")]
+    query = " ".join([*adjectives, "person"])
+    return dataclasses.replace(mention, noun="person", query=query, is_described=True)
+
+
+def _alternatives(tokens: list[Token]) -> tuple[str, ...]:
+    """Splits "a person sits or lies down" into "a person sits" and "a person lies down"."""
+    verbs = [at for at, token in enumerate(tokens) if token.tag == Tag.VERB]
+    starts = [at for at in verbs[1:] if tokens[at - 1].word in ("or", ",")]
+    if not any(tokens[at - 1].word == "or" for at in starts):
+        return ()
+    first = verbs[verbs.index(starts[0]) - 1]
+    spans = zip([first, *starts], [*(at - 1 for at in starts), len(tokens)], strict=True)
+    return tuple(_join_words(tokens[:first] + tokens[start:stop]) for start, stop in spans)
 
 
 def _nounless_subject(
@@ -150,6 +212,7 @@ def _basic_mention(chunk: NounChunk, noun: str, with_places: bool) -> Mention:
 
     kept = (token for token in chunk.tokens if token is chunk.head or is_visual(token))
     query = " ".join(noun if t is chunk.head else t.word for t in kept) if noun else ""
+    query = re.sub("^(and|or) ", "", query)  # What is left of "a small or large box".
     return Mention(chunk.phrase, noun, query, query)
 
 
@@ -181,8 +244,14 @@ def _add_attributes(
     ordinals = [words.ORDINALS[token.word] for token in segment if token.word in words.ORDINALS]
     if ordinals and not places:
         places = ["left"]
+    # "A dog (brown)" is a brown dog.
+    asides = [t.word for t in tail if t.is_aside]
+    looks = [word for word in asides if word not in words.PLACES and lexicon.may_be(word, "ADJ")]
+    is_adjacent = bool(mention.noun and asides) and tail[0].is_aside and looks == asides
     return dataclasses.replace(
         mention,
+        query=" ".join([*looks * is_adjacent, mention.query]),
+        has_alternative=not last and [token.word for token in segment[-1:]] == ["or"],
         description=_join_words(describing),
         places=tuple(dict.fromkeys(places)),
         ordinal=ordinals[0] if ordinals else 1,

@@ -1,21 +1,24 @@
 """Finds the noun phrases of an English sentence, and which of them name objects."""
 
 import dataclasses
+import itertools
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import lemminflect
 
 from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.language import tagger, words
-from omnistvg_jax.language.tagger import Tag, Token
+from omnistvg_jax.language import lexicon, tagger, words
+from omnistvg_jax.language.grammar import Tag
+from omnistvg_jax.language.tagger import Token
 
 _MARKED = re.compile(r"\[([^\[\]]*)\]")
 # The tags that may stand between two phrases without making the sentence ambiguous.
 _LINK = re.compile(r"join|(pronoun ?)?(auxiliary ?)?(verb ?)?(adverb ?)?(preposition ?)*")
 _DETERMINERS = Tag.DETERMINER, Tag.NUMBER
+_WHOLE_PEOPLE = frozenset({"person", "man", "woman", "boy", "girl", "guy", "lady"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +49,18 @@ class NounChunk:
     def noun(self) -> str:
         """The head noun in the singular."""
         word = self.head.word
-        return "person" if word in words.PERSONS else _singular(self.head)
+        return "person" if word in words.PERSONS else lexicon.singular(word)
 
 
 def strip_brackets(sentence: str) -> str:
     """Returns the sentence without the brackets that mark its objects."""
     return _MARKED.sub(r"\1", sentence)
+
+
+def tag_sentence(sentence: str) -> list[Token]:
+    """Tags a sentence without its marks. If it has any, its spelling is taken as it is."""
+    caption = strip_brackets(sentence)
+    return tagger.tag(caption, as_typed=caption != sentence)
 
 
 def check_sentence(sentence: str) -> None:
@@ -72,6 +81,38 @@ def language_notes(sentence: str) -> tuple[str, ...]:
     return ("Only English is understood.",) * any("LATIN" not in name for name in names)
 
 
+def check_language(sentence: str, *, any_words: bool = False) -> None:
+    """Refuses another language and, unless `any_words`, a sentence of mostly unknown words."""
+    tokens = [token for token in tag_sentence(sentence) if token.text[0].isalpha()]
+    typed = [tagger.normalize(token.text) for token in tokens]
+    if 2 * sum(bool(language_notes(word)) for word in typed) > len(typed):
+        raise UserError("Only English is understood. Write the sentence in English.")
+    if language := lexicon.other_language(typed):
+        raise UserError(
+            f"Only English is understood, and the sentence seems to be {language}. Write it in "
+            "English."
+        )
+    # Among several unknown words, a likeness to an English one is chance rather than a typo.
+    checked = typed if len(typed) > 2 else [token.word for token in tokens]
+    unknown = [word for word in checked if not lexicon.is_known(word)]
+    if 2 * len(unknown) > len(checked) and not (any_words or _MARKED.search(sentence)):
+        raise UserError(
+            f"The sentence was not understood: {describe_unknown(unknown)}. Write it in English, "
+            'or mark the objects to have them taken as typed, as in "[a segway] turns".'
+        )
+
+
+def is_understood(phrase: Phrase) -> bool:
+    """Tells whether the dictionary has a phrase's last word, once a typo is corrected."""
+    return all(lexicon.is_known(token.word) for token in tagger.tag(phrase.text)[-1:])
+
+
+def describe_unknown(unknown: Iterable[str]) -> str:
+    hints = ((word, lexicon.suggestion(word)) for word in dict.fromkeys(unknown))
+    named = (f'"{word}"' + f' (did you mean "{meant}"?)' * bool(meant) for word, meant in hints)
+    return f"the dictionary lacks {', '.join(named)}"
+
+
 def find_phrases(sentence: str) -> list[Phrase]:
     """Returns the object phrases of an English sentence, or those marked `[like this]`."""
     return [chunk.phrase for chunk in noun_chunks(sentence) if chunk.is_object]
@@ -86,7 +127,9 @@ def noun_chunks(sentence: str) -> list[NounChunk]:
         before = strip_brackets(sentence[: mark.start()])
         skips_a_word = bool(mark[1][:1].isspace() and before[-1:].strip())  # As in "a[ dog]".
         first = len((before + "x").split()) - 1 + skips_a_word
-        if tokens := [token for token in tagger.tag(mark[1], first) if token.is_word]:
+        if tokens := [
+            token for token in tagger.tag(mark[1], first, as_typed=True) if token.is_word
+        ]:
             inner = next(_chunk_tokens(tokens), NounChunk(tokens, tokens[-1], _count(tokens), True))
             found.append(NounChunk(tokens, inner.head, inner.count, True, mark[1].strip()))
     return found
@@ -134,12 +177,14 @@ def _chunk_tokens(tokens: list[Token]) -> Iterator[NounChunk]:
             group = run[-1].word
             continue
         named = run
-        if len(run) > 2 and run[-1].tag == Tag.NUMBER and tagger.may_be(run[-3].word, "NOUN"):
+        if len(run) > 2 and run[-1].tag == Tag.NUMBER and lexicon.may_be(run[-3].word, "NOUN"):
             named = run[:-2]  # "Player number 10" and "bus route 5" end in a label.
         elif len(run) > 1 and run[-1].tag == Tag.NUMBER:
             named = run[:-1]
         is_object = _names_object(named, lead, bool(between) and between[-1].tag == Tag.PREPOSITION)
-        yield NounChunk(run, named[-1], _count(named, group), is_object)
+        dozens = [n + 1 for n, token in enumerate(named[:-1]) if token.word == "dozen"]
+        # Like "a pair of", "a dozen" is a count and no part of the name.
+        yield NounChunk(run[max(dozens, default=0) :], named[-1], _count(named, group), is_object)
         group = None
 
 
@@ -149,17 +194,39 @@ def _chunk_spans(tokens: list[Token]) -> Iterator[tuple[int, int]]:
     def letter(token: Token) -> str:
         if token.word in words.PERSONS:
             return "H"
+        if token.word == "half" and any(other.word == "dozen" for other in tokens):
+            return "D"
         if token.word == "wearing":
             return " "  # What someone wears is no part of their name.
         if token.tag == Tag.NUMBER:
             return "9" if token.word.isdigit() else "N"
-        if token.tag == Tag.MODIFIER and token.is_word and tagger.may_be(token.word, "NOUN"):
+        if token.tag == Tag.MODIFIER and token.is_word and lexicon.may_be(token.word, "NOUN"):
             return "m"  # A modifier that can end a phrase with no head noun.
         return {Tag.DETERMINER: "D", Tag.MODIFIER: "M", Tag.HEAD: "H"}.get(token.tag, " ")
 
     letters = "".join(map(letter, tokens))
     for match in re.finditer(r"D*[MmN9]*(?:H+(?:9(?![MmH]))?|m)", letters):
-        yield match.span()
+        start, stop = match.span()
+        yield from itertools.pairwise([start, *_splits(tokens, start, stop), stop])
+
+
+def _splits(tokens: list[Token], start: int, stop: int) -> list[int]:
+    """Returns where a run of nouns holds two phrases, rather than one compound."""
+    if stop - start < 2:
+        return []
+    first, second, last = tokens[start], tokens[start + 1], tokens[stop - 1]
+    if last.word in words.PERSONS and not lexicon.is_person(tokens[stop - 2].word):
+        return [stop - 1]  # "The cake everyone looks at".
+    is_name = lexicon.may_be(second.word, "NOUN") and not lexicon.may_be(second.word, "ADJ")
+    if not start and first.word in _WHOLE_PEOPLE and is_name and lexicon.has_forms(second.word):
+        # In keywords such as "man ladder", the person is not a kind of ladder.
+        is_thing = not lexicon.is_person(last.word) and _names_object([last], "with", False)
+        return [start + 1] * (is_thing and second.tag != Tag.NUMBER)
+    # In "near the door children play", the verb needs a subject outside the leading place.
+    is_placed = start == 1 and tokens[0].tag == Tag.PREPOSITION and stop - start > 2
+    verbs = [t for t in tokens[stop : stop + 1] if t.tag == Tag.VERB and t.lemma("VERB") == t.word]
+    is_noun = not lexicon.may_be(tokens[stop - 2].word, "ADJ")
+    return [stop - 1] * (is_placed and bool(verbs) and is_noun and lexicon.is_plural(last.word))
 
 
 def _trim_places(tokens: list[Token], start: int, stop: int) -> int:
@@ -167,33 +234,49 @@ def _trim_places(tokens: list[Token], start: int, stop: int) -> int:
     unplaced = [index for index in range(start, stop) if tokens[index].word not in words.PLACES]
     if unplaced and tokens[unplaced[-1]].tag not in _DETERMINERS:
         noun = tokens[unplaced[-1]].word
-        if tagger.may_be(noun, "NOUN") and not tagger.may_be(noun, "ADJ") and "'" not in noun:
+        if lexicon.may_be(noun, "NOUN") and not lexicon.may_be(noun, "ADJ") and "'" not in noun:
             return unplaced[-1] + 1
     return stop
-
-
-def _singular(token: Token) -> str:
-    return words.PLURALS.get(token.word, token.lemma("NOUN"))
 
 
 def _count(run: list[Token], group: str | None = None) -> int | None:
     """Returns the number of objects that a phrase states, or None if it is left open."""
     *before, head = run
-    plural = _singular(head) != head.word
+    plural = lexicon.singular(head.word) != head.word
     same_in_plural = head.word in lemminflect.getAllInflections(head.word, "NOUN").get("NNS", ())
     counts = [t.word for t in before if t.tag in _DETERMINERS or t.word in words.MANY]
-    numbers = [int(w) if re.fullmatch(r"\d{1,9}", w) else words.NUMBERS.get(w, -1) for w in counts]
+    numbers = _numbers(counts)
     if group:  # A pair of scissors has no singular, and is one thing.
         is_one = group == "pair" and not plural and head.word.endswith("s")
         return 1 if is_one else words.GROUPS[group]
-    if words.MANY & set(counts):
+    if words.MANY & set(counts) or head.word in words.EVERYONE:
         return None
-    if before and before[0].word in ("a", "an") and not plural and "dozen" not in counts:
+    if (
+        before
+        and before[0].word in ("a", "an")
+        and not (plural or words.MULTIPLIERS.keys() & counts)
+    ):
         return 1  # Whatever numbers describe it, as in "a 3 year old boy".
     if counted := [number for number in numbers if number > 1 or number == 0]:
-        return counted[0] if plural or same_in_plural or before[-1].tag == Tag.NUMBER else 1
-    herd = same_in_plural and not before and tagger.is_plural(head.word)
+        half = 1 + (before[0].word == "half")
+        return counted[0] // half if plural or same_in_plural or before[-1].tag == Tag.NUMBER else 1
+    herd = same_in_plural and not before and lexicon.is_plural(head.word)
     return None if (plural or herd) and 1 not in numbers else 1
+
+
+def _numbers(counts: list[str]) -> list[int]:
+    """Returns the numbers among some words, where "two dozen" and "twenty five" are one each."""
+    found: list[int] = []
+    for word in counts:
+        if (value := words.number(word)) is None:
+            continue
+        if found and word in words.MULTIPLIERS:
+            found[-1] *= value
+        elif found and word.isalpha() and found[-1] % 10 == 0 and value < found[-1]:
+            found[-1] += value
+        else:
+            found.append(value)
+    return found
 
 
 def _names_object(run: list[Token], lead: str, after_preposition: bool) -> bool:
@@ -201,10 +284,13 @@ def _names_object(run: list[Token], lead: str, after_preposition: bool) -> bool:
     head, opener = run[-1], run[0].word
     if {lead, opener} & words.NEGATIONS or head.word in {*words.NUMBERS, "ones", *words.ORDINALS}:
         return False
-    if lead in ("in", "with", "wearing", "wears") and {head.word, _singular(head)} & words.CLOTHES:
+    if (
+        lead in ("in", "with", "wearing", "wears")
+        and {head.word, lexicon.singular(head.word)} & words.CLOTHES
+    ):
         return False
     if head.word in words.COLOURS and lead and run[0].tag != Tag.DETERMINER:
         return False
     if head.word in words.VIEW and (after_preposition or lead in ("facing", "faces")):
         return opener not in ("the", head.word)
-    return _singular(head) not in words.SCENERY and head.word not in words.PLACES
+    return lexicon.singular(head.word) not in words.SCENERY and head.word not in words.PLACES

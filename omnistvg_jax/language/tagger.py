@@ -1,37 +1,24 @@
-"""A part-of-speech tagger for English captions: a small conditional random field (CRF)."""
+"""A part-of-speech tagger: a conditional random field (CRF), held to the rules of `grammar`."""
 
 import dataclasses
-import enum
 import functools
 import itertools
 import pathlib
 import re
 import threading
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import lemminflect
 import pycrfsuite
 
-from omnistvg_jax.language.words import NUMBERS, PLURALS, PREPOSITIONS
+from omnistvg_jax.language import grammar, lexicon
+from omnistvg_jax.language.grammar import State, Tag
+from omnistvg_jax.language.words import PERSONS
 
 MODEL = pathlib.Path(__file__).with_name("tagger.crfsuite")  # `train_tagger.py` writes it.
 _TOKEN = re.compile(r"\w+(?:['\u2019-]\w+)*(?:(?<=s)['\u2019])?|[,;:.!?()&]")
 _LOCK = threading.Lock()  # CRFsuite's tagger is not thread-safe.
-
-
-class Tag(enum.StrEnum):
-    DETERMINER = enum.auto()
-    NUMBER = enum.auto()
-    MODIFIER = enum.auto()  # Any other word of a noun phrase before its head.
-    HEAD = enum.auto()  # The head noun of a noun phrase.
-    PRONOUN = enum.auto()
-    VERB = enum.auto()
-    AUXILIARY = enum.auto()
-    PREPOSITION = enum.auto()
-    ADJECTIVE = enum.auto()  # Outside a noun phrase.
-    ADVERB = enum.auto()
-    CONJUNCTION = "join"  # "And", "or" or a comma. The value is the stored CRF's label.
-    CLAUSE = enum.auto()  # A subordinating conjunction, or other punctuation.
+_BEAM = 24  # The number of readings that the search keeps after each word.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,31 +26,15 @@ class Token:
     text: str
     position: int  # Of its whitespace-separated word.
     tag: Tag
-
-    @property
-    def word(self) -> str:
-        return normalize(self.text)
+    word: str  # The text in lower case, with a typo corrected.
+    is_aside: bool = False  # Whether it stands in round brackets.
 
     @property
     def is_word(self) -> bool:
         return self.word[0].isalnum()
 
     def lemma(self, part_of_speech: str) -> str:
-        return lemma(self.word, part_of_speech)
-
-
-def lemma(word: str, part_of_speech: str) -> str:
-    """Returns a word's dictionary form as a part of speech, such as "NOUN" or "VERB"."""
-    return _lemmas(word).get(part_of_speech, (word,))[0]
-
-
-def may_be(word: str, part_of_speech: str) -> bool:
-    return part_of_speech in _lemmas(word)
-
-
-def is_plural(word: str) -> bool:
-    """Tells whether a word can be a plural, as "dogs" and "sheep" can."""
-    return word in PLURALS or lemminflect.getInflection(lemma(word, "NOUN"), "NNS")[:1] == (word,)
+        return lexicon.lemma(self.word, part_of_speech)
 
 
 def normalize(text: str) -> str:
@@ -75,34 +46,85 @@ def tokenize(text: str) -> list[tuple[str, int]]:
     return [(token, n) for n, word in enumerate(text.split()) for token in _TOKEN.findall(word)]
 
 
-def tag(text: str, first: int = 0) -> list[Token]:
-    """Returns the tagged tokens of a text. Their positions count from `first`."""
-    tokens = tokenize(text)
-    inputs = features(words := [normalize(token) for token, _ in tokens])
-    with _LOCK:
-        labels = _tagger().tag(inputs)
-    tags = _correct_tags(words, [Tag(label.lower()) for label in labels])
-    return [Token(token, first + n, t) for (token, n), t in zip(tokens, tags, strict=True)]
-
-
-def _correct_tags(words: list[str], tags: list[Tag]) -> list[Tag]:
-    """Corrects the CRF's tags where grammar forbids a noun."""
-    after_number, noun_tags = False, (Tag.HEAD, Tag.MODIFIER)
-    for at in range(1, len(words)):
-        word, before = words[at], tags[max(at - 2, 0) : at]
-        after_number &= before[-1] in noun_tags
-        after_number |= NUMBERS.get(words[at - 1], 0) > 1
-        if tags[at] not in noun_tags:
+def tag(text: str, first: int = 0, *, as_typed: bool = False) -> list[Token]:
+    """Returns a text's tagged tokens, without round brackets. Positions count from `first`."""
+    tokens, depth = [], 0
+    for piece, n in tokenize(text):
+        if piece in "()":
+            depth = max(depth + (1 if piece == "(" else -1), 0)
             continue
-        is_verb = tags[at] == Tag.HEAD and may_be(word, "VERB") and at > 1
-        if word in PREPOSITIONS and before[-1] in noun_tags:
-            tags[at - 1 : at + 1] = Tag.HEAD, Tag.PREPOSITION
-        elif is_verb and before == [Tag.VERB, Tag.CONJUNCTION]:  # "Skates and jumps".
-            same_ending = _word_classes(word)[-1] == _word_classes(words[at - 2])[-1]
-            tags[at] = Tag.VERB if same_ending else Tag.HEAD
-        elif is_verb and after_number and not is_plural(word) and is_plural(words[at - 1]):
-            tags[at - 1 : at + 1] = Tag.HEAD, Tag.VERB  # "Three sheep graze".
+        word, is_name = normalize(piece), piece[1:] != piece[1:].lower() or (n and piece.istitle())
+        word = word if as_typed or is_name else lexicon.corrected(word)
+        tokens.append(Token(piece, first + n, Tag.CLAUSE, word, depth > 0))
+    return [token for sentence in _sentences(tokens) for token in _tag_sentence(sentence)]
+
+
+def _sentences(tokens: list[Token]) -> Iterator[list[Token]]:
+    """Splits after full stops and the like, but not inside a word such as "3.5"."""
+    start = 0
+    for stop, token in enumerate(tokens, 1):
+        if stop == len(tokens) or (token.word in ".?!;" and tokens[stop].position > token.position):
+            yield tokens[start:stop]
+            start = stop
+
+
+def _tag_sentence(tokens: list[Token]) -> Iterator[Token]:
+    """Tags the request, each aside and the rest apart. Final punctuation stays a `CLAUSE`."""
+
+    def part(token: Token) -> str:
+        return "stop" if token.word in ".?!" else "aside" if token.is_aside else "main"
+
+    main = [token.word for token in tokens if part(token) == "main"]
+    asking, state = grammar.split_request(main)
+    tags = iter([Tag.REQUEST] * asking + _best_tags(main[asking:], state))
+    last = None
+    for kind, group in itertools.groupby(tokens, part):
+        run = list(group)
+        if kind == "main":
+            own = list(itertools.islice(tags, len(run)))
+        elif kind == "stop":
+            own = [Tag.CLAUSE] * len(run)
+        elif last in (Tag.DETERMINER, Tag.NUMBER, Tag.MODIFIER):  # "A (brown) dog".
+            own = [Tag.MODIFIER] * len(run)
+        elif all(lexicon.may_be(token.word, "ADJ") for token in run):
+            own = [Tag.ADJECTIVE] * len(run)
+        else:  # An aside says what something is: "(parked)", "(on the left)".
+            own = _best_tags(["it", "is", *(token.word for token in run)], State())[2:]
+        last = own[-1]
+        yield from (dataclasses.replace(t, tag=one) for t, one in zip(run, own, strict=True))
+
+
+def _best_tags(words: list[str], start: State) -> list[Tag]:
+    """Returns the CRF's likeliest tags, less the costs of the rules that they break."""
+    inputs = features(["someone" if word in PERSONS else word for word in words])
+    with _LOCK:
+        tags = [Tag(label.lower()) for label in _tagger().tag(inputs)]
+    state = start
+    for at, one in enumerate(tags):
+        cost, state = grammar.step(state, one, words, at)
+        if cost:
+            return _search(words, inputs, start)
     return tags
+
+
+def _search(words: list[str], inputs: list[list[str]], start: State) -> list[Tag]:
+    """Viterbi's algorithm with a beam, over pairs of the CRF's label and the grammar's state."""
+    labels, transitions, weights = _weights()
+    beam: list[tuple[tuple[str, State], tuple[float, list[Tag]]]] = [(("", start), (0.0, []))]
+    for at, names in enumerate(inputs):
+        step = functools.cache(functools.partial(grammar.step, sentence=words, at=at))
+        best: dict[tuple[str, State], tuple[float, list[Tag]]] = {}
+        for label in labels:
+            if (one := Tag(label.lower())) not in grammar.possible_tags(words[at]):
+                continue
+            emission = sum(weights.get((name, label), 0) for name in names)
+            for (previous, state), (score, tags) in beam:
+                cost, following = step(state, one)
+                total = score + emission + transitions.get((previous, label), 0) - cost
+                if (key := (label, following)) not in best or total > best[key][0]:
+                    best[key] = total, [*tags, one]
+        beam = sorted(best.items(), key=lambda item: -item[1][0])[:_BEAM]
+    return beam[0][1][1]
 
 
 def features(words: Sequence[str], hidden: Container[int] = ()) -> list[list[str]]:
@@ -134,17 +156,6 @@ def features(words: Sequence[str], hidden: Container[int] = ()) -> list[list[str
     return [describe(at + 3) for at in range(len(words))]
 
 
-@functools.lru_cache(2**16)
-def _lemmas(word: str) -> dict[str, tuple[str, ...]]:
-    """A word that the dictionary lacks is a noun, unless its ending says otherwise."""
-    if known := lemminflect.getAllLemmas(word):
-        return known
-    if ending := re.fullmatch(r".{3,}(ing|ed|ly)", word):
-        return {"ADV" if ending[1] == "ly" else "VERB": (word,)}
-    plural = re.fullmatch(r"(.{2,}[^su'])s", word)
-    return {"NOUN": (plural[1] if plural else word,)}
-
-
 def _last_function_word(before: str, word: str) -> str:
     """Takes a short word that the dictionary lacks for an article or a preposition."""
     return word if len(word) <= 4 and word != "?" and not _in_dictionary(word) else before
@@ -164,7 +175,7 @@ def _word_classes(word: str) -> str:
     if not word[0].isalnum():
         return word
     ending = next((end for end in ("ing", "ed", "s") if word.endswith(end)), "*")
-    forms = (kind + ending * (lemmas[0] != word) for kind, lemmas in _lemmas(word).items())
+    forms = (kind + ending * (lemmas[0] != word) for kind, lemmas in lexicon.lemmas(word).items())
     return "+".join(sorted(forms))
 
 
@@ -173,3 +184,11 @@ def _tagger() -> pycrfsuite.Tagger:
     tagger = pycrfsuite.Tagger()
     tagger.open(str(MODEL))
     return tagger
+
+
+@functools.cache
+def _weights() -> tuple[list[str], dict[tuple[str, str], float], dict[tuple[str, str], float]]:
+    """Returns the CRF's labels, and its weights by (label, next label) and by (feature, label)."""
+    with _LOCK:
+        model = _tagger().info()
+    return list(model.labels), model.transitions, model.state_features

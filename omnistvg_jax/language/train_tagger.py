@@ -11,8 +11,8 @@ import lemminflect
 import pycrfsuite
 
 from omnistvg_jax.core import optional
-from omnistvg_jax.language import tagger
-from omnistvg_jax.language.tagger import Tag
+from omnistvg_jax.language import lexicon, tagger
+from omnistvg_jax.language.grammar import Tag
 
 _SPACY_MODELS = "en_core_web_md", "en_core_web_sm"
 _TAGS = {
@@ -67,12 +67,14 @@ class _Augmenter:
         self._postmodifiers = _find_runs(sentences, r"(?<=h)pd?m*h")
         self._objects = _find_runs(sentences, r"(?<=v)[pb]*(?:[dn]?m*h(?:pd?m*h)?)?")
         worn = (part[-2][0] for part in self._postmodifiers if part[0][0] == "in" and len(part) > 2)
-        self._colours = [word for word in worn if tagger.may_be(word, "ADJ")]
+        self._colours = [word for word in worn if lexicon.may_be(word, "ADJ")]
         self._nouns, self._verbs, self._adverbs = (
-            sorted({tagger.lemma(part[0][0], kind) for part in _find_runs(sentences, letter, kind)})
+            sorted(
+                {lexicon.lemma(part[0][0], kind) for part in _find_runs(sentences, letter, kind)}
+            )
             for letter, kind in (("h", "NOUN"), ("v", "VERB"), ("b", "ADV"))
         )
-        self._adverbs += [word for word in self._adverbs if tagger.may_be(word, "NOUN")] * 3
+        self._adverbs += [word for word in self._adverbs if lexicon.may_be(word, "NOUN")] * 3
 
     def sentence(self) -> TaggedWords:
         joined = [*self._clause(), ("and", Tag.CONJUNCTION)] if self._uniform() < 0.15 else []
@@ -80,7 +82,7 @@ class _Augmenter:
 
     def _clause(self) -> TaggedWords:
         *subject, (head, _) = self._choice(self._subjects)
-        noun = self._choice(self._nouns) if self._uniform() < 0.5 else tagger.lemma(head, "NOUN")
+        noun = self._choice(self._nouns) if self._uniform() < 0.5 else lexicon.lemma(head, "NOUN")
         if several := self._uniform() < 0.2:
             subject, noun = [w for w in subject if w[1] == Tag.MODIFIER], _inflect(noun, "NNS")
         subject += [(noun, Tag.HEAD), *self._postmodifier()]
@@ -112,7 +114,7 @@ def _find_runs(sentences: list[TaggedWords], pattern: str, kind: str = "") -> li
         for sentence in sentences
         for match in re.finditer(pattern, _initials(sentence))
     )
-    return [part for part in found if not kind or tagger.may_be(part[0][0], kind)]
+    return [part for part in found if not kind or lexicon.may_be(part[0][0], kind)]
 
 
 def _initials(sentence: TaggedWords) -> str:
@@ -128,7 +130,7 @@ def _is_plausible(sentence: TaggedWords) -> bool:
     initials = _initials(sentence)
     for match in re.finditer(r"d?m+h", initials):
         first, head = sentence[match.start()][0], sentence[match.end() - 1][0]
-        doubtful = tagger.lemma(head, "VERB") != head and head.endswith("s")
+        doubtful = lexicon.lemma(head, "VERB") != head and head.endswith("s")
         verbless = "v" not in initials and len(sentence) > 5
         if doubtful and (first in ("a", "an") or initials[match.end() :][:1] == "d" or verbless):
             return False

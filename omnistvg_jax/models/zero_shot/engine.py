@@ -6,6 +6,7 @@ from omnistvg_jax.core import limits
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.language import parser
+from omnistvg_jax.language.phrases import check_language
 from omnistvg_jax.media.sampling import SampledFrames
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.engine import DecodeOptions, Engine
@@ -20,7 +21,8 @@ from omnistvg_jax.pretrained.scorer import Scorer
 
 
 def check_mentions(sentence: str, options: DecodeOptions, *, nouns_only: bool = False) -> None:
-    """Refuses a sentence that names no object, or too many."""
+    """Refuses a sentence that is not understood, or that names no object or too many."""
+    check_language(sentence, any_words=options.subject)
     parsed = parser.parse_sentence(sentence, subject=options.subject, nouns_only=nouns_only)
     if not parsed.mentions:
         raise UserError(

@@ -75,7 +75,8 @@ class OccurrenceSearch:
 
     def action_logits(self, timesteps: range) -> np.ndarray:
         objects = " and ".join(mention.phrase.text for mention in self.sentence.mentions)
-        return spans.action_logits(self.video, timesteps, self.sentence.event, objects)
+        events = self.sentence.alternatives or [self.sentence.event]
+        return np.max([spans.action_logits(self.video, timesteps, e, objects) for e in events], 0)
 
     def reference(self, index: int, timesteps: range) -> ReferenceObject | None:
         """Returns the next phrase's tracks, if the sentence relates this phrase to that one."""

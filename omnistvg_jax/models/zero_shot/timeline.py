@@ -8,7 +8,7 @@ import numpy as np
 
 from omnistvg_jax.core import limits
 from omnistvg_jax.formats.grounding import FrameOccurrence, Tube
-from omnistvg_jax.language.phrases import Phrase
+from omnistvg_jax.language.phrases import Phrase, is_understood
 from omnistvg_jax.media.shots import ShotBoundaries
 from omnistvg_jax.models.zero_shot.tracking import Detections
 from omnistvg_jax.ops import linking
@@ -85,4 +85,5 @@ def missing_object_notes(phrases: Iterable[Phrase], tubes: Sequence[Tube]) -> It
     for phrase in phrases:
         count = sum(tube.position_id == phrase.position for tube in tubes)
         if count < (phrase.count or 1):
-            yield (f"Found only {count} for" if count else "Not found:") + f' "{phrase.text}".'
+            absent = "Not found:" if is_understood(phrase) else "Not understood:"
+            yield (f"Found only {count} for" if count else absent) + f' "{phrase.text}".'
