@@ -95,7 +95,9 @@ def check_language(sentence: str, *, any_words: bool = False) -> None:
     # Among several unknown words, a likeness to an English one is chance rather than a typo.
     checked = typed if len(typed) > 2 else [token.word for token in tokens]
     unknown = [word for word in checked if not lexicon.is_known(word)]
-    if 2 * len(unknown) > len(checked) and not (any_words or _MARKED.search(sentence)):
+    has_article = not {"a", "an", "the"}.isdisjoint(typed)  # Then half may be unknown: "a segway".
+    is_unknown = bool(unknown) and 2 * len(unknown) >= len(checked) + has_article
+    if is_unknown and not (any_words or _MARKED.search(sentence)):
         raise UserError(
             f"The sentence was not understood: {describe_unknown(unknown)}. Write it in English, "
             'or mark the objects to have them taken as typed, as in "[a segway] turns".'

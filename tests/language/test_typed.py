@@ -115,14 +115,14 @@ def test_another_language_is_refused(sentence, said, subject):
         check_mentions(sentence, DecodeOptions(subject=subject))
 
 
-@pytest.mark.parametrize("sentence", ["asdfgh", "mężczyzna otwiera drzwi"])
+@pytest.mark.parametrize("sentence", ["asdfgh", "pies biegnie", "mężczyzna otwiera drzwi"])
 def test_unknown_words_are_refused_rather_than_reported_absent(sentence):
     with pytest.raises(UserError, match="not understood"):
         check_mentions(sentence, DecodeOptions())
     check_mentions(f"[{sentence}]", DecodeOptions())
 
 
-@pytest.mark.parametrize("sentence", ["peple walking", "a man in a café", "a vlogger on a segway"])
+@pytest.mark.parametrize("sentence", ["peple walking", "a man in a café", "a segway"])
 def test_a_typo_or_a_rare_word_is_no_other_language(sentence):
     check_mentions(sentence, DecodeOptions())
 
