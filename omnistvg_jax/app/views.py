@@ -51,7 +51,13 @@ def grounding_view(result: Result, files: ResultFiles) -> dict[str, Any]:
         save_davis = functools.partial(_save_zip, result.save_davis)
         offer("_masks.zip", save_davis, "the masks as indexed PNGs, in DAVIS's layout")
 
-    warning_prefixes = "Not found", "Found only", *phrases.language_notes(result.sentence)
+    warning_prefixes = (
+        "Not found",
+        "Not understood",
+        "No mask",
+        "Found only",
+        *phrases.language_notes(result.sentence),
+    )
     warnings = [note for note in result.notes if note.startswith(warning_prefixes)]
     return {
         "files": files,  # This reference keeps the files alive.

@@ -86,7 +86,7 @@ def _add_engine_flags(flag: AddFlag) -> None:
 
 def _add_segmenter_flags(flag: AddFlag) -> None:
     flag("--segmenter", "SAM 2.1's name or folder; default: facebook/sam2.1-hiera-tiny")
-    size = "the side at which it sees a frame; default: 512"
+    size = "the side at which it sees a frame; default: 512 on a CPU, and otherwise 1024"
     flag("--mask-size", size, type=int, metavar="PIXELS")
 
 

@@ -17,7 +17,7 @@ from omnistvg_jax.metrics import tubes
 from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.zero_shot import fit_weights, tracking, weights
-from omnistvg_jax.ops import boxes
+from omnistvg_jax.ops import boxes, linking
 from omnistvg_jax.pretrained import scorer
 from omnistvg_jax.pretrained.detector import Detector
 from tests import helpers, painted
@@ -144,7 +144,10 @@ def check_stored_candidates(grounder, twins):
         assert (ours.start, ours.end) == (expected.start, expected.end)
         for actual, tube in zip(ours.tubes, expected.tubes, strict=True):
             assert (actual.score, actual.position_id) == (tube.score, tube.position_id)
-            np.testing.assert_array_equal(actual.boxes_xyxy, tube.boxes_xyxy)
+            # The engine's boxes in the frames that it added for a close look are not stored.
+            frames = video.frame_ids[tube.boxes_at(video.frame_ids).any(1)]
+            between = linking.interpolate(frames, tube.boxes_at(frames), tube.start, tube.end)
+            np.testing.assert_allclose(actual.boxes_xyxy, between, atol=0.011)
 
 
 @pytest.fixture(scope="module")

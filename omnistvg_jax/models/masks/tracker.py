@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Self
 
+import jax
 import numpy as np
 import tqdm
 
@@ -23,7 +24,7 @@ from omnistvg_jax.models.masks.propagation import Propagation, Target
 from omnistvg_jax.pretrained import hub, segmenter
 
 _log = logging.getLogger(__name__)
-DEFAULT_SIDE = 512
+_CPU_SIDE = 512
 _SIDES = range(256, 2049, 64)
 _TIMED_MASKS = range(8, 20)
 _MIN_ANNOUNCED_SECONDS = 5
@@ -32,26 +33,31 @@ _MIN_ANNOUNCED_SECONDS = 5
 @dataclasses.dataclass(frozen=True)
 class MaskTracker:
     source: str
-    side: int
+    side: int | None  # None chooses by the device, once the model is needed.
 
     @classmethod
     def named(cls, source: str | os.PathLike[str] | None = None, side: int | None = None) -> Self:
         """Fills in the defaults of the user's options."""
-        return cls(os.fspath(source or segmenter.DEFAULT), DEFAULT_SIDE if side is None else side)
+        return cls(os.fspath(source or segmenter.DEFAULT), side)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.side, int) or self.side not in _SIDES:
+        if self.side is not None and (not isinstance(self.side, int) or self.side not in _SIDES):
             raise UserError(
                 f"The mask size must be a multiple of {_SIDES.step} from {_SIDES[0]} to "
                 f"{_SIDES[-1]}, not {self.side!r}."
             )
 
     def identity(self) -> object:
-        return [hub.identity(self.source), self.side]
+        return [hub.identity(self.source), self._side]
+
+    @property
+    def _side(self) -> int:
+        on_cpu = jax.default_backend() == "cpu"
+        return self.side or (_CPU_SIDE if on_cpu else segmenter.TRAINED_SIDE)
 
     @functools.cached_property
     def _segmenter(self) -> segmenter.Segmenter:
-        return segmenter.Segmenter(self.source, self.side)
+        return segmenter.Segmenter(self.source, self._side)
 
     @contextlib.contextmanager
     def job(self, video: Video, masks: int) -> Iterator["Job"]:

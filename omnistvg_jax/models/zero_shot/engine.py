@@ -58,7 +58,7 @@ class ZeroShot(Engine):
 
     def predict(self, encoded: SampledFrames, sentence: str, options: DecodeOptions) -> Grounding:
         assert isinstance(encoded, VideoFeatures)
-        search = dataclasses.replace(self.search(encoded, sentence, options), looks_closer=True)
+        search = self.search(encoded, sentence, options)
         occurrences = (found.occurrence for found in search.run())
         answer = Grounding(search.sentence.caption).with_occurrences(occurrences)
         notes = str(search.sentence), *search.missing_object_notes(answer.tubes)

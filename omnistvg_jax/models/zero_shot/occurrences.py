@@ -39,7 +39,6 @@ class OccurrenceSearch:
     phrases: list[PhraseDetections]  # One per mention; in subject mode, only for the first two.
     subject_only: bool
     threshold: float  # The probability of presence below which an object is not found.
-    looks_closer: bool = False  # Whether to detect in more frames where a track is in doubt.
 
     def run(self) -> list[TrackedOccurrence]:
         """Narrows the video by visibility, then action, then motion. Returns the best first."""
@@ -48,7 +47,7 @@ class OccurrenceSearch:
         found: list[tuple[float, TrackedOccurrence]] = []
         for visible, span, action_logit in self._candidate_spans(present) if present else ():
             tracks = self._select_tracks(present, span)
-            if self.looks_closer and self._relink(tracks, span):
+            if self._relink(tracks, span):
                 tracks = self._select_tracks(present, span)
             for timesteps in self._motion_spans(tracks, span):
                 if occurrence := self._occurrence(tracks, timesteps):
@@ -71,7 +70,8 @@ class OccurrenceSearch:
         if not self.subject_only:
             yield from timeline.missing_object_notes(phrases, tubes)
         elif not self._is_present(0):
-            yield f'Not found: "{phrases[0].text}"; this is the most like it.'
+            [note] = timeline.missing_object_notes(phrases[:1], ())
+            yield f"{note.removesuffix('.')}; this is the most like it."
 
     def action_logits(self, timesteps: range) -> np.ndarray:
         objects = " and ".join(mention.phrase.text for mention in self.sentence.mentions)

@@ -37,7 +37,7 @@ class Thresholds:
     max_link_cost: float = 2.0  # A link must cost less than this.
     max_gap_seconds: float = 2.0  # The time for which an occluded track can be continued.
 
-    # The close look, which `:open` does without. Distances are in the object's widths or heights.
+    # The close look. Distances are in the object's widths or heights.
     max_error: float = 0.15  # The likely error of an interpolated box that asks for another frame.
     max_passing: float = 0.5  # The same for the distance that two objects move past each other...
     passing_reach: float = 2.5  # ...if the gaps between them are within this many such distances.
