@@ -295,6 +295,7 @@ def from_detector() -> ConfigDict:
         source="",
         detector="google/owlvit-base-patch32",
         scorer="google/siglip2-base-patch16-224",
+        verifier="HuggingFaceTB/SmolVLM2-500M-Video-Instruct",
         candidates=16,
         labelled="auto",
         held_out=0.2,

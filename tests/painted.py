@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from omnistvg_jax.networks.sam.decoder import Decoded
 from omnistvg_jax.pipelines.synthetic import scenes, shapes
-from omnistvg_jax.pretrained import detector, hub, scorer, segmenter
+from omnistvg_jax.pretrained import detector, hub, scorer, segmenter, verifier
 
 COLOURS = np.array(list(scenes.COLOURS.values()))
 PATCHES, WIDTH = 12, 32
@@ -76,7 +76,29 @@ class Scorer:
         return embeddings @ random_embedding(text)[:4]
 
 
+class Verifier:
+    """Says yes if the question names a colour or tone that the image has, or names none."""
+
+    TONES = "white", "black", "dim"
+
+    def __init__(self, source):
+        self.source, self.asked = source, []
+
+    def log_odds(self, image, questions):
+        self.asked += questions
+        pixels = np.asarray(image)
+        shown = dict(zip(self.TONES, tones(pixels) > 0.02, strict=True))
+        for name, colour in scenes.COLOURS.items():
+            shown[name] = (np.abs(pixels - np.array(colour)).max(-1) < 60).mean() > 0.005
+        named = [[shown[name] for name in shown if name in text] for text in questions]
+        return np.array([4.0 if all(flags) else -4.0 for flags in named])
+
+
 def install(patch):
+    """The engine gets no verifier, unless a test asks for the one named "painted"."""
+    patch.setattr(
+        verifier, "load", lambda source: Verifier(source) if source == "painted" else None
+    )
     patch.setattr(detector, "Detector", Detector)
     patch.setattr(scorer, "Scorer", Scorer)
     patch.setattr(hub, "identity", lambda source, dated=True: f"painted {source}")

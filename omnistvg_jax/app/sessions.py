@@ -122,7 +122,7 @@ class SessionManager:
         self.results = ResultStore()
         self.sessions: dict[str, Session] = {}
         if library:
-            library.reuse_scorer(runner.engine)
+            library.reuse_models(runner.engine)
 
     def get(self, session_id: str, lifetime: float = IDLE_SECONDS) -> Session:
         """Returns the session, or a new one, and sets it to expire in `lifetime` seconds."""

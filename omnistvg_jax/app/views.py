@@ -81,10 +81,10 @@ def _save_zip(save_folder: Writer, path: pathlib.Path) -> None:
 class ServedLibrary(Library):
     """A library that leaves out the videos that are symbolic links to files outside its folder."""
 
-    def reuse_scorer(self, engine: Engine) -> None:
-        """Avoids loading a second copy of SigLIP 2 if the engine already has one."""
+    def reuse_models(self, engine: Engine) -> None:
+        """Avoids loading second copies of the models that the engine already has."""
         if isinstance(engine, ZeroShot) and engine._scorer:
-            self._scorer = engine._scorer
+            self._scorer, self._verifier = engine._scorer, engine._verifier
 
     def search_view(self, sentence: str, files: ResultFiles) -> dict[str, Any]:
         hits, entries = self.search(sentence, _NUM_HITS), []

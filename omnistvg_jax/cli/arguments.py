@@ -80,8 +80,19 @@ def _add_engine_flags(flag: AddFlag) -> None:
     flag("--long-videos", _LONG_VIDEOS, choices=("thin", "windows"), default="windows")
     flag("--nouns-only", "detect only the nouns, without SigLIP 2", action="store_true")
     _add_zero_shot_flags(flag)
+    _add_verifier_flag(flag)
     _add_segmenter_flags(flag)
     _add_trust_flag(flag)
+
+
+def _add_verifier_flag(flag: AddFlag) -> None:
+    default = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+    flag("--verifier", f"SmolVLM2's name or folder, or none to check nothing; default: {default}")
+
+
+def _add_threshold_flag(flag: AddFlag) -> None:
+    help_text = "the chance below which nothing is reported; default: the engine's or model's own"
+    flag("--threshold", help_text, type=_float(0, 1), metavar="P")
 
 
 def _add_segmenter_flags(flag: AddFlag) -> None:
@@ -195,8 +206,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--start", "where to start: seconds, M:SS or H:MM:SS", type=_seconds, metavar="TIME")
     flag("--end", "where to stop", type=_seconds, metavar="TIME")
     flag("--subject", "give only the subject's best tube, whatever its score", action="store_true")
-    threshold = "the probability below which an object is not reported"
-    flag("--threshold", f"{threshold}; default: 0.5, or a trained model's own", type=_float(0, 1))
+    _add_threshold_flag(flag)
     flag("--annotations", "ground each record's caption, or each query", type=_path, metavar="FILE")
     flag("--videos", "the videos of --annotations", type=_path, metavar="FOLDER")
     flag("--image-fps", "an image folder's rate", type=_float(0.001, limits.FPS), default=25.0)
@@ -212,6 +222,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_export_flags(flag)
     flag("--index", "where to store the index; default: the cache", type=_path, metavar="FOLDER")
     _add_zero_shot_flags(flag, fps=1.0)
+    _add_verifier_flag(flag)
+    _add_threshold_flag(flag)
     _add_segmenter_flags(flag)
 
     flag = command("app", "Serve a page that grounds sentences in uploaded videos.", overrides=True)

@@ -68,7 +68,8 @@ def run_refit(args: argparse.Namespace) -> None:
 
 def run_app(args: argparse.Namespace) -> None:
     serve = server.serve  # Imports Gradio now, so that its absence is reported before any loading.
-    library = args.folder and views.ServedLibrary(args.folder, index=args.index, scorer=args.scorer)
+    models = {name: getattr(args, name) for name in ("detector", "scorer", "verifier")}
+    library = args.folder and views.ServedLibrary(args.folder, index=args.index, **models)
     with (
         process.raise_on_sigterm("Stopped by SIGTERM."),
         tempfile.TemporaryDirectory(prefix="omnistvg-") as scratch,

@@ -35,7 +35,7 @@ def load(args: argparse.Namespace) -> Runner:
     """Sets up the process, and loads the engine that the flags name."""
     process.start(args)
     options = args.overrides, args.long_videos, args.scorer, args.nouns_only, args.trust_code
-    return load_runner(args.workdir, args.fps, args.detector, *options)
+    return load_runner(args.workdir, args.fps, args.detector, *options, args.verifier)
 
 
 def mask_tracker(args: argparse.Namespace) -> MaskTracker:
@@ -135,7 +135,7 @@ def refit(args: argparse.Namespace) -> None:
 def _check_outputs(args: argparse.Namespace, inputs: Iterable[pathlib.Path]) -> None:
     """Rejects an output that would overwrite an input or a model's file, and makes the folders."""
     flags = vars(args)
-    names = filter(None, map(flags.get, ("workdir", "detector", "scorer", "segmenter")))
+    names = filter(None, map(flags.get, ("workdir", "detector", "scorer", "verifier", "segmenter")))
     models = [pathlib.Path(name).expanduser() for name in names]
     files = list(filter(None, map(flags.get, _OUTPUT_FILE_FLAGS)))
     targets = files + (coco.files(args.coco) if flags.get("coco") else [])

@@ -20,13 +20,16 @@ _log = logging.getLogger(__name__)
 
 def run(args: argparse.Namespace) -> None:
     models = {"scorer": args.scorer, "detector": args.detector, "segmenter": args.segmenter}
+    models["verifier"] = args.verifier
     library = Library(
         args.folder, index=args.index, fps=args.fps, mask_size=args.mask_size, **models
     )
     _check_outputs(args)  # Indexing may take hours, so this comes first.
     process.start(args)
     tubes = args.tubes or bool(args.coco)
-    hits = library.search(args.sentence, args.top, tubes=tubes, masks=args.masks)
+    hits = library.search(
+        args.sentence, args.top, tubes=tubes, masks=args.masks, threshold=args.threshold
+    )
     print(json.dumps(list(map(_to_json, hits))) if args.json else _format_table(hits))
     if args.csv:
         box_table.write(args.csv, hit_rows(hits, args.sentence))
@@ -74,13 +77,16 @@ def _to_json(hit: Hit) -> dict[str, Any]:
 
 
 def _format_table(hits: list[Hit]) -> str:
+    if not hits:
+        return "Nothing was found that fits the sentence."
     rows = []
     for hit in hits:
         rows.append([str(hit.video), hit.start_seconds, hit.end_seconds, hit.score])
+        rows[-1] += [f'unsure of "{hit.unsure}"'] * bool(hit.unsure)
         if hit.result:
             rows += [
                 [f"- {obj.phrase}", obj.span.start_seconds, obj.span.end_seconds, obj.score]
                 for obj in hit.result.objects
             ] or [["- none of the objects was found"]]
-    headers = "video", "start (s)", "end (s)", "score"
+    headers = "video", "start (s)", "end (s)", "score", ""
     return tabulate.tabulate(rows, headers, floatfmt=["", ".2f", ".2f", ".3g"])

@@ -80,6 +80,9 @@ def keep_stored_defaults(config: ConfigDict, stored: ConfigDict) -> None:
         config.update_from_flattened_dict(kept)
         if "defaults_version" in stored:
             config.defaults_version = stored.defaults_version
+        if "verifier" in config.data and "verifier" not in stored.data:
+            del config.data.verifier
+            kept["data.verifier"] = "none"
         if "drops" in config.optimizer and "drops" not in stored.optimizer:
             del config.optimizer.drops
             kept["optimizer.drops"] = 1

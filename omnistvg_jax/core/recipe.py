@@ -57,6 +57,7 @@ class CandidateDataConfig(TubeDataConfig):
     scorer: str
     candidates: Annotated[int, Field(ge=1, le=64)]
     labelled: Literal["auto", "subject", "all"]
+    verifier: str = "none"  # A config from before the verifier lacks the field.
 
 
 class FeatureDataConfig(DataConfig):

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 import pathlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,16 @@ FORMAT_VERSION = 1
 PREPARED_LABELS_FILE = "_groundings.json"  # A copy of the valid records, beside prepared data.
 _OPTIONAL = ("used_labels", "video", "segment", "sentence_type")
 _SPAN = ("st_frame", "end_frame", "st_time", "ed_time")
-_FIELDS = (*_OPTIONAL, "moments", "other_occurrences", "caption", "img_num", "fps", *_SPAN)
+_FIELDS = (
+    *_OPTIONAL,
+    "moments",
+    "other_occurrences",
+    "unsure",
+    "caption",
+    "img_num",
+    "fps",
+    *_SPAN,
+)
 _TUBE_FIELDS = ("position_id", "category", "phrase", "score")
 RawRecords = Iterable[tuple[str, Any]]  # Each record's key, with its loaded JSON.
 
@@ -146,6 +155,7 @@ def to_record(event: Event) -> dict[str, Any]:
     others_records = [
         _span_record(one, one.seconds, event.fps)
         | {"score": round(one.score, 4), "bbox": list(map(_tube_record, one.tubes))}
+        | _doubt_record([one])
         for one in others
     ]
     return {
@@ -157,10 +167,15 @@ def to_record(event: Event) -> dict[str, Any]:
         **_span_record(event, prediction.seconds, event.fps),
         "caption": event.caption,
         **{name: value for name in _OPTIONAL if (value := getattr(event, name, None))},
+        **_doubt_record(prediction.occurrences[:1]),
         **({"moments": moments} if moments else {}),
         "bbox": list(map(_tube_record, event.tubes)),
         **({"other_occurrences": others_records} if others and not moments else {}),
     }
+
+
+def _doubt_record(occurrences: Sequence[FrameOccurrence]) -> dict[str, Any]:
+    return {"unsure": occurrences[0].doubt} if occurrences and occurrences[0].doubt else {}
 
 
 def _span_record(

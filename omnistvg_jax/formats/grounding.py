@@ -68,6 +68,7 @@ class FrameOccurrence:
     seconds: tuple[float, float] | None = None  # The span, where the frame rate may vary.
     # Whether it starts, and whether it ends, only because a detector no longer sees its objects.
     open_ends: tuple[bool, bool] = (False, False)
+    doubt: str = ""  # If the answer is unsure, the part of the sentence that is most in doubt.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,7 +161,11 @@ class Grounding(Event):
             sampled=tuple(frame + frames for frame in self.sampled),
             occurrences=tuple(
                 FrameOccurrence(
-                    o.start + frames, o.end + frames, o.score, _shifted(o.tubes, frames, words)
+                    o.start + frames,
+                    o.end + frames,
+                    o.score,
+                    _shifted(o.tubes, frames, words),
+                    doubt=o.doubt,
                 )
                 for o in self.occurrences
             ),

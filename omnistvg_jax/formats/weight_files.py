@@ -2,10 +2,11 @@
 
 import logging
 import pathlib
+from collections.abc import Callable
 
 import ml_dtypes  # noqa: F401  Lets NumPy, and so safetensors, read bfloat16.
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from omnistvg_jax.core import downloads, hub_files, storage
 from omnistvg_jax.core.errors import UserError
@@ -61,11 +62,12 @@ def _download_published(url: str, target: pathlib.Path) -> pathlib.Path:
     return target
 
 
-def read(path: pathlib.Path) -> Tensors:
-    """Reads a safetensors file or a PyTorch checkpoint, and returns the tensors by name."""
+def read(path: pathlib.Path, wanted: Callable[[str], bool] = bool) -> Tensors:
+    """Returns the tensors with `wanted` names from a safetensors file or a PyTorch checkpoint."""
     if path.suffix != ".safetensors":
-        return torch_files.read(path)
+        return {name: tensor for name, tensor in torch_files.read(path).items() if wanted(name)}
     try:
-        return safetensors.numpy.load_file(path)
+        with safetensors.safe_open(path, "numpy") as file:
+            return {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged or incomplete: {error}.") from error

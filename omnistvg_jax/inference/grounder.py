@@ -24,6 +24,7 @@ from omnistvg_jax.models.masks.tracker import MaskTracker
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector as detectors
 from omnistvg_jax.pretrained import scorer as scorers
+from omnistvg_jax.pretrained import verifier as verifiers
 
 with epy.lazy_imports():  # Orbax is slow to import, and the zero-shot engine does without.
     from omnistvg_jax.formats import workdir as workdirs
@@ -53,6 +54,7 @@ class Grounder:
         trust_code: bool = False,
         segmenter: str | os.PathLike[str] | None = None,
         mask_size: int | None = None,
+        verifier: str | os.PathLike[str] | None = None,
     ) -> "Grounder":
         """Loads a trained model or, with no source, the zero-shot engine.
 
@@ -67,11 +69,16 @@ class Grounder:
             trust_code: let a run or an export import the code of its own that it names.
             segmenter: the SAM 2.1 that makes masks, as a Hugging Face name or a folder.
             mask_size: the side, in pixels, of the square in which that model sees a frame.
+            verifier: the zero-shot engine's SmolVLM2, as a name or a folder, or "none".
         """
         fields = {name: str(value) for name, value in (overrides or {}).items()}
         name = None if source is None else os.fspath(source)
         scorer = None if scorer is None else os.fspath(scorer)
-        tracker, options = MaskTracker.named(segmenter, mask_size), (nouns_only, trust_code)
+        verifier = None if verifier is None else os.fspath(verifier)
+        tracker, options = (
+            MaskTracker.named(segmenter, mask_size),
+            (nouns_only, trust_code, verifier),
+        )
         return cls(load_runner(name, fps, detector, fields, long_videos, scorer, *options), tracker)
 
     def ground(
@@ -94,7 +101,7 @@ class Grounder:
             sentence: its objects may be marked, as in "[a woman] plays with [two dogs]".
             image_fps: the frame rate of a folder of images.
             subject: give only the one best tube for the sentence's subject, whatever its score.
-            threshold: the probability below which an object is not reported.
+            threshold: the chance below which the sentence, or an object, is not found.
             start: the second from which to look. Times and frames stay the whole video's.
             end: the second at which to stop.
             masks: give each object a mask on every frame, and take its boxes from the masks.
@@ -120,6 +127,7 @@ def load_runner(
     scorer: str | None,
     nouns_only: bool,
     trust_code: bool = False,
+    verifier: str | None = None,
 ) -> Runner:
     validate("long_videos", long_videos, Literal["windows", "thin"])
     if source is None:
@@ -128,11 +136,11 @@ def load_runner(
         if long_videos == "thin":
             raise UserError("Thinning is for a trained model; the zero-shot engine takes an fps.")
         limits.check_rate("fps", fps)
-        if scorer and nouns_only:
-            raise UserError("The nouns-only engine has no scorer; ask for one or the other.")
-        return Runner(_zero_shot(fps, detector, scorer, nouns_only))
-    if scorer or nouns_only:
-        raise UserError("A scorer, or doing without it, is for the zero-shot engine.")
+        if nouns_only and (scorer or verifier):
+            raise UserError("The nouns-only engine has no scorer or verifier; ask for one of them.")
+        return Runner(_zero_shot(fps, detector, scorer, nouns_only, verifier))
+    if scorer or verifier or nouns_only:
+        raise UserError("A scorer or a verifier, or doing without, is for the zero-shot engine.")
     with logging_unchanged():
         workdir, device = workdirs.Workdir.open(source), Devices(jax.local_devices()[:1])
         config = workdir.read_config(overrides, trust_code=trust_code)
@@ -155,7 +163,9 @@ def logging_unchanged() -> Iterator[None]:
         logging.root.handlers[:] = handlers
 
 
-def _zero_shot(fps: float, detector: str, scorer: str | None, nouns_only: bool) -> ZeroShot:
+def _zero_shot(
+    fps: float, detector: str, scorer: str | None, nouns_only: bool, verifier: str | None
+) -> ZeroShot:
     owlvit = detectors.Detector(detector)
     try:
         siglip = None if nouns_only else scorers.Scorer(scorer or scorers.DEFAULT)
@@ -164,4 +174,4 @@ def _zero_shot(fps: float, detector: str, scorer: str | None, nouns_only: bool) 
             f"{error}\nTo do without it, pass --nouns-only, or nouns_only=True in Python. The "
             "engine then reads only the sentence's objects, and is wrong much more often."
         ) from error
-    return ZeroShot(fps, owlvit, siglip)
+    return ZeroShot(fps, owlvit, siglip, None if nouns_only else verifiers.load(verifier))

@@ -58,6 +58,7 @@ class Occurrence:
     span: Span
     score: float
     objects: tuple[TrackedObject, ...]
+    unsure: str = ""  # The part of the sentence that is in doubt, or empty if the answer is sure.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,13 +77,14 @@ class Result:
 
     def __str__(self) -> str:
         lines = [f"Span: {self.span}" if self.span else "Nothing was found, so there are no tubes."]
+        lines[0] += "".join(map(_doubt, self.occurrences[:1]))
         for name, o in zip(self._object_names(), self.objects, strict=True):
             lines.append(f"  {name}: {o.span}, score {o.score:.2f}")
         for start, end, score in self.moments[:_MAX_PRINTED]:
             lines.append(f"  {start:.2f} to {end:.2f} s, score {score:.2f}")
         if not self.moments:
             for other in self.occurrences[1:_MAX_PRINTED]:
-                lines.append(f"Also: {other.span}, score {other.score:.2f}")
+                lines.append(f"Also: {other.span}, score {other.score:.2f}{_doubt(other)}")
             if (more := len(self.occurrences) - _MAX_PRINTED) > 0:
                 lines.append(f"And {more} less likely occurrences.")
         return "\n".join([*lines, *self.notes])
@@ -202,6 +204,11 @@ class Result:
         return f"{player}<pre>{html.escape(str(self))}</pre>"
 
 
+def _doubt(occurrence: Occurrence) -> str:
+    text = f', unsure of "{occurrence.unsure}" (a chance of {occurrence.score:.2f})'
+    return text if occurrence.unsure else ""
+
+
 def davis_folder(folder: pathlib.Path, video: pathlib.Path) -> pathlib.Path:
     """Returns the video's own folder in DAVIS's layout, which `folder` may be already."""
     name = video.resolve().name if video.is_dir() else video.stem
@@ -222,7 +229,8 @@ def build_result(video: Video, prediction: Grounding, sentence: str, engine_name
         )
 
     occurrences = tuple(
-        Occurrence(span(o), o.score, tuple(map(tracked, o.tubes))) for o in prediction.occurrences
+        Occurrence(span(o), o.score, tuple(map(tracked, o.tubes)), o.doubt)
+        for o in prediction.occurrences
     )
     return Result(
         sentence=prediction.caption,

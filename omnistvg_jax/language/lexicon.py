@@ -53,6 +53,10 @@ def singular(noun: str) -> str:
     return words.PLURALS.get(noun, lemma(noun, "NOUN"))
 
 
+def plural(noun: str) -> str:
+    return "people" if noun == "person" else (*lemminflect.getInflection(noun, "NNS"), noun)[0]
+
+
 def is_person(word: str) -> bool:
     return word in words.PERSONS or singular(word) == "person" or singular(word) in words.PEOPLE
 

@@ -4,7 +4,8 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from omnistvg_jax.language import lexicon, phrases, tagger, words
+from omnistvg_jax.language import claims, lexicon, phrases, tagger, words
+from omnistvg_jax.language.claims import Claim, Order
 from omnistvg_jax.language.grammar import Tag
 from omnistvg_jax.language.phrases import NounChunk, Phrase
 from omnistvg_jax.language.tagger import Token
@@ -61,6 +62,20 @@ class ParsedSentence:
     alternatives: tuple[str, ...] = ()  # The event with each verb in turn, if "or" joins verbs.
     corrections: tuple[tuple[str, str], ...] = ()  # Each typo, and the word that was read.
     unknown: tuple[str, ...] = ()  # The other words that the dictionary lacks.
+    claims: tuple[Claim, ...] = ()
+    order: Order | None = None
+    which_time: str = ""  # "First" or "last", in lower case, if only that occurrence is wanted.
+    denies_subject: bool = False  # As in "nobody falls".
+    verified: bool = False  # Whether the engine checks the claims.
+
+    def is_acted_on(self, index: int) -> bool:
+        """Tells whether a mention is part of an action, as "a bike" is in "rides a bike"."""
+        position = self.mentions[index].phrase.position
+        return any(claim.position < position <= claim.last_position for claim in self.claims)
+
+    def is_listed(self, index: int) -> bool:
+        """Tells whether only "and" or commas join a mention to the subject."""
+        return not any(m.relation or m.has_alternative for m in self.mentions[:index])
 
     def __str__(self) -> str:
         links = ["subject"] + [
@@ -69,7 +84,12 @@ class ParsedSentence:
         ]
         parts = [" ".join(f"{link} {m}" for link, m in zip(links, self.mentions, strict=False))]
         actions = (" or " if self.alternatives else " ").join(self.actions)
-        parts += [f'action "{actions}"'] * bool(actions)
+        if self.verified:
+            parts += [f'"{claim}"' for claim in self.claims]
+            parts += [f'in the order "{self.order and self.order.text}"'] * bool(self.order)
+            parts += [f"only the {self.which_time} time"] * bool(self.which_time)
+        else:
+            parts += [f'action "{actions}"'] * bool(actions)
         parts += [f'not used: "{" ".join(self.unused)}"'] * bool(self.unused)
         parts += [f'"{typed}" taken for "{meant}"' for typed, meant in self.corrections]
         parts += [phrases.describe_unknown(self.unknown)] * bool(self.unknown)
@@ -77,12 +97,17 @@ class ParsedSentence:
 
 
 def parse_sentence(
-    sentence: str, *, subject: bool = False, nouns_only: bool = False
+    sentence: str, *, subject: bool = False, nouns_only: bool = False, verified: bool = False
 ) -> ParsedSentence:
-    """With `subject`, there is a mention even with no noun, as in "second from the right"."""
+    """With `subject`, there is a mention even with no noun, as in "second from the right".
+
+    `verified` is for an engine that checks the claims, and so can use negation and order.
+    """
     caption, chunks = phrases.strip_brackets(sentence), phrases.noun_chunks(sentence)
     tagged = phrases.tag_sentence(sentence)
     tokens = [token for token in tagged if token.tag != Tag.REQUEST] or tagged
+    ordinal = claims.which_time(tokens) if verified else []
+    tokens = [token for token in tokens if token not in ordinal] or tokens
     objects = [chunk for chunk in chunks if chunk.is_object and chunk.count != 0]
     # Marks choose the objects, and `subject` accepts any kind of object for a bare verb.
     may_imply = caption == sentence and not (subject and tokens and tokens[0].tag == Tag.VERB)
@@ -90,6 +115,13 @@ def parse_sentence(
         objects.insert(0, implied)
     if nounless := _nounless_subject(tokens, objects, subject):
         objects.insert(0, nounless)
+    if verified and caption == sentence:  # In "is not holding a cup", no cup is to be tracked.
+        denied = [c for c in claims.find_claims(tokens, chunks, objects) if c.negated]
+        objects = [
+            chunk
+            for chunk in objects
+            if not any(c.position < chunk.head.position <= c.last_position for c in denied)
+        ]
     unused = [] if nouns_only else list(_unusable_tokens(tokens))
     used = [token for token in tokens if token not in unused]
     starts = [0, *(chunk.tokens[0].position for chunk in objects[1:]), len(caption)]
@@ -117,6 +149,11 @@ def parse_sentence(
     if implied and used[:1] == tokens[:1]:
         used = [implied.head, *used[tokens[0].tag != Tag.VERB :]]
     typed = {tagger.normalize(token.text): token.word for token in tokens}
+    claimed = claims.find_claims(tokens, chunks, objects)
+    order = claims.find_order(tokens, claimed)
+    if verified:
+        checked = {word for part in (*claimed, order) for word in str(part and part.text).split()}
+        unused = [token for token in unused if token.text not in checked]
     return ParsedSentence(
         caption,
         _join_words(used),
@@ -126,6 +163,11 @@ def parse_sentence(
         alternatives=() if nouns_only else _alternatives(used),
         corrections=tuple((text, word) for text, word in typed.items() if text != word),
         unknown=tuple(word for word in typed.values() if not lexicon.is_known(word)),
+        claims=claimed,
+        order=order,
+        denies_subject=any(token.word in ("nobody", "no", "none") for token in tokens[:1]),
+        verified=verified,
+        which_time=ordinal[-2].word if ordinal else "",
     )
 
 

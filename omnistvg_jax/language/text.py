@@ -73,6 +73,10 @@ class Tokenizer:
     def __call__(self, sentence: str) -> list[int]:
         return self._tokenizer.encode(_normalize(sentence, self._cased)).ids
 
+    def verbatim(self, text: str) -> list[int]:
+        """Keeps the text's spaces and letter case, as a chat template needs."""
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
     def words(self, sentence: str) -> list[int]:
         """Returns the position of each token's word, or -1 for a special token such as <s>."""
         encoding = self._tokenizer.encode(text := _normalize(sentence, self._cased))

@@ -40,9 +40,10 @@ class BlockSpec:
         """Returns the spec in float32. With few tokens, casting the weights does not pay off."""
         return dataclasses.replace(self, dtype=jnp.float32, fused=False)
 
-    def dense(self, features: int, name: str) -> nn.Dense:
+    def dense(self, features: int, name: str, *, use_bias: bool = True) -> nn.Dense:
         return nn.Dense(
             features,
+            use_bias=use_bias,
             dtype=self.dtype,
             kernel_init=self.kernel_init,
             dot_general=layers.bfloat16_matmul if self.bfloat16_matmuls else layers.flat_matmul,

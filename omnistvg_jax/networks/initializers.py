@@ -28,9 +28,10 @@ def scaled(init: Initializer, scale: float, mean: np.ndarray | float = 0.0) -> I
 class _NamedInitSpec(BlockSpec):
     named_inits: tuple[tuple[str, Initializer], ...] = ()
 
-    def dense(self, features: int, name: str) -> nn.Dense:
+    def dense(self, features: int, name: str, *, use_bias: bool = True) -> nn.Dense:
         init = dict(self.named_inits).get(name, self.kernel_init)
-        return BlockSpec.dense(dataclasses.replace(self, kernel_init=init), features, name)
+        spec = dataclasses.replace(self, kernel_init=init)
+        return BlockSpec.dense(spec, features, name, use_bias=use_bias)
 
 
 def with_kernel_inits(spec: BlockSpec, **inits: Initializer) -> BlockSpec:

@@ -4,8 +4,9 @@ import collections
 import dataclasses
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import ml_dtypes
 import numpy as np
 
 from omnistvg_jax.core.arrays import Params, matches
@@ -36,8 +37,18 @@ class Converted:
         return f"{len(self.params)} tensors loaded{spare}"
 
 
-def convert(tensors: Tensors, layout: Layout, expected: Params, source: str) -> Converted:
-    """Returns the parameters that `layout` fills. Missing or misshapen ones are an error."""
+def is_needed(name: str, layout: Layout, expected: Params) -> bool:
+    """Tells whether `convert` would use the tensor of that name."""
+    return _parameter_path(_FUSED.sub(r"\1query.\2", name), layout, expected) is not None
+
+
+def convert(
+    tensors: Tensors, layout: Layout, expected: Params, source: str, bfloat16: Sequence[str] = ()
+) -> Converted:
+    """Returns the parameters that `layout` fills. Missing or misshapen ones are an error.
+
+    They are in float32, except for those that match a pattern in `bfloat16`.
+    """
     params, spare, misshapen = {}, [], {}
     for name, tensor in _split_qkv(tensors):
         path = _parameter_path(name, layout, expected)
@@ -47,7 +58,8 @@ def convert(tensors: Tensors, layout: Layout, expected: Params, source: str) -> 
         shape = expected[path].shape
         value = _flax_kernel(tensor, len(shape)) if path.endswith("/kernel") else tensor
         if value.shape == shape:
-            params[path] = np.ascontiguousarray(value, np.float32)
+            dtype = ml_dtypes.bfloat16 if matches(path, bfloat16) else np.float32
+            params[path] = np.ascontiguousarray(value.astype(dtype, copy=False))
         else:
             misshapen[path] = f"{name} gives {value.shape} where {path} needs {shape}"
     seen = params.keys() | misshapen.keys()

@@ -1,7 +1,9 @@
 """Builds frozen towers from the config and the weights of a Hugging Face model."""
 
 import functools
+import itertools
 import pathlib
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +13,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from omnistvg_jax.core import hub_files, optional, storage
-from omnistvg_jax.core.arrays import matches, stack
+from omnistvg_jax.core.arrays import stack
 from omnistvg_jax.core.batching import Batcher
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
@@ -60,14 +62,16 @@ def text_tower(config: Any) -> clip.TextTower:
 
 def vision_tower(config: Any, *, low_precision: bool = False) -> clip.VisionTower:
     """With `low_precision`, the tower computes in bfloat16 on devices where that is faster."""
-    vision, class_token = config.vision_config, config.model_type != "siglip"
+    vision, class_token = config.vision_config, config.model_type not in ("siglip", "smolvlm")
     positions = class_token + (vision.image_size // vision.patch_size) ** 2
-    options = {
-        "dtype": precision.resolve_dtype("auto"),
-        "bfloat16_matmuls": precision.use_cpu_bfloat16(),
-    }
-    spec = _tower_spec(vision, positions, **(options if low_precision else {}))
+    spec = _tower_spec(vision, positions, **(low_precision_options() if low_precision else {}))
     return clip.VisionTower(spec, vision.patch_size, class_token)
+
+
+def low_precision_options() -> dict[str, Any]:
+    """Returns the fields of a `BlockSpec` that select bfloat16 on devices where that is faster."""
+    dtype = precision.resolve_dtype("auto")
+    return {"dtype": dtype, "bfloat16_matmuls": precision.use_cpu_bfloat16()}
 
 
 def _tower_spec(config: Any, positions: int, **options: Any) -> clip.TowerSpec:
@@ -79,7 +83,10 @@ def _tower_spec(config: Any, positions: int, **options: Any) -> clip.TowerSpec:
 
 
 class Tower:
-    """A Flax module with published weights, which a `Batcher` runs on one device or several."""
+    """A Flax module with published weights, which a `Batcher` runs on one device or several.
+
+    The weights are downloaded at once, but are read only when the tower is first used.
+    """
 
     def __init__(
         self,
@@ -96,20 +103,34 @@ class Tower:
         def apply(params: Any, inputs: Any) -> Any:
             return module.apply({"params": params}, *jax.tree.leaves(inputs))
 
-        inputs = jax.tree.leaves(stack([example], 1))
-        shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
-        expected = traverse_util.flatten_dict({part: shapes} if part else shapes, sep="/")
-        tensors = weight_files.read(weight_files.locate(source))
-        flat = convert.convert(tensors, layout, expected, source).params
-        if (vision := getattr(module, "vision", None)) and vision.spec.block.bfloat16_matmuls:
-            kernels = [name for name in flat if matches(name, ["*vision/layer_*/kernel"])]
-            flat |= {name: flat[name].astype(jnp.bfloat16) for name in kernels}  # Cast only once.
-        params = traverse_util.unflatten_dict(flat, sep="/")
-        devices = devices or Devices(jax.local_devices()[:1])
-        self._params = jax.device_put(params[part] if part else params, devices.replicated)
-        self._batcher = functools.cache(lambda per_device: Batcher(apply, per_device, devices))
+        def load() -> Any:
+            params = _read_params(module, file, layout, example, part, source)
+            return jax.device_put(params, used.replicated)
+
+        file, used = weight_files.locate(source), devices or Devices(jax.local_devices()[:1])
+        self._params, self._loading = functools.cache(load), threading.Lock()
+        self._batcher = functools.cache(lambda per_device: Batcher(apply, per_device, used))
 
     def __call__(self, examples: Iterable[Any], per_device: int = 1) -> Iterator[Any]:
         """Yields the outputs for each example, in order. The examples must have the same shape."""
-        results = self._batcher(per_device)(self._params, enumerate(examples))
-        return (outputs for _, outputs in results)
+        for first in (numbered := enumerate(examples)):  # With no example, nothing is loaded.
+            with self._loading:
+                params = self._params()
+            results = self._batcher(per_device)(params, itertools.chain([first], numbered))
+            yield from (outputs for _, outputs in results)
+
+
+def _read_params(
+    module: nn.Module, file: pathlib.Path, layout: Layout, example: Any, part: str, source: str
+) -> Any:
+    inputs = jax.tree.leaves(stack([example], 1))
+    shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
+    expected = traverse_util.flatten_dict({part: shapes} if part else shapes, sep="/")
+    tensors = weight_files.read(file, lambda name: convert.is_needed(name, layout, expected))
+    spec = getattr(getattr(module, "vision", module), "spec", None)
+    # These kernels are cast once, rather than in every call.
+    halved = ["layer_*/kernel", "vision/layer_*/kernel"]
+    halved *= bool(spec and spec.block.matmul_dtype == jnp.bfloat16)
+    flat = convert.convert(tensors, layout, expected, source, bfloat16=halved).params
+    params = traverse_util.unflatten_dict(flat, sep="/")
+    return params[part] if part else params

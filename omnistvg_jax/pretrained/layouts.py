@@ -168,6 +168,29 @@ SIGLIP = Layout(
     ],
     ("*",),
 )
+SMOLVLM = Layout(
+    [
+        *_with_prefix(r"model\.vision_model\.", "vision/", _CLIP_VISION),
+        (r"model\.connector\.modality_projection\.proj", "connector"),
+        (r"model\.text_model\.embed_tokens", "words"),
+        (r"model\.text_model\.norm", "norm"),
+        (r"lm_head", "head"),
+        *_with_prefix(
+            r"model\.text_model\.layers\.(?P<layer>\d+)\.",
+            r"layer_\g<layer>/",
+            [
+                (r"input_layernorm", "norm1"),
+                (r"self_attn\.q_proj", "query"),
+                (r"self_attn\.k_proj", "key"),
+                (r"self_attn\.v_proj", "value"),
+                (r"self_attn\.o_proj", "attention_output"),
+                (r"post_attention_layernorm", "norm2"),
+                (r"mlp\.(?P<part>gate|up|down)_proj", r"\g<part>"),
+            ],
+        ),
+    ],
+    ("*",),
+)
 # The parts of MDETR with which the OmniSTVG paper initialises OmniTube.
 MDETR = Layout(
     RESNET.rules + ROBERTA.rules + _detr_layers("encoder", "encoder", "self", "norm2"),

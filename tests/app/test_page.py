@@ -86,7 +86,7 @@ def app(files, tmp_path_factory):
         helpers.free_port(),
         ScriptedEngine(),
     )
-    library = views.ServedLibrary(files / "library")
+    library = views.ServedLibrary(files / "library", verifier="none")
     manager = sessions.SessionManager(Runner(engine), library, scratch)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scorer, "Scorer", helpers.Redness)

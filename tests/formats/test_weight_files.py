@@ -140,7 +140,9 @@ def test_every_hub_model_that_the_package_names_is_pinned():
     code = "".join(
         p.read_text() for f in ("omnistvg_jax", "configs") for p in (root / f).rglob("*.py")
     )
-    named = re.findall(r'"((?:google|facebook|FacebookAI|openai|microsoft)/[\w.-]+)"', code)
+    named = re.findall(
+        r'"((?:google|facebook|FacebookAI|openai|microsoft|HuggingFaceTB)/[\w.-]+)"', code
+    )
     assert set(named) == hub_files.REVISIONS.keys()
 
 

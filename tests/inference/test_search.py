@@ -16,13 +16,14 @@ from omnistvg_jax import Library, cli
 from omnistvg_jax.media import ffmpeg
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.zero_shot import spans
-from omnistvg_jax.pretrained import scorer
+from omnistvg_jax.pretrained import scorer, verifier
 from tests import helpers, videos
 
 
 @pytest.fixture(autouse=True)
 def embedded(monkeypatch):
     monkeypatch.setattr(scorer, "Scorer", helpers.Redness)
+    monkeypatch.setattr(verifier, "load", lambda source: None)
     helpers.spy(monkeypatch, helpers.Redness, "embed", calls := [])
     return calls
 

@@ -122,6 +122,11 @@ def test_a_search_gives_masks_to_the_objects_of_its_hits(segmenter, tmp_path, mo
     engine = Given(occurrence(tube(lambda n: np.array([2 * n, 2, 2 * n + 12, 14]), 0, 10)))
     monkeypatch.setattr(scorer, "Scorer", helpers.Redness)
     monkeypatch.setattr(library.Library, "_engine", engine)
-    assert cli.main(["search", str(tmp_path), "red", "--tubes", "--masks", "--json"]) == 0
+    assert (
+        cli.main(
+            ["search", str(tmp_path), "red", "--tubes", "--masks", "--json", "--verifier=none"]
+        )
+        == 0
+    )
     [found] = json.loads(capsys.readouterr().out)[0]["objects"]
     assert len(found["masks"]) == 10 and found["masks"][0]["size"] == [32, 64]

@@ -17,14 +17,14 @@ from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.open import candidate_tracks
 from omnistvg_jax.models.open.candidates import TUBE_FEATURES, Candidates
 from omnistvg_jax.models.preprocessing import Preprocessor
-from omnistvg_jax.models.zero_shot import spans, track_features, tracking, weights
+from omnistvg_jax.models.zero_shot import checks, spans, track_features, tracking, weights
 from omnistvg_jax.models.zero_shot.detection import PROMPT, PhraseDetections
 from omnistvg_jax.models.zero_shot.engine import ZeroShot, check_mentions
 from omnistvg_jax.models.zero_shot.occurrences import OccurrenceSearch, TrackedOccurrence
 from omnistvg_jax.models.zero_shot.tracking import Detections, Track
 from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.models.zero_shot.weights import TrackFeatures
-from omnistvg_jax.pretrained import detector, hub, scorer
+from omnistvg_jax.pretrained import detector, hub, scorer, verifier
 from omnistvg_jax.pretrained.detector import Patches
 
 _SUBJECT_MARGIN = 1e-3  # In logits. It keeps the engine's subject ahead of the other tubes.
@@ -40,13 +40,16 @@ class Proposer(Preprocessor):
     def engine(self) -> ZeroShot:
         data, devices = self._data, self._devices
         models = detector.Detector(data.detector, devices), scorer.Scorer(data.scorer, devices)
-        return ZeroShot(data.fps, *models)
+        return ZeroShot(data.fps, *models, verifier.load(data.verifier))
 
     def identity(self) -> object:
         """Returns all that the candidates depend on, besides the video and the sentence."""
         data = self._data
         models = [hub.identity(source, dated=False) for source in (data.detector, data.scorer)]
-        return [models, weights.tables(), data.fps, data.candidates]
+        identity = [models, weights.tables(), data.fps, data.candidates]
+        if data.verifier != verifier.NONE:
+            identity += [hub.identity(data.verifier, dated=False), checks.tables()]
+        return identity
 
     def check_sentence(self, sentence: str, options: DecodeOptions) -> None:
         check_mentions(sentence, options)

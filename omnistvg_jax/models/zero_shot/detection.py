@@ -85,6 +85,28 @@ class PhraseDetections:
         tracks = tracks or tracking.link_detections(map(self._tracker_input, timesteps))
         return sorted(tracks, key=lambda track: -track.scores.sum())
 
+    def in_frame(self, timestep: int) -> Detections:
+        """Returns a frame's candidates, with scores like those of a track."""
+        return self._tracker_input(timestep)[1]
+
+    def continued(self, track: Track, timesteps: range) -> Track:
+        """Extends a track at both ends, for as long as a faint detection overlaps its last box."""
+        parts, patience = [track], THRESHOLDS.missed_seconds * self.video.timesteps_per_second
+        for end, stop in (0, timesteps.start - 1), (-1, timesteps.stop):
+            last = track[[end]]
+            for timestep in range(last.timesteps[0], stop, 1 if end else -1)[1:]:
+                if abs(timestep - last.timesteps[0]) > patience:
+                    break
+                found = self._detect(timestep)
+                ious = boxes.iou(*map(boxes.to_xyxy, (found.boxes_cxcywh, last.boxes_cxcywh)))
+                scores = found.scores / self.peak_score * (ious >= THRESHOLDS.continued_iou)
+                if scores.max() >= THRESHOLDS.faint_score / 2:
+                    relative = scores / THRESHOLDS.start_score
+                    last = dataclasses.replace(found, scores=relative)[[scores.argmax()]]
+                    parts.append(last)
+        extended = tracking.concatenate(parts)
+        return extended[extended.timesteps.argsort()]
+
     def replace_tracks(self, timesteps: range, tracks: Sequence[Track]) -> None:
         """Takes tracks whose `timesteps` are frame numbers, not all of which were sampled."""
         self.relinked[timesteps], frame_ids = [], self.video.frame_ids

@@ -1,8 +1,9 @@
 """Searches one video for the occurrences of one sentence."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +16,12 @@ from omnistvg_jax.models.zero_shot.detection import PhraseDetections
 from omnistvg_jax.models.zero_shot.selection import ScoredTrack
 from omnistvg_jax.models.zero_shot.timeline import SampledTube
 from omnistvg_jax.models.zero_shot.track_features import OPPOSITES, ReferenceObject
+from omnistvg_jax.models.zero_shot.tracking import Track
 from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 
 PhraseTracks = dict[int, list[ScoredTrack]]  # The selected tracks, by the index of their phrase.
+# Picks among a phrase's free tracks. It takes the phrase's index, those tracks and a reference.
+Chooser = Callable[[int, list[Track], ReferenceObject | None], list[ScoredTrack]]
 
 
 class TrackedOccurrence(NamedTuple):
@@ -46,11 +50,12 @@ class OccurrenceSearch:
         present = [0] if self.subject_only else list(filter(self._is_present, indices))
         found: list[tuple[float, TrackedOccurrence]] = []
         for visible, span, action_logit in self._candidate_spans(present) if present else ():
-            tracks = self._select_tracks(present, span)
-            if self._relink(tracks, span):
-                tracks = self._select_tracks(present, span)
-            for timesteps in self._motion_spans(tracks, span):
-                if occurrence := self._occurrence(tracks, timesteps):
+            choose = functools.partial(self._choose, span)
+            tracks = self.select_tracks(present, span, choose)
+            if self.relink(tracks, span):
+                tracks = self.select_tracks(present, span, choose)
+            for timesteps in self.motion_spans(tracks, span):
+                if occurrence := self.occurrence(tracks, timesteps):
                     ends = timesteps.start == visible.start, timesteps.stop == visible.stop
                     occurrence = dataclasses.replace(occurrence, open_ends=ends)
                     logit = action_logit + np.log(len(timesteps)) / 2
@@ -98,7 +103,15 @@ class OccurrenceSearch:
             for span in spans.action_spans(visible, logits, self.video.timesteps_per_second):
                 yield visible, span, float(logits[np.array(span) - visible.start].mean())
 
-    def _select_tracks(self, present: list[int], timesteps: range) -> PhraseTracks:
+    def _choose(
+        self, timesteps: range, index: int, free: list[Track], reference: ReferenceObject | None
+    ) -> list[ScoredTrack]:
+        phrase = self.phrases[index]
+        count = 1 if self.subject_only else phrase.mention.phrase.count
+        scored = selection.select(phrase, free, timesteps, reference, count)
+        return [one for one in scored if self.subject_only or one.presence >= self.threshold]
+
+    def select_tracks(self, present: list[int], timesteps: range, choose: Chooser) -> PhraseTracks:
         """Selects for one phrase after another. No detection is given to two phrases."""
         selected: PhraseTracks = {}
         taken: set[tuple[int, int]] = set()
@@ -108,15 +121,11 @@ class OccurrenceSearch:
             if not reference and (previous := selected.get(index - 1)):
                 reference = _inverse_reference(self.phrases[index - 1].mention.relation, previous)
             free = [track for track in phrase.tracks(timesteps) if taken.isdisjoint(track.ids())]
-            count = 1 if self.subject_only else phrase.mention.phrase.count
-            scored = selection.select(phrase, free, timesteps, reference, count)
-            selected[index] = [
-                s for s in scored if self.subject_only or s.presence >= self.threshold
-            ]
+            selected[index] = choose(index, free, reference)
             taken.update(*(one.track.ids() for one in selected[index]))
         return selected
 
-    def _relink(self, tracks: PhraseTracks, timesteps: range) -> bool:
+    def relink(self, tracks: PhraseTracks, timesteps: range) -> bool:
         """Takes a close look at the selected tracks, and tells whether any was in doubt."""
         look = CloseLook(self.phrases, timesteps)
         for index, scored in tracks.items():
@@ -124,14 +133,14 @@ class OccurrenceSearch:
                 self.phrases[index].replace_tracks(timesteps, relinked)
         return any(timesteps in phrase.relinked for phrase in self.phrases)
 
-    def _motion_spans(self, tracks: PhraseTracks, timesteps: range) -> list[range]:
+    def motion_spans(self, tracks: PhraseTracks, timesteps: range) -> list[range]:
         """Keeps the times at which a single subject moves or rests, if the sentence says so."""
         subjects, motions = tracks.get(0, []), set(self.sentence.mentions[0].motions)
         if len(subjects) != 1 or len(subjects[0].track) == 1 or not {"moving", "still"} & motions:
             return [timesteps]
         return spans.motion_spans(self.video, subjects[0].track, "still" in motions) or [timesteps]
 
-    def _occurrence(self, tracks: PhraseTracks, timesteps: range) -> FrameOccurrence | None:
+    def occurrence(self, tracks: PhraseTracks, timesteps: range) -> FrameOccurrence | None:
         objects = []
         for index, scored in tracks.items():
             tubes = [

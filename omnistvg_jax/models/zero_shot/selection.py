@@ -1,9 +1,10 @@
 """Selects the tracks that a phrase refers to, and scores them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit, softmax
+from scipy.special import expit, log_expit, logit, softmax
 
 from omnistvg_jax.core import progress
 from omnistvg_jax.language import words
@@ -70,19 +71,41 @@ def shortlist(
     return tracks, features | track_features.crop_features(phrase, crops)
 
 
+def _reorder(
+    order: np.ndarray,
+    log_probabilities: np.ndarray,
+    tracks: list[Track],
+    claims_logit: Callable[[Track], float],
+    count: int,
+) -> np.ndarray:
+    """Judges tracks in order, until the next could not be chosen even if it fitted perfectly."""
+    judged: list[float] = []
+    for index in order[: count + THRESHOLDS.questioned_tracks - 1] if len(order) > count else ():
+        if len(judged) >= count and log_probabilities[index] <= sorted(judged)[-count]:
+            break
+        fit = THRESHOLDS.claims_weight * log_expit(claims_logit(tracks[index]))
+        judged.append(log_probabilities[index] + fit)
+    best = order[np.argsort(np.negative(judged), kind="stable")]
+    return np.concatenate([best, order[len(judged) :]])
+
+
 def select(
     phrase: PhraseDetections,
     tracks: list[Track],
     timesteps: range,
     reference: ReferenceObject | None,
     count: int | None,
+    claims_logit: Callable[[Track], float] | None = None,
 ) -> list[ScoredTrack]:
-    """Returns at most `count` tracks or, if that is None, all that fit the phrase."""
+    """Returns at most `count` tracks or, if that is None, all that fit the phrase.
+
+    `claims_logit` is a slow judge of a track, which may overturn the order of the best few.
+    """
     if count is None:
         minimum = THRESHOLDS.min_track_score * min(len(timesteps), THRESHOLDS.min_track_frames)
         tracks = [track for track in tracks if track.scores.sum() >= minimum] or tracks[:1]
     confidence = 1.0
-    needs_ranking = phrase.mention.is_qualified or phrase.best_logits is None
+    needs_ranking = phrase.mention.is_qualified or phrase.best_logits is None or claims_logit
     if tracks and phrase.video.scorer and needs_ranking:
         extra = (count or len(tracks)) - 1
         tracks = tracking.merge_tracks(tracks, len(tracks)) if count else tracks
@@ -90,6 +113,8 @@ def select(
         probabilities = weights.probabilities("choice", features)
         order = np.argsort(-probabilities)
         fit = weights.logits("choice", features, _DESCRIPTION_FEATURES)
+        if claims_logit and count:
+            order = _reorder(order, np.log(probabilities), tracks, claims_logit, count)
         minimum = (fit[order[:count]].min() if count else fit.max()) - THRESHOLDS.logit_margin
         tracks = [tracks[index] for index in order if fit[index] >= minimum]
         confidence = float(probabilities.max()) if count == 1 else 1.0

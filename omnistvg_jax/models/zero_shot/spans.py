@@ -7,7 +7,7 @@ from scipy import ndimage
 
 from omnistvg_jax.models.zero_shot import motion
 from omnistvg_jax.models.zero_shot.detection import PhraseDetections
-from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
+from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS, Thresholds
 from omnistvg_jax.models.zero_shot.tracking import Track
 from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.ops import linking
@@ -37,6 +37,49 @@ def visible_spans(video: VideoFeatures, phrases: Sequence[PhraseDetections]) -> 
     return [span for shot in video.shots for span in positive_spans(scores[shot], shot.start)]
 
 
+def bridged_spans(video: VideoFeatures, phrases: Sequence[PhraseDetections]) -> list[range]:
+    """Returns `visible_spans`, continued through faint detections and across missed ones."""
+    is_seen = np.zeros(len(video.all_timesteps), bool)
+    for span in visible_spans(video, phrases):
+        is_seen[span] = True
+    is_faint = np.all([p.frame_scores >= THRESHOLDS.faint_score * p.peak_score for p in phrases], 0)
+    gap, found = np.ones(round(THRESHOLDS.missed_seconds * video.timesteps_per_second) + 1), []
+    for shot in video.shots:
+        seen = np.pad(is_seen[shot] | is_faint[shot], len(gap))
+        labels, _ = ndimage.label(ndimage.binary_closing(seen, gap)[len(gap) : -len(gap)])
+        found += [
+            shot[part] for [part] in ndimage.find_objects(labels) if is_seen[shot[part]].any()
+        ]
+    return found
+
+
+def event_spans(curve: np.ndarray, fps: float, rule: Thresholds = THRESHOLDS) -> list[range]:
+    """Returns a span around each peak that stands out, the highest first, or else all the frames.
+
+    A peak is measured against its own neighbourhood, so distant events do not affect it.
+    """
+    reach = round(rule.neighbourhood_seconds * fps)
+    sigma = max(rule.smoothing_fraction * min(len(curve), reach), rule.smoothing_seconds * fps)
+    smooth = ndimage.gaussian_filter1d(curve, sigma, mode="nearest")
+    taken, found = np.zeros(len(curve), bool), []
+    for peak in _peaks(smooth):
+        near = slice(first := max(peak - reach, 0), peak + reach + 1)
+        background = np.quantile(smooth[near], rule.background_quantile)
+        height, highest = smooth[peak] - background, smooth[near].max() - background
+        if not taken[peak] and height >= max(rule.action_contrast, highest / 2):
+            level = background + rule.event_level * height
+            gains = np.where(taken[near], -np.inf, smooth[near] - level)
+            span = _run_through(gains, peak - first, first)
+            margin = round(rule.event_margin * len(span))
+            found.append(range(max(span.start - margin, 0), min(span.stop + margin, len(curve))))
+            taken[found[-1]] = True
+    return found or [range(len(curve))]
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
 def action_logits(
     video: VideoFeatures, timesteps: range, sentence: str, objects: str
 ) -> np.ndarray:
@@ -62,17 +105,28 @@ def motion_spans(video: VideoFeatures, track: Track, still: bool) -> list[range]
 
 def peak_spans(scores: np.ndarray, radius: int) -> Iterator[tuple[range, float]]:
     """Yields a span around each local maximum, with its height, highest first and disjoint."""
-    padded, taken = np.pad(scores, 1, constant_values=-np.inf), np.zeros(len(scores), bool)
-    peaks = np.flatnonzero((scores >= padded[:-2]) & (scores >= padded[2:]))
-    for peak in map(int, peaks[np.argsort(-scores[peaks], kind="stable")]):
+    taken = np.zeros(len(scores), bool)
+    for peak in _peaks(scores):
         if not taken[peak]:
             near = slice(first := max(peak - radius, 0), peak + radius + 1)
             level = _half_height(scores[peak], scores[near])
             gains = np.where(taken[near], -np.inf, scores[near] - level)
-            sides = gains[: peak - first][::-1], gains[peak - first + 1 :]
-            before, after = (int(np.hstack([0, side]).cumsum().argmax()) for side in sides)
-            taken[peak - before : peak + after + 1] = True
-            yield range(peak - before, peak + after + 1), float(scores[peak])
+            taken[span := _run_through(gains, peak - first, first)] = True
+            yield span, float(scores[peak])
+
+
+def _peaks(scores: np.ndarray) -> list[int]:
+    """Returns the local maxima, highest first."""
+    padded = np.pad(scores, 1, constant_values=-np.inf)
+    peaks = np.flatnonzero((scores >= padded[:-2]) & (scores >= padded[2:]))
+    return peaks[np.argsort(-scores[peaks], kind="stable")].tolist()
+
+
+def _run_through(gains: np.ndarray, index: int, offset: int) -> range:
+    """Returns the run with the largest sum among those that hold `index`."""
+    sides = gains[:index][::-1], gains[index + 1 :]
+    before, after = (int(np.hstack([0, side]).cumsum().argmax()) for side in sides)
+    return range(offset + index - before, offset + index + after + 1)
 
 
 def _half_height(peak: float, scores: np.ndarray) -> float:

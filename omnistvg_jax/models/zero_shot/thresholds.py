@@ -96,5 +96,31 @@ class Thresholds:
     action_contrast: float = 1.0  # In logits. A lower peak over the background is taken for noise.
     pause_seconds: float = 1.5  # A pause of this length always separates two occurrences.
 
+    # Spans with a verifier. The first five were chosen by `tests/benchmark/span_rules.py`.
+    subject_weight: float = 0.5  # The part of the subject's own logit that a curve leaves out.
+    smoothing_fraction: float = 0.05  # The smoothing's sigma, as a fraction of the neighbourhood.
+    event_level: float = 0.3  # The fraction of a peak's height above which a frame is in its span.
+    event_margin: float = 0.0  # The fraction of a span's length that is added at each end.
+    neighbourhood_seconds: float = 30.0  # How far from its peak a span may reach.
+    faint_score: float = 0.1  # The fraction of the peak score at which a seen object stays in view.
+    missed_seconds: float = 3.0  # For this long, an object may be missed without ending a span.
+    continued_iou: float = (
+        0.3  # The overlap with a track's last box at which a faint one adds to it.
+    )
+
+    # Verification.
+    least_chance: float = 0.15  # The default chance below which a sentence is not found.
+    sure_chance: float = 0.6  # Below this, an answer is marked as unsure.
+    sure_detection_logit: float = (
+        2.5  # Above this, the verifier is not asked if an object is there.
+    )
+    clear_logit: float = 1.5  # An answer with these log odds needs no further frame.
+    questioned_frames: int = 3  # The most for an action. An attribute gets one less.
+    questioned_tracks: int = 3  # The most that are tried for each object, the likeliest first.
+    claims_weight: float = 1.0  # That of a track's log chance of fitting the claims, in its rank.
+    context_scale: float = 2.0  # The side of an object's surroundings, in its longer side.
+    member_margin: float = 1.5  # How far a doubtful member's logit may be below the best member's.
+    brevity_cost: float = 0.2  # The part of its chance that an occurrence of one frame loses.
+
 
 THRESHOLDS = Thresholds()

@@ -81,7 +81,7 @@ class VideoFeatures(sampling.SampledFrames):
             del self._crops[next(iter(self._crops))]
         boxes_by_id = dict(zip(detections.ids(), detections.boxes_cxcywh, strict=True))
         new = [key for key in boxes_by_id if key not in self._crops]
-        images = (self._crop(key[0], boxes_by_id[key]) for key in new)
+        images = (self.crop(key[0], boxes_by_id[key]) for key in new)
         self._crops.update(zip(new, self.scorer.embed_all(images), strict=True))
         return np.stack([self._crops[key] for key in boxes_by_id])
 
@@ -105,7 +105,8 @@ class VideoFeatures(sampling.SampledFrames):
         [(patches, content)] = self._extra[row : row + 1]
         return patches, Image.open(io.BytesIO(content))
 
-    def _crop(self, timestep: int, cxcywh: np.ndarray) -> Image.Image:
+    def crop(self, timestep: int, cxcywh: np.ndarray) -> Image.Image:
+        """Returns a box of a sampled frame, with a small margin."""
         image, scale = self._image(timestep), np.repeat([1, 1 + 2 * THRESHOLDS.crop_margin], 2)
         xyxy = boxes.to_xyxy(cxcywh * scale).clip(0, 1) * np.tile(image.size, 2)
         return image.crop((*np.floor(xyxy[:2]), *np.ceil(xyxy[2:])))

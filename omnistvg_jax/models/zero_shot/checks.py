@@ -1,0 +1,167 @@
+"""Checks a track against one part of a sentence, by asking the verifier and the scorer.
+
+Each kind of part has a logistic model in `checks.json`, which gives the log odds that it is true
+if true and false parts are equally common. `tests/benchmark/whether.py` fits them.
+"""
+
+import dataclasses
+import functools
+import pathlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+
+from omnistvg_jax.core import storage
+from omnistvg_jax.language import lexicon, words
+from omnistvg_jax.language.claims import Claim
+from omnistvg_jax.language.parser import Mention
+from omnistvg_jax.models.zero_shot import selection
+from omnistvg_jax.models.zero_shot.detection import PROMPT, PhraseDetections, key_frames
+from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
+from omnistvg_jax.models.zero_shot.tracking import Detections, Track
+from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
+from omnistvg_jax.ops import boxes
+from omnistvg_jax.pretrained.verifier import Verifier
+
+_INSTRUCTION = " Answer yes or no."
+_WHOLE_FRAME = np.array([0.5, 0.5, 1, 1])
+_COLOURS = sorted(words.COLOURS - {"grey"})
+
+
+@functools.cache
+def tables() -> dict[str, dict[str, float]]:
+    return storage.read_json(pathlib.Path(__file__).with_name("checks.json"))["weights"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """The evidence about one part of a sentence."""
+
+    part: str  # The user's words for it.
+    kind: str
+    features: dict[str, float]
+    negated: bool = False
+
+    @property
+    def logit(self) -> float:
+        table = tables()[self.kind]
+        logit = table["bias"] + sum(table[name] * x for name, x in self.features.items())
+        return -logit if self.negated else logit
+
+
+def scene(verifier: Verifier, image: Image.Image, sentence: str) -> Check:
+    """Checks a sentence that names no object, such as "a kitchen at night"."""
+    [answer] = verifier.log_odds(image, [f'Does "{sentence}" describe this image?{_INSTRUCTION}'])
+    return Check(sentence, "scene", {"verifier": float(answer)})
+
+
+def joint_logit(checks: Iterable[Check]) -> float:
+    """Returns the log odds that all parts are true, if a false sentence has one false part."""
+    return -float(np.logaddexp.reduce([-check.logit for check in checks], initial=-np.inf))
+
+
+def object_name(mention: Mention) -> str:
+    """Leaves out a person's age, sex and role, so that these never veto an answer."""
+    return "person" if lexicon.is_person(mention.noun) else mention.noun or "object"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checker:
+    video: VideoFeatures
+    verifier: Verifier
+
+    def presence(self, phrase: PhraseDetections, track: Track) -> Check:
+        """Checks that a track shows the named kind of object, asking only if that is in doubt."""
+        mention = phrase.mention
+        features = {k: float(x[0]) for k, x in selection.presence_features(phrase, track).items()}
+        check = Check(mention.phrase.text, "detected", features)
+        if check.logit > THRESHOLDS.sure_detection_logit:
+            return check
+        best, question = track[[track.scores.argmax()]], f"Is there a {object_name(mention)}?"
+        view = self._surroundings(best.boxes_cxcywh[0])
+        [answer] = self._ask(self.video.crop(best.timesteps[0], view), [question])
+        return Check(check.part, "object", features | {"verifier": answer})
+
+    def count(self, mention: Mention, tracks: Sequence[Track]) -> Check:
+        """Checks a stated number of objects, of which only these were found."""
+        timestep = np.bincount(np.concatenate([track.timesteps for track in tracks])).argmax()
+        stated, name = mention.phrase.count or 1, lexicon.plural(object_name(mention))
+        image = self.video.crop(int(timestep), _WHOLE_FRAME)
+        more, same = self._ask(image, [f"Are there {n} {name}?" for n in (stated, len(tracks))])
+        features = {"found": float(np.log(len(tracks) / stated)), "verifier": more - same}
+        return Check(mention.phrase.text, "count", features)
+
+    def attribute(self, claim: Claim, phrase: PhraseDetections, track: Track) -> Check:
+        """Averages over the track's key frames, the best first, until the answer is clear."""
+        keys, seen = key_frames(track), []
+        for row in np.argsort(-keys.scores)[: THRESHOLDS.questioned_frames - 1]:
+            seen.append(self._about(claim, phrase, keys[[row]], None))
+            means = {name: float(np.mean([one[name] for one in seen])) for name in seen[0]}
+            check = Check(claim.text, claim.kind, means, claim.negated)
+            if abs(check.logit) > THRESHOLDS.clear_logit:
+                break
+        return check
+
+    def action(self, claim: Claim, phrase: PhraseDetections, likeliest: Detections) -> Check:
+        """Returns the best evidence for the action, from detections in the order of likelihood."""
+        checks = []
+        for row in range(min(len(likeliest), THRESHOLDS.questioned_frames)):
+            view = self._view_of_action(phrase, one := likeliest[[row]])
+            checks.append(Check(claim.text, "action", self._about(claim, phrase, one, view)))
+            if checks[-1].logit > THRESHOLDS.clear_logit:
+                break
+        return dataclasses.replace(max(checks, key=lambda c: c.logit), negated=claim.negated)
+
+    def _about(
+        self, claim: Claim, phrase: PhraseDetections, one: Detections, view: np.ndarray | None
+    ) -> dict[str, float]:
+        """Returns the features of the claim's likeliest alternative in one frame."""
+        image = self.video.crop(one.timesteps[0], one.boxes_cxcywh[0] if view is None else view)
+        name, [crop] = object_name(phrase.mention), self.video.crop_embeddings(one)
+        alternatives = (
+            dict(self._features(claim.kind, name, predicate, image, crop))
+            for predicate in claim.predicates
+        )
+        return max(alternatives, key=lambda features: Check("", claim.kind, features).logit)
+
+    def _features(
+        self, kind: str, name: str, predicate: str, image: Image.Image, crop: np.ndarray
+    ) -> Iterator[tuple[str, float]]:
+        def likeness(predicate: str) -> float:
+            assert self.video.scorer
+            text = f"{predicate} {name}" if kind == "colour" else f"{name} {predicate}"
+            return float(self.video.scorer.logits(crop, PROMPT + text.strip()))
+
+        # The verifier tends to agree if it sees the verb's object, so it is asked without it too.
+        asked = list(dict.fromkeys([predicate, predicate.split()[0]][: 1 + (kind == "action")]))
+        answers = self._ask(image, [f"Is the {name} {text}?" for text in asked])
+        yield "verifier", answers[0]
+        yield "scorer", likeness(predicate) - likeness("")
+        if kind == "action":
+            yield "verb", answers[-1]
+        elif named := [word for word in predicate.split() if word in words.COLOURS]:
+            others = set(_COLOURS) - {word.replace("grey", "gray") for word in named}
+            rivals = [likeness(predicate.replace(named[0], colour)) for colour in sorted(others)]
+            yield "rivals", likeness(predicate) - float(np.logaddexp.reduce(rivals))
+
+    def _ask(self, image: Image.Image, questions: Sequence[str]) -> list[float]:
+        asked = [question + _INSTRUCTION for question in questions]
+        return self.verifier.log_odds(image, asked).tolist()
+
+    def _view_of_action(self, phrase: PhraseDetections, one: Detections) -> np.ndarray:
+        """Shows an object's surroundings, unless they hold another of its kind."""
+        box, around = one.boxes_cxcywh[0], self._surroundings(one.boxes_cxcywh[0])
+        found = phrase.in_frame(one.timesteps[0])
+        others = found.boxes_cxcywh[found.scores >= THRESHOLDS.rival_score * one.scores[0]]
+        is_apart = boxes.iou(boxes.to_xyxy(others), boxes.to_xyxy(box)) < THRESHOLDS.clear_iou
+        is_inside = (np.abs(others[:, :2] - around[:2]) < around[2:] / 2).all(1)
+        return box if (is_apart & is_inside).any() else around
+
+    def _surroundings(self, cxcywh: np.ndarray) -> np.ndarray:
+        """Returns a square around a box, or the whole frame if that square fills half of it."""
+        pixels = np.array([self.video.video.width, self.video.video.height])
+        side = max(THRESHOLDS.context_scale * (cxcywh[2:] * pixels).max(), pixels.min() / 3)
+        size = (side / pixels).clip(max=1)
+        centre = cxcywh[:2].clip(size / 2, 1 - size / 2)
+        return _WHOLE_FRAME if size.prod() > 0.5 else np.hstack([centre, size])
