@@ -171,6 +171,12 @@ def siglip(owlvit):
 
 
 @pytest.fixture(scope="session")
+def smolvlm():
+    """The name of the real vision-language model."""
+    return helpers.downloaded("HuggingFaceTB/SmolVLM2-500M-Video-Instruct")
+
+
+@pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     left_out = shutil.ignore_patterns(".*", "runs", "build", "*.pth", "*.egg-info", "BOSTVG")

@@ -18,6 +18,7 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.typed import Fraction, validate
 from omnistvg_jax.formats import search_index
 from omnistvg_jax.formats.box_table import BoxRow
+from omnistvg_jax.formats.grounding import FrameOccurrence
 from omnistvg_jax.formats.search_index import IndexEntry
 from omnistvg_jax.inference import exports
 from omnistvg_jax.inference.grounder import DEFAULT_FPS, Grounder
@@ -158,8 +159,7 @@ class Library:
                 _, found = runner.on_video(
                     hit.video, sentence, (max(peak - reach, 0), peak + reach)
                 )
-                times = (hit.start_frame, hit.end_frame)
-                inside = (o for o in found.occurrences if o.start < times[1] and times[0] < o.end)
+                inside = (one for one in found.occurrences if _mostly_overlap(hit, one))
                 chance, doubt = next(((one.score, one.doubt) for one in inside), (-1.0, ""))
             else:
                 video = Video.open(hit.video)
@@ -213,6 +213,11 @@ class Library:
             _log.warning("No tubes for a hit: %s", error)
             return hit
         return dataclasses.replace(hit, result=result)
+
+
+def _mostly_overlap(hit: Hit, found: FrameOccurrence) -> bool:
+    frames = range(hit.start_frame, hit.end_frame), range(found.start, found.end)
+    return 2 * len(spans.overlap(*frames)) >= min(map(len, frames))
 
 
 def _until_they_fail(checked: Iterable[Hit | None], top: int) -> list[Hit]:

@@ -167,12 +167,17 @@ def _actions(tokens: list[Token], objects: Sequence[NounChunk]) -> Iterator[Clai
         verb, before = tokens[at], tokens[:at]
         lead = list(itertools.takewhile(_leads_to_verb, before[::-1]))
         owner = _owner(before[: at - len(lead)], lead, objects, owner)
+        denials = [token for token in lead if token.word in _DENIALS]
         is_purpose = found and before and before[-1].word == "to"
         rest = _complement(tokens[at + 1 : stop])
         # Without an object, "turns" is a motion, and "left" and "close" are places.
         needs_object = verb.lemma("VERB") == "turn" or verb.word in words.PLACES
         has_object = any(token.tag == Tag.HEAD for token in rest)
         if verb.lemma("VERB") in _UNSEEN or is_purpose or (needs_object and not has_object):
+            continue
+        is_direct = bool(rest) and rest[0].tag in (Tag.DETERMINER, Tag.MODIFIER, Tag.HEAD)
+        only_moves = verb.lemma("VERB") in ("roll", "slide", "drive") and not is_direct
+        if only_moves and not (lexicon.is_person(objects[owner].noun) or denials):
             continue
         if any(rest[:1] == one.tokens[:1] for one in objects[:1]):  # "Dancing people".
             rest = []
@@ -181,7 +186,6 @@ def _actions(tokens: list[Token], objects: Sequence[NounChunk]) -> Iterator[Clai
         )
         participle = verb.word if is_passive else _forms(verb, "VBG")[0]
         predicate = " ".join([participle, *(token.word for token in rest if token.is_word)])
-        denials = [token for token in lead if token.word in _DENIALS]
         text = _text([*denials, verb, *rest])
         if found and before[-1].word == "or":
             last = found.pop()

@@ -48,6 +48,7 @@ _CLOSED_CLASSES = {
 _TAGS_BY_WORD = {word: tags for listed, tags in _CLOSED_CLASSES.items() for word in listed.split()}
 _NEED_A_NOUN = frozenset({"a", "an", "the", "every", "my", "your", "its", "our", "their"})
 _OBJECT_OPENERS = _NEED_A_NOUN | {"it", "him", "her", "his", "them"}
+_BEFORE_GERUND = frozenset({"before", "after", "while", "without", "not"})
 _SINGULAR = frozenset({"a", "an", "every", "each", "another"})
 
 # The parts of a request, in their order. Each is optional, and each word ends in a space.
@@ -163,6 +164,8 @@ def _noun_cost(state: State, tag: Tag, before: str, word: str, after: str) -> fl
     share, is_plural = lexicon.verb_share(word), _is_plural(word)
     if state.tag == Tag.CONJUNCTION and state.ending == _ending(word):
         return _UNUSUAL * (tag == Tag.HEAD or not after)  # "Skates and jumps".
+    if before in _BEFORE_GERUND and word.endswith("ing") and not _is_thing(word):
+        return _UNUSUAL * (tag == Tag.HEAD)  # "Falls after smoking".
     if tag != Tag.HEAD:
         return 0
     if state.tag not in _NOUNS:

@@ -11,12 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
+from scipy.special import logit
 
 from omnistvg_jax.core import storage
 from omnistvg_jax.language import lexicon, words
 from omnistvg_jax.language.claims import Claim
 from omnistvg_jax.language.parser import Mention
-from omnistvg_jax.models.zero_shot import selection
+from omnistvg_jax.models.zero_shot import motion, selection
 from omnistvg_jax.models.zero_shot.detection import PROMPT, PhraseDetections, key_frames
 from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.tracking import Detections, Track
@@ -46,8 +47,8 @@ class Check:
     @property
     def logit(self) -> float:
         table = tables()[self.kind]
-        logit = table["bias"] + sum(table[name] * x for name, x in self.features.items())
-        return -logit if self.negated else logit
+        total = table["bias"] + sum(table[name] * x for name, x in self.features.items())
+        return -total if self.negated else total
 
 
 def scene(verifier: Verifier, image: Image.Image, sentence: str) -> Check:
@@ -91,6 +92,16 @@ class Checker:
         more, same = self._ask(image, [f"Are there {n} {name}?" for n in (stated, len(tracks))])
         features = {"found": float(np.log(len(tracks) / stated)), "verifier": more - same}
         return Check(mention.phrase.text, "count", features)
+
+    def motion(self, mention: Mention, track: Track) -> list[Check]:
+        """Checks that an object ever moves, or rests, as it is said to. The camera must be still."""
+        stated = [name for name in mention.motions if name in ("moving", "still")]
+        if not stated or len(track) == 1:
+            return []
+        if np.isnan(moving := motion.moving_probabilities(self.video, track)).any():
+            return []
+        logits = logit(moving.clip(1e-3, 1 - 1e-3)) * (1 if stated[0] == "moving" else -1)
+        return [Check(stated[0], "motion", {"track": float(logits.max())})]
 
     def attribute(self, claim: Claim, phrase: PhraseDetections, track: Track) -> Check:
         """Averages over the track's key frames, the best first, until the answer is clear."""

@@ -76,8 +76,11 @@ class PhraseDetections:
         scores = self.frame_scores
         timesteps = np.argsort(-scores)[: THRESHOLDS.boxes_per_track]
         timesteps = np.sort(timesteps[scores[timesteps] >= THRESHOLDS.start_score * scores.max()])
-        frames = (self._detect(timestep) for timestep in timesteps)
-        return tracking.concatenate(frame[[frame.scores.argmax()]] for frame in frames)
+        return tracking.concatenate(map(self.best_in, timesteps))
+
+    def best_in(self, timestep: int) -> Detections:
+        found = self._detect(timestep)
+        return found[[found.scores.argmax()]]
 
     def tracks(self, timesteps: range) -> list[Track]:
         """Returns the tracks within those frames, by decreasing total score."""

@@ -62,16 +62,16 @@ def event_spans(curve: np.ndarray, fps: float, rule: Thresholds = THRESHOLDS) ->
     sigma = max(rule.smoothing_fraction * min(len(curve), reach), rule.smoothing_seconds * fps)
     smooth = ndimage.gaussian_filter1d(curve, sigma, mode="nearest")
     taken, found = np.zeros(len(curve), bool), []
+    pause = np.ones(max(round(rule.event_pause_seconds * fps), 1), bool)
     for peak in _peaks(smooth):
         near = slice(first := max(peak - reach, 0), peak + reach + 1)
         background = np.quantile(smooth[near], rule.background_quantile)
         height, highest = smooth[peak] - background, smooth[near].max() - background
         if not taken[peak] and height >= max(rule.action_contrast, highest / 2):
             level = background + rule.event_level * height
-            gains = np.where(taken[near], -np.inf, smooth[near] - level)
-            span = _run_through(gains, peak - first, first)
-            margin = round(rule.event_margin * len(span))
-            found.append(range(max(span.start - margin, 0), min(span.stop + margin, len(curve))))
+            is_pause = ndimage.binary_opening(smooth[near] < level, pause)
+            gains = np.where(taken[near] | is_pause, -np.inf, smooth[near] - level)
+            found.append(_run_through(gains, peak - first, first))
             taken[found[-1]] = True
     return found or [range(len(curve))]
 

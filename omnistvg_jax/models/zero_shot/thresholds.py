@@ -96,11 +96,11 @@ class Thresholds:
     action_contrast: float = 1.0  # In logits. A lower peak over the background is taken for noise.
     pause_seconds: float = 1.5  # A pause of this length always separates two occurrences.
 
-    # Spans with a verifier. The first five were chosen by `tests/benchmark/span_rules.py`.
+    # Spans with a verifier. The first four were chosen by `tests/benchmark/span_rules.py`.
     subject_weight: float = 0.5  # The part of the subject's own logit that a curve leaves out.
     smoothing_fraction: float = 0.05  # The smoothing's sigma, as a fraction of the neighbourhood.
-    event_level: float = 0.3  # The fraction of a peak's height above which a frame is in its span.
-    event_margin: float = 0.0  # The fraction of a span's length that is added at each end.
+    event_level: float = 0.2  # The fraction of a peak's height above which a frame is in its span.
+    event_pause_seconds: float = 3.0  # This long below that level separates two occurrences.
     neighbourhood_seconds: float = 30.0  # How far from its peak a span may reach.
     faint_score: float = 0.1  # The fraction of the peak score at which a seen object stays in view.
     missed_seconds: float = 3.0  # For this long, an object may be missed without ending a span.

@@ -1,17 +1,18 @@
 """Finds when a sentence's actions happen, and in which order, from the scorer's logits."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
+from omnistvg_jax.core import progress
 from omnistvg_jax.language.claims import Claim, Order
 from omnistvg_jax.language.parser import ParsedSentence
 from omnistvg_jax.models.zero_shot import spans
 from omnistvg_jax.models.zero_shot.checks import Check, object_name
+from omnistvg_jax.models.zero_shot.detection import PhraseDetections
 from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 
@@ -31,25 +32,45 @@ class Timing:
 
     video: VideoFeatures
     sentence: ParsedSentence
+    phrases: list[PhraseDetections]
     visible: range
+    _curves: dict[Claim, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def candidates(self) -> Iterator[Candidate]:
-        actions = [claim for claim in self.sentence.claims if claim.kind == "action"]
+        claims = (claim for claim in self.sentence.claims if claim.mention < len(self.phrases))
+        actions = [claim for claim in claims if claim.kind == "action"]
         nowhere = tuple((claim, self.visible) for claim in actions if claim.at_no_time)
         timed = [claim for claim in actions if not claim.at_no_time]
         if len(self.visible) == 1 or not timed:
             yield Candidate(self.visible)
-        elif (order := self.sentence.order) and order.link != "while":
+        elif (
+            (order := self.sentence.order)
+            and order.link != "while"
+            and {*order.sequence} <= {*timed}
+        ):
             yield self._in_order(order)
         else:
             curves = [self.curve(claim) * (-1 if claim.negated else 1) for claim in timed]
             yield from (Candidate(span, nowhere) for span in self._spans(np.mean(curves, 0)))
 
     def curve(self, claim: Claim) -> np.ndarray:
-        """Returns each frame's logit for the action, less a part of that for its subject alone."""
-        name = object_name(self.sentence.mentions[claim.mention])
-        logits = np.max([self._logits(f"a {name} {text}") for text in claim.predicates], 0)
-        return logits - THRESHOLDS.subject_weight * self._logits(f"a {name}")
+        """Returns each frame's logit for the action, less that for its subject alone.
+
+        It is the mean for the whole frame, which shows what the subject acts on, and for a crop
+        of the subject, which shows the pose.
+        """
+        if claim not in self._curves:
+            phrase, scorer = self.phrases[claim.mention], self.video.scorer
+            name, curves = object_name(phrase.mention), []
+            assert scorer
+            frames = np.array(self.video.frame_embeddings[self.visible.start : self.visible.stop])
+            steps = progress.without_bar(self.visible, "Watching the subject")
+            crops = np.vstack([self.video.crop_embeddings(phrase.best_in(n)) for n in steps])
+            for views, weight in (frames, THRESHOLDS.subject_weight), (crops, 1):
+                logits = [scorer.logits(views, f"a {name} {text}") for text in claim.predicates]
+                curves.append(np.max(logits, 0) - weight * scorer.logits(views, f"a {name}"))
+            self._curves[claim] = np.mean(curves, 0)
+        return self._curves[claim]
 
     def likeliest(self, claim: Claim, timesteps: np.ndarray) -> np.ndarray:
         """Returns indices into `timesteps`: the best of each of a few equal parts, best first."""
@@ -59,14 +80,6 @@ class Timing:
         count = min(THRESHOLDS.questioned_frames, len(values))
         best = [part[values[part].argmax()] for part in np.array_split(range(len(values)), count)]
         return np.array(sorted(best, key=lambda index: -values[index]))
-
-    @functools.cached_property
-    def _frames(self) -> np.ndarray:
-        return np.array(self.video.frame_embeddings[self.visible.start : self.visible.stop])
-
-    def _logits(self, text: str) -> np.ndarray:
-        assert self.video.scorer
-        return self.video.scorer.logits(self._frames, text)
 
     def _spans(self, curve: np.ndarray, offset: int = 0) -> list[range]:
         found = spans.event_spans(curve, self.video.timesteps_per_second)

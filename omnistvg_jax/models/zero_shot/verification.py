@@ -47,7 +47,7 @@ class VerifiedSearch(OccurrenceSearch):
         """Those of all the candidates, the likeliest first."""
         found: list[Verdict] = []
         for visible in self._visible_spans():
-            timing = Timing(self.video, self.sentence, visible)
+            timing = Timing(self.video, self.sentence, self.phrases, visible)
             for candidate in timing.candidates():
                 found += _Trial(self, timing, candidate).verdicts()
         return sorted(found, key=lambda verdict: -verdict.chance)
@@ -188,6 +188,8 @@ class _Trial:
         presence = float(expit(checks[0].logit))
         if self._search.subject_only or presence >= self._search.threshold:
             checks += [self._check(claim, one.track) for claim in claims]
+            if not any(claim.kind == "action" for claim in claims):
+                checks += self._checker.motion(self._sentence.mentions[index], one.track)
         score = presence if one.score == one.presence else min(one.score, presence)
         return ScoredTrack(one.track, presence, score), checks
 
