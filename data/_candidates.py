@@ -10,6 +10,7 @@ from omnistvg_jax.datasets.bostvg import Bostvg
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.models.open.candidate_cache import CandidateCache
 from omnistvg_jax.pipelines import builder, decoding
+from omnistvg_jax.pretrained import verifier
 
 
 class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
@@ -22,6 +23,15 @@ class _Candidates(Bostvg, skip_registration=True):  # type: ignore[call-arg]
         *("detector", "scorer", "candidates", "labelled"),
     )
     settings: Any
+
+    @classmethod
+    def _index_settings(cls, data: Any) -> list[Any]:
+        """With no verifier, the index keeps the name that it had before there was one."""
+        return super()._index_settings(data) + [data.verifier] * (data.verifier != verifier.NONE)
+
+    @classmethod
+    def _keeps_absent(cls, data: Any) -> bool:
+        return data.verifier != verifier.NONE
 
     @functools.cached_property
     def _cache(self) -> CandidateCache:

@@ -117,8 +117,13 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
         decode: bool,
         model_check: diagnostics.ModelCheck,
     ) -> diagnostics.AnnotationCheck:
-        base = cast(int, data.position_base)
-        return checks.inspect(cls.read(path), cls._video_dir(path), base, decode, model_check)
+        arguments = cls.read(path), cls._video_dir(path), cast(int, data.position_base), decode
+        return checks.inspect(*arguments, model_check, keeps_absent=cls._keeps_absent(data))
+
+    @classmethod
+    def _keeps_absent(cls, data: VideoDataConfig) -> bool:
+        """Tells whether the model can learn from a record that marks its sentence as absent."""
+        return False
 
     @classmethod
     def position_base(cls, data: VideoDataConfig, split: str) -> int:
@@ -246,13 +251,13 @@ class Bostvg(builder.SplitBuilder[VideoDataConfig]):
     def _record(self, key: str, decoded: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns one annotation's row and summary, or raises `UserError` if it is unusable."""
         label, features = self._records.annotations[key], dict(decoded)
+        if annotations.is_absent(label) and not self._keeps_absent(self.settings):
+            raise UserError(checks.ABSENT_IS_SKIPPED)
         sizes = tuple(features.pop("size")), tuple(features.pop("stored_size"))
         metadata = video.VideoMetadata(*sizes, features["num_frames"], features.pop("bad_packets"))
         problems = checks.find_problems(label, metadata, cast(int, self.settings.position_base))
         if message := diagnostics.error_message(problems):
             raise UserError(message)
-        if label.end <= label.start:
-            raise UserError(checks.NOTHING_FOUND)
         features |= {"caption": label.caption, "width": label.width, "height": label.height}
         features |= sample_labels(label, np.array(features["frame_ids"]), metadata.num_frames)
         return features, {

@@ -56,6 +56,11 @@ class Records:
             self.faults.setdefault(key, []).append(str(error))
 
 
+def is_absent(event: Event) -> bool:
+    """Tells whether a label or a prediction says that its sentence is not true of the video."""
+    return event.start == event.end and not event.tubes and bool(event.caption.strip())
+
+
 def read_records(
     path: storage.Path, parse: Callable[[str, Any, Records], Annotation] | None = None
 ) -> Records:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from omnistvg_jax.formats.annotations import is_absent
 from omnistvg_jax.formats.grounding import Annotation, Grounding
 from omnistvg_jax.formats.queries import Query
-from omnistvg_jax.metrics.tubes import MatchedPair, match_tubes
+from omnistvg_jax.metrics.tubes import MatchedPair, finds_nothing, match_tubes
 from omnistvg_jax.ops import boxes
 
 CREDITED_CAUSES = "scored", "scored, with wrong words"  # A wrong word does not lower the vIoU.
@@ -14,6 +15,9 @@ MOMENT_CAUSES = "scored", "wrong moment", "too short", "too long"
 
 def tube_breakdown(gt: Annotation, pred: Grounding) -> tuple[dict[str, float], list[MatchedPair]]:
     """Breaks down the strict vIoU of one video, and also returns its matched pairs."""
+    if is_absent(gt):
+        cause = "scored" if finds_nothing(pred) else "false alarms"
+        return dict.fromkeys(TUBE_CAUSES, 0.0) | {cause: 1.0}, []
     if min(gt.end, pred.end) <= max(gt.start, pred.start):
         return dict.fromkeys(TUBE_CAUSES, 0.0) | {"span errors": 1.0}, []
     fractions, pairs = match_tubes(gt, pred)

@@ -2,6 +2,8 @@
 
 The "official" protocol reproduces the authors' evaluator, which matches boxes anew in each frame.
 The "strict" one matches whole tubes once, and penalises missed objects and extra tubes.
+
+Under both, a sentence that is marked as absent scores 100 if the prediction is empty, and else 0.
 """
 
 import itertools
@@ -12,6 +14,7 @@ import numpy as np
 import tabulate
 from scipy.optimize import linear_sum_assignment
 
+from omnistvg_jax.formats.annotations import is_absent
 from omnistvg_jax.formats.grounding import Annotation, Event, Grounding, Tube
 from omnistvg_jax.ops import boxes
 
@@ -33,29 +36,43 @@ class _VideoScore(NamedTuple):
     tiou: float = 0.0
     viou: float = 0.0
     correct_words: Sequence[bool] = ()
+    is_absent: bool = False  # Whether the label says so.
+    is_answered_wrongly: bool = False  # A false alarm if it is absent, and otherwise a miss.
 
 
 def score(
     annotations: Mapping[str, Annotation], predictions: Mapping[str, Grounding], protocol: str
 ) -> dict[str, Any]:
-    """Returns the metrics of each group (None if empty) and, under "videos", of each video."""
-    videos, groups = {}, {group: list[_VideoScore]() for group in GROUPS}
+    """Returns the metrics of each group (None if empty) and, under "videos", of each video.
+
+    Only labels with an absent sentence get the groups "present" and "absent", and the rates of
+    misses and false alarms.
+    """
+    has_absent = any(map(is_absent, annotations.values()))
+    names = *GROUPS, *("present", "absent") * has_absent
+    videos, groups = {}, {group: list[_VideoScore]() for group in names}
     for key, gt in annotations.items():
-        video = _score_video(gt, predictions.get(key), protocol)
+        video = _score_record(gt, predictions.get(key), protocol)
         videos[key] = {"tIoU": _percent(video.tiou), "vIoU": _percent(video.viou)}
         for group, (fewest, most) in GROUPS.items():
             if fewest <= len(gt.tubes) <= most:
                 groups[group].append(video)
-        if gt.sentence_type and gt.sentence_type not in (*GROUPS, "videos"):
+        if has_absent:
+            groups["absent" if video.is_absent else "present"].append(video)
+        if gt.sentence_type and gt.sentence_type not in (*names, "videos"):
             groups.setdefault(gt.sentence_type, []).append(video)
-    return {group: _average(rows, protocol) for group, rows in groups.items()} | {"videos": videos}
+    means = {group: _average(rows, protocol, has_absent) for group, rows in groups.items()}
+    return means | {"videos": videos}
 
 
-def _average(videos: Sequence[_VideoScore], protocol: str) -> dict[str, Any]:
+def _average(videos: Sequence[_VideoScore], protocol: str, has_absent: bool) -> dict[str, Any]:
     tiou, viou = np.array([video[:2] for video in videos]).reshape(-1, 2).T
     columns = dict(zip(METRICS, (tiou, viou, viou > 0.3, viou > 0.5), strict=True))
     if protocol == "strict":  # The official protocol does not match whole tubes.
         columns["word_accuracy"] = np.array([w for video in videos for w in video.correct_words])
+    if has_absent:
+        for name, kind in ("misses", False), ("false_alarms", True):
+            columns[name] = np.array([v.is_answered_wrongly for v in videos if v.is_absent == kind])
     return {name: _percent(c.mean()) if c.size else None for name, c in columns.items()}
 
 
@@ -72,9 +89,18 @@ def format_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
     return "\n\n".join(tables)
 
 
-def _score_video(gt: Annotation, pred: Grounding | None, protocol: str) -> _VideoScore:
-    if pred is None:
-        return _VideoScore()
+def finds_nothing(pred: Grounding) -> bool:
+    return pred.end <= pred.start and not pred.tubes
+
+
+def _score_record(gt: Annotation, pred: Grounding | None, protocol: str) -> _VideoScore:
+    """A record with no prediction is answered wrongly, whether or not its sentence is absent."""
+    if pred is None or finds_nothing(pred) != is_absent(gt):
+        return _VideoScore(is_absent=is_absent(gt), is_answered_wrongly=True)
+    return _VideoScore(1, 1, is_absent=True) if is_absent(gt) else _score_video(gt, pred, protocol)
+
+
+def _score_video(gt: Annotation, pred: Grounding, protocol: str) -> _VideoScore:
     gt_end = gt.end
     if protocol == "official":  # The authors' evaluator drops the last annotated frame.
         gt_end = min(gt.end, gt.num_frames or gt.end) - 1

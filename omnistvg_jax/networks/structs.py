@@ -26,6 +26,8 @@ class TubeTargets(struct.PyTreeNode):
 
 
 class CandidateTargets(TubeTargets):
+    """The span of a sentence that is absent ends before it starts."""
+
     supervised_words: Array  # [B, L] false where the labels do not say which tubes a word names
 
 
@@ -76,6 +78,8 @@ class CandidateInputs(struct.PyTreeNode):
     presence: Array  # [B, Q, L] the engine's logits; see `Corrections` for these three
     choice: Array  # [B, Q, L]
     inside: Array  # [B, T]
+    chance: Array  # [B] the engine's log odds that the sentence is true
+    has_chance: Array  # [B] false if the engine gave none, as it does with no verifier
     subject: Array  # [B] whether only the sentence's subject is to be grounded
 
 
@@ -86,6 +90,8 @@ class Corrections(struct.PyTreeNode):
     choice: Array  # [B, Q, L] logits of a softmax over the tubes, for each word
     boxes: Array  # [B, T, Q, 4] see `boxes.apply_deltas`
     inside: Array  # [B, T] binary logits of "this frame is inside the event"
+    # [B, T] log odds that the sentence is true, to be averaged over the span; None with no verifier
+    chance: Array | None = None
 
 
 class MomentInputs(struct.PyTreeNode):

@@ -166,8 +166,12 @@ class SplitBuilder(tfds.core.GeneratorBasedBuilder, Generic[D], skip_registratio
     @classmethod
     def index(cls, data: D) -> SplitIndex:
         source = data.source and str(pathlib.Path(data.source).expanduser().resolve())
-        name = digest([source, FIRST_VERSION, *(getattr(data, field) for field in cls.SETTINGS)])
+        name = digest([source, FIRST_VERSION, *cls._index_settings(data)])
         return SplitIndex(prepared_dir(data) / cls.name, name)
+
+    @classmethod
+    def _index_settings(cls, data: D) -> list[Any]:
+        return [getattr(data, field) for field in cls.SETTINGS]
 
     @classmethod
     def _annotation_files(cls, data: D) -> dict[str, pathlib.Path]:

@@ -79,7 +79,8 @@ def _convert_row(row: dict[str, str], video: Video, folder: pathlib.Path) -> Ann
     phrases.check_sentence(sentence := row["sentence"])
     tracks, labels = mot.read(path := _tracks_file(row, folder))
     if not tracks:
-        _log.warning("%s holds no boxes, so its record has no objects.", path)
+        outcome = "has no objects" if row["end_frame"] else "marks its sentence as absent"
+        _log.warning("%s holds no boxes, so its record %s.", path, outcome)
     positions = track_words.word_positions(tracks, row["labels"], labels, sentence, path)
     # Some files label only every n-th frame. The median step between boxes estimates n.
     stride = float(np.median([step for track in tracks for step in np.diff(track.frames)] or [1]))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats.annotations import is_absent
 from omnistvg_jax.formats.grounding import Annotation
 from omnistvg_jax.ops import boxes
 
@@ -12,9 +13,10 @@ def sample_labels(
 ) -> dict[str, np.ndarray]:
     """Returns `span` [2] (both ends included), `boxes_cxcywh` [T, N, 4] and `box_mask` [T, N].
 
-    A span or an object that falls between two sampled frames moves to the nearer one.
+    A span or an object that falls between two sampled frames moves to the nearer one. The span of
+    an absent sentence is [0, -1], which is empty.
     """
-    if label.start >= num_frames:
+    if label.start >= num_frames and not is_absent(label):
         raise UserError(f"st_frame is {label.start + 1}, but the video has {num_frames} frames.")
     inside = _timesteps_in(frame_ids, label.start, label.end)
     xyxy = np.zeros((len(frame_ids), len(label.tubes), 4), np.float32)
@@ -27,7 +29,7 @@ def sample_labels(
     size = np.array([label.width, label.height] * 2, np.float32)
     cxcywh = boxes.to_cxcywh((xyxy / size).clip(0, 1))
     return {
-        "span": inside[[0, -1]].astype(np.int32),
+        "span": np.array([0, -1] if is_absent(label) else inside[[0, -1]], np.int32),
         "boxes_cxcywh": cxcywh,
         "box_mask": (cxcywh[..., 2:] > 0).all(-1),
     }

@@ -23,11 +23,12 @@ FIRST_VERSION = "1.0.0"  # Part of every index's name, so that indexes survive a
 _VIDEO_DIGESTS = "source/_videos.json"
 
 
-class _MaskDecoder(tfds.decode.Decoder):
-    """TFDS cannot read a tensor with fewer bytes than axes, such as one object in one frame."""
+class _LabelDecoder(tfds.decode.Decoder):
+    """TFDS cannot read a tensor with fewer bytes than axes, as with one object or with none."""
 
     def decode_example(self, serialized_example: Any) -> np.ndarray:
-        return np.frombuffer(serialized_example["value"], bool).reshape(serialized_example["shape"])
+        values = np.frombuffer(serialized_example["value"], self.feature.np_dtype)
+        return values.reshape(serialized_example["shape"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +131,8 @@ def _load(folder: storage.Path) -> tuple[dict[str, Any], Any]:
         if not metadata.keys() >= {"summaries", "skipped"}:
             raise ValueError("metadata.json lacks its summaries")
         stored = tfds.builder_from_directory(str(folder))
-        decoders = {"box_mask": _MaskDecoder()} if "box_mask" in stored.info.features else None
+        labels = {"boxes_cxcywh", "box_mask"} & set(stored.info.features)
+        decoders = {name: _LabelDecoder() for name in labels} or None
         return metadata, stored.as_data_source("records", decoders=decoders)
     except (MemoryError, PermissionError):
         raise

@@ -30,6 +30,11 @@ class TubeSummary(RecordSummary):
     positions: Sequence[int]  # Each object's word, counted from the split's `position_base`.
     categories: Sequence[str | None]
 
+    @property
+    def is_absent(self) -> bool:
+        """Whether the sentence is not true of the video. Its span then ends before it starts."""
+        return self.span[1] < self.span[0]
+
 
 class MomentSummary(RecordSummary):
     duration: float

@@ -15,7 +15,7 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import CandidateDataConfig, DataConfig, TubeDataConfig
 from omnistvg_jax.pipelines import holdout, multihost
 from omnistvg_jax.pipelines.builder import SplitBuilder, prepared_dir
-from omnistvg_jax.pipelines.checks.tubes import NOTHING_FOUND
+from omnistvg_jax.pipelines.checks.tubes import NO_SPAN
 from omnistvg_jax.pipelines.holdout import SeenVideos
 from omnistvg_jax.pipelines.prepared import annotation_digest
 from omnistvg_jax.pipelines.records import TubeSummary
@@ -142,7 +142,16 @@ def open_train_and_val(data: DataConfig, seen: SeenVideos | None = None) -> dict
             raise UserError(f"data.{field}={fraction} leaves no video to train on.")
     elif "val" in split_names(data):
         splits["val"] = _open_source_split(data, "val")
+    if "val" in splits and _has_absent(splits["train"]) and not _has_absent(splits["val"]):
+        _log.warning(
+            "No validation record marks its sentence as absent, so the choice of the checkpoint "
+            "cannot see false alarms. Hold out more videos, or put such records in annos/val.json."
+        )
     return splits
+
+
+def _has_absent(split: Split) -> bool:
+    return any(isinstance(s, TubeSummary) and s.is_absent for s in split.summaries)
 
 
 def open_train_before_holdout(data: DataConfig) -> Split:
@@ -190,7 +199,7 @@ def _open_source_split(data: DataConfig, name: str) -> Split:
     if skipped := [f"\n  {key}: {reason}" for key, reason in split.skipped.items()]:
         details = "metadata.json in that folder lists them all.", *skipped[:_MAX_SKIPPED_LOGGED]
         _log.warning("Skipped %d of %d records; %s", len(skipped), total, "".join(details))
-    unusable = sum(reason != NOTHING_FOUND for reason in split.skipped.values())
+    unusable = sum(not reason.startswith(NO_SPAN) for reason in split.skipped.values())
     if unusable > data.max_skipped * total:
         raise UserError(
             f"{unusable} of the {total} records in {split.source} are unusable, more than the "

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import numpy as np
 from etils import epy
 
 from omnistvg_jax.core.errors import UserError
@@ -24,6 +25,11 @@ class CandidateTask(TubeTask):
         if record["caption"].decode() != summary.caption:
             return self._with_other_sentence(split, summary)
         return Candidates.from_bytes(record["candidates"])
+
+    def sample_window(self, summary: TubeSummary, rng: np.random.Generator) -> slice:
+        """An absent sentence is not cropped, so that the engine's false alarm stays in view."""
+        is_cropped = not summary.is_absent
+        return super().sample_window(summary, rng) if is_cropped else slice(0, summary.length)
 
     def read_labelled(
         self, split: Split, summary: TubeSummary, window: slice

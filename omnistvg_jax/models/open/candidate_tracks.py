@@ -52,7 +52,9 @@ def _extend(track: Track, longer: Sequence[Track], span: range) -> Track:
     match = max(longer, key=lambda other: len(ids.intersection(other.ids())), default=track)
     if ids.isdisjoint(match.ids()):
         return track
-    before, after = match[match.timesteps < span.start], match[match.timesteps >= span.stop]
+    # A track is longer than the span if a motion or another action has narrowed that span.
+    first, last = min(span[0], track.timesteps[0]), max(span[-1], track.timesteps[-1])
+    before, after = match[match.timesteps < first], match[match.timesteps > last]
     return tracking.concatenate([before, track, after])
 
 

@@ -24,3 +24,6 @@ class OpenConfig(recipe.Recipe):
 class OpenAssets(Record):
     # The training split's mean of each kind of embedding, which also gives its width.
     means: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
+    # Whether it was trained with a verifier. Only then does the network correct the chance.
+    verified: bool = False
+    has_absent_sentences: bool = False  # Whether the training split had any.

@@ -1,6 +1,7 @@
 """Decodes candidates and their corrections. Zero corrections give the zero-shot engine's answer."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
@@ -8,12 +9,14 @@ import numpy as np
 from scipy.special import expit, logit, softmax
 
 from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding
-from omnistvg_jax.language.phrases import Phrase
+from omnistvg_jax.language.phrases import Phrase, is_understood
 from omnistvg_jax.language.words import split_words
-from omnistvg_jax.models.open.candidates import Candidates
+from omnistvg_jax.models.open.candidates import Candidates, EngineVerdict
 from omnistvg_jax.models.zero_shot import spans, timeline
 from omnistvg_jax.models.zero_shot.occurrences import scale_score
+from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.timeline import SampledTube
+from omnistvg_jax.models.zero_shot.tracking import Detections
 from omnistvg_jax.ops import boxes
 
 # The logits that stand for the engine's decisions, and that a correction has to overcome.
@@ -29,11 +32,12 @@ class CandidateOutputs(NamedTuple):
     choice: np.ndarray  # [Q, L] softmax logits, in which the tubes compete for the word
     inside: np.ndarray  # [T] sigmoid logits that the frame is inside the span
     boxes: np.ndarray  # [R, 4]
+    chance: np.ndarray  # [T] log odds that the sentence is true, to be averaged over the span
 
     @classmethod
     def zeros(cls, candidates: Candidates) -> Self:
         pairs = len(candidates.scores), len(candidates.words)
-        shapes = pairs, pairs, len(candidates), candidates.boxes_cxcywh.shape
+        shapes = pairs, pairs, len(candidates), candidates.boxes_cxcywh.shape, len(candidates)
         return cls(*(np.zeros(shape, np.float32) for shape in shapes))
 
 
@@ -46,15 +50,29 @@ def prior_logits(candidates: Candidates) -> CandidateOutputs:
     prior.choice[:, heads] = candidates.choice_logits
     prior.inside[:] = -_INSIDE_LOGIT
     prior.inside[candidates.span] = _INSIDE_LOGIT
+    prior.chance[:] = candidates.verdict.logit if candidates.verdict else 0
     return prior
 
 
 class CandidateDecoder:
+    """With a verdict, `threshold` applies to the sentence's corrected chance, as in the engine.
+
+    With `always_answers`, a chance below it gives a note and not an empty answer.
+    """
+
     def __init__(
-        self, candidates: Candidates, correction: CandidateOutputs, threshold: float
+        self,
+        candidates: Candidates,
+        correction: CandidateOutputs,
+        threshold: float | None,
+        *,
+        always_answers: bool,
     ) -> None:
-        self._candidates, self._correction, self._threshold = candidates, correction, threshold
-        self._prior = prior_logits(candidates)
+        self._candidates, self._verdict = candidates, candidates.verdict
+        self._correction = correction
+        self._prior, self._always_answers = prior_logits(candidates), always_answers
+        default = THRESHOLDS.least_chance if candidates.verdict else THRESHOLDS.presence
+        self._threshold = default if threshold is None else threshold
 
     def decode(self) -> Grounding:
         candidates, video = self._candidates, self._candidates.timeline
@@ -62,32 +80,60 @@ class CandidateDecoder:
         answer = empty.with_occurrences(self._occurrences())
         return dataclasses.replace(answer, notes=tuple(self._notes(answer)))
 
-    def _occurrences(self) -> Iterator[FrameOccurrence]:
-        """Yields the best first. Another's score falls if its frames were corrected downwards."""
-        candidates, change = self._candidates, self._correction.inside
-        inside = self._prior.inside + change
+    @functools.cached_property
+    def _decoded(self) -> list[tuple[range, FrameOccurrence]]:
+        """The corrected spans that have tubes, the best first."""
+        inside = self._prior.inside + self._correction.inside
         found = list(spans.positive_spans(inside))
         if not found and np.ptp(inside):  # The event is somewhere, even if all logits are negative.
             found = list(spans.positive_spans(inside - (inside.max() + inside.min()) / 2))
-        found = found or [range(len(candidates))]
-        decoded = [(span, one) for span in found if (one := self._occurrence(span))]
-        if not decoded:
+        found = found or [range(len(inside))]
+        return [(span, one) for span in found if (one := self._occurrence(span))]
+
+    def _chance(self, log_odds: float) -> float:
+        """Corrects one of the engine's chances by what the network says of the best span."""
+        span = self._decoded[0][0] if self._decoded else range(len(self._candidates))
+        return float(expit(log_odds + float(self._correction.chance[span].mean())))
+
+    def _occurrences(self) -> Iterator[FrameOccurrence]:
+        """Yields the best first. Another's score falls if its frames were corrected downwards."""
+        candidates, change, verdict = self._candidates, self._correction.inside, self._verdict
+        if not (decoded := self._decoded) or (self._is_rejected and not self._always_answers):
             return
         best_span, best = decoded[0]
+        if verdict:
+            best = _judged(best, self._chance(verdict.logit), self._doubtful_part(verdict))
         yield best
         taken = {timestep for span, _ in decoded for timestep in span}
         others = [pair for pair in candidates.other_occurrences if taken.isdisjoint(pair[0])]
         for span, occurrence in decoded[1:] + others:
             factor = np.exp(min(change[span].mean() - change[best_span].mean(), 0))
-            capped = dataclasses.replace(occurrence, score=min(occurrence.score, best.score))
-            yield scale_score(capped, float(factor))
+            score = self._chance(logit(occurrence.score)) if verdict else occurrence.score
+            score = min(score, best.score) * float(factor)
+            if not verdict:
+                yield dataclasses.replace(occurrence, score=round(score, 4))
+            elif round(score, 4) >= self._threshold:
+                yield _judged(occurrence, score, occurrence.doubt or self._doubtful_part(verdict))
+
+    @property
+    def _is_rejected(self) -> bool:
+        return self._verdict is not None and self._chance(self._verdict.logit) < self._threshold
+
+    def _doubtful_part(self, verdict: EngineVerdict) -> str:
+        """The network judges the whole sentence, so only the engine's own doubt names a part."""
+        is_doubted = verdict.chance < max(THRESHOLDS.sure_chance, self._threshold)
+        return verdict.weakest if is_doubted else self._candidates.caption
 
     def _occurrence(self, span: range) -> FrameOccurrence | None:
         if not len(tubes := np.unique(self._candidates.rows_in(span)[1])):
             return None
         objects = [self._subject(tubes)] if self._candidates.subject else self._objects(tubes)
         occurrence = self._candidates.timeline.occurrence(span, objects)
-        return occurrence and scale_score(occurrence, 1)  # This rounds the score.
+        if not (occurrence and (verdict := self._verdict)):
+            return occurrence and scale_score(occurrence, 1)  # This rounds the score.
+        own, (is_start_open, is_end_open) = self._candidates.span, verdict.open_ends
+        ends = is_start_open and span.start == own.start, is_end_open and span.stop == own.stop
+        return dataclasses.replace(occurrence, score=verdict.chance, open_ends=ends)
 
     def _subject(self, tubes: np.ndarray) -> tuple[Phrase, list[SampledTube]]:
         """Picks the tube with the highest choice logit for the subject's head noun."""
@@ -124,15 +170,45 @@ class CandidateDecoder:
         cxcywh = boxes.apply_deltas(
             self._candidates.boxes_cxcywh[rows], self._correction.boxes[rows]
         )
-        return SampledTube(self._candidates.timesteps[rows], cxcywh, float(score))
+        timesteps = self._candidates.timesteps[rows]
+        return SampledTube(timesteps, cxcywh, float(score), self._by_frame(tube, rows))
+
+    def _by_frame(self, tube: int, rows: slice) -> Detections | None:
+        """Adds the close look's boxes, whose corrections are interpolated between the samples."""
+        candidates, close = self._candidates, self._candidates.close_boxes
+        if not close or not (own := close.tubes == tube).any():
+            return None
+        sampled = candidates.timeline.frame_ids[candidates.timesteps[rows]]
+        frames, first = np.unique(np.hstack([close.frames[own], sampled]), return_index=True)
+        cxcywh = np.vstack([close.boxes_cxcywh[own], candidates.boxes_cxcywh[rows]])[first]
+        scores = np.hstack([close.scores[own], np.ones(len(sampled))])[first]
+        deltas = [np.interp(frames, sampled, x) for x in self._correction.boxes[rows].T]
+        cxcywh = boxes.apply_deltas(cxcywh, np.stack(deltas, 1).astype(np.float32))
+        patches, logits = np.zeros_like(frames), np.zeros((len(frames), 0))  # A tube needs neither.
+        return Detections(frames, patches, cxcywh, scores, logits)
 
     def _notes(self, answer: Grounding) -> Iterator[str]:
-        """Keeps the engine's note that the subject is absent, unless the score has been raised."""
         candidates = self._candidates
         yield candidates.notes[0]  # How the sentence was parsed.
-        if not candidates.subject:
+        if self._verdict and self._is_rejected:
+            yield self._rejection_note(self._verdict, answer)
+        elif not candidates.subject:
             yield from timeline.missing_object_notes(candidates.phrases, answer.tubes)
-            return
-        limit = max(self._threshold, round(float(candidates.scores.max()), 4))
-        if all((tube.score or 0) <= limit for tube in answer.tubes):
-            yield from candidates.notes[1:]
+        else:  # The engine's note that the subject is absent stays, unless its score has risen.
+            limit = max(self._threshold, round(float(candidates.scores.max()), 4))
+            if all((tube.score or 0) <= limit for tube in answer.tubes):
+                yield from candidates.notes[1:]
+
+    def _rejection_note(self, verdict: EngineVerdict, answer: Grounding) -> str:
+        if verdict.first and self._chance(verdict.first.logit) < self._threshold:
+            verdict = verdict.first
+        part, chance = self._doubtful_part(verdict), self._chance(verdict.logit)
+        is_unknown = any(p.text == part and not is_understood(p) for p in self._candidates.phrases)
+        start = "Not understood" if is_unknown else "Not found"
+        ending = "; this is the most like it." if answer.tubes else "."
+        return f'{start}: "{part}" (a chance of {chance:.2f}){ending}'
+
+
+def _judged(occurrence: FrameOccurrence, chance: float, doubtful_part: str) -> FrameOccurrence:
+    doubt = doubtful_part if chance < THRESHOLDS.sure_chance else ""
+    return dataclasses.replace(occurrence, score=round(chance, 4), doubt=doubt)

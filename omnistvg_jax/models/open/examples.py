@@ -66,6 +66,8 @@ def inputs(
         presence=pad(prior.presence[tubes], queries, words),
         choice=pad(prior.choice[tubes], queries, words),
         inside=pad(prior.inside[part], frames),
+        chance=prior.chance[0],
+        has_chance=np.array(bool(candidates.verdict)),
         subject=np.array(candidates.subject),
     )
 
@@ -127,6 +129,8 @@ def fake_example(rng: Rng, frames: int, queries: int, widths: Mapping[str, int])
         presence=normal(queries, words),
         choice=normal(queries, words),
         inside=normal(frames),
+        chance=np.float32(0),
+        has_chance=np.array(True),
         subject=np.array(False),
     )
     fake_targets = CandidateTargets(

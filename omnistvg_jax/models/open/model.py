@@ -18,7 +18,6 @@ from omnistvg_jax.models.open import examples, proposals
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.open.config import OpenAssets, OpenConfig
 from omnistvg_jax.models.open.decoding import CandidateDecoder, CandidateOutputs
-from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.omnitube.corrector import EMBEDDING_MEANS, Corrector
 from omnistvg_jax.networks.structs import CandidateInputs
@@ -26,6 +25,7 @@ from omnistvg_jax.ops import buckets
 from omnistvg_jax.pipelines.checks import object_count
 from omnistvg_jax.pipelines.checks.diagnostics import Problem
 from omnistvg_jax.pipelines.splits import Split
+from omnistvg_jax.pretrained import verifier
 
 # The fields of `Candidates` that hold embeddings, with their widths in the default frozen models.
 _WIDTHS = {"keys": 512, "scenes": 768, "words": 512}
@@ -35,13 +35,15 @@ _MEAN_RECORDS = 1000  # The most training records from which the embeddings' mea
 class OpenModel(Model):
     NAME = "OmniTube :open, which corrects the zero-shot engine (OWL-ViT and SigLIP 2)."
     CONSTANTS = (EMBEDDING_MEANS,)
+    OPTIONAL_PARTS = ("chance",)
     WORKS_UNTRAINED = True
     config: OpenConfig
     assets: OpenAssets
 
     @functools.cached_property
     def network(self) -> Corrector:
-        return Corrector(self.config.model, precision.block_spec(self.config.model))
+        sizes = self.config.model
+        return Corrector(sizes, precision.block_spec(sizes), self.assets.verified)
 
     @functools.cached_property
     def preprocessor(self) -> proposals.Proposer:
@@ -67,15 +69,23 @@ class OpenModel(Model):
             for s in train.summaries
         ]
         object_count.check(targets, "data.candidates", self.config.data.candidates)
-        if inherit:
-            return self
+        if all(is_absent := [summary.is_absent for summary in train.summaries]):
+            raise UserError(
+                "Every training record marks its sentence as absent, so the model would learn to "
+                "say no to everything. Add videos whose sentences are true, with their tubes."
+            )
+        means = self.assets.means if inherit else self._means(train, read)
+        verified = self.config.data.verifier != verifier.NONE
+        assets = OpenAssets(means=means, verified=verified, has_absent_sentences=any(is_absent))
+        return dataclasses.replace(self, assets=assets)
+
+    def _means(self, train: Split, read: Callable[[Any], Candidates]) -> dict[str, list[float]]:
         means = collections.defaultdict(list)
         for sample in map(read, train.summaries[:: -(-len(train.summaries) // _MEAN_RECORDS)]):
             for name in _WIDTHS:
                 x = getattr(sample, name).astype(float)
                 means[name].append((x / np.linalg.norm(x, axis=1)[:, None].clip(1e-9)).mean(0))
-        fitted = {name: np.mean(rows, 0).round(6).tolist() for name, rows in means.items()}
-        return dataclasses.replace(self, assets=OpenAssets(means=fitted))
+        return {name: np.mean(rows, 0).round(6).tolist() for name, rows in means.items()}
 
     def problems(self, annotation: Annotation) -> Iterator[Problem]:
         data, positions = self.config.data, [tube.position_id for tube in annotation.tubes]
@@ -94,7 +104,9 @@ class OpenModel(Model):
         """Returns the positions of the labels that the model learns from."""
         if self.config.data.labelled != "subject" or len(positions) < 2:
             return positions
-        subject = parser.parse_sentence(caption, subject=True).mentions[0].phrase.position + base
+        verified = self.config.data.verifier != verifier.NONE
+        parsed = parser.parse_sentence(caption, subject=True, verified=verified)
+        subject = parsed.mentions[0].phrase.position + base
         return np.compress(examples.subject_mask(positions, subject), positions).tolist()
 
     def max_tokens(self, split: Split) -> int:
@@ -139,9 +151,13 @@ class OpenModel(Model):
                 "inside": (window, slice(len(timesteps))),
                 "boxes": (rows, cells),
             }
+            if corrections.chance is not None:
+                indices["chance"] = indices["inside"]
             for name, (target, source) in indices.items():
                 getattr(totals, name)[target] += getattr(corrections, name)[source]
                 getattr(counts, name)[target] += 1
         mean = CandidateOutputs(*(t / c.clip(1) for t, c in zip(totals, counts, strict=True)))
-        threshold = THRESHOLDS.presence if options.threshold is None else options.threshold
-        return CandidateDecoder(sample, mean, threshold).decode()
+        # Data that labels only subjects is scored as with `--subject`, which always answers,
+        # unless the model has been taught to say no.
+        always = options.subject or (sample.subject and not self.assets.has_absent_sentences)
+        return CandidateDecoder(sample, mean, options.threshold, always_answers=always).decode()

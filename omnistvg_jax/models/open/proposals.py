@@ -14,8 +14,8 @@ from omnistvg_jax.language import phrases
 from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.engine import DecodeOptions
-from omnistvg_jax.models.open import candidate_tracks
-from omnistvg_jax.models.open.candidates import TUBE_FEATURES, Candidates
+from omnistvg_jax.models.open import candidate_tracks, verdicts
+from omnistvg_jax.models.open.candidates import FORMAT_VERSION, TUBE_FEATURES, Candidates
 from omnistvg_jax.models.preprocessing import Preprocessor
 from omnistvg_jax.models.zero_shot import checks, spans, track_features, tracking, weights
 from omnistvg_jax.models.zero_shot.detection import PROMPT, PhraseDetections
@@ -48,7 +48,7 @@ class Proposer(Preprocessor):
         models = [hub.identity(source, dated=False) for source in (data.detector, data.scorer)]
         identity = [models, weights.tables(), data.fps, data.candidates]
         if data.verifier != verifier.NONE:
-            identity += [hub.identity(data.verifier, dated=False), checks.tables()]
+            identity += [hub.identity(data.verifier, dated=False), checks.tables(), FORMAT_VERSION]
         return identity
 
     def check_sentence(self, sentence: str, options: DecodeOptions) -> None:
@@ -63,7 +63,7 @@ class Proposer(Preprocessor):
 
     def build_query(self, video: Any, sentence: str, options: DecodeOptions) -> Candidates:
         search = self.engine.search(video, sentence, options)
-        occurrences, parsed = search.run(), search.sentence
+        (occurrences, verdict), parsed = verdicts.run(search), search.sentence
         best = occurrences[0] if occurrences else None
         tracks = candidate_tracks.collect(search, best, self._data.candidates)
         patches = _gather_patches(video, detections := tracking.concatenate(tracks))
@@ -77,6 +77,8 @@ class Proposer(Preprocessor):
             logits[0, 0] = max(logits[0, 0], logits[1:, 0].max(initial=-np.inf) + _SUBJECT_MARGIN)
         columns = [[f.get(name, np.zeros(len(tracks))) for name in TUBE_FEATURES] for f in features]
         words = [PROMPT + word.lower() for word in split_words(parsed.caption)]
+        # With a verdict, the notes depend on the corrected chance, so decoding writes them.
+        notes = search.missing_object_notes(()) if options.subject and not verdict else ()
         return Candidates(
             caption=parsed.caption,
             fps=video.video.fps,
@@ -85,7 +87,7 @@ class Proposer(Preprocessor):
             phrases=tuple(target.mention.phrase for target in targets),
             present_phrases=tuple(best_tracks),
             span=best.timesteps if best else range(0),
-            notes=(str(parsed), *(search.missing_object_notes(()) if options.subject else ())),
+            notes=(str(parsed), *notes),
             row_splits=np.cumsum([0, *map(len, tracks)]),
             timesteps=detections.timesteps,
             boxes_cxcywh=detections.boxes_cxcywh,
@@ -99,6 +101,8 @@ class Proposer(Preprocessor):
             frame_features=_frame_features(search, targets, occurrences),
             words=targets[0].detector.embed_texts(words).astype(np.float16),
             word_phrases=_word_phrases(sentence, search, len(words)),
+            verdict=verdict,
+            close_boxes=verdicts.close_boxes(search, best) if verdict and best else None,
             other_occurrences=tuple((one.timesteps, one.occurrence) for one in occurrences[1:]),
         )
 

@@ -10,7 +10,7 @@ from omnistvg_jax.core.arrays import Batch, Gather
 from omnistvg_jax.core.typed import Record, Weight
 from omnistvg_jax.networks.attention import MASKED_LOGIT
 from omnistvg_jax.networks.losses import spans
-from omnistvg_jax.networks.structs import Corrections
+from omnistvg_jax.networks.structs import CandidateInputs, Corrections
 from omnistvg_jax.ops import boxes
 from omnistvg_jax.ops.matching import Matcher
 
@@ -18,6 +18,9 @@ _MIN_IOU = 0.3  # A candidate tube with a lower IoU does not count as a match.
 _TIE_BREAK = 0.05  # In units of IoU. Among similar candidates, the more probable is matched.
 _SHARPNESS = 10.0  # The inverse temperature that turns IoUs into soft labels.
 _TARGET_LOGIT = 2.0  # The magnitude of the target logit where the engine is wrong.
+# The least log odds for a true sentence, and the most for an absent one. A sentence is "not found"
+# only well below even odds, so they are not symmetrical.
+_TRUE_LOGIT, _ABSENT_LOGIT = 2.0, -4.0
 
 
 class CorrectionLoss(Record):
@@ -27,6 +30,7 @@ class CorrectionLoss(Record):
     choice_weight: Weight
     giou_weight: Weight
     inside_weight: Weight
+    chance_weight: Weight = 1.0
 
     def __call__(
         self, outputs: Corrections, batch: Batch, matcher: Matcher, gather: Gather
@@ -65,13 +69,40 @@ class CorrectionLoss(Record):
         )
         choice_logits = at_target_words(inputs.choice + outputs.choice)
         choice = _choice_loss(choice_logits, tube_iou, candidates.any(1))
-        return {
+        is_true = targets.span[:, 0] <= targets.span[:, 1]
+        terms = {
             "presence": self.presence_weight * errors.sum((1, 2), where=supervised) / count,
             "choice": self.choice_weight * choice / count,
             "giou": self.giou_weight * giou / labelled.sum((1, 2)).clip(min=1),
-            # A still image is always inside its span, so it says nothing about timing.
-            "inside": self.inside_weight * inside * (inputs.frame_mask.sum(1) > 1),
+            # Neither a still image nor an absent sentence says anything about timing.
+            "inside": self.inside_weight * inside * (is_true & (inputs.frame_mask.sum(1) > 1)),
         }
+        if outputs.chance is not None:
+            chance = _chance_loss(inputs, outputs.chance, inputs.inside + outputs.inside, is_true)
+            terms["chance"] = self.chance_weight * chance
+        return terms
+
+
+def _chance_loss(
+    inputs: CandidateInputs, correction: jax.Array, inside: jax.Array, is_true: jax.Array
+) -> jax.Array:
+    """Judges the chance in the predicted span, as decoding does, since an absent one has no other.
+
+    As for presence, the loss is zero for no correction where the engine is clearly right.
+    """
+    mask, prior = inputs.frame_mask, inputs.chance
+    highest = inside.max(1, where=mask, initial=MASKED_LOGIT, keepdims=True)
+    lowest = inside.min(1, where=mask, initial=-MASKED_LOGIT, keepdims=True)
+    in_span = mask & (inside >= jnp.where(highest > 0, 0, (highest + lowest) / 2))
+    change = correction.sum(1, where=in_span) / in_span.sum(1).clip(min=1)
+    target = jnp.where(is_true, prior.clip(min=_TRUE_LOGIT), prior.clip(max=_ABSENT_LOGIT))
+    return jnp.where(inputs.has_chance, _divergence(target, prior + change), 0)
+
+
+def _divergence(target: jax.Array, logits: jax.Array) -> jax.Array:
+    """Returns the KL divergence between two binary distributions that are given as logits."""
+    entropy = functools.partial(optax.sigmoid_binary_cross_entropy, labels=jax.nn.sigmoid(target))
+    return entropy(logits) - entropy(target)
 
 
 def _presence_loss(prior: jax.Array, correction: jax.Array, truth: jax.Array) -> jax.Array:
@@ -80,8 +111,7 @@ def _presence_loss(prior: jax.Array, correction: jax.Array, truth: jax.Array) ->
     Hard labels would make the network memorise the training videos and reject all others.
     """
     target = jnp.where(truth == (prior > 0), prior, jnp.where(truth, _TARGET_LOGIT, -_TARGET_LOGIT))
-    entropy = functools.partial(optax.sigmoid_binary_cross_entropy, labels=jax.nn.sigmoid(target))
-    return entropy(prior + correction) - entropy(target)
+    return _divergence(target, prior + correction)
 
 
 def _choice_loss(logits: jax.Array, tube_iou: jax.Array, candidates: jax.Array) -> jax.Array:

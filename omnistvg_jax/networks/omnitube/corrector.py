@@ -23,6 +23,9 @@ from omnistvg_jax.ops.vectors import l2_normalize
 EMBEDDING_MEANS = "means/*"
 _BOX_SCALE = 0.1  # An output of 1 moves a box by this fraction of its size.
 _FEATURE_SCALE = 0.25  # Brings the tube features, which include logits, to about unit range.
+# Adam moves each weight by about the learning rate, so a term with few weights needs a gain to
+# overturn a verdict within a few hundred steps.
+_WORDS_GAIN, _ACTION_GAIN = 8.0, 3.0
 _zeros = nn.initializers.zeros
 
 
@@ -49,6 +52,42 @@ class CentreEmbeddings(nn.Module):
         ]
 
 
+class ChanceHead(nn.Module):
+    """Scores each frame as evidence that the sentence is true.
+
+    It is not given the engine's chance. Trained on true sentences alone, it would learn from that
+    to undo every "not found".
+    """
+
+    spec: BlockSpec
+
+    @nn.compact
+    def __call__(
+        self,
+        frames: jax.Array,
+        sentence: jax.Array,
+        appearance: jax.Array,
+        action: jax.Array,
+        changes: jax.Array,
+    ) -> jax.Array:
+        """Returns logits [B, T].
+
+        Args:
+            frames: [B, T, D] the transformer's states.
+            sentence: [B, D] the embedding of all the words.
+            appearance: [B, T, D] that of the named objects.
+            action: [B, D] that of the action's words.
+            changes: [B, T, D] how the objects and the scene differ from their means.
+        """
+        head = MLP(1, 2, output_kernel_init=_zeros, dtype=self.spec.dtype, name="frames")
+        words = nn.Dense(1, kernel_init=_zeros, name="words")(jnp.hstack([sentence, action]))
+        looks = nn.Dense(appearance.shape[-1], False, kernel_init=_zeros, name="looks")(sentence)
+        acts = nn.Dense(changes.shape[-1], False, kernel_init=_zeros, name="actions")(action)
+        logits = head(frames)[..., 0] + _WORDS_GAIN * words
+        logits += jnp.einsum("btd,bd->bt", appearance, looks)
+        return logits + _ACTION_GAIN * jnp.einsum("btd,bd->bt", changes, acts)
+
+
 class Corrector(nn.Module):
     """OmniTube's transformer blocks over candidate tubes, plus bilinear word-feature terms.
 
@@ -57,6 +96,7 @@ class Corrector(nn.Module):
 
     config: CorrectorConfig
     spec: BlockSpec
+    corrects_chance: bool = False
 
     @nn.compact
     def __call__(self, inputs: CandidateInputs, *, train: bool = False) -> Corrections:
@@ -70,7 +110,16 @@ class Corrector(nn.Module):
 
         inside = self.param("span_trust", _zeros, ()) * inputs.inside
         inside += head(1, "span_head")(frames)[..., 0]
-        inside += self._action_logits(inputs, appearance, scenes, words)
+        named = nn.sigmoid(inputs.presence).max(-1)[:, None] * inputs.box_mask
+        changes = _changes(inputs, appearance, scenes, named)
+        action = l2_normalize(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
+        query = nn.Dense(changes.shape[-1], False, kernel_init=_zeros, name="actions")(action)
+        inside += jnp.einsum("btd,bd->bt", changes, query)
+        chance = None
+        if self.corrects_chance:
+            sentence = l2_normalize(_mean(words, inputs.word_mask, 1))
+            judge = ChanceHead(self.spec, name="chance")
+            chance = judge(frames, sentence, _mean(appearance, named, 2), action, changes)
         # A tube's features are pooled over the frames that are predicted to be inside the event.
         in_span = jax.lax.stop_gradient(nn.sigmoid(inputs.inside + inside)) * inputs.frame_mask
         weights = in_span[..., None] * inputs.box_mask
@@ -89,6 +138,7 @@ class Corrector(nn.Module):
             choice=scores[..., 1] + context,
             boxes=_BOX_SCALE * head(4, "box_head")(tubes),
             inside=inside,
+            chance=chance,
         )
 
     @nn.nowrap
@@ -167,18 +217,14 @@ class Corrector(nn.Module):
             for name, x in {"looks": appearance, "places": layout}.items()
         )
 
-    @nn.nowrap
-    def _action_logits(
-        self, inputs: CandidateInputs, appearance: jax.Array, scenes: jax.Array, words: jax.Array
-    ) -> jax.Array:
-        """Returns [B, T]: how well a frame's deviation from the mean matches the action words."""
-        named = nn.sigmoid(inputs.presence).max(-1)[:, None] * inputs.box_mask
-        changes = appearance - _mean(appearance, inputs.box_mask, 1)[:, None]
-        deviations = _mean(changes, named, 2), scenes - _mean(scenes, inputs.frame_mask, 1)[:, None]
-        features = jnp.concatenate(list(map(l2_normalize, deviations)), -1)
-        action = l2_normalize(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
-        query = nn.Dense(features.shape[-1], False, kernel_init=_zeros, name="actions")(action)
-        return jnp.einsum("btd,bd->bt", features, query)
+
+def _changes(
+    inputs: CandidateInputs, appearance: jax.Array, scenes: jax.Array, named: jax.Array
+) -> jax.Array:
+    """Returns [B, T, D]: how the named tubes and the scene differ from their means over time."""
+    changes = appearance - _mean(appearance, inputs.box_mask, 1)[:, None]
+    deviations = _mean(changes, named, 2), scenes - _mean(scenes, inputs.frame_mask, 1)[:, None]
+    return jnp.concatenate(list(map(l2_normalize, deviations)), -1)
 
 
 def _pair_features(inputs: CandidateInputs, weights: jax.Array, covered: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import numpy as np
 from omnistvg_jax.core import progress, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.journal import Journal
-from omnistvg_jax.formats.annotations import Records
+from omnistvg_jax.formats.annotations import Records, is_absent
 from omnistvg_jax.formats.grounding import Annotation, Event
 from omnistvg_jax.language import positions
 from omnistvg_jax.language.words import split_words
@@ -23,18 +23,21 @@ from omnistvg_jax.media.video import Video, VideoMetadata, video_fingerprint
 from omnistvg_jax.pipelines.checks import diagnostics
 from omnistvg_jax.pipelines.checks.diagnostics import AnnotationCheck, ModelCheck, Problem
 
-NOTHING_FOUND = "The record has no span and no object, so there is nothing to learn."
+# Prepared data stores why a record was skipped, and this start is the same in every release.
+NO_SPAN = "The record has no span and no object"
+ABSENT_IS_SKIPPED = (
+    f"{NO_SPAN}, which marks its sentence as absent. Only omnitube:open with a data.verifier "
+    "learns from that, so this config skips it."
+)
 _BOX_TOLERANCE = 0.05  # A box may leave the frame by this fraction of the frame's side.
 _VideoFile = tuple[str, int | None]  # A file's name, and its annotated number of frames.
 
 
 def find_problems(label: Annotation, video: VideoMetadata | None, base: int) -> list[Problem]:
     """Checks a record whose words count from `base`, against its video if that is given."""
-    if label.end <= label.start and not label.tubes:
-        return [Problem(NOTHING_FOUND, "nothing was found")]
     return [
         *(_video_problems(label, video) if video else ()),
-        *_span_problems(label, video),
+        *(() if is_absent(label) else _span_problems(label, video)),
         *_word_problems(label, base),
         *box_problems(label, video).values(),
         *(Problem(f"In this record {warning}.", warning) for warning in label.warnings),
@@ -184,7 +187,13 @@ def _read_videos(
 
 
 def inspect(
-    records: Records, folder: pathlib.Path, base: int, decode: bool, model_check: ModelCheck
+    records: Records,
+    folder: pathlib.Path,
+    base: int,
+    decode: bool,
+    model_check: ModelCheck,
+    *,
+    keeps_absent: bool,
 ) -> AnnotationCheck:
     """Checks all records. Without `decode`, the videos in `folder` only have to exist."""
     labels = records.annotations
@@ -198,7 +207,10 @@ def inspect(
         video = videos[names[key], label.file_frames]
         problems = [video] if isinstance(video, Problem) else []
         metadata = video.of_segment(label.segment) if isinstance(video, VideoMetadata) else None
-        problems += [*find_problems(label, metadata, base), *model_check(label)]
+        if is_absent(label) and not keeps_absent:
+            problems.append(Problem(ABSENT_IS_SKIPPED, "the sentence is absent"))
+        else:
+            problems += [*find_problems(label, metadata, base), *model_check(label)]
         result.add(key, problems)
         if not diagnostics.error_message(problems) and label.tubes:
             result.usable[key] = label.shifted(words=-base)
@@ -212,11 +224,13 @@ def inspect(
         for tube in label.tubes
     )
     format_range = diagnostics.format_range
+    true = [label for label in labels.values() if not is_absent(label)]
     result.statistics = {
         "records": len(labels.keys() | records.faults.keys()),
+        **({"absent sentences": len(labels) - len(true)} if len(true) < len(labels) else {}),
         "boxes": sum(len(tube.boxes_xyxy) for label in labels.values() for tube in label.tubes),
-        "objects in a record": format_range([len(x.tubes) for x in labels.values()]),
-        "frames in a span": format_range([x.end - x.start for x in labels.values()]),
+        "objects in a record": format_range([len(x.tubes) for x in true]),
+        "frames in a span": format_range([x.end - x.start for x in true]),
         "words in a caption": format_range([len(x.caption.split()) for x in labels.values()]),
         "position_base": base,
         "words at position_id": ", ".join(f"{word} ({n})" for word, n in words.most_common(12)),
