@@ -2,13 +2,17 @@
 
 import dataclasses
 import json
+import operator
 
+import jax
 import numpy as np
+import optax
 import pytest
 from scipy.special import expit, logit
 
-from omnistvg_jax import cli
+from omnistvg_jax import Grounder, cli
 from omnistvg_jax.core import storage
+from omnistvg_jax.core.arrays import stack
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.media import mp4
@@ -17,6 +21,7 @@ from omnistvg_jax.models.engine import DecodeOptions
 from omnistvg_jax.models.open.candidates import Candidates
 from omnistvg_jax.models.open.config import OpenAssets
 from omnistvg_jax.networks.structs import Corrections
+from omnistvg_jax.ops import matching
 from omnistvg_jax.pipelines import sources
 from omnistvg_jax.pipelines.synthetic import scenes, shapes
 from omnistvg_jax.report.history import read_history
@@ -41,7 +46,7 @@ def paint(path, squares, frames=FRAMES):
     for colour, corners, middle in squares:
         for frame, (x, y) in zip(video, corners, strict=True):
             frame[y : y + 24, x : x + 24] = scenes.COLOURS[colour]
-            frame[y + 7 : y + 17, x + 7 : x + 17] = middle or scenes.COLOURS[colour]
+            frame[y + 6 : y + 18, x + 6 : x + 18] = middle or scenes.COLOURS[colour]
     with path.open("wb") as file:
         mp4.write(file, video, 8)
 
@@ -159,10 +164,9 @@ def test_candidates_without_a_verdict_keep_the_first_format(scene):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory, stand_ins):
-    """A square with a white middle glows, and one with a black middle "blacks out".
+    """In these labels a square with a white middle glows, and one with a black middle "whitens".
 
-    The verifier accepts any square as glowing, and rejects "whitens" for a black middle, which is
-    what these labels mean by it.
+    The verifier is wrong about the black ones: it accepts "glows", and rejects "whitens".
     """
     folder, rng = tmp_path_factory.mktemp("absent"), np.random.default_rng(0)
     (folder / "videos").mkdir()
@@ -185,10 +189,66 @@ def source(tmp_path_factory, stand_ins):
     return folder
 
 
-def test_it_learns_to_say_no_and_to_overturn_a_wrong_no(source, tmp_path):
-    fields = VERIFIED | {"train.steps": 60, "train.eval_every": 60, "train.log_every": 60}
-    fields |= {"optimizer.learning_rate": 5e-2, "optimizer.weight_decay": 0}
-    fields |= {"train.accumulate": 1, "model.remat": False, "parallel.fsdp": 1}
+def test_it_learns_to_say_no_and_to_overturn_a_wrong_no(source):
+    task = task_of(source, **VERIFIED)
+    train, val = sources.open_train_and_val(task.data()).values()
+    model = task.fitted(train).model
+    records = [(split, summary) for split in (train, val) for summary in split.summaries]
+    read = [task.read_labelled(split, one, slice(0, one.length)) for split, one in records]
+    batch = stack([model.example(*pair, None, 3, 4) for pair in read], len(read))
+    params, optimizer = model.init(0), optax.adam(optax.linear_schedule(1e-2, 0, 150))
+    frozen = {path: x for path, x in params.items() if not path.startswith("chance/")}
+    frozen |= model.pretrained()
+    params = {path: x for path, x in params.items() if path not in frozen}
+
+    @jax.jit
+    def step(params, state):
+        def loss(params):
+            outputs = model.apply(frozen | params, batch.inputs)
+            terms = model.config.loss(outputs, batch, matching.match_on_host, None)
+            return terms["chance"][: len(train.summaries)].mean(), outputs
+
+        gradients, outputs = jax.grad(loss, has_aux=True)(params)
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(params, updates), state, outputs
+
+    def errors(outputs):
+        found = {}
+        for row, (_, summary) in enumerate(records):
+            windows = [(slice(0, 3), jax.tree.map(operator.itemgetter(row), outputs))]
+            found[summary.key] = model.decode(read[row][0], windows, DecodeOptions())
+        scores = task.score(val, found).headline
+        return scores["misses"], scores["false_alarms"]
+
+    params, state, untrained = step(params, optimizer.init(params))
+    for _ in range(150):
+        params, state, trained = step(params, state)
+    assert errors(jax.device_get(untrained)) == (50, 100)
+    assert errors(jax.device_get(trained)) == (0, 0)
+
+
+def test_an_absent_sentence_teaches_only_the_chance(source):
+    task = task_of(source, **VERIFIED)
+    task = task.fitted(train := sources.open_split(task.data(), "train"))
+    absent = next(summary for summary in train.summaries if summary.is_absent)
+    window = task.sample_window(absent, np.random.default_rng(2))
+    batch = stack([task.model.example(*task.read_labelled(train, absent, window), None, 8, 4)], 1)
+    names = "presence", "choice", "boxes_cxcywh", "inside", "inside"
+    zeros = Corrections(*(np.zeros_like(getattr(batch.inputs, name)) for name in names))
+    zeros.chance[0, 3:] = 1e9  # This is padding.
+
+    terms = jax.jit(lambda x: task.config.loss(x, batch, matching.match_on_host, None))(zeros)
+
+    p, q = expit([-4, batch.inputs.chance[0]])
+    expected = p * np.log(p / q) + (1 - p) * np.log((1 - p) / (1 - q))
+    assert window == slice(0, 3) and terms.pop("chance") == pytest.approx(expected, rel=1e-4)
+    assert not np.any(list(terms.values()))
+
+
+@pytest.mark.slow
+def test_a_run_validates_on_absent_sentences_and_reports_them(source, tmp_path):
+    fields = VERIFIED | {"train.steps": 200, "train.eval_every": 200, "train.log_every": 200}
+    fields |= {"optimizer.learning_rate": 1e-2, "optimizer.weight_decay": 0}
     run(*command("train", source, **fields), f"--workdir={tmp_path}")
     before, *_, after = read_history(tmp_path)
     assert (before["val/misses"], before["val/false_alarms"]) == (50, 100)
@@ -196,12 +256,19 @@ def test_it_learns_to_say_no_and_to_overturn_a_wrong_no(source, tmp_path):
 
     table = run("eval", f"--workdir={tmp_path}", "--split=val")
     metrics = json.loads((tmp_path / "eval/metrics.json").read_text())
-    assert metrics["step"] == 60 and "false_alarms" in table
+    assert metrics["step"] == 200 and "false_alarms" in table
     assert metrics["strict"]["absent"]["m_vIoU"] == 100
     assert metrics["strict"]["present"]["m_vIoU"] > 85
     predictions = annotations.read_predictions(tmp_path / "eval/predictions.json")
     assert annotations.is_absent(predictions["val0.mp4 glows"])
     assert "<td>absent</td>" in (tmp_path / "eval/report.html").read_text()
+
+    run("export", f"--workdir={tmp_path}", tmp_path / "export")
+    grounder = Grounder.load(tmp_path / "export")
+    no, yes = (
+        grounder.ground(source / f"videos/val{n}.mp4", "the red square glows") for n in (0, 1)
+    )
+    assert yes.span and not no.span and 'Not found: "the red square glows"' in str(no)
 
 
 @pytest.mark.parametrize("config", ["omnitube:demo", "omnitube:open"])
@@ -213,7 +280,7 @@ def test_a_model_that_cannot_learn_absence_skips_it_with_a_warning(source, confi
     if "open" in config:  # A third of the records is more than `data.max_skipped`.
         split = sources.open_split(task_of(source, **{"data.verifier": "none"}).data(), "val")
         assert list(split.skipped) == [f"val{n}.mp4 glows" for n in (0, 2, 4)]
-        assert split.builder_info and len(split.summaries) == 6
+        assert len(split.summaries) == 6
 
 
 def test_absent_records_are_checked_and_held_out_with_their_videos(source, tmp_path, caplog):

@@ -42,8 +42,12 @@ class OpenModel(Model):
 
     @functools.cached_property
     def network(self) -> Corrector:
-        sizes = self.config.model
-        return Corrector(sizes, precision.block_spec(sizes), self.assets.verified)
+        return Corrector(
+            self.config.model,
+            precision.block_spec(self.config.model),
+            corrects_chance=self.assets.verified,
+            recalibrates=self.assets.has_absent_sentences,
+        )
 
     @functools.cached_property
     def preprocessor(self) -> proposals.Proposer:

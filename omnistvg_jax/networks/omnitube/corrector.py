@@ -25,7 +25,8 @@ _BOX_SCALE = 0.1  # An output of 1 moves a box by this fraction of its size.
 _FEATURE_SCALE = 0.25  # Brings the tube features, which include logits, to about unit range.
 # Adam moves each weight by about the learning rate, so a term with few weights needs a gain to
 # overturn a verdict within a few hundred steps.
-_WORDS_GAIN, _ACTION_GAIN = 8.0, 3.0
+_WORDS_GAIN, _LOGITS_GAIN = 8.0, 32.0
+_TYPICAL_LOGIT = 4.0  # A constant input of this size is a bias that learns as fast as the slopes.
 _zeros = nn.initializers.zeros
 
 
@@ -55,37 +56,40 @@ class CentreEmbeddings(nn.Module):
 class ChanceHead(nn.Module):
     """Scores each frame as evidence that the sentence is true.
 
-    It is not given the engine's chance. Trained on true sentences alone, it would learn from that
-    to undo every "not found".
+    With `recalibrates`, it also weighs the engine's log odds against the learned action. That needs
+    absent sentences, since from true ones alone it would learn to undo every "not found".
     """
 
     spec: BlockSpec
+    recalibrates: bool
 
     @nn.compact
     def __call__(
         self,
         frames: jax.Array,
-        sentence: jax.Array,
+        words: jax.Array,
         appearance: jax.Array,
-        action: jax.Array,
-        changes: jax.Array,
+        action_logits: jax.Array,
+        prior: jax.Array,
     ) -> jax.Array:
         """Returns logits [B, T].
 
         Args:
             frames: [B, T, D] the transformer's states.
-            sentence: [B, D] the embedding of all the words.
+            words: [B, 2, D] the embeddings of the whole sentence and of its action.
             appearance: [B, T, D] that of the named objects.
-            action: [B, D] that of the action's words.
-            changes: [B, T, D] how the objects and the scene differ from their means.
+            action_logits: [B, T] how well each frame shows the action.
+            prior: [B] the engine's log odds.
         """
+        linear = functools.partial(nn.Dense, use_bias=False, kernel_init=_zeros)
         head = MLP(1, 2, output_kernel_init=_zeros, dtype=self.spec.dtype, name="frames")
-        words = nn.Dense(1, kernel_init=_zeros, name="words")(jnp.hstack([sentence, action]))
-        looks = nn.Dense(appearance.shape[-1], False, kernel_init=_zeros, name="looks")(sentence)
-        acts = nn.Dense(changes.shape[-1], False, kernel_init=_zeros, name="actions")(action)
-        logits = head(frames)[..., 0] + _WORDS_GAIN * words
-        logits += jnp.einsum("btd,bd->bt", appearance, looks)
-        return logits + _ACTION_GAIN * jnp.einsum("btd,bd->bt", changes, acts)
+        query = linear(appearance.shape[-1], name="looks")(words[:, 0])
+        logits = head(frames)[..., 0] + jnp.einsum("btd,bd->bt", appearance, query)
+        logits += _WORDS_GAIN * linear(1, name="words")(words.reshape(len(words), -1))
+        if self.recalibrates:
+            columns = jnp.broadcast_arrays(action_logits, prior[:, None], _TYPICAL_LOGIT)
+            logits += _LOGITS_GAIN * linear(1, name="logits")(jnp.stack(columns, -1))[..., 0]
+        return logits
 
 
 class Corrector(nn.Module):
@@ -97,6 +101,7 @@ class Corrector(nn.Module):
     config: CorrectorConfig
     spec: BlockSpec
     corrects_chance: bool = False
+    recalibrates: bool = False  # See `ChanceHead`.
 
     @nn.compact
     def __call__(self, inputs: CandidateInputs, *, train: bool = False) -> Corrections:
@@ -114,12 +119,14 @@ class Corrector(nn.Module):
         changes = _changes(inputs, appearance, scenes, named)
         action = l2_normalize(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
         query = nn.Dense(changes.shape[-1], False, kernel_init=_zeros, name="actions")(action)
-        inside += jnp.einsum("btd,bd->bt", changes, query)
+        inside += (action_logits := jnp.einsum("btd,bd->bt", changes, query))
         chance = None
         if self.corrects_chance:
-            sentence = l2_normalize(_mean(words, inputs.word_mask, 1))
-            judge = ChanceHead(self.spec, name="chance")
-            chance = judge(frames, sentence, _mean(appearance, named, 2), action, changes)
+            meanings = jnp.stack([l2_normalize(_mean(words, inputs.word_mask, 1)), action], 1)
+            # Only spans teach the action. They label every frame, so it is less easily memorised.
+            logits = jax.lax.stop_gradient(action_logits), inputs.chance
+            judge = ChanceHead(self.spec, self.recalibrates, name="chance")
+            chance = judge(frames, meanings, _mean(appearance, named, 2), *logits)
         # A tube's features are pooled over the frames that are predicted to be inside the event.
         in_span = jax.lax.stop_gradient(nn.sigmoid(inputs.inside + inside)) * inputs.frame_mask
         weights = in_span[..., None] * inputs.box_mask
