@@ -23,6 +23,10 @@ from omnistvg_jax.ops.vectors import l2_normalize
 EMBEDDING_MEANS = "means/*"
 _BOX_SCALE = 0.1  # An output of 1 moves a box by this fraction of its size.
 _FEATURE_SCALE = 0.25  # Brings the tube features, which include logits, to about unit range.
+# Adam moves each weight by about the learning rate, so a term with few weights needs a gain to
+# overturn a verdict within a few hundred steps.
+_WORDS_GAIN, _LOGITS_GAIN = 8.0, 32.0
+_TYPICAL_LOGIT = 4.0  # A constant input of this size is a bias that learns as fast as the slopes.
 _zeros = nn.initializers.zeros
 
 
@@ -49,6 +53,45 @@ class CentreEmbeddings(nn.Module):
         ]
 
 
+class ChanceHead(nn.Module):
+    """Scores each frame as evidence that the sentence is true.
+
+    With `recalibrates`, it also weighs the engine's log odds against the learned action. That needs
+    absent sentences, since from true ones alone it would learn to undo every "not found".
+    """
+
+    spec: BlockSpec
+    recalibrates: bool
+
+    @nn.compact
+    def __call__(
+        self,
+        frames: jax.Array,
+        words: jax.Array,
+        appearance: jax.Array,
+        action_logits: jax.Array,
+        prior: jax.Array,
+    ) -> jax.Array:
+        """Returns logits [B, T].
+
+        Args:
+            frames: [B, T, D] the transformer's states.
+            words: [B, 2, D] the embeddings of the whole sentence and of its action.
+            appearance: [B, T, D] that of the named objects.
+            action_logits: [B, T] how well each frame shows the action.
+            prior: [B] the engine's log odds.
+        """
+        linear = functools.partial(nn.Dense, use_bias=False, kernel_init=_zeros)
+        head = MLP(1, 2, output_kernel_init=_zeros, dtype=self.spec.dtype, name="frames")
+        query = linear(appearance.shape[-1], name="looks")(words[:, 0])
+        logits = head(frames)[..., 0] + jnp.einsum("btd,bd->bt", appearance, query)
+        logits += _WORDS_GAIN * linear(1, name="words")(words.reshape(len(words), -1))
+        if self.recalibrates:
+            columns = jnp.broadcast_arrays(action_logits, prior[:, None], _TYPICAL_LOGIT)
+            logits += _LOGITS_GAIN * linear(1, name="logits")(jnp.stack(columns, -1))[..., 0]
+        return logits
+
+
 class Corrector(nn.Module):
     """OmniTube's transformer blocks over candidate tubes, plus bilinear word-feature terms.
 
@@ -57,6 +100,8 @@ class Corrector(nn.Module):
 
     config: CorrectorConfig
     spec: BlockSpec
+    corrects_chance: bool = False
+    recalibrates: bool = False  # See `ChanceHead`.
 
     @nn.compact
     def __call__(self, inputs: CandidateInputs, *, train: bool = False) -> Corrections:
@@ -70,7 +115,18 @@ class Corrector(nn.Module):
 
         inside = self.param("span_trust", _zeros, ()) * inputs.inside
         inside += head(1, "span_head")(frames)[..., 0]
-        inside += self._action_logits(inputs, appearance, scenes, words)
+        named = nn.sigmoid(inputs.presence).max(-1)[:, None] * inputs.box_mask
+        changes = _changes(inputs, appearance, scenes, named)
+        action = l2_normalize(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
+        query = nn.Dense(changes.shape[-1], False, kernel_init=_zeros, name="actions")(action)
+        inside += (action_logits := jnp.einsum("btd,bd->bt", changes, query))
+        chance = None
+        if self.corrects_chance:
+            meanings = jnp.stack([l2_normalize(_mean(words, inputs.word_mask, 1)), action], 1)
+            # Only spans teach the action. They label every frame, so it is less easily memorised.
+            logits = jax.lax.stop_gradient(action_logits), inputs.chance
+            judge = ChanceHead(self.spec, self.recalibrates, name="chance")
+            chance = judge(frames, meanings, _mean(appearance, named, 2), *logits)
         # A tube's features are pooled over the frames that are predicted to be inside the event.
         in_span = jax.lax.stop_gradient(nn.sigmoid(inputs.inside + inside)) * inputs.frame_mask
         weights = in_span[..., None] * inputs.box_mask
@@ -89,6 +145,7 @@ class Corrector(nn.Module):
             choice=scores[..., 1] + context,
             boxes=_BOX_SCALE * head(4, "box_head")(tubes),
             inside=inside,
+            chance=chance,
         )
 
     @nn.nowrap
@@ -167,18 +224,14 @@ class Corrector(nn.Module):
             for name, x in {"looks": appearance, "places": layout}.items()
         )
 
-    @nn.nowrap
-    def _action_logits(
-        self, inputs: CandidateInputs, appearance: jax.Array, scenes: jax.Array, words: jax.Array
-    ) -> jax.Array:
-        """Returns [B, T]: how well a frame's deviation from the mean matches the action words."""
-        named = nn.sigmoid(inputs.presence).max(-1)[:, None] * inputs.box_mask
-        changes = appearance - _mean(appearance, inputs.box_mask, 1)[:, None]
-        deviations = _mean(changes, named, 2), scenes - _mean(scenes, inputs.frame_mask, 1)[:, None]
-        features = jnp.concatenate(list(map(l2_normalize, deviations)), -1)
-        action = l2_normalize(_mean(words, inputs.word_mask * (1 - inputs.roles[..., 1]), 1))
-        query = nn.Dense(features.shape[-1], False, kernel_init=_zeros, name="actions")(action)
-        return jnp.einsum("btd,bd->bt", features, query)
+
+def _changes(
+    inputs: CandidateInputs, appearance: jax.Array, scenes: jax.Array, named: jax.Array
+) -> jax.Array:
+    """Returns [B, T, D]: how the named tubes and the scene differ from their means over time."""
+    changes = appearance - _mean(appearance, inputs.box_mask, 1)[:, None]
+    deviations = _mean(changes, named, 2), scenes - _mean(scenes, inputs.frame_mask, 1)[:, None]
+    return jnp.concatenate(list(map(l2_normalize, deviations)), -1)
 
 
 def _pair_features(inputs: CandidateInputs, weights: jax.Array, covered: jax.Array) -> jax.Array:
