@@ -22,7 +22,7 @@ import tempfile
 import numpy as np
 from PIL import Image
 from scipy import optimize
-from scipy.special import expit, log_expit
+from scipy.special import expit
 
 from omnistvg_jax import Grounder
 from omnistvg_jax.core import limits
@@ -35,6 +35,7 @@ from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 
 GARMENTS = "helmet", "scarf", "hat", "dress", "sunglasses", "suit", "skirt", "vest"
 COLOURS = "black", "blue", "green", "orange", "purple", "red", "white", "yellow"
+NOISE = 0.08  # The assumed share of wrong labels: "a table" is often true of a photograph.
 FITTED = "object", "colour", "worn", "action"
 
 
@@ -178,7 +179,9 @@ def fit(args):
         shares = np.array([totals.total() / 2 / totals[truth] for _, truth in rows])
 
         def loss(w, x=x, signs=signs, shares=shares):
-            return w[:-1] @ w[:-1] - shares @ log_expit(signs * (x @ w))
+            return w[:-1] @ w[:-1] / 2 - shares @ np.log(
+                NOISE + (1 - 2 * NOISE) * expit(signs * (x @ w))
+            )
 
         bounds = [(None, 0) if name == "animal" else (0, None) for name in names] + [(None, None)]
         weights = optimize.minimize(loss, np.zeros(x.shape[1]), bounds=bounds).x

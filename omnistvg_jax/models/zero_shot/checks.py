@@ -94,7 +94,7 @@ class Checker:
         return Check(mention.phrase.text, "count", features)
 
     def motion(self, mention: Mention, track: Track) -> list[Check]:
-        """Checks that an object ever moves, or rests, as it is said to. The camera must be still."""
+        """Checks that an object ever moves, or rests, as stated. The camera must be still."""
         stated = [name for name in mention.motions if name in ("moving", "still")]
         if not stated or len(track) == 1:
             return []

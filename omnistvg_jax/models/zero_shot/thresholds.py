@@ -109,7 +109,7 @@ class Thresholds:
     )
 
     # Verification.
-    least_chance: float = 0.15  # The default chance below which a sentence is not found.
+    least_chance: float = 0.2  # The default chance below which a sentence is not found.
     sure_chance: float = 0.6  # Below this, an answer is marked as unsure.
     sure_detection_logit: float = (
         2.5  # Above this, the verifier is not asked if an object is there.
