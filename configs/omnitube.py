@@ -136,24 +136,31 @@ def paper() -> ConfigDict:
                 "base_batch_size": 32,
                 "learning_rate": 1e-4,
                 "part_rates": {"appearance": 1e-5, "motion": 1e-5, "text": 1e-5},
+                "rate_factor": 1.0,
                 "frozen": ("appearance/stem/*", "appearance/stage1_*", "motion/*"),
                 "weight_decay": 0.0,
                 "clip_norm": 0.1,
+                "schedule": "by_part",
                 "linear_parts": ("text", "temporal_decoder"),
                 "warmup": 0.01,
+                "warmup_examples": 0,
+                "cooldown": 0.0,
                 "drop_after": 50 / 90,
                 "ema_decay": 0.9998,
             },
             "train": {
                 "batch_size": 32,
+                "group_size": 32,
                 "accumulate": auto(),
                 "epochs": 90,
                 "steps": 0,
                 "log_every": 10,
-                "checkpoint_every": 500,
+                "checkpoint_every": 0,
+                "checkpoint_examples": 16_000,
                 "checkpoint_minutes": 15.0,
                 "keep_checkpoints": 2,
-                "eval_every": 500,
+                "eval_every": 0,
+                "eval_examples": 16_000,
                 "best_by": "m_vIoU",
                 "max_skipped": 10,
                 "then_evaluate": True,
@@ -215,7 +222,7 @@ def region() -> ConfigDict:
 def vidstg() -> ConfigDict:
     config = paper()
     config.data.update(builder="vidstg", source="VidSTG", fps=5.0)
-    config.train.update(epochs=10, eval_every=2500, paper_row="")
+    config.train.update(epochs=10, eval_examples=80_000, paper_row="")
     config.inference.update(keep_threshold=1.0, max_tubes=1)
     return config
 
@@ -245,7 +252,7 @@ def demo() -> ConfigDict:
     config.model.text.update(vocabulary=64, width=64, layers=1, heads=4)
     config.optimizer.update(learning_rate=1e-3, base_batch_size=8, frozen=("appearance/stem/*",))
     config.optimizer.part_rates.update(appearance=1e-3, motion=1e-3, text=1e-3)
-    config.train.update(batch_size=8, steps=1200)
+    config.train.update(batch_size=8, steps=1200, eval_examples=4000, checkpoint_examples=4000)
     config.inference.videos_per_device = 8
     return config
 
@@ -274,7 +281,7 @@ def small() -> ConfigDict:
     config.weights.update(appearance="facebook/detr-resnet-50", text="FacebookAI/roberta-base")
     config.optimizer.update(learning_rate=5e-4, frozen=("appearance/*", "motion/*", "text/*"))
     config.optimizer.base_batch_size = 2
-    config.train.update(batch_size=2, steps=2000)
+    config.train.update(batch_size=2, steps=2000, eval_examples=1000, checkpoint_examples=1000)
     return config
 
 
@@ -325,7 +332,8 @@ def from_detector() -> ConfigDict:
     config.optimizer.part_rates.update(rivals=7e-3, rivals_head=7e-3)
     config.optimizer.update(learning_rate=3e-4, base_batch_size=16, frozen=(), clip_norm=1.0)
     config.optimizer.update(linear_parts=("*",), warmup=0.05, weight_decay=1.0, ema_decay=0.96)
-    config.train.update(batch_size=16, epochs=8, min_steps=400, eval_every=50, paper_row="")
+    config.train.update(batch_size=16, epochs=8, min_steps=400, paper_row="")
+    config.train.update(eval_examples=800, checkpoint_examples=8000)
     config.inference = {"videos_per_device": 8, "use_ema": True}
     return config
 

@@ -99,24 +99,31 @@ def qvhighlights() -> ConfigDict:
                 "learning_rate": 1e-4,
                 # At the full rate, one step moves the rank loss's logits by several units.
                 "part_rates": {"saliency": 3e-6, "gru": 3e-6},
+                "rate_factor": 1.0,
                 "frozen": (),
                 "weight_decay": 1e-4,
                 "clip_norm": 0.1,
+                "schedule": "by_part",
                 "linear_parts": (),
                 "warmup": 0.01,
+                "warmup_examples": 0,
+                "cooldown": 0.0,
                 "drop_after": 1.0,
                 "ema_decay": 0.999,
             },
             "train": {
                 "batch_size": 32,
+                "group_size": 32,
                 "accumulate": auto(),
                 "epochs": 200,
                 "steps": 0,
                 "log_every": 50,
-                "checkpoint_every": 1000,
+                "checkpoint_every": 0,
+                "checkpoint_examples": 32_000,
                 "checkpoint_minutes": 15.0,
                 "keep_checkpoints": 2,
-                "eval_every": 1000,
+                "eval_every": 0,
+                "eval_examples": 32_000,
                 "best_by": "mAP",
                 "max_skipped": 10,
                 "then_evaluate": False,
@@ -153,7 +160,7 @@ def small() -> ConfigDict:
     config.model.regions.count = 20
     config.optimizer.part_rates.update(saliency=6e-5, gru=6e-5)
     config.optimizer.weight_decay = 1.0
-    config.train.update(epochs=10, eval_every=100)
+    config.train.update(epochs=10, eval_examples=3200)
     return config
 
 
@@ -166,7 +173,7 @@ def custom() -> ConfigDict:
     config.loss.update(saliency_weight=0.2, rank_form="tr_detr", align_form="tr_detr")
     del config.optimizer.part_rates.saliency, config.optimizer.part_rates.gru
     config.optimizer.weight_decay = 0.2
-    config.train.update(epochs=20, eval_every=200)
+    config.train.update(epochs=20, eval_examples=6400)
     return config
 
 

@@ -44,6 +44,7 @@ def set_benchmark(config: ConfigDict, batch_size: int) -> None:
     config.model.num_queries = 1
     config.loss.update(class_weight=0.0, class_loss="softmax")
     config.train.batch_size = config.optimizer.base_batch_size = batch_size
+    config.train.update(eval_examples=2500 * batch_size, checkpoint_examples=500 * batch_size)
     if config.data.builder == "vidstg":
         config.data.max_frames, config.train.epochs, config.loss.giou_weight = 64, 10, 3.0
         config.optimizer.update(linear_parts=(), drop_after=8 / 10)

@@ -63,7 +63,9 @@ def _one_object(variant: str, epochs: int) -> ConfigDict:
     config = _recipe(variant)
     config.model.num_queries, config.data.canvas = 1, (224, 373)
     config.loss.update(class_weight=0.0, class_loss="softmax")
-    config.train.update(epochs=epochs, batch_size=16)
+    config.train.update(
+        epochs=epochs, batch_size=16, eval_examples=40_000, checkpoint_examples=8000
+    )
     config.optimizer.update(base_batch_size=16, drop_after=10 / epochs)
     if epochs > 20:  # The authors' rate drops every ten epochs.
         config.optimizer.drops = (epochs - 1) // 10

@@ -43,6 +43,9 @@ def test_overrides_keep_the_field_type(name, text, value):
         ("optimizer.learning_rate", "nan", "learning_rate must be a finite number"),
         ("inference.keep_threshold", "2", "keep_threshold must be less than or equal to 1"),
         ("optimizer.frozen", "text/*,motion/*", "must be a tuple"),
+        ("optimizer.schedule", "cos", "schedule must be 'by_part', 'constant', 'cosine' or"),
+        ("optimizer.cooldown", "100", "cooldown must be less than or equal to 1"),
+        ("train.eval_examples", "0", "eval_every and train.eval_examples are both 0"),
     ],
 )
 def test_bad_overrides_are_explained(name, text, message):

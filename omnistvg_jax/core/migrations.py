@@ -47,6 +47,14 @@ _NEW_IN_REGION_VARIANTS = {
     **{"loss.regions.l1_weight": 30.0, "loss.regions.giou_weight": 3.0},
     "loss.regions.class_weight": 2.0,
 }
+# Fields of `config.optimizer` that 858d059 lacks. Their defaults do what it did.
+_ADDED_TO_OPTIMIZER = {
+    "rate_factor": 1.0,
+    "schedule": "by_part",
+    "warmup_examples": 0,
+    "cooldown": 0.0,
+}
+_GROUP_SIZE = 32  # The shipped `train.group_size`. Without that field, a batch was one group.
 _TUBEDETR_AS_CODE = "omnistvg_jax.configs.tubedetr:TubeDetrModel"  # How 858d059 named it.
 
 
@@ -86,9 +94,24 @@ def keep_stored_defaults(config: ConfigDict, stored: ConfigDict) -> None:
         if "drops" in config.optimizer and "drops" not in stored.optimizer:
             del config.optimizer.drops
             kept["optimizer.drops"] = 1
+        kept |= _undo_batch_defaults(config.train, stored.train)
     if kept:
         fields = ", ".join(f"{name}={value}" for name, value in kept.items())
         _log.info("Keeping the values that the run began with: %s", fields)
+
+
+def _undo_batch_defaults(train: ConfigDict, stored: ConfigDict) -> dict[str, Any]:
+    """Keeps batches of one length and intervals in steps, and returns the values that matter."""
+    kept: dict[str, Any] = {}
+    if train.get("group_size") == _GROUP_SIZE and "group_size" not in stored:
+        del train.group_size
+        kept |= {"train.group_size": 0} if train.batch_size > _GROUP_SIZE else {}
+    for name in ("eval", "checkpoint"):
+        if f"{name}_examples" in train and f"{name}_examples" not in stored:
+            del train[f"{name}_examples"]
+            if not train[steps := f"{name}_every"]:
+                train[steps] = kept[f"train.{steps}"] = stored[steps]
+    return kept
 
 
 def _undo_region_defaults(config: ConfigDict, stored: ConfigDict) -> dict[str, Any]:
@@ -110,6 +133,17 @@ def _undo_region_defaults(config: ConfigDict, stored: ConfigDict) -> dict[str, A
             n: find(stored, n) for n, value in new if find(config, n) == value != find(stored, n)
         }
     return kept
+
+
+def upgrade_compared_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Spells a run's config so that runs of different releases are equal if they trained alike."""
+    upgraded: dict[str, Any] = {f"optimizer.{n}": x for n, x in _ADDED_TO_OPTIMIZER.items()}
+    upgraded |= fields
+    if batch_size := upgraded.get("train.batch_size"):
+        upgraded.setdefault("train.group_size", _GROUP_SIZE if batch_size <= _GROUP_SIZE else 0)
+        if steps := upgraded.pop("train.eval_every", 0):
+            upgraded["train.eval_examples"] = steps * batch_size
+    return upgraded
 
 
 def upgrade_metrics(stored: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from omnistvg_jax.core.typed import BelowOne, Count, Fraction, Positive, Record,
 
 PATH_FIELDS = "source", "features", "prepared_dir"  # The fields of `DataConfig` that hold paths.
 Size = Annotated[int, Field(ge=1, le=4096)]
+OptionalCount = Annotated[int, Field(ge=0, le=10**12)]  # 0 turns the field off.
 
 
 def _unconverted(value: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
@@ -112,28 +113,43 @@ class OptimizerConfig(Record):
     base_batch_size: Count
     learning_rate: Weight
     part_rates: Mapping[str, Weight] = dataclasses.field(default_factory=dict)
+    rate_factor: Weight = 1.0  # Multiplies all the rates above.
     frozen: tuple[str, ...]
     weight_decay: Weight
     clip_norm: Positive
+    # "by_part" follows `linear_parts`, `drop_after` and `drops`, and the others ignore them.
+    schedule: Literal["by_part", "constant", "cosine", "inverse_sqrt"] = "by_part"
     linear_parts: tuple[str, ...]  # Top-level submodules whose rate decays linearly.
     warmup: BelowOne
+    warmup_examples: OptionalCount = 0  # Overrides `warmup`.
+    cooldown: Fraction = 0.0
     drop_after: Fraction
     drops: Count = 1
     ema_decay: BelowOne
 
+    def __post_init__(self) -> None:
+        if self.schedule == "inverse_sqrt" and not (self.warmup or self.warmup_examples):
+            raise UserError(
+                "config.optimizer.schedule=inverse_sqrt takes its time scale from the warm-up. "
+                "Set optimizer.warmup or optimizer.warmup_examples above 0."
+            )
+
 
 class TrainConfig(Record):
     batch_size: Annotated[int, Field(ge=1, le=65536)]
+    group_size: OptionalCount = 0  # The most videos that are drawn together, with one length.
     accumulate: Count
     epochs: Annotated[int, Field(ge=1, le=100_000)]
     steps: Annotated[int, Field(ge=0, le=10**9)]
     min_steps: Annotated[int, Field(ge=0, le=10**9)] = 0  # However few videos the epochs have.
     log_every: Count
-    checkpoint_every: Count
+    checkpoint_every: OptionalCount  # In steps. It overrides `checkpoint_examples`.
+    checkpoint_examples: OptionalCount = 0
     checkpoint_minutes: Positive = 15.0
     keep_checkpoints: Annotated[int, Field(ge=0)] = 2  # Besides the best one; 0 keeps all.
     overfit: bool = False  # What `train --overfit` sets.
-    eval_every: Count
+    eval_every: OptionalCount  # In steps. It overrides `eval_examples`.
+    eval_examples: OptionalCount = 0
     best_by: str
     max_skipped: Count  # The number of consecutive non-finite steps that stops the run.
     then_evaluate: bool = False
@@ -145,9 +161,24 @@ class TrainConfig(Record):
                 f"config.train.accumulate must be from 1 to {self.batch_size}, the batch size, "
                 f"not {self.accumulate}."
             )
+        for name in ("eval", "checkpoint"):
+            if not (getattr(self, f"{name}_every") or getattr(self, f"{name}_examples")):
+                raise UserError(
+                    f"config.train.{name}_every and train.{name}_examples are both 0. Set one."
+                )
 
     def count_steps(self, videos: int) -> int:
         return self.steps or max(-int(-self.epochs * videos // self.batch_size), self.min_steps)
+
+    def validates_after(self, step: int) -> bool:
+        return self._ends_interval(step, self.eval_every, self.eval_examples)
+
+    def saves_after(self, step: int) -> bool:
+        return self._ends_interval(step, self.checkpoint_every, self.checkpoint_examples)
+
+    def _ends_interval(self, step: int, steps: int, examples: int) -> bool:
+        """Tells whether `step`, counted from 1, reaches or passes a multiple of the interval."""
+        return step * self.batch_size % (steps * self.batch_size or examples) < self.batch_size
 
 
 class InferenceConfig(Record):

@@ -40,7 +40,7 @@ _HUB, _HUB_NAME = "hf://", r"\w[\w.-]*/\w[\w.-]*"
 _FREE_FIELDS = (
     *("defaults_version", "parallel.*", "matcher", "inference.*"),
     *("train.*steps", "train.epochs", "train.*_every", "train.then_evaluate", "train.accumulate"),
-    *("train.checkpoint_minutes", "train.keep_checkpoints", "train.paper_row"),
+    *("train.checkpoint_minutes", "train.keep_checkpoints", "train.paper_row", "train.*_examples"),
     *("*.max_skipped", "model.remat", "model.fused_attention", "data.prepared_dir"),
 )
 FieldChanges = dict[str, tuple[Any, Any]]  # The stored and the new value of each config field.

@@ -15,6 +15,7 @@ import tabulate
 from scipy import stats
 
 from omnistvg_jax import settings
+from omnistvg_jax.core import migrations
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.box_table import escape_formula
 from omnistvg_jax.report.run_scores import RunScores, describe_non_finite
@@ -23,7 +24,7 @@ from omnistvg_jax.report.run_scores import RunScores, describe_non_finite
 _IGNORED_FIELDS = {
     *("seed", "defaults_version", "data.prepared_dir", "data.max_skipped", "train.max_skipped"),
     *("train.log_every", "train.checkpoint_every", "train.checkpoint_minutes"),
-    "train.keep_checkpoints",
+    *("train.keep_checkpoints", "train.checkpoint_examples"),
     *("train.then_evaluate", "train.paper_row", "parallel.memory_gib", "parallel.mode"),
     *("matcher", "model.fused_attention", "inference.videos_per_device"),
     *("train.steps", "train.epochs", "train.min_steps"),  # "trained.steps" replaces these.
@@ -116,7 +117,8 @@ def _with_training_fields(runs: Sequence[RunScores]) -> list[RunScores]:
         steps = run.trained["steps"]
         planned = run.trained.get("planned", [steps])
         schedule = "" if planned == [steps] else f" of {' then '.join(map(str, planned))}"
-        fields = run.fields | {f"trained.{name}": run.trained[name] for name in recorded}
+        fields = migrations.upgrade_compared_fields(run.fields)
+        fields |= {f"trained.{name}": run.trained[name] for name in recorded}
         if "data" in recorded:  # The data's digest is compared, so its folder does not matter.
             fields.pop("data.source", None)
         return dataclasses.replace(run, fields=fields | {"trained.steps": f"{steps}{schedule}"})

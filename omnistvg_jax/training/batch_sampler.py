@@ -1,5 +1,6 @@
 """Chooses each step's videos and temporal crops, as a pure function of the seed and the step."""
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +10,8 @@ import numpy as np
 from omnistvg_jax.ops import buckets
 from omnistvg_jax.pipelines.records import RecordSummary
 
-_POOL_STEPS = 64  # The videos of this many steps are sorted by length, so that batches pad little.
+_POOL_GROUPS = 64  # The videos of this many groups are sorted by length, so that groups pad little.
+_MAX_MICROBATCHES = 8  # A batch is split into no more than this for the sake of its padding alone.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +31,48 @@ class TemporalCrop:
         return TemporalCrop(self.summary, slice(start, start + length))
 
 
-class BatchSampler:
-    """Concatenates shuffled epochs, so that every batch is full, and buckets them by length."""
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """One video of a step."""
+
+    crop: TemporalCrop
+    frames: int  # The bucket of its group's longest video.
+    position: int  # Its place among all videos of the run, which seeds its augmentation.
+
+
+class Sampler(abc.ABC):
+    batch_size: int
+    buckets: list[int]
+    seed: int
+
+    @abc.abstractmethod
+    def draws(self, step: int) -> Sequence[Draw]:
+        """Returns the step's videos, in increasing order of their `frames`."""
+
+    def step(self, step: int) -> tuple[list[TemporalCrop], int]:
+        """Returns the step's crops, and the number of frames to which the longest is padded."""
+        draws = self.draws(step)
+        return [draw.crop for draw in draws], draws[-1].frames
+
+    def microbatch_frames(self, step: int, accumulate: int) -> list[int]:
+        """Returns the padded length of each microbatch, which is the same on every host."""
+        draws = self.draws(step)
+        ends = np.cumsum(_microbatch_sizes(self.batch_size, accumulate)).clip(max=len(draws))
+        return [draws[end - 1].frames for end in ends]
+
+    def padded_frames(self, step: int, accumulate: int) -> np.ndarray:
+        """Returns [batch]: the padded length of each video."""
+        sizes = _microbatch_sizes(self.batch_size, accumulate)
+        return np.repeat(self.microbatch_frames(step, accumulate), sizes)
+
+
+class BatchSampler(Sampler):
+    """Concatenates shuffled epochs, and cuts them into groups of videos of similar length.
+
+    A batch is the next `batch_size` videos of those groups. Every batch size from `group_size` up
+    therefore sees the same videos in the same order, with the same crops, and a larger batch mixes
+    more lengths. With `group_size=0`, or a smaller batch, each batch is one group.
+    """
 
     def __init__(
         self,
@@ -41,27 +83,35 @@ class BatchSampler:
         num_buckets: int,
         fill_buckets: bool,
         seed: int,
+        group_size: int = 0,
     ) -> None:
         self.batch_size, self.seed, self._fill_buckets = batch_size, seed, fill_buckets
         self._summaries, self._sample_window = summaries, sample_window
-        self._pool_steps = min(_POOL_STEPS, max(len(summaries) // batch_size, 1))
+        self._group_size = min(group_size or batch_size, batch_size)
+        self._pool_groups = min(_POOL_GROUPS, max(len(summaries) // self._group_size, 1))
         self._epoch = functools.lru_cache(2)(self._sample_epoch)
-        self._pool = functools.lru_cache(2)(self._sample_pool)
+        self._pool = functools.lru_cache(4)(self._sample_pool)
+        self._step = functools.lru_cache(16)(self._sample_step)
         lengths = [max(s.length for s in summaries), *(crop.length for crop in self._epoch(0))]
         self.buckets = buckets.optimal_lengths(lengths, num_buckets)
 
-    def step(self, step: int) -> tuple[list[TemporalCrop], int]:
-        """Returns the step's crops, and the number of frames to which they are padded."""
-        pool, index = divmod(step, self._pool_steps)
-        crops = self._pool(pool)[index]
-        frames = self._bucket(crops[-1])
-        return [crop.widened(frames) for crop in crops] if self._fill_buckets else crops, frames
+    def draws(self, step: int) -> Sequence[Draw]:
+        return self._step(step)
 
-    def padding_share(self) -> float:
+    @property
+    def mixes_lengths(self) -> bool:
+        return self.batch_size > self._group_size and len(self.buckets) > 1
+
+    def min_microbatches(self, devices: int) -> int:
+        """Returns a number of microbatches that pads little, and leaves each device a group."""
+        groups_per_device = self.batch_size // (self._group_size * devices)
+        return min(max(groups_per_device, 1), _MAX_MICROBATCHES) if self.mixes_lengths else 1
+
+    def padding_share(self, accumulate: int = 1) -> float:
         """Returns the fraction of the first epoch's frames that are padding."""
-        steps = [self.step(step) for step in range(-(-len(self._summaries) // self.batch_size))]
-        real = sum(crop.length for crops, _ in steps for crop in crops)
-        return 1 - real / (self.batch_size * sum(frames for _, frames in steps))
+        steps = range(-(-len(self._summaries) // self.batch_size))
+        real = sum(draw.crop.length for step in steps for draw in self.draws(step))
+        return 1 - real / sum(int(self.padded_frames(step, accumulate).sum()) for step in steps)
 
     def _bucket(self, crop: TemporalCrop) -> int:
         return buckets.padded_length(crop.length, self.buckets)
@@ -71,27 +121,47 @@ class BatchSampler:
         shuffled = (self._summaries[index] for index in rng.permutation(len(self._summaries)))
         return [TemporalCrop(summary, self._sample_window(summary, rng)) for summary in shuffled]
 
-    def _sample_pool(self, pool: int) -> list[list[TemporalCrop]]:
-        size = self._pool_steps * self.batch_size
+    def _sample_pool(self, pool: int) -> list[Draw]:
+        size = self._pool_groups * self._group_size
         indices = (divmod(n, len(self._summaries)) for n in range(pool * size, (pool + 1) * size))
         crops = sorted((self._epoch(epoch)[index] for epoch, index in indices), key=self._bucket)
-        order = np.random.default_rng([self.seed, 1, pool]).permutation(self._pool_steps)
-        return [crops[n * self.batch_size : (n + 1) * self.batch_size] for n in order]
+        draws: list[Draw] = []
+        for n in np.random.default_rng([self.seed, 1, pool]).permutation(self._pool_groups):
+            group = crops[n * self._group_size : (n + 1) * self._group_size]
+            frames = self._bucket(group[-1])
+            for crop in group:
+                filled = crop.widened(frames) if self._fill_buckets else crop
+                draws.append(Draw(filled, frames, pool * size + len(draws)))
+        return draws
+
+    def _sample_step(self, step: int) -> list[Draw]:
+        positions = range(step * self.batch_size, (step + 1) * self.batch_size)
+        indices = (divmod(n, self._pool_groups * self._group_size) for n in positions)
+        return sorted((self._pool(pool)[index] for pool, index in indices), key=lambda x: x.frames)
 
 
-class OrderedSampler:
+class OrderedSampler(Sampler):
     """Takes each whole video once, shortest first. The last step may have fewer videos."""
-
-    seed = 0
 
     def __init__(
         self, summaries: Sequence[RecordSummary], batch_size: int, num_buckets: int
     ) -> None:
+        self.batch_size, self.seed = batch_size, 0
+        self.buckets = buckets.optimal_lengths([s.length for s in summaries], num_buckets)
         ordered = sorted(summaries, key=lambda summary: summary.length)
-        self._crops = [TemporalCrop(summary, slice(0, summary.length)) for summary in ordered]
-        self.batch_size = batch_size
-        self.buckets = buckets.optimal_lengths([s.length for s in ordered], num_buckets)
+        self._draws = [
+            Draw(
+                TemporalCrop(s, slice(0, s.length)),
+                buckets.padded_length(s.length, self.buckets),
+                n,
+            )
+            for n, s in enumerate(ordered)
+        ]
 
-    def step(self, step: int) -> tuple[list[TemporalCrop], int]:
-        crops = self._crops[step * self.batch_size : (step + 1) * self.batch_size]
-        return crops, buckets.padded_length(crops[-1].length, self.buckets)
+    def draws(self, step: int) -> Sequence[Draw]:
+        return self._draws[step * self.batch_size : (step + 1) * self.batch_size]
+
+
+def _microbatch_sizes(batch_size: int, accumulate: int) -> np.ndarray:
+    """Divides the batch as `Devices.batch_indices` does."""
+    return batch_size // accumulate + (np.arange(accumulate) < batch_size % accumulate)

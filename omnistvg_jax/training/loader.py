@@ -1,6 +1,7 @@
 """Reads, decodes and augments training batches ahead of the trainer, with Grain."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Generator
 from typing import Any
@@ -31,6 +32,7 @@ class Loader:
             num_buckets=config.data.buckets,
             fill_buckets=config.data.fill_buckets,
             seed=config.seed,
+            group_size=config.train.group_size,
         )
 
     def batches(
@@ -44,10 +46,16 @@ class Loader:
         """
         threads, rows = min(os.cpu_count() or 1, 32), indices.shape[1]
 
+        @functools.lru_cache(4)
+        def lengths(step: int) -> np.ndarray:
+            frames = self.sampler.microbatch_frames(step, len(indices))
+            return np.maximum(frames, self.sampler.draws(step)[pad_with].frames)
+
         def read(position: int) -> Batch:
             step, row = divmod(position, indices.size)
-            index = indices.flat[row]
-            return self.example(step, int(index) if index >= 0 else pad_with).replace(index=index)
+            index, frames = indices.flat[row], int(lengths(step)[row // rows])
+            example = self.example(step, int(index) if index >= 0 else pad_with, frames)
+            return example.replace(index=index)
 
         examples = grain.MapDataset.range(first * indices.size, end * indices.size).map(read)
         options = grain.ReadOptions(threads, prefetch_buffer_size=max(rows, threads))
@@ -60,13 +68,12 @@ class Loader:
         """Returns a batch of one video, padded to the longest bucket."""
         return stack([self.example(0, 0, self.sampler.buckets[-1])], 1)
 
-    def example(self, step: int, index: int, frames: int = 0) -> Batch:
-        """Returns one video of a step, without a batch axis."""
-        crops, bucket = self.sampler.step(step)
-        crop = crops[index]
-        rng = np.random.default_rng([self.sampler.seed, 2, step * len(crops) + index])
-        sample, labels = self._task.read_labelled(self.split, crop.summary, crop.window)
-        example = self._task.model.example(sample, labels, rng, frames or bucket, self.tokens)
+    def example(self, step: int, index: int, frames: int) -> Batch:
+        """Returns one video of a step, padded to `frames` and without a batch axis."""
+        draw = self.sampler.draws(step)[index]
+        rng = np.random.default_rng([self.sampler.seed, 2, draw.position])
+        sample, labels = self._task.read_labelled(self.split, draw.crop.summary, draw.crop.window)
+        example = self._task.model.example(sample, labels, rng, frames, self.tokens)
         if self._augment:
             expected, example = _shapes(example), self._augment(example, rng)
             if (found := _shapes(example)) != expected:

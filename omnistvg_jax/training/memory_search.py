@@ -36,10 +36,14 @@ class MemorySearch:
         auto_fields: Collection[str],
         frames: int,
         example: Batch | None = None,
+        min_accumulate: int = 1,
     ) -> None:
-        """`example` is a batch with that many `frames`. The default is a fake one."""
+        """`example` is a batch with that many `frames`. The default is a fake one.
+
+        `train.accumulate=auto` becomes at least `min_accumulate`, even if fewer microbatches fit.
+        """
         self._model, self._optimizer, self._hardware = model, optimizer, hardware
-        self._auto_fields, self._frames = auto_fields, frames
+        self._auto_fields, self._frames, self._min_accumulate = auto_fields, frames, min_accumulate
         self._examples = {frames: example} if example else {}
         self._candidates: dict[tuple[MemoryStrategy, int], StepCandidate] = {}
         self._measured: dict[str, int] = {}  # The bytes for each strategy and number of frames.
@@ -67,7 +71,8 @@ class MemorySearch:
 
     def best(self) -> MemoryStrategy:
         """Returns the fastest strategy that fits or, if none does, the one that needs least."""
-        fastest = MemoryStrategy.from_config(self._model.config)
+        configured = MemoryStrategy.from_config(self._model.config)
+        fastest = self._with_videos(configured, self._optimizer.batch_size)
         one_video = self._with_videos(fastest, 1)
         is_promising = one_video != fastest and self._may_fit(fastest)
         if is_promising and self.required_bytes(fastest) <= self._target:
@@ -149,7 +154,7 @@ class MemorySearch:
         if "train.accumulate" not in self._auto_fields:
             return strategy
         accumulate = -(-self._optimizer.batch_size // len(self._hardware.devices) // max(videos, 1))
-        return dataclasses.replace(strategy, accumulate=accumulate)
+        return dataclasses.replace(strategy, accumulate=max(accumulate, self._min_accumulate))
 
     def _sharded(self, strategy: MemoryStrategy) -> MemoryStrategy:
         if "parallel.fsdp" not in self._auto_fields or self._model.config.parallel.mode == "pmap":

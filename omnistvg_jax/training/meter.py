@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import logging
+import math
 import time
 from collections.abc import Iterable
 
@@ -18,6 +19,7 @@ _log = logging.getLogger(__name__)
 _MAX_LISTED = 32  # The number of videos that a message names.
 _GRACE_STEPS = 20  # `data.max_skipped` applies as if at least this many steps had run.
 _TIMED_STEPS = 20  # The finish time is estimated after this many steps that did not compile.
+_VIDEOS_AHEAD = 32_000  # The estimate takes the mean length of this many videos.
 
 
 class NonFiniteError(UserError):
@@ -46,7 +48,7 @@ class TrainingMeter:
         self._totals, self._sampler, self._config, self._steps = totals, sampler, config, steps
         self._bad_videos: dict[str, None] = {}  # An ordered set.
         self._compiled_lengths: set[int] = set()
-        self._timings: list[tuple[int, float]] = []  # The frames and the seconds of a step.
+        self._timings: list[tuple[float, float]] = []  # The mean frames and the seconds of a step.
         self._last_step_time = 0.0
         self.restart_clock()
 
@@ -82,19 +84,20 @@ class TrainingMeter:
             "peak_host_gib": peak_host_memory() / 2**30,
         }
 
-    def estimate_finish(self, step: int) -> str | None:
+    def estimate_finish(self, step: int, accumulate: int) -> str | None:
         """Times the step that has just ended. Returns a message once, when enough are timed."""
         if len(self._timings) == _TIMED_STEPS or step == self._steps:
             return None
-        frames, now = self._sampler.step(step - 1)[1], time.monotonic()
-        if frames in self._compiled_lengths:
-            self._timings.append((frames, now - self._last_step_time))
-        self._compiled_lengths.add(frames)
+        frames, now = self._sampler.microbatch_frames(step - 1, accumulate), time.monotonic()
+        if self._compiled_lengths.issuperset(frames):
+            self._timings.append((float(np.mean(frames)), now - self._last_step_time))
+        self._compiled_lengths.update(frames)
         self._last_step_time = now
         if len(self._timings) < _TIMED_STEPS:
             return None
         timed_frames, timed_seconds = np.sum(self._timings, axis=0)
-        mean_frames = np.mean([self._sampler.step(n)[1] for n in range(step, self._steps)[:1000]])
+        ahead = range(step, self._steps)[: math.ceil(_VIDEOS_AHEAD / self._sampler.batch_size)]
+        mean_frames = np.mean([self._sampler.microbatch_frames(n, accumulate) for n in ahead])
         seconds = timed_seconds / timed_frames * mean_frames
         left = datetime.timedelta(seconds=round(seconds * (self._steps - step)))
         end = f"{(datetime.datetime.now() + left).astimezone():%Y-%m-%d %H:%M %Z}"

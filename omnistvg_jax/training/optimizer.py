@@ -63,18 +63,19 @@ class Optimizer:
                 )
         return cls(config, steps, batch_size, factory)
 
+    @property
+    def warmup_steps(self) -> float:
+        config = self.config
+        return config.warmup_examples / self.batch_size or config.warmup * self.steps
+
     def learning_rate(self, part: str, step: jax.Array) -> jax.Array:
-        """Warms up linearly, then decays linearly or drops tenfold. `step` counts from 0."""
-        config, warmup_steps = self.config, self.config.warmup * self.steps
+        """Warms up linearly, follows the schedule and cools down linearly. `step` counts from 0."""
+        config, cooldown_steps = self.config, self.config.cooldown * self.steps
         scale = (self.batch_size / config.base_batch_size) ** _SCALING_POWERS[config.scaling]
-        peak = scale * config.part_rates.get(part, config.learning_rate)
-        warmup = optax.linear_schedule(1 / (warmup_steps + 1), 1.0, warmup_steps)
-        if matches(part, config.linear_parts):
-            decay = optax.linear_schedule(peak, 0.0, self.steps - warmup_steps, warmup_steps)
-        else:
-            drops = {n * config.drop_after * self.steps: 0.1 for n in range(1, config.drops + 1)}
-            decay = optax.piecewise_constant_schedule(peak, drops)
-        return warmup(step) * decay(step)
+        peak = scale * config.rate_factor * config.part_rates.get(part, config.learning_rate)
+        warmup = optax.linear_schedule(1 / (self.warmup_steps + 1), 1.0, self.warmup_steps)
+        cooldown = optax.linear_schedule(1.0, 0.0, cooldown_steps, self.steps - cooldown_steps)
+        return jnp.asarray(warmup(step) * self._decay(part, peak)(step) * cooldown(step))
 
     def init(self, params: Params) -> OptimizerState:
         """Returns the state at step 0. Adam's is in NumPy, so that nothing is compiled for it."""
@@ -113,6 +114,20 @@ class Optimizer:
         """Returns 1 - decay. The decay warms up, and spans as many videos at any batch size."""
         decay = self.config.ema_decay ** (self.batch_size / _EMA_BATCH_SIZE)
         return 1 - jnp.minimum(decay, (1 + step) / (10 + step))
+
+    def _decay(self, part: str, peak: float) -> optax.Schedule:
+        config, start = self.config, self.warmup_steps
+        if config.schedule == "constant" or start >= self.steps:
+            return optax.constant_schedule(peak)
+        if config.schedule == "cosine":
+            cosine = optax.cosine_decay_schedule(peak, self.steps - start)
+            return lambda step: cosine(jnp.maximum(step - start, 0))
+        if config.schedule == "inverse_sqrt":
+            return lambda step: peak * jnp.sqrt((start + 1) / (jnp.maximum(step, start) + 1))
+        if matches(part, config.linear_parts):
+            return optax.linear_schedule(peak, 0.0, self.steps - start, start)
+        drops = {n * config.drop_after * self.steps: 0.1 for n in range(1, config.drops + 1)}
+        return optax.piecewise_constant_schedule(peak, drops)
 
     def _adam_updates(
         self, params: Params, gradients: Params, state: OptimizerState, step: jax.Array

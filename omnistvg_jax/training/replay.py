@@ -39,11 +39,15 @@ def save_failure(
     """`step` counts from 1, and `videos` are the batch indices of the suspected videos."""
     folder, size = workdir.failed_steps, loader.sampler.batch_size
     first = min(videos, default=0)
-    video_bytes = sum(x.nbytes for x in jax.tree.leaves(loader.example(step - 1, first)))
-    count = int(np.clip(_MAX_BATCH_BYTES // video_bytes, 1, size))
-    indices, batch = range(min(first, size - count), size)[:count], None
+    # Dropout masks depend on the padded length, so only videos of one such length are saved.
+    lengths = loader.sampler.padded_frames(step - 1, accumulate)
+    frames = int(lengths[first])
+    same = np.flatnonzero(lengths == frames).tolist()
+    video_bytes = sum(x.nbytes for x in jax.tree.leaves(loader.example(step - 1, first, frames)))
+    count = int(np.clip(_MAX_BATCH_BYTES // video_bytes, 1, len(same)))
+    indices, batch = same[min(same.index(first), len(same) - count) :][:count], None
     if disks.is_writer(folder):
-        batch = stack([loader.example(step - 1, index) for index in indices], count)
+        batch = stack([loader.example(step - 1, index, frames) for index in indices], count)
     crops, _ = loader.sampler.step(step - 1)
     keys = [crops[index].summary.key for index in indices]
     about = failed_steps.FailedStep(

@@ -85,6 +85,7 @@ class Trainer:
             millions = (optax.tree.size(x) / 1e6 for x in (self._state.params, self._frozen))
             message = "Training %.3gM parameters (%.3gM more are frozen) on %s, from step %d."
             _log.info(message, *millions, self._devices, step)
+            self._warn_of_waste()
             with hosts.synchronized():
                 origin = self._fork.source.path if self._fork else None
                 resumed = step if saved_steps or origin else None
@@ -129,12 +130,12 @@ class Trainer:
                 with profiler.step(step):
                     self._state, result = run_step(self._state, step - 1, batches)
                 meter.add(step, result)
-                if estimate := meter.estimate_finish(step):
+                if estimate := meter.estimate_finish(step, self._accumulate):
                     bar.clear()
                     _log.info(estimate)
                 bar.update()
                 is_last, is_best = step == self._steps, False
-                validates = is_last or step % config.eval_every == 0
+                validates = is_last or config.validates_after(step)
                 logs = is_last or (validates and self._val) or step % config.log_every == 0
                 scalars: dict[str, Any] = meter.take_means() if logs else {}
                 if validates:
@@ -146,7 +147,7 @@ class Trainer:
                     meter.restart_clock()
                 self._checkpoints.check()
                 stop, is_due = monitor.poll()
-                if is_last or is_best or stop or is_due or step % config.checkpoint_every == 0:
+                if is_last or is_best or stop or is_due or config.saves_after(step):
                     self._save(step, writer, check_lock)
                     monitor.restart_clock()
                 if stop:
@@ -157,13 +158,27 @@ class Trainer:
         """Builds the training step. With `search`, it first finds how to fit it into memory."""
         config, loader = self._config, self._loader
         hardware, longest = Hardware.detect(), (loader.sampler.buckets[-1], loader.longest())
-        memory = MemorySearch(self._model, self._optimizer, hardware, self._auto_fields, *longest)
+        fewest = loader.sampler.min_microbatches(len(hardware.devices))
+        memory = MemorySearch(
+            self._model, self._optimizer, hardware, self._auto_fields, *longest, fewest
+        )
         strategy = MemoryStrategy.from_config(config)
         if search and self._auto_fields:
             strategy = memory.choose(self._workdir.path / "memory.json", self._is_writer)
         candidate, self._accumulate = memory.candidate(strategy), strategy.accumulate
         self._devices, self._train_step = candidate.devices, candidate.step
         self._validator = Validator(self.task, candidate.step, self._devices, self._accumulate)
+
+    def _warn_of_waste(self) -> None:
+        sampler, warmup = self._loader.sampler, self._optimizer.warmup_steps
+        if sampler.mixes_lengths and (share := sampler.padding_share(self._accumulate)) > 1 / 3:
+            _log.warning(
+                "The batches mix lengths, and %.0f%% of their frames are padding. A higher "
+                "train.accumulate or train.group_size pads less.",
+                100 * share,
+            )
+        if warmup >= self._steps:
+            _log.warning("The warm-up takes %.0f steps, and the run has %d.", warmup, self._steps)
 
     def _initialize(self) -> int:
         """Creates the state of a new run, and returns its step, 0."""

@@ -53,8 +53,8 @@ def test_a_loss_that_compares_videos_gives_the_step_of_the_others(monkeypatch):
         state, result = run_step(state, 0, loader.batches(0, 1, indices, pad_with))
         return jax.device_get(state), result
 
-    def spoiled(loader, number, index):
-        batch = example(loader, number, index)
+    def spoiled(loader, number, index, frames):
+        batch = example(loader, number, index, frames)
         clips = batch.inputs.clips * (np.nan if index == 2 else 1)
         return batch.replace(inputs=batch.inputs.replace(clips=clips))
 

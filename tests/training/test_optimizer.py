@@ -38,6 +38,25 @@ def test_each_part_follows_its_schedule(part, rates):
     } == pytest.approx(rates)
 
 
+@pytest.mark.parametrize(
+    ("fields", "rates"),
+    [
+        ({"schedule": "constant"}, {0: 0.01, 99: 1, 899: 1}),
+        ({"schedule": "cosine"}, {0: 0.01, 99: 1, 366: 0.75, 633: 0.25, 900: 0}),
+        ({"schedule": "inverse_sqrt"}, {0: 0.01, 99: 1, 399: 1 / 2, 899: 1 / 3}),
+        ({"schedule": "constant", "cooldown": 0.2}, {720: 1, 810: 0.5, 899: 1 / 180}),
+        ({"schedule": "constant", "rate_factor": 3}, {99: 3}),
+        ({"schedule": "cosine", "warmup_examples": 999 * 32}, {899: 0.9}),
+    ],
+    ids=str,
+)
+def test_a_named_schedule_applies_to_every_part(fields, rates):
+    ours = optimizer(**{"warmup_examples": 99 * 32} | fields)
+    for part, peak in {"encoder": 1e-4, "text": 1e-5}.items():
+        found = {step: float(ours.learning_rate(part, jnp.int32(step))) / peak for step in rates}
+        assert found == pytest.approx(rates, abs=1e-5)
+
+
 def test_updates_are_those_of_pytorchs_adamw_with_clipping():
     torch = pytest.importorskip("torch")
     ours, rng = optimizer("release", weight_decay=0.5, warmup=0.0), np.random.default_rng(0)
