@@ -155,6 +155,7 @@ def paper() -> ConfigDict:
                 "epochs": 90,
                 "steps": 0,
                 "log_every": 10,
+                "statistics_every": 100,
                 "checkpoint_every": 0,
                 "checkpoint_examples": 16_000,
                 "checkpoint_minutes": 15.0,

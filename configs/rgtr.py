@@ -118,6 +118,7 @@ def qvhighlights() -> ConfigDict:
                 "epochs": 200,
                 "steps": 0,
                 "log_every": 50,
+                "statistics_every": 100,
                 "checkpoint_every": 0,
                 "checkpoint_examples": 32_000,
                 "checkpoint_minutes": 15.0,

@@ -143,6 +143,7 @@ class TrainConfig(Record):
     steps: Annotated[int, Field(ge=0, le=10**9)]
     min_steps: Annotated[int, Field(ge=0, le=10**9)] = 0  # However few videos the epochs have.
     log_every: Count
+    statistics_every: OptionalCount = 100  # For the noise scale and the update-to-weight ratios.
     checkpoint_every: OptionalCount  # In steps. It overrides `checkpoint_examples`.
     checkpoint_examples: OptionalCount = 0
     checkpoint_minutes: Positive = 15.0

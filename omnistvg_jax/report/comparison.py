@@ -24,7 +24,7 @@ from omnistvg_jax.report.run_scores import RunScores, describe_non_finite
 _IGNORED_FIELDS = {
     *("seed", "defaults_version", "data.prepared_dir", "data.max_skipped", "train.max_skipped"),
     *("train.log_every", "train.checkpoint_every", "train.checkpoint_minutes"),
-    *("train.keep_checkpoints", "train.checkpoint_examples"),
+    *("train.keep_checkpoints", "train.checkpoint_examples", "train.statistics_every"),
     *("train.then_evaluate", "train.paper_row", "parallel.memory_gib", "parallel.mode"),
     *("matcher", "model.fused_attention", "inference.videos_per_device"),
     *("train.steps", "train.epochs", "train.min_steps"),  # "trained.steps" replaces these.

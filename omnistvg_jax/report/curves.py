@@ -7,7 +7,10 @@ import numpy as np
 from matplotlib import ticker
 
 History = Sequence[Mapping[str, float]]  # The rows of metrics.jsonl.
-_PREFIXES = "loss", "val/", "gradient_norm", "clipped", "metrics/", "learning_rate"
+_PREFIXES = (
+    *("loss", "val/", "gradient_norm", "clipped", "metrics/", "learning_rate"),
+    *("noise/scale", "update_ratio/"),
+)
 _MAX_POINTS = 300
 
 

@@ -14,12 +14,14 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import Recipe
 from omnistvg_jax.training.batch_sampler import BatchSampler
 from omnistvg_jax.training.nonfinite import StepResult
+from omnistvg_jax.training.step_statistics import SQUARED_GRADIENT, VARIANCE
 
 _log = logging.getLogger(__name__)
 _MAX_LISTED = 32  # The number of videos that a message names.
 _GRACE_STEPS = 20  # `data.max_skipped` applies as if at least this many steps had run.
 _TIMED_STEPS = 20  # The finish time is estimated after this many steps that did not compile.
 _VIDEOS_AHEAD = 32_000  # The estimate takes the mean length of this many videos.
+_NOISE_DECAY = 0.9  # For each measurement, in the moving averages whose ratio is the noise scale.
 
 
 class NonFiniteError(UserError):
@@ -37,6 +39,8 @@ class RunningTotals:
     dropped_videos: int = 0  # How often a video was left out of a step that was then applied.
     # The suspected videos of each step that was skipped since the last applied one.
     streak: list[list[str]] = dataclasses.field(default_factory=list)
+    statistics: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # Not yet logged.
+    noise_averages: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 class TrainingMeter:
@@ -55,9 +59,14 @@ class TrainingMeter:
     def restart_clock(self) -> None:
         self._since, self._videos = time.perf_counter(), 0
 
-    def add(self, step: int, result: StepResult) -> None:
+    def add(self, step: int, result: StepResult, statistics: dict[str, float]) -> None:
         totals, size = self._totals, self._sampler.batch_size
         self._videos += size
+        for name, measured in statistics.items():
+            totals.statistics.setdefault(name, []).append(measured)
+            if name in (VARIANCE, SQUARED_GRADIENT):  # Their bias towards 0 cancels in the ratio.
+                old = totals.noise_averages.get(name, 0.0)
+                totals.noise_averages[name] = _NOISE_DECAY * old + (1 - _NOISE_DECAY) * measured
         if result.metrics.applied:
             totals.streak.clear()
             totals.summed_steps += 1
@@ -76,7 +85,10 @@ class TrainingMeter:
         totals = self._totals
         means = {name: total / totals.summed_steps for name, total in totals.sums.items()}
         means |= {f"max/{name}": value for name, value in totals.maxima.items()}
-        totals.sums, totals.maxima, totals.summed_steps = {}, {}, 0
+        means |= {name: float(np.mean(values)) for name, values in totals.statistics.items()}
+        if VARIANCE in means and (averages := totals.noise_averages)[SQUARED_GRADIENT] > 0:
+            means["noise/scale"] = averages[VARIANCE] / averages[SQUARED_GRADIENT]
+        totals.sums, totals.maxima, totals.statistics, totals.summed_steps = {}, {}, {}, 0
         return means | {
             "skipped_steps": totals.skipped_steps,
             "dropped_videos": totals.dropped_videos,

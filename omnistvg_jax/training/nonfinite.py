@@ -49,12 +49,17 @@ class StepRunner:
         self._prefetched: list[Batch] = []
 
     def __call__(
-        self, state: TrainState, step: int, batches: Iterator[Batch]
+        self,
+        state: TrainState,
+        step: int,
+        batches: Iterator[Batch],
+        on_gradients: Callable[[Params], None] | None = None,
     ) -> tuple[TrainState, StepResult]:
         """Runs `step`, counted from 0, and meanwhile sends the next microbatch to the devices."""
         train_step, frozen = self._train_step, self._frozen
         stream = itertools.chain(self._prefetched, map(train_step.put, batches))
-        state, metrics = train_step(state, frozen, itertools.islice(stream, len(self._indices)))
+        microbatches = itertools.islice(stream, len(self._indices))
+        state, metrics = train_step(state, frozen, microbatches, on_gradients)
         self._prefetched = list(itertools.islice(stream, 1))
         if (metrics := jax.device_get(metrics)).applied:
             self._is_in_streak = False
@@ -75,6 +80,12 @@ class StepRunner:
             return state, StepResult(metrics, cause=cause)
         state, metrics = train_step(rewound, frozen, self._reload(step, kept))
         return state, StepResult(jax.device_get(metrics), dropped, cause)
+
+    def independent_gradients(self, state: TrainState, step: int) -> Params:
+        """Returns the gradients for the videos of another `step`, with other dropout masks."""
+        frozen, batch = self._frozen | state.model_state, self._reload(step, set(range(self._size)))
+        train_step = self._train_step.with_other_dropout()
+        return train_step.gradients(state.params, frozen, state.step, batch).gradients
 
     def _report(self, state: TrainState, step: int, metrics: StepMetrics, bad: list[int]) -> None:
         frozen, batch = self._frozen | state.model_state, self._reload(step, set(range(self._size)))

@@ -1,9 +1,10 @@
 """Compiles the gradients and the update of `step.py` for a device mesh, under `jit` or `pmap`."""
 
 import concurrent.futures
+import copy
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -70,18 +71,30 @@ class TrainStep:
         self._compiled_update: concurrent.futures.Future[Any] | None = None
 
     def __call__(
-        self, state: TrainState, frozen: Params, microbatches: Iterable[Batch]
+        self,
+        state: TrainState,
+        frozen: Params,
+        microbatches: Iterable[Batch],
+        on_gradients: Callable[[Params], None] | None = None,
     ) -> tuple[TrainState, StepMetrics]:
         """Runs one training step, and donates `state`. The microbatches come from `put`."""
         self._compiled_update = self._compiled_update or self._compile_update()
         frozen = frozen | state.model_state
         total = self.gradients(state.params, frozen, state.step, microbatches)
+        if on_gradients:
+            on_gradients(total.gradients)
         update, state = self._compiled_update.result(), state.replace(model_state={})
         state, scalars, applied = update(state, total.gradients, total.terms["loss"])
         if sums := total.model_state:
             old = {path: frozen[path] for path in sums}
             state = state.replace(model_state=self._update_state(old, sums, total.videos, applied))
         return state, StepMetrics(total.terms | scalars, applied, total.nonfinite)
+
+    def with_other_dropout(self) -> Self:
+        """Returns a step that shares the compiled programs, and draws independent masks."""
+        other = copy.copy(self)
+        other._seed = ~self._seed  # A config's seed is below 2**31, so no run has this one.
+        return other
 
     def is_finite(self, state: TrainState, frozen: Params, microbatches: Iterable[Batch]) -> bool:
         """Tells whether the step would be applied, and changes nothing."""

@@ -34,6 +34,7 @@ from omnistvg_jax.training.optimizer import Optimizer
 from omnistvg_jax.training.profiler import Profiler
 from omnistvg_jax.training.replay import save_failure
 from omnistvg_jax.training.signals import SignalMonitor
+from omnistvg_jax.training.step_statistics import StepStatistics
 from omnistvg_jax.training.validation import Validator, Weights
 
 _log = logging.getLogger(__name__)
@@ -121,6 +122,7 @@ class Trainer:
         run_step = StepRunner(
             self._train_step, loader, self._devices, indices, self._frozen, self._save_failure
         )
+        statistics = StepStatistics(run_step, config.batch_size, config.statistics_every)
         options = {"total": self._steps, "initial": first, "disable": not hosts.is_first()}
         with (
             contextlib.closing(loader.batches(first, self._steps, indices)) as batches,
@@ -128,8 +130,8 @@ class Trainer:
         ):
             for step in range(first + 1, self._steps + 1):
                 with profiler.step(step):
-                    self._state, result = run_step(self._state, step - 1, batches)
-                meter.add(step, result)
+                    self._state, result, measured = statistics.run(self._state, step - 1, batches)
+                meter.add(step, result, measured)
                 if estimate := meter.estimate_finish(step, self._accumulate):
                     bar.clear()
                     _log.info(estimate)

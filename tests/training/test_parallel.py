@@ -21,6 +21,7 @@ def command(shapes, workdir, build=helpers.train_command, **fields):
     """Five videos a step and three to validate on divide among no number of devices here."""
     common = {"train__steps": 10, "train__batch_size": 5, "train__log_every": 1}
     common |= {"data__val_fraction": 0.375, "train__then_evaluate": False}
+    common |= {"train__statistics_every": 10}
     return build(shapes, workdir, **common | fields)
 
 
@@ -52,6 +53,8 @@ def assert_same_run(workdir, alone):
     assert helpers.losses(workdir) == pytest.approx(helpers.losses(alone), rel=1e-3)
     ours, expected = (read_history(folder)[-1] for folder in (workdir, alone))
     assert ours["val/loss"] == pytest.approx(expected["val/loss"], rel=1e-3)
+    for name in ("noise/variance", *(name for name in expected if "update_ratio" in name)):
+        assert ours[name] == pytest.approx(expected[name], rel=2e-2)
     assert ours["val/m_tIoU"] == pytest.approx(expected["val/m_tIoU"])
     ours, expected = (json.loads((f / "eval/metrics.json").read_text()) for f in (workdir, alone))
     assert ours["strict"]["all"] == pytest.approx(expected["strict"]["all"], abs=0.1)
