@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tabulate
@@ -23,6 +23,8 @@ class SweepRun:
     curve: dict[int, dict[str, Any]]  # Validation scores by the number of examples seen.
     swapped: dict[str, Any]  # The final weights' scores when the sentences are swapped.
     trained: dict[str, Any]  # From metrics.json.
+    status: Literal["finished", "diverged", "failed"] = "finished"
+    error: str = ""
 
     @property
     def final(self) -> dict[str, Any]:
@@ -30,15 +32,20 @@ class SweepRun:
 
 
 def write(folder: storage.Path, runs: Sequence[SweepRun]) -> None:
-    columns = ["case", "seed", "examples", "sentences", *runs[0].final, *NON_FINITE_COUNTERS]
-    writer = csv.DictWriter(text := io.StringIO(), columns)
+    scores = dict.fromkeys(name for run in runs for x in run.curve.values() for name in x)
+    columns = ["case", "seed", "examples", "sentences", *scores, *NON_FINITE_COUNTERS]
+    writer = csv.DictWriter(text := io.StringIO(), [*columns, "status", "error"])
     writer.writeheader()
     for run in runs:
-        common = {"case": escape_formula(run.case), "seed": run.seed}
-        common |= {name: run.trained[name] for name in NON_FINITE_COUNTERS}
-        for examples, scores in run.curve.items():
-            writer.writerow(common | {"examples": examples, "sentences": "own"} | scores)
-        writer.writerow(common | {"examples": max(run.curve), "sentences": "swapped"} | run.swapped)
+        common = {"case": escape_formula(run.case), "seed": run.seed, "status": run.status}
+        common |= {name: run.trained.get(name) for name in NON_FINITE_COUNTERS}
+        for examples, own in run.curve.items():
+            writer.writerow(common | {"examples": examples, "sentences": "own"} | own)
+        if run.status == "finished":
+            control = {"examples": max(run.curve), "sentences": "swapped"} | run.swapped
+            writer.writerow(common | control)
+        else:
+            writer.writerow(common | {"error": escape_formula(run.error)})
     outputs.write(folder / "sweep.csv", text.getvalue().encode())
     outputs.write(folder / "sweep.png", _plot(runs))
 
@@ -52,13 +59,20 @@ def table(runs: Sequence[SweepRun]) -> str:
         spread = f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else ""
         return f"{np.mean(values):.1f}{spread}"
 
-    rows = []
-    for case, seeds in _by_case(runs).items():
-        row = {"case": case, "examples": max(seeds[0].curve)}
-        row |= {name: cell([run.final[name] for run in seeds]) for name in seeds[0].final}
-        row[f"{seeds[0].metric}, swapped"] = cell([run.swapped[run.metric] for run in seeds])
-        non_finite = describe_non_finite(*(run.trained for run in seeds))
-        rows.append(row | {"not finite": non_finite} if non_finite else row)
+    rows: list[dict[str, Any]] = []
+    for case, all_seeds in _by_case(runs).items():
+        row: dict[str, Any] = {"case": case}
+        if seeds := [run for run in all_seeds if run.status == "finished"]:
+            row["examples"] = max(seeds[0].curve)
+            row |= {name: cell([run.final[name] for run in seeds]) for name in seeds[0].final}
+            row[f"{seeds[0].metric}, swapped"] = cell([run.swapped[run.metric] for run in seeds])
+        failures = (f"seed {x.seed} {x.status}" for x in all_seeds if x.status != "finished")
+        notes = {"not finite": describe_non_finite(*(run.trained for run in seeds))}
+        notes["not finished"] = ", ".join(failures)
+        rows.append(row | {name: note for name, note in notes.items() if note})
+    # The first row decides the order of the columns, and a failed case has few of them.
+    columns = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
+    rows = [{name: row.get(name, "") for name in columns} for row in rows]
     return tabulate.tabulate(rows, "keys", "github", disable_numparse=True)
 
 
@@ -68,7 +82,11 @@ def _by_case(runs: Sequence[SweepRun]) -> dict[str, list[SweepRun]]:
 
 def _plot(runs: Sequence[SweepRun]) -> bytes:
     figure, metric = Figure(figsize=(7, 4), layout="constrained"), runs[0].metric
-    axes, cases, lines = figure.subplots(), _by_case(runs), []
+    axes, lines = figure.subplots(), []
+    cases = _by_case([run for run in runs if run.status == "finished"])
+    # A run that diverged has a line of its own, so that it does not cut its case's mean short.
+    diverged = (run for run in runs if run.status == "diverged" and run.curve)
+    cases |= {f"{run.case}, seed {run.seed} (diverged)": [run] for run in diverged}
     for seeds in cases.values():
         examples = list(seeds[0].curve)
         scores = np.array([[run.curve[n][metric] for n in examples] for run in seeds])

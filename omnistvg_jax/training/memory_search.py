@@ -63,8 +63,8 @@ class MemorySearch:
             if is_writer:
                 content = {"format_version": FORMAT_VERSION, "for": key, "measured": self._measured}
                 storage.write_json(path, content | ({} if refusal else {"chosen": vars(best)}))
-        if refusal:
-            raise UserError(refusal)
+            if refusal:
+                raise UserError(refusal)
         gib = self.required_bytes(best) / 2**30, self.capacity / 2**30
         _log.info("Chose %s, which needs %.3g of each device's %.3g GiB.", best, *gib)
         return best

@@ -38,6 +38,10 @@ from omnistvg_jax.training.trainer import Trainer
 _log = logging.getLogger(__name__)
 
 
+class OtherRunError(UserError):
+    """The workdir holds a run that this config, data or code cannot continue."""
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainOptions:
     wandb: str | None = None  # The Weights & Biases project.
@@ -137,13 +141,13 @@ def _check_steps(
         )
     if changed and not fork and (step >= steps or not options.accept_changes):
         hint = " To resume with the change, pass --accept-changes." if step < steps else ""
-        raise UserError(
+        raise OtherRunError(
             f"Since {workdir.path} was trained, there is a change in {changed}. That run is left "
             f"as it is. Choose another --workdir for a new one; --config.init_from={workdir.path} "
             f"starts it from these weights.{hint}"
         )
     if step > steps:
-        raise UserError(
+        raise OtherRunError(
             f"{workdir.path} has trained for {step} steps, more than the {steps} asked for. "
             "Choose another --workdir for a shorter run."
         )
@@ -166,7 +170,11 @@ def _resolve_config(
         if fork_name:
             check_resumes_fork(fork_name, workdir, workdir.record())
         keep_choices_of(workdir)
-        workdir.check_continues(config, tasks.for_config(config).config.defaults())
+        defaults = tasks.for_config(config).config.defaults()
+        try:
+            workdir.check_continues(config, defaults)
+        except UserError as error:
+            raise OtherRunError(str(error)) from None
 
     for name in PATH_FIELDS:
         if config.data.get(name):  # Absolute paths let eval.py run from any directory.

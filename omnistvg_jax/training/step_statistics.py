@@ -51,10 +51,11 @@ class StepStatistics:
             local_sums[part] = _sums(before[part], _shards(own))
         by_host = hosts.gather(local_sums)
         sums = {name: np.sum([own[name] for own in by_host], axis=0) for name in local_sums}
-        _, product, distance = sums.pop("").tolist()
+        sums = {name: x.tolist() for name, x in sums.items() if np.isfinite(x).all()}
+        noise = sums.pop("", None)
         scalars = {f"update_ratio/{p}": math.sqrt(x[2] / x[0]) for p, x in sums.items() if x[0]}
-        if math.isfinite(product + distance):
-            scalars |= {VARIANCE: self._batch_size * distance / 2, SQUARED_GRADIENT: product}
+        if noise:
+            scalars |= {VARIANCE: self._batch_size * noise[2] / 2, SQUARED_GRADIENT: noise[1]}
         return state, result, scalars
 
 

@@ -1,26 +1,37 @@
 """Trains one run for every combination of config overrides and seeds."""
 
+import contextlib
+import dataclasses
+import functools
+import gc
 import itertools
 import logging
-import urllib.parse
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
+import jax
 from ml_collections import ConfigDict
 
 from omnistvg_jax import settings, tasks
-from omnistvg_jax.core import hosts, storage
-from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core import code_copies, hosts, storage
+from omnistvg_jax.core.errors import TerminatedError, UserError, first_line
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.models import registry
 from omnistvg_jax.pipelines import sources
-from omnistvg_jax.report import sweep
 from omnistvg_jax.report.history import read_history
+from omnistvg_jax.report.sweep import SweepRun
+from omnistvg_jax.training import workdir_lock
 from omnistvg_jax.training.evaluation import EvaluationJob
-from omnistvg_jax.training.run import TrainOptions, train
+from omnistvg_jax.training.meter import NonFiniteError
+from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.run import OtherRunError, TrainOptions, train
+from omnistvg_jax.training.sweep_results import RunKey, SweepResults
 
 _log = logging.getLogger(__name__)
 _MAX_RUNS = 1000
+T = TypeVar("T")
 Axis = list[tuple[str, dict[str, str]]]  # The name and the overrides of each alternative.
-Configs = dict[tuple[str, int], ConfigDict]  # By the combination's name and the seed.
+Configs = dict[RunKey, ConfigDict]
 
 
 def plan(
@@ -34,7 +45,8 @@ def plan(
             settings.override(config, fields)
         config.seed = seed if seeds else config.seed
         registry.check_fields(config)
-        sources.check_present(data := tasks.for_config(config).data(), "train")
+        Optimizer.from_recipe((task := tasks.for_config(config)).config, 1, 1)
+        sources.check_present(data := task.data(), "train")
         if not sources.holdout_fraction(data) and "val" not in sources.split_names(data):
             raise UserError("A sweep needs a validation split: set data.val_fraction, say to 0.1.")
         if (case, config.seed) in configs:
@@ -45,29 +57,117 @@ def plan(
     return configs
 
 
-def run(
-    configs: Configs, folder: storage.Path, points: int, wandb: str | None
-) -> list[sweep.SweepRun]:
-    """Trains each run with `points` validations, and ends it with the swapped-sentence control."""
-    runs = []
-    for number, ((case, seed), config) in enumerate(configs.items(), 1):
-        _log.info("Run %d of %d: %s, seed %d", number, len(configs), case, seed)
-        workdir = Workdir(folder / urllib.parse.quote(case, safe="=,") / f"seed={seed}")
-        recipe, metric = tasks.for_config(config).config, config.train.best_by
-        with hosts.synchronized():
-            videos = len(sources.open_train_and_val(recipe.data)["train"].summaries)
-        config.train.eval_every = -(-recipe.train.count_steps(videos) // points)
-        task = train(config, workdir, TrainOptions(wandb))
-        job = EvaluationJob(workdir, task, "val", "latest", swap=True, long_videos="thin")
-        _, metadata, control = job.score()
-        curve = {}  # The validation scores, by the number of examples seen.
-        for row in read_history(workdir.path):
-            if f"val/{metric}" in row:
-                examples = int(row["step"]) * config.train.batch_size
-                curve[examples] = {name: row.get(f"val/{name}") for name in control.headline}
-        runs.append(
-            sweep.SweepRun(case, seed, metric, curve, control.headline, metadata["trained"])
-        )
-        if hosts.is_first():
-            sweep.write(folder, runs)
+def run(configs: Configs, folder: storage.Path, points: int, wandb: str | None) -> list[SweepRun]:
+    """Trains each run that no other process has claimed, with `points` validations.
+
+    Returns:
+        The results so far of all processes, including those of failed runs.
+    """
+    results = SweepResults(folder, configs, points)
+    at_start = _on_first_host(lambda: {key: x.time for key in configs if (x := results.read(key))})
+    for number, (key, config) in enumerate(configs.items(), 1):
+        _log.info("Run %d of %d: %s, seed %d", number, len(configs), *key)
+        with _claim(results.workdir(key)) as is_ours:
+            if not is_ours:
+                _log.info("Another process has claimed it.")
+                continue
+            stored = _on_first_host(functools.partial(results.read, key))
+            if stored and stored.time != at_start.get(key):
+                _log.info("Another process has run it.")
+                continue
+            # A divergence would only happen again, but any other failure may have been mended.
+            done_with = stored.inputs if stored and stored.run.status != "failed" else None
+            attempt = _Attempt(key, config, results.workdir(key))
+            outcome = attempt.run(points, wandb, done_with)
+            with hosts.synchronized():
+                if outcome and hosts.is_first():
+                    results.save(outcome, attempt.inputs)
+                    results.write_table()
+        gc.collect()  # A traceback's cycles would keep a failed run's arrays on the devices.
+    runs = _on_first_host(results.write_table)
+    if len(runs) < len(configs):
+        _log.info("Runs that other processes are still training: %d.", len(configs) - len(runs))
+    elif all(run.status != "finished" for run in runs):
+        raise UserError(f"No run of the sweep finished. The first, {runs[0].case}: {runs[0].error}")
     return runs
+
+
+@dataclasses.dataclass
+class _Attempt:
+    key: RunKey
+    config: ConfigDict
+    workdir: Workdir
+    inputs: str = ""  # The digest of the data and the user's code, once they have been opened.
+
+    def run(self, points: int, wandb: str | None, done_with: str | None) -> SweepRun | None:
+        """Returns None if the run has a result for the `inputs` `done_with`, or is in use."""
+        try:
+            steps = self._open_inputs()
+            if self.inputs == done_with:
+                _log.info("It already has its result.")
+                return None
+            self.config.train.eval_every = -(-steps // points)
+            return self._train_and_score(wandb)
+        except NonFiniteError as error:
+            _log.warning("The run has diverged: %s", error)
+            return self._result({}, {}, status="diverged", error=first_line(error))
+        except Exception as error:
+            # Hosts that do not know of the error could not go on to the next run together.
+            is_shared = jax.process_count() == 1 or getattr(error, "known_to_all_hosts", False)
+            if isinstance(error, TerminatedError) or not is_shared:
+                raise
+            if any(hosts.gather(isinstance(error, OtherRunError))):
+                raise  # The command is at fault, and the earlier sweep's results must stay.
+            if isinstance(error, workdir_lock.LockedError):
+                _log.warning("%s", error)
+                return None
+            _log.warning("The run has failed: %s", error, exc_info=not isinstance(error, UserError))
+            metric = self.config.train.best_by
+            return SweepRun(*self.key, metric, {}, {}, {}, "failed", first_line(error))
+
+    def _open_inputs(self) -> int:
+        """Prepares the data, sets `inputs`, and returns the number of steps."""
+        with hosts.synchronized():
+            task = tasks.for_config(self.config)
+            splits = sources.open_train_and_val(task.data())
+            code = code_copies.collect_sources(task.config.code)
+            data = {name: split.fingerprint() for name, split in splits.items()}
+        digest = storage.digest([data, sorted(source.digest for source in code.values())])
+        self.inputs = hosts.gather(digest)[0]
+        return task.config.train.count_steps(len(splits["train"].summaries))
+
+    def _train_and_score(self, wandb: str | None) -> SweepRun:
+        """Ends the run with the swapped-sentence control."""
+        task = train(self.config, self.workdir, TrainOptions(wandb))
+        job = EvaluationJob(self.workdir, task, "val", "latest", swap=True, long_videos="thin")
+        _, metadata, control = job.score()
+        return self._result(control.headline, metadata["trained"])
+
+    def _result(self, swapped: dict[str, Any], trained: dict[str, Any], **failure: Any) -> SweepRun:
+        metric, curve = self.config.train.best_by, {}
+        for row in read_history(self.workdir.path):
+            if f"val/{metric}" in row:
+                examples = int(row["step"]) * self.config.train.batch_size
+                curve[examples] = {name: row.get(f"val/{name}") for name in swapped or [metric]}
+        return SweepRun(*self.key, metric, curve, swapped, trained, **failure)
+
+
+@contextlib.contextmanager
+def _claim(workdir: Workdir) -> Iterator[bool]:
+    """Tells whether this job has the run to itself, until its result is stored."""
+    with contextlib.ExitStack() as stack:
+
+        def acquire() -> bool:
+            with contextlib.suppress(workdir_lock.LockedError):
+                stack.enter_context(workdir_lock.hold(workdir.path, ".claim.json"))
+                return True
+            return False
+
+        yield _on_first_host(acquire)
+
+
+def _on_first_host(function: Callable[[], T]) -> T:
+    """Returns the result on every host, since hosts need not share a disk."""
+    with hosts.synchronized():
+        result: Any = function() if hosts.is_first() else None
+    return hosts.gather(result)[0]

@@ -14,7 +14,7 @@ import optax
 
 from omnistvg_jax.core import disks, hosts, progress
 from omnistvg_jax.core.arrays import Params
-from omnistvg_jax.core.errors import TerminatedError, UserError
+from omnistvg_jax.core.errors import TerminatedError
 from omnistvg_jax.formats.checkpoints import Checkpoints, CheckpointWriter
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.models.calibration import Calibration
@@ -240,7 +240,7 @@ class Trainer:
                     f"To go on from step {steps[-1]} with your changes, pass another --workdir and "
                     f"--fork={shlex.quote(str(self._workdir.checkpoints / str(steps[-1])))}."
                 )
-            raise UserError(f"{error}\n{advice}") from None
+            raise NonFiniteError(f"{error}\n{advice}") from None
 
     def _validate(self, step: int, writer: MetricWriter) -> tuple[dict[str, Any], bool]:
         """Draws predictions. Returns any validation scores, and whether this step is the best."""

@@ -20,13 +20,17 @@ _HEARTBEAT_SECONDS = 2.0  # A bucket accepts one write a second to an object.
 _TIMEOUT_SECONDS = 40.0  # An owner whose file stays unchanged this long is presumed dead.
 # On the same host, a process that we cannot see may still be alive in another container.
 _LOCAL_TIMEOUT_SECONDS = 3 * _HEARTBEAT_SECONDS
-_RACE_SECONDS = 0.2  # Of two trainers that start together, the later overwrites within this time.
+_RACE_SECONDS = 0.2  # Of two that take over together, the later overwrites within this time.
+
+
+class LockedError(UserError):
+    """Another process holds the lock."""
 
 
 @contextlib.contextmanager
-def hold(workdir: storage.Path) -> Iterator[Callable[[], None]]:
+def hold(workdir: storage.Path, name: str = ".trainer.json") -> Iterator[Callable[[], None]]:
     """Yields a function that raises if another trainer has taken over, as after a long pause."""
-    lock, stop = _Lock(workdir), threading.Event()
+    lock, stop = _Lock(workdir, name), threading.Event()
     folders = () if storage.is_remote(workdir) else (workdir, *workdir.parents)
     created = [folder for folder in folders if not folder.exists()]
     lock.acquire()
@@ -51,8 +55,8 @@ def hold(workdir: storage.Path) -> Iterator[Callable[[], None]]:
 
 
 class _Lock:
-    def __init__(self, workdir: storage.Path) -> None:
-        self._workdir, self.path, self._lost_to = workdir, workdir / ".trainer.json", None
+    def __init__(self, workdir: storage.Path, name: str) -> None:
+        self._workdir, self.path, self._lost_to = workdir, workdir / name, None
         self._identity = {
             "format_version": FORMAT_VERSION,
             "token": uuid.uuid4().hex,
@@ -69,16 +73,23 @@ class _Lock:
             if owner["workdir"] == self._identity["workdir"] and _is_running(owner):
                 raise self._error(owner)
             timeout = _LOCAL_TIMEOUT_SECONDS - max(time.time() - owner["time"], 0)
-        deadline = time.monotonic() + timeout
+        deadline, current = time.monotonic() + timeout, owner
         while time.monotonic() < deadline and (current := self._read()) is not None:
             if current and current != owner:
                 raise self._error(current)
             time.sleep(_HEARTBEAT_SECONDS / 4)
-        if not storage.is_remote(self._workdir):
-            self._workdir.mkdir(parents=True, exist_ok=True)
-        self.write()
-        time.sleep(_HEARTBEAT_SECONDS if storage.is_remote(self._workdir) else _RACE_SECONDS)
-        self.check()
+        if (is_remote := storage.is_remote(self._workdir)) or current is not None:
+            self.write()
+            time.sleep(_HEARTBEAT_SECONDS if is_remote else _RACE_SECONDS)
+            self.check()
+            return
+        self._workdir.mkdir(parents=True, exist_ok=True)
+        try:
+            self.path.touch(exist_ok=False)  # Of processes that start together, one succeeds.
+        except FileExistsError:
+            self.acquire()
+        else:
+            self.write()
 
     def check(self) -> None:
         if (owner := self._read()) and owner["token"] != self._identity["token"]:
@@ -99,8 +110,8 @@ class _Lock:
             return {}
         return owner if isinstance(owner, dict) and owner.keys() > self._identity.keys() else {}
 
-    def _error(self, owner: dict[str, Any]) -> UserError:
-        return UserError(
+    def _error(self, owner: dict[str, Any]) -> LockedError:
+        return LockedError(
             f"Process {owner['pid']} on {owner['host']} is training in {self._workdir}. Stop it, "
             "or choose another --workdir."
         )

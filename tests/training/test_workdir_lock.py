@@ -1,8 +1,10 @@
 """Only one trainer at a time may use a workdir."""
 
+import concurrent.futures
 import os
 import shutil
 import socket
+import threading
 
 import pytest
 
@@ -65,3 +67,23 @@ def test_a_trainer_that_was_presumed_dead_stops(tmp_path):
         with pytest.raises(UserError, match="Process 7 on"):
             check()
     assert (tmp_path / ".trainer.json").exists()
+
+
+def test_of_trainers_that_all_find_the_workdir_free_one_gets_it(tmp_path, monkeypatch):
+    read, together = workdir_lock._Lock._read, threading.Barrier(4, timeout=30)
+
+    def read_together(lock):
+        if (owner := read(lock)) is None:
+            together.wait()
+        return owner
+
+    def acquire(_):
+        try:
+            workdir_lock._Lock(tmp_path, ".trainer.json").acquire()
+        except workdir_lock.LockedError:
+            return False
+        return True
+
+    monkeypatch.setattr(workdir_lock._Lock, "_read", read_together)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(acquire, range(4))) == 1
