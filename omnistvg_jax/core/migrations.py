@@ -49,10 +49,8 @@ _NEW_IN_REGION_VARIANTS = {
 }
 # Fields of `config.optimizer` that 858d059 lacks. Their defaults do what it did.
 _ADDED_TO_OPTIMIZER = {
-    "rate_factor": 1.0,
-    "schedule": "by_part",
-    "warmup_examples": 0,
-    "cooldown": 0.0,
+    **{"rate_factor": 1.0, "schedule": "by_part", "warmup_examples": 0, "cooldown": 0.0},
+    **{"beta1": 0.9, "beta2": 0.999, "scaled_betas": "none", "warmup_scaling": "none"},
 }
 _GROUP_SIZE = 32  # The shipped `train.group_size`. Without that field, a batch was one group.
 _TUBEDETR_AS_CODE = "omnistvg_jax.configs.tubedetr:TubeDetrModel"  # How 858d059 named it.

@@ -12,6 +12,7 @@ from omnistvg_jax.core.typed import BelowOne, Count, Fraction, Positive, Record,
 
 PATH_FIELDS = "source", "features", "prepared_dir"  # The fields of `DataConfig` that hold paths.
 Size = Annotated[int, Field(ge=1, le=4096)]
+Scaling = Literal["none", "linear", "sqrt"]  # With the batch size over `base_batch_size`.
 OptionalCount = Annotated[int, Field(ge=0, le=10**12)]  # 0 turns the field off.
 
 
@@ -108,13 +109,16 @@ class ParallelConfig(Record):
 
 
 class OptimizerConfig(Record):
-    name: Literal["adamw", "lamb"]
-    scaling: Literal["none", "linear", "sqrt"]
+    name: Literal["adamw", "lamb", "muon"]
+    scaling: Scaling
     base_batch_size: Count
     learning_rate: Weight
     part_rates: Mapping[str, Weight] = dataclasses.field(default_factory=dict)
     rate_factor: Weight = 1.0  # Multiplies all the rates above.
     frozen: tuple[str, ...]
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.999
+    scaled_betas: Literal["none", "beta2", "both"] = "none"
     weight_decay: Weight
     clip_norm: Positive
     # "by_part" follows `linear_parts`, `drop_after` and `drops`, and the others ignore them.
@@ -122,6 +126,7 @@ class OptimizerConfig(Record):
     linear_parts: tuple[str, ...]  # Top-level submodules whose rate decays linearly.
     warmup: BelowOne
     warmup_examples: OptionalCount = 0  # Overrides `warmup`.
+    warmup_scaling: Scaling = "none"
     cooldown: Fraction = 0.0
     drop_after: Fraction
     drops: Count = 1

@@ -38,7 +38,9 @@ class Fork:
     def describe(self, changes: FieldChanges) -> list[str]:
         """Lists the changes to the config, or refuses one that the checkpoint cannot follow."""
         for name, (old, new) in changes.items():
-            if matches(name, _FIXED_FIELDS) and not name.endswith("dropout"):
+            # AdamW and LAMB have the same state, and Muon has another.
+            changes_state = name == "optimizer.name" and "muon" in (old, new)
+            if changes_state or (matches(name, _FIXED_FIELDS) and not name.endswith("dropout")):
                 raise UserError(
                     f"A fork cannot change {name} from {old!r} to {new!r}. To start a new run from "
                     f"these weights instead, pass --config.init_from={self}."

@@ -1,8 +1,9 @@
-"""Optax's AdamW or LAMB, or a user's optimiser, with a learning rate schedule for each part."""
+"""Optax's AdamW, LAMB or Muon, or a user's optimiser, with a schedule for each part's rate."""
 
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -17,10 +18,12 @@ from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import OptimizerConfig, Recipe
 
 # Arrays by the name that checkpoints give them: Adam's "moment1" and "moment2", or "optimizer" for
-# the state of a user's optimiser.
+# the state of Muon or of a user's optimiser.
 OptimizerState = dict[str, Params]
 _EMA_BATCH_SIZE = 32  # The batch size to which `ema_decay` refers.
 _SCALING_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
+_MUON_RMS = 0.2  # The size of Muon's update that matches AdamW's, so that both take the same rates.
+_MUON_MIN_SIDE = 8  # A narrower matrix is an output head or reads coordinates, and is left to Adam.
 
 
 def part_of(path: str) -> str:
@@ -40,7 +43,7 @@ class Optimizer:
     config: OptimizerConfig
     steps: int
     batch_size: int
-    # From `config.code.optimizer`. It maps a learning rate to the optimiser of one part.
+    # Muon, or `config.code.optimizer`. It maps a learning rate to the optimiser of one part.
     factory: Callable[[Any], optax.GradientTransformation] | None = None
 
     @classmethod
@@ -49,6 +52,13 @@ class Optimizer:
         if factory := user_code.bind(recipe, "optimizer"):
             if config.name != "adamw":
                 raise UserError(f"optimizer.name={config.name} is not used beside code.optimizer.")
+            defaults = OptimizerConfig.defaults()
+            for name in ("beta1", "beta2", "scaled_betas"):
+                if getattr(config, name) != defaults[name]:
+                    raise UserError(
+                        f"optimizer.{name} is not used beside code.optimizer. Give that optimiser "
+                        "its arguments in config.options.optimizer."
+                    )
             if user_code.accepts(factory, "weight_decay"):
                 factory.keywords.setdefault("weight_decay", config.weight_decay)
             elif config.weight_decay:
@@ -61,17 +71,30 @@ class Optimizer:
                     "config.code.optimizer must map a learning rate to an Optax optimiser, not to "
                     f"{made!r:.60}."
                 )
-        return cls(config, steps, batch_size, factory)
+        optimizer = cls(config, steps, batch_size, factory)
+        if config.name == "muon":
+            return dataclasses.replace(optimizer, factory=optimizer._muon)
+        return optimizer
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        """A scaled beta averages over as many examples as it does at the base batch size."""
+        config, ratio = self.config, self._batch_ratio
+        return (
+            config.beta1 ** (ratio if config.scaled_betas == "both" else 1),
+            config.beta2 ** (ratio if config.scaled_betas != "none" else 1),
+        )
 
     @property
     def warmup_steps(self) -> float:
         config = self.config
-        return config.warmup_examples / self.batch_size or config.warmup * self.steps
+        unscaled = config.warmup_examples / self.batch_size or config.warmup * self.steps
+        return unscaled * self._batch_ratio ** _SCALING_POWERS[config.warmup_scaling]
 
     def learning_rate(self, part: str, step: jax.Array) -> jax.Array:
         """Warms up linearly, follows the schedule and cools down linearly. `step` counts from 0."""
         config, cooldown_steps = self.config, self.config.cooldown * self.steps
-        scale = (self.batch_size / config.base_batch_size) ** _SCALING_POWERS[config.scaling]
+        scale = self._batch_ratio ** _SCALING_POWERS[config.scaling]
         peak = scale * config.rate_factor * config.part_rates.get(part, config.learning_rate)
         warmup = optax.linear_schedule(1 / (self.warmup_steps + 1), 1.0, self.warmup_steps)
         cooldown = optax.linear_schedule(1.0, 0.0, cooldown_steps, self.steps - cooldown_steps)
@@ -80,7 +103,7 @@ class Optimizer:
     def init(self, params: Params) -> OptimizerState:
         """Returns the state at step 0. Adam's is in NumPy, so that nothing is compiled for it."""
         if self.factory:
-            return {"optimizer": _flatten(self._init_users(params))}
+            return {"optimizer": _flatten(self._init_parts(params))}
         zeros = {
             path: np.broadcast_to(np.zeros((), x.dtype), x.shape) for path, x in params.items()
         }
@@ -103,7 +126,7 @@ class Optimizer:
 
         def apply() -> tuple[Params, OptimizerState]:
             clipped = optax.tree.scale(jnp.minimum(1, self.config.clip_norm / norm), gradients)
-            transform = self._users_updates if self.factory else self._adam_updates
+            transform = self._factory_updates if self.factory else self._adam_updates
             updates, new_state = transform(params, clipped, state, step)
             return optax.apply_updates(params, updates), new_state
 
@@ -114,6 +137,23 @@ class Optimizer:
         """Returns 1 - decay. The decay warms up, and spans as many videos at any batch size."""
         decay = self.config.ema_decay ** (self.batch_size / _EMA_BATCH_SIZE)
         return 1 - jnp.minimum(decay, (1 + step) / (10 + step))
+
+    @property
+    def _batch_ratio(self) -> float:
+        return self.batch_size / self.config.base_batch_size
+
+    def _muon(self, learning_rate: Any) -> optax.GradientTransformation:
+        (beta1, beta2), weight_decay = self.betas, self.config.weight_decay
+        return optax.contrib.muon(
+            learning_rate,
+            beta=beta1,
+            weight_decay=weight_decay,
+            adam_b1=beta1,
+            adam_b2=beta2,
+            adam_weight_decay=weight_decay,
+            muon_weight_dimension_numbers=functools.partial(jax.tree.map_with_path, _muon_axes),
+            consistent_rms=_MUON_RMS,
+        )
 
     def _decay(self, part: str, peak: float) -> optax.Schedule:
         config, start = self.config, self.warmup_steps
@@ -137,7 +177,7 @@ class Optimizer:
         layerwise = {path: config.name == "lamb" and x.ndim > 1 for path, x in params.items()}
         rates = {part: optax.scale(-self.learning_rate(part, step)) for part in set(parts.values())}
         optimizer = optax.chain(
-            optax.scale_by_adam(),
+            optax.scale_by_adam(*self.betas),
             optax.add_decayed_weights(config.weight_decay),
             optax.masked(optax.scale_by_trust_ratio(min_norm=1.0), layerwise),
             optax.partition(rates, parts),
@@ -149,15 +189,15 @@ class Optimizer:
         adam = optax.tree.get(chained, "ScaleByAdamState")
         return updates, {"moment1": adam.mu, "moment2": adam.nu}
 
-    def _init_users(self, params: Params) -> dict[str, optax.OptState]:
+    def _init_parts(self, params: Params) -> dict[str, optax.OptState]:
         assert self.factory
         return {part: self.factory(1.0).init(own) for part, own in by_part(params).items()}
 
-    def _users_updates(
+    def _factory_updates(
         self, params: Params, gradients: Params, state: OptimizerState, step: jax.Array
     ) -> tuple[Params, OptimizerState]:
         assert self.factory
-        structure, updates = jax.eval_shape(self._init_users, params), Params()
+        structure, updates = jax.eval_shape(self._init_parts, params), Params()
         states = jax.tree.map_with_path(lambda path, _: state["optimizer"][_name(path)], structure)
         for part, own in by_part(params).items():
             optimizer = self.factory(self.learning_rate(part, step))
@@ -167,6 +207,14 @@ class Optimizer:
 
 
 _name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
+
+
+def _muon_axes(path: Any, x: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+    """Returns how a dense or convolutional kernel is a matrix, and None for what Adam trains."""
+    is_kernel = _name(path).endswith("kernel") and x.ndim > 1
+    if not is_kernel or min(math.prod(x.shape[:-1]), x.shape[-1]) < _MUON_MIN_SIDE:
+        return None
+    return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
 
 
 def _flatten(tree: Any) -> Params:

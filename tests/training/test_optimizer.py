@@ -7,7 +7,8 @@ import numpy as np
 import optax
 import pytest
 
-from omnistvg_jax import settings
+from omnistvg_jax import settings, tasks
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import OptimizerConfig
 from omnistvg_jax.training import step as steps
 from omnistvg_jax.training.optimizer import Optimizer
@@ -129,3 +130,49 @@ def test_lamb_scales_the_step_of_a_matrix_to_its_norm_and_leaves_biases_to_adam(
     )
     np.testing.assert_allclose(updated["encoder/kernel"], 3 - 0.1 * 3, rtol=1e-5)
     np.testing.assert_allclose(updated["encoder/bias"], 3 - 0.1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("scaling", "steps"), [("none", 25), ("sqrt", 50), ("linear", 100)])
+def test_the_warm_up_scales_with_the_batch(scaling, steps):
+    large = optimizer(batch_size=128, warmup_examples=3200, warmup_scaling=scaling)
+    rates = [float(large.learning_rate("encoder", jnp.int32(n))) for n in (0, steps - 1, steps)]
+    assert rates == pytest.approx(1e-4 * np.array([1, steps, steps + 1]) / (steps + 1), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("scaled", "betas"), [("none", (0.8, 0.9)), ("beta2", (0.8, 0.81)), ("both", (0.64, 0.81))]
+)
+def test_a_scaled_beta_forgets_in_one_step_what_two_of_half_the_size_would(scaled, betas):
+    large = optimizer(batch_size=64, beta1=0.8, beta2=0.9, scaled_betas=scaled)
+    ones, zeros = {"a/w": np.ones(1, "f")}, {"a/w": np.zeros(1, "f")}
+    _, state = large.update(ones, zeros, dict.fromkeys(MOMENTS, ones), jnp.int32(0), jnp.float32(1))
+    assert [state[name]["a/w"].item() for name in MOMENTS] == pytest.approx(betas)
+
+
+def test_betas_are_refused_beside_an_optimiser_that_would_ignore_them():
+    config = settings.load_config("omnitube:demo", {"optimizer.scaled_betas": "both"})
+    config.code.optimizer = "optax:lion"
+    with pytest.raises(UserError, match="scaled_betas is not used beside"):
+        Optimizer.from_recipe(tasks.for_config(config).config, 1, 1)
+
+
+def test_muon_orthogonalises_the_steps_of_kernels_and_leaves_the_rest_to_adam():
+    fields = {"optimizer.name": "muon", "optimizer.warmup": 0, "optimizer.clip_norm": 1e9}
+    recipe = tasks.for_config(settings.load_config("omnitube", fields)).config
+    muon, rng = Optimizer.from_recipe(recipe, 900, 32), np.random.default_rng(0)
+    kernels = {"encoder/kernel": (16, 16), "appearance/kernel": (2, 2, 4, 16)}
+    others = {"encoder/embedding": (16, 16), "encoder/bias": (16,), "head/kernel": (16, 4)}
+    params = {path: np.zeros(shape, "f") for path, shape in (kernels | others).items()}
+    gradients = {path: rng.normal(size=params[path].shape).astype("f") for path in others}
+    rotation = np.linalg.qr(rng.normal(size=(16, 16)))[0].astype("f")
+    stretched = rotation * np.geomspace(1, 30, 16, dtype="f")
+    gradients |= {path: stretched.reshape(shape) for path, shape in kernels.items()}
+    state = jax.jit(muon.init)(params)
+    updated, _ = jax.jit(muon.update)(params, gradients, state, np.int32(0), np.float32(1))
+    for path, rate in zip(kernels, (1e-4, 1e-5), strict=True):
+        # Five Newton-Schulz iterations bring each singular value only near to 1.
+        stretch = -rotation.T @ np.reshape(updated[path], (16, 16)) / (rate * 0.2 * 16**0.5)
+        np.testing.assert_allclose(stretch, np.eye(16), atol=0.35)
+    for path in others:  # With Nesterov momentum, Adam's first step is 1 + 0.9 / 1.9 of the rate.
+        expected = -1e-4 * (0.9 / 1.9 + 1) * np.sign(gradients[path])
+        np.testing.assert_allclose(updated[path], expected, rtol=1e-3)

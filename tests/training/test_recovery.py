@@ -173,6 +173,7 @@ def test_a_fork_goes_on_as_the_run_did_unless_its_rate_is_changed(
     ("checkpoint", "fields", "said"),
     [
         ("/checkpoints/20", {"model.width": 32}, "A fork cannot change model.width from 16 to 32"),
+        ("/checkpoints/20", {"optimizer.name": "muon"}, "A fork cannot change optimizer.name"),
         ("/checkpoints/7", {}, "There is no checkpoint '7'"),
         ("", {}, "needs more train.steps"),
         ("/eval", {}, "has no config.json"),
