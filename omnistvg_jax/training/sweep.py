@@ -83,7 +83,8 @@ def run(configs: Configs, folder: storage.Path, points: int, wandb: str | None) 
                 if outcome and hosts.is_first():
                     results.save(outcome, attempt.inputs)
                     results.write_table()
-        gc.collect()  # A traceback's cycles would keep a failed run's arrays on the devices.
+        if outcome and outcome.status != "finished":
+            gc.collect()  # The traceback's cycles would keep the run's arrays on the devices.
     runs = _on_first_host(results.write_table)
     if len(runs) < len(configs):
         _log.info("Runs that other processes are still training: %d.", len(configs) - len(runs))
@@ -100,7 +101,7 @@ class _Attempt:
     inputs: str = ""  # The digest of the data and the user's code, once they have been opened.
 
     def run(self, points: int, wandb: str | None, done_with: str | None) -> SweepRun | None:
-        """Returns None if the run has a result for the `inputs` `done_with`, or is in use."""
+        """Returns None if `inputs` turn out to equal `done_with`, or the workdir is in use."""
         try:
             steps = self._open_inputs()
             if self.inputs == done_with:
