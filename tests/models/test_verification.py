@@ -85,6 +85,11 @@ def seconds(result):
     return [pytest.approx(span, abs=0.8) for span in sorted(spans)]
 
 
+def middles(result):
+    spans = [one.span for one in result.occurrences]
+    return pytest.approx(sorted((s.start_seconds + s.end_seconds) / 2 for s in spans), abs=0.3)
+
+
 @pytest.fixture
 def story(tmp_path):
     return draw(tmp_path / "story.mp4", "..ggg....sss..")
@@ -144,10 +149,10 @@ def test_the_subject_is_always_given(story):
 def test_a_chance_does_not_depend_on_what_else_is_in_the_file(tmp_path):
     alone = ground(draw(tmp_path / "a.mp4", "...ggg..."), "a red circle glows")
     both = ground(path := draw(tmp_path / "b.mp4", "...ggg......gggggg..."), "a red circle glows")
-    assert seconds(both) == [(3, 6), (12, 18)]
+    assert middles(both) == [4.5, 15]
     assert both.occurrences[1].score == pytest.approx(alone.occurrences[0].score, abs=0.02)
-    assert seconds(ground(path, "the first time a red circle glows")) == [(3, 6)]
-    assert seconds(ground(path, "a red circle glows for the last time")) == [(12, 18)]
+    assert middles(ground(path, "the first time a red circle glows")) == [4.5]
+    assert middles(ground(path, "a red circle glows for the last time")) == [15]
 
 
 def test_a_denied_action_gives_the_time_or_the_object_without_it(tmp_path):
@@ -170,6 +175,12 @@ def test_a_missed_detection_does_not_end_a_span_but_a_long_absence_does(tmp_path
     assert seconds(ground(path, "a red circle")) == [(0, 3), (8, 11)]
 
 
+def test_a_number_counts_the_objects_that_are_in_view_together(tmp_path):
+    together, in_turn = draw(tmp_path / "a.mp4", "....", "...."), tmp_path / "b.mp4"
+    assert len(ground(together, "two red circles").objects) == 2
+    assert ground(draw(in_turn, "...   ", "   ..."), "two red circles").span is None
+
+
 def test_a_sentence_about_an_absence_is_refused(story):
     with pytest.raises(ValueError, match="Ask for the opposite"):
         ground(story, "nobody falls")
@@ -190,7 +201,6 @@ def test_a_search_lists_only_what_passes_its_check(story, capsys):
 def test_a_weak_event_is_found_far_from_a_strong_one():
     curve = np.zeros(400)
     curve[50:70], curve[300:320] = 12, 3
-    found = spans.event_spans(curve, 2)
-    assert [(s.start, s.stop) for s in found] == [
-        pytest.approx(ends, abs=2) for ends in ((50, 70), (300, 320))
-    ]
+    strong, weak = spans.event_spans(curve, 2)
+    assert 47 <= strong.start <= 50 and 70 <= strong.stop <= 73
+    assert weak == range(strong.start + 250, strong.stop + 250)

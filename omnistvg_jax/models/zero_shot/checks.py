@@ -17,7 +17,7 @@ from omnistvg_jax.core import storage
 from omnistvg_jax.language import lexicon, words
 from omnistvg_jax.language.claims import Claim
 from omnistvg_jax.language.parser import Mention
-from omnistvg_jax.models.zero_shot import motion, selection
+from omnistvg_jax.models.zero_shot import motion, selection, tracking
 from omnistvg_jax.models.zero_shot.detection import PROMPT, PhraseDetections, key_frames
 from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.tracking import Detections, Track
@@ -67,6 +67,15 @@ def object_name(mention: Mention) -> str:
     return "person" if lexicon.is_person(mention.noun) else mention.noun or "object"
 
 
+def _separate(cxcywh: np.ndarray) -> int:
+    """Counts the boxes that do not lie mostly inside a larger one."""
+    cxcywh = cxcywh[np.argsort(-cxcywh[:, 2:].prod(1))]
+    xyxy, areas = boxes.to_xyxy(cxcywh), cxcywh[:, 2:].prod(1)
+    ious = boxes.iou(xyxy[:, None], xyxy)
+    shares = ious / (1 + ious) * (areas[:, None] + areas) / areas  # Of each column's box.
+    return int((np.triu(shares, 1).max(0) < THRESHOLDS.part_overlap).sum())
+
+
 @dataclasses.dataclass(frozen=True)
 class Checker:
     video: VideoFeatures
@@ -84,14 +93,17 @@ class Checker:
         [answer] = self._ask(self.video.crop(best.timesteps[0], view), [question])
         return Check(check.part, "object", features | {"verifier": answer})
 
-    def count(self, mention: Mention, tracks: Sequence[Track]) -> Check:
-        """Checks a stated number of objects, of which only these were found."""
-        timestep = np.bincount(np.concatenate([track.timesteps for track in tracks])).argmax()
-        stated, name = mention.phrase.count or 1, lexicon.plural(object_name(mention))
-        image = self.video.crop(int(timestep), _WHOLE_FRAME)
-        more, same = self._ask(image, [f"Are there {n} {name}?" for n in (stated, len(tracks))])
-        features = {"found": float(np.log(len(tracks) / stated)), "verifier": more - same}
-        return Check(mention.phrase.text, "count", features)
+    def count(self, mention: Mention, tracks: Sequence[Track]) -> list[Check]:
+        """Checks a stated number of objects, unless some frame shows that many of the tracks."""
+        rows, stated = tracking.concatenate(tracks), mention.phrase.count or 1
+        frames = {int(n): rows.boxes_cxcywh[rows.timesteps == n] for n in np.unique(rows.timesteps)}
+        found, timestep = max((_separate(cxcywh), n) for n, cxcywh in frames.items())
+        if found >= stated:
+            return []
+        image, name = self.video.crop(timestep, _WHOLE_FRAME), lexicon.plural(object_name(mention))
+        more, same = self._ask(image, [f"Are there {n} {name}?" for n in (stated, found)])
+        features = {"found": float(np.log(found / stated)), "verifier": more - same}
+        return [Check(mention.phrase.text, "count", features)]
 
     def motion(self, mention: Mention, track: Track) -> list[Check]:
         """Checks that an object ever moves, or rests, as stated. The camera must be still."""

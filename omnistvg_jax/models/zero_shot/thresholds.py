@@ -102,6 +102,7 @@ class Thresholds:
     event_level: float = 0.2  # The fraction of a peak's height above which a frame is in its span.
     event_pause_seconds: float = 3.0  # This long below that level separates two occurrences.
     neighbourhood_seconds: float = 30.0  # How far from its peak a span may reach.
+    event_seconds: float = 10.0  # Three in four events of Charades-STA are no longer than this.
     faint_score: float = 0.1  # The fraction of the peak score at which a seen object stays in view.
     missed_seconds: float = 3.0  # For this long, an object may be missed without ending a span.
     continued_iou: float = (
@@ -115,6 +116,8 @@ class Thresholds:
         2.5  # Above this, the verifier is not asked if an object is there.
     )
     clear_logit: float = 1.5  # An answer with these log odds needs no further frame.
+    clear_answer: float = 1.0  # The verifier's own log odds at which it clearly says yes.
+    part_overlap: float = 0.7  # A box with this share inside another may be a part of that object.
     questioned_frames: int = 3  # The most for an action. An attribute gets one less.
     questioned_tracks: int = 3  # The most that are tried for each object, the likeliest first.
     claims_weight: float = 1.0  # That of a track's log chance of fitting the claims, in its rank.

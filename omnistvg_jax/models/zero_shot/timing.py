@@ -11,7 +11,7 @@ from omnistvg_jax.core import progress
 from omnistvg_jax.language.claims import Claim, Order
 from omnistvg_jax.language.parser import ParsedSentence
 from omnistvg_jax.models.zero_shot import spans
-from omnistvg_jax.models.zero_shot.checks import Check, object_name
+from omnistvg_jax.models.zero_shot.checks import Check, Checker, object_name
 from omnistvg_jax.models.zero_shot.detection import PhraseDetections
 from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
@@ -33,6 +33,7 @@ class Timing:
     video: VideoFeatures
     sentence: ParsedSentence
     phrases: list[PhraseDetections]
+    checker: Checker
     visible: range
     _curves: dict[Claim, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -51,22 +52,28 @@ class Timing:
             yield self._in_order(order)
         else:
             curves = [self.curve(claim) * (-1 if claim.negated else 1) for claim in timed]
-            yield from (Candidate(span, nowhere) for span in self._spans(np.mean(curves, 0)))
+            found = self._spans(curve := np.mean(curves, 0))
+            if found != [self.visible] and self._lasts_throughout(timed, curve):
+                found = [self.visible]
+            yield from (Candidate(span, nowhere) for span in found)
 
     def curve(self, claim: Claim) -> np.ndarray:
         """Returns each frame's logit for the action, less that for its subject alone.
 
         It is the mean for the whole frame, which shows what the subject acts on, and for a crop
-        of the subject, which shows the pose.
+        of the subject, which shows the pose. No one crop stands for a plural subject.
         """
         if claim not in self._curves:
             phrase, scorer = self.phrases[claim.mention], self.video.scorer
             name, curves = object_name(phrase.mention), []
             assert scorer
             frames = np.array(self.video.frame_embeddings[self.visible.start : self.visible.stop])
-            steps = progress.without_bar(self.visible, "Watching the subject")
-            crops = np.vstack([self.video.crop_embeddings(phrase.best_in(n)) for n in steps])
-            for views, weight in (frames, THRESHOLDS.subject_weight), (crops, 1):
+            weighted = [(frames, THRESHOLDS.subject_weight)]
+            if phrase.mention.phrase.count == 1:
+                steps = progress.without_bar(self.visible, "Watching the subject")
+                crops = [self.video.crop_embeddings(phrase.best_in(n)) for n in steps]
+                weighted.append((np.vstack(crops), 1))
+            for views, weight in weighted:
                 logits = [scorer.logits(views, f"a {name} {text}") for text in claim.predicates]
                 curves.append(np.max(logits, 0) - weight * scorer.logits(views, f"a {name}"))
             self._curves[claim] = np.mean(curves, 0)
@@ -80,6 +87,19 @@ class Timing:
         count = min(THRESHOLDS.questioned_frames, len(values))
         best = [part[values[part].argmax()] for part in np.array_split(range(len(values)), count)]
         return np.array(sorted(best, key=lambda index: -values[index]))
+
+    def _lasts_throughout(self, claims: list[Claim], curve: np.ndarray) -> bool:
+        """An event often fills a short stretch. It does if even the least likely frame shows it."""
+        if len(self.visible) > THRESHOLDS.event_seconds * self.video.timesteps_per_second:
+            return False
+        timestep = self.visible[int(curve.argmin())]
+
+        def is_shown(claim: Claim) -> bool:
+            phrase = self.phrases[claim.mention]
+            answers = self.checker.action(claim, phrase, phrase.best_in(timestep)).features
+            return min(answers["verifier"], answers["verb"]) > THRESHOLDS.clear_answer
+
+        return all(not claim.negated and is_shown(claim) for claim in claims)
 
     def _spans(self, curve: np.ndarray, offset: int = 0) -> list[range]:
         found = spans.event_spans(curve, self.video.timesteps_per_second)

@@ -47,7 +47,7 @@ class VerifiedSearch(OccurrenceSearch):
         """Those of all the candidates, the likeliest first."""
         found: list[Verdict] = []
         for visible in self._visible_spans():
-            timing = Timing(self.video, self.sentence, self.phrases, visible)
+            timing = Timing(self.video, self.sentence, self.phrases, self.checker, visible)
             for candidate in timing.candidates():
                 found += _Trial(self, timing, candidate).verdicts()
         return sorted(found, key=lambda verdict: -verdict.chance)
@@ -163,8 +163,8 @@ class _Trial:
         kept = [(one, checks) for one, checks in members if joint_logit(checks) >= least]
         tracks = [one.track for one, _ in kept]
         self._checks[index] = [*best]
-        if count and len(kept) < count:
-            self._checks[index].append(self._checker.count(phrase.mention, tracks))
+        if count and count > 1:
+            self._checks[index] += self._checker.count(phrase.mention, tracks)
         is_absent = joint_logit(best) < logit(search.threshold)
         if self._sentence.is_acted_on(index):  # The action's own check covers its object.
             self._checks[index] = [check for check in self._checks[index] if check.kind == "colour"]
