@@ -12,16 +12,20 @@ if TYPE_CHECKING:
     from omnistvg_jax.inference.grounder import Grounder
     from omnistvg_jax.inference.labelling import Tracker
     from omnistvg_jax.inference.library import Hit, Library
-    from omnistvg_jax.inference.result import Occurrence, Result, Span, TrackedObject
+    from omnistvg_jax.inference.result import Count, Occurrence, Result, Span, TrackedObject
     from omnistvg_jax.language.phrases import Phrase, find_phrases
     from omnistvg_jax.models.masks.prompts import Prompt
     from omnistvg_jax.pipelines.checks.scoring import score
+    from omnistvg_jax.reviewing.api import review
+    from omnistvg_jax.reviewing.results import Event, Review, ReviewedVideo
     from omnistvg_jax.settings import load_config
     from omnistvg_jax.training.api import batches, evaluate, train
     from omnistvg_jax.training.inspection import ForwardPass, Inspector
 
 __version__ = "0.2.0"
 __all__ = [
+    "Count",
+    "Event",
     "ForwardPass",
     "Grounder",
     "Hit",
@@ -31,6 +35,8 @@ __all__ = [
     "Phrase",
     "Prompt",
     "Result",
+    "Review",
+    "ReviewedVideo",
     "Span",
     "TrackedObject",
     "Tracker",
@@ -40,6 +46,7 @@ __all__ = [
     "evaluate",
     "find_phrases",
     "load_config",
+    "review",
     "score",
     "train",
 ]
@@ -48,10 +55,12 @@ _HOMES = {
     "inference.grounder": ("Grounder",),
     "inference.labelling": ("Tracker",),
     "inference.library": ("Hit", "Library"),
-    "inference.result": ("Occurrence", "Result", "Span", "TrackedObject"),
+    "inference.result": ("Count", "Occurrence", "Result", "Span", "TrackedObject"),
     "language.phrases": ("Phrase", "find_phrases"),
     "models.masks.prompts": ("Prompt",),
     "pipelines.checks.scoring": ("score",),
+    "reviewing.api": ("review",),
+    "reviewing.results": ("Event", "Review", "ReviewedVideo"),
     "settings": ("load_config",),
     "training.api": ("batches", "evaluate", "train"),
     "training.inspection": ("ForwardPass", "Inspector"),

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ class BackgroundJob:
         # The variables of `panel.html`. They are replaced whole, so any thread may read them.
         self.state: dict[str, Any] = {"status": "Starting", "is_queued": is_queued}
         self.is_cancelled = False
-        self._steps: dict[str, None] = {}
+        self._steps: dict[str, float] = {}  # When each began.
         self.future = worker.submit(self._run, work)
 
     def cancel(self) -> None:
@@ -46,6 +47,9 @@ class BackgroundJob:
     def _on_progress(self, step: str, count: int, total: int) -> None:
         if self.is_cancelled:
             raise concurrent.futures.CancelledError
-        self._steps[step] = None
+        if not count or step not in self._steps:
+            self._steps[step] = time.monotonic()
+        seconds_left = (time.monotonic() - self._steps[step]) * (total - count) / max(count, 1)
         finished = [other for other in self._steps if other != step]
-        self.state = {"step": step, "count": count, "total": total, "finished_steps": finished}
+        state = {"step": step, "count": count, "total": total, "finished_steps": finished}
+        self.state = state | {"minutes_left": round(seconds_left / 60)}

@@ -25,9 +25,13 @@ class ResultFiles:
         self._folder = tempfile.TemporaryDirectory(dir=scratch)
         self._files: dict[str, tuple[pathlib.Path, Writer, threading.Lock]] = {}
 
+    @property
+    def folder(self) -> pathlib.Path:
+        return pathlib.Path(self._folder.name)
+
     def add(self, stem: str, suffix: str, write: Writer) -> DownloadLink:
         name = stem.encode(errors="replace")[:150].decode(errors="ignore") + suffix
-        path = pathlib.Path(self._folder.name, f"{len(self._files)}{suffix}")
+        path = self.folder / f"{len(self._files)}{suffix}"
         self._files[name] = path, write, threading.Lock()
         return DownloadLink(name, f"files/{self.token}/{urllib.parse.quote(name)}")
 

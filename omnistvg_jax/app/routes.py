@@ -37,6 +37,8 @@ def build(manager: sessions.SessionManager, example_video: pathlib.Path) -> list
             manager.ground(session, sentence, **options)
         elif action == "click":
             manager.click(session, body)
+        elif action == "submit" and panel == "reviewing":
+            manager.review(session, sentence)
         elif action == "submit":
             manager.search(session, sentence)
         elif action == "cancel" and panel in sessions.PANELS and session.panels[panel].is_busy:
@@ -65,7 +67,7 @@ def build(manager: sessions.SessionManager, example_video: pathlib.Path) -> list
 
     return [
         Route("/session/{action}", handle_action, methods=["POST"]),
-        Route("/files/{token}/{name}", send_file),
+        Route("/files/{token}/{name:path}", send_file),
     ]
 
 

@@ -15,7 +15,7 @@ from omnistvg_jax.app import clicks, views
 from omnistvg_jax.app.jobs import BackgroundJob
 from omnistvg_jax.app.result_store import ResultFiles, ResultStore
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.inference import labelling
+from omnistvg_jax.inference import feature_cache, labelling
 from omnistvg_jax.inference.grounder import Grounder
 from omnistvg_jax.inference.result import Result
 from omnistvg_jax.inference.runner import Runner
@@ -26,7 +26,7 @@ from omnistvg_jax.models.masks.tracker import MaskTracker
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
 IDLE_SECONDS = 24 * 3600  # A session expires this long after its last request.
 RELOAD_SECONDS = 30  # A session outlives its page by this long, since the page may be reloading.
-PANELS = "grounding", "searching"
+PANELS = "grounding", "searching", "reviewing"
 
 
 @dataclasses.dataclass
@@ -100,7 +100,8 @@ class Session:
         try:
             if by_hand:
                 return labelling.unlabelled(Video.open(video), sentence)
-            return self.grounder.ground(video, sentence, **options)
+            with feature_cache.paused():  # Nothing of an upload may outlive the server.
+                return self.grounder.ground(video, sentence, **options)
         except UserError as error:
             message = str(error).replace(f"{video}: The sentence", "The sentence")
             raise UserError(message.replace(f"{video.parent}{os.sep}", "")) from error
@@ -156,7 +157,9 @@ class SessionManager:
         def work(files: ResultFiles, sentence: str = panel.sentence) -> dict[str, Any]:
             try:
                 prompt, replace = clicks.to_prompt(before["result"], click)
-                result = labelling.add(self._tracker, before["result"], sentence, prompt, replace)
+                inputs = before["result"], sentence, prompt, replace
+                with feature_cache.paused():
+                    result = labelling.add(self._tracker, *inputs)
             except UserError as error:
                 return before | {
                     "warnings": [str(error).replace(f"{upload.path.parent}{os.sep}", "")]
@@ -170,6 +173,11 @@ class SessionManager:
         if library := self.library:
             panel = session.panels["searching"]
             self._start(panel, sentence, lambda files: library.search_view(sentence, files))
+
+    def review(self, session: Session, sentences: str) -> None:
+        if library := self.library:
+            panel = session.panels["reviewing"]
+            self._start(panel, sentences, lambda files: library.review_view(sentences, files))
 
     def _start(self, panel: Panel, sentence: str, work: Callable[[ResultFiles], Any]) -> None:
         """Replaces the panel's job with a new one."""

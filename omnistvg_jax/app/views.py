@@ -1,4 +1,4 @@
-"""Turns a grounding result or a search into the variables of the template `panel.html`."""
+"""Turns a grounding result, a search or a review into the variables of `panel.html`."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from omnistvg_jax.app import clicks
-from omnistvg_jax.app.result_store import ResultFiles, Writer
+from omnistvg_jax.app.result_store import DownloadLink, ResultFiles, Writer
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import box_table
 from omnistvg_jax.formats.search_index import IndexEntry
@@ -23,6 +23,7 @@ from omnistvg_jax.language import phrases
 from omnistvg_jax.media.video import Video, video_fingerprint
 from omnistvg_jax.models.engine import Engine
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
+from omnistvg_jax.reviewing import api, results
 
 _THUMBNAIL_SIZE = 480, 480
 _NUM_HITS = 12
@@ -39,7 +40,7 @@ def grounding_view(result: Result, files: ResultFiles) -> dict[str, Any]:
     for rank, occurrence in enumerate(result.occurrences, 1):
         suffix = "_clip.mp4" if rank == 1 else f"_clip.{rank}.mp4"
         cut = functools.partial(result._cut, occurrence)
-        offer(suffix, cut, f"{occurrence.span}, cut from the original with its sound")
+        offer(suffix, cut, f"{occurrence.span} and the seconds around it, with the sound")
     if result.span:
         offer(".csv", result.save_csv, "a table of the boxes or moments, for a spreadsheet")
     offer(".json", result.save_json, "the times and the boxes, to score or to train on")
@@ -102,6 +103,38 @@ class ServedLibrary(Library):
             "table": files.add("moments", ".csv", lambda path: box_table.write(path, rows)),
             "skipped": [reason.replace(root, "") for reason in self._indexer.skipped],
         }
+
+    def review_view(self, sentences: str, files: ResultFiles) -> dict[str, Any]:
+        """Takes a sentence on each line."""
+        lines, out = list(filter(str.strip, sentences.splitlines())), files.folder / "review"
+        review = api.review(self, lines, out)
+
+        for clip in filter(None, (event.clip for event in review.events)):  # The page links them.
+            copy = functools.partial(shutil.copy, clip)
+            files.add(f"{results.CLIPS_FOLDER}/{clip.stem}", clip.suffix, copy)
+
+        def offer(name: str) -> DownloadLink:
+            path = out / name
+            return files.add(path.stem, path.suffix, functools.partial(shutil.copy, path))
+
+        def save_zip(path: pathlib.Path) -> None:
+            pathlib.Path(shutil.make_archive(str(out), "zip", out)).replace(path)
+
+        return {
+            "files": files,
+            "review": review,
+            "page": (page := offer(results.PAGE_FILE)),
+            "downloads": [
+                (page, "the page, to open offline or to send"),
+                (offer(results.EVENTS_FILE), "a row for each event"),
+                (offer(results.VIDEOS_FILE), "a row for each video"),
+                (files.add("review", ".zip", save_zip), "all of these, and the clips"),
+            ],
+        }
+
+    def _refusal(self, name: str) -> str:
+        is_inside = self._contains(self._folder / name)
+        return "" if is_inside else "It is a link to somewhere outside the folder."
 
     def _entries(self) -> dict[str, IndexEntry]:
         entries = super()._entries()

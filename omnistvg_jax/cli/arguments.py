@@ -16,6 +16,7 @@ _OVERRIDES_HELP = "Set any config field with --config.FIELD=VALUE, as in --confi
 _LONG_VIDEOS = "run a long video in overlapping windows, or thin it to a lower frame rate"
 _CHECKPOINT = "best (the latest if there is no validation split), latest or a step"
 _WANDB = "also log to Weights & Biases"
+OBJECT_VIDEO_FLAGS = "trails", "follow", "blur", "blur_others"
 AddFlag = Callable[..., None]  # Takes a name, its help text, and argparse's options.
 
 
@@ -59,6 +60,10 @@ def _check_hosts(parser: argparse.ArgumentParser, args: argparse.Namespace) -> N
 
 
 def _check_ground(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if args.keep and not any(getattr(args, name) for name in OBJECT_VIDEO_FLAGS):
+        parser.error("--keep is for --trails, --follow, --blur or --blur-others")
+    if args.follow and len(set(args.keep)) > 1:
+        parser.error("--follow follows one object, so --keep takes one number with it")
     if args.prompts:
         for name in ("annotations", "workdir", "subject", "threshold"):
             if getattr(args, name) not in (None, False):
@@ -68,9 +73,9 @@ def _check_ground(parser: argparse.ArgumentParser, args: argparse.Namespace) -> 
             parser.error("--annotations, --videos and either --json or --davis go together")
         if args.source or args.video or args.mot:
             parser.error("VIDEO, --video and --mot are for one video, not for --annotations")
-        for name in ("clip", "csv", "coco", "start", "end"):
-            if getattr(args, name) is not None:
-                parser.error(f"--{name} is for one video, not for --annotations")
+        for name in ("clip", "csv", "coco", "start", "end", "count", *OBJECT_VIDEO_FLAGS):
+            if (value := getattr(args, name)) is not None and value is not False:
+                parser.error(f"--{name.replace('_', '-')} is for one video, not for --annotations")
     elif args.sentence is None:
         parser.error('ground needs VIDEO "SENTENCE", or --annotations, --videos and --json')
 
@@ -93,6 +98,28 @@ def _add_verifier_flag(flag: AddFlag) -> None:
 def _add_threshold_flag(flag: AddFlag) -> None:
     help_text = "the chance below which nothing is reported; default: the engine's or model's own"
     flag("--threshold", help_text, type=_float(0, 1), metavar="P")
+
+
+def _add_margin_flag(flag: AddFlag) -> None:
+    help_text = "the time that a clip shows before its event, and after it"
+    flag("--margin", help_text, type=_float(0, limits.SECONDS), default=3.0, metavar="SECONDS")
+
+
+def _add_object_flags(flag: AddFlag) -> None:
+    flag("--count", "print how many objects there are, at once and in all", action="store_true")
+    video = functools.partial(flag, type=_path, metavar="FILE.mp4")
+    video("--trails", "draw each object's path, in a colour of its own")
+    video("--follow", "crop the video around one object")
+    video("--blur", "blur the sentence's objects, except those of --keep")
+    video("--blur-others", "blur everyone but the sentence's objects, or but those of --keep")
+    help_text = "choose objects by their numbers, as in 6 or 2,6"
+    flag("--keep", help_text, type=_object_numbers, action="extend", default=[], metavar="N")
+
+
+def _object_numbers(text: str) -> list[int]:
+    if not re.fullmatch(r"\s*#?\d{1,9}([\s,]+#?\d{1,9})*[\s,]*", text):
+        raise argparse.ArgumentTypeError(f"must be objects' numbers, as in 6 or 2,6, not {text}")
+    return list(map(int, re.findall(r"\d+", text)))
 
 
 def _add_segmenter_flags(flag: AddFlag) -> None:
@@ -188,6 +215,8 @@ def _parser() -> argparse.ArgumentParser:
     flag("--video", "write an mp4 with the boxes and masks", type=_path, metavar="FILE")
     flag("--mot", "write MOTChallenge text, or a .zip of it for CVAT", type=_path, metavar="FILE")
     flag("--clip", "cut each span from the original, with sound", type=_path, metavar="FILE.mp4")
+    _add_margin_flag(flag)
+    _add_object_flags(flag)
     _add_export_flags(flag)
     flag("--whole-video", "give masks before and after the event too", action="store_true")
     flag("--davis", "write those masks as indexed PNGs", type=_path, metavar="FOLDER")
@@ -219,6 +248,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--json", "print JSON", action="store_true")
     flag("--tubes", "also ground each moment's objects, as --coco does", action="store_true")
     flag("--clip", "cut each moment from its video, with sound", type=_path, metavar="FOLDER")
+    _add_margin_flag(flag)
     _add_export_flags(flag)
     flag("--index", "where to store the index; default: the cache", type=_path, metavar="FOLDER")
     _add_zero_shot_flags(flag, fps=1.0)
@@ -226,10 +256,21 @@ def _parser() -> argparse.ArgumentParser:
     _add_threshold_flag(flag)
     _add_segmenter_flags(flag)
 
+    flag = command("review", "List every event in a folder of videos, with clips and a page.")
+    flag("folder", "the videos; subfolders are checked too", type=_path, metavar="FOLDER")
+    flag("sentences", "what to look for", nargs="+", metavar="SENTENCE")
+    flag("--out", "where to write the results", type=_path, required=True, metavar="DIR")
+    flag("--thorough", "ground all the footage that has movement; slower", action="store_true")
+    _add_margin_flag(flag)
+    _add_threshold_flag(flag)
+    flag("--index", "where to store the index; default: the cache", type=_path, metavar="FOLDER")
+    _add_zero_shot_flags(flag, fps=1.0)
+    _add_verifier_flag(flag)
+
     flag = command("app", "Serve a page that grounds sentences in uploaded videos.", overrides=True)
     flag("--host", "an address other than loopback requires a password", default="127.0.0.1")
     flag("--port", type=_integer(1, 65535), default=7860)
-    flag("--folder", "add a tab that searches this folder", type=_path, metavar="DIR")
+    flag("--folder", "add tabs that search and review this folder", type=_path, metavar="DIR")
     flag("--index", "where to store the index of --folder", type=_path, metavar="DIR")
     _add_engine_flags(flag)
 

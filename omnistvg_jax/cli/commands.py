@@ -19,7 +19,7 @@ with epy.lazy_imports():  # Each command imports only the libraries that it uses
     from omnistvg_jax import settings, tasks
     from omnistvg_jax.app import server, sessions, views
     from omnistvg_jax.benchmark import doctor, pipeline, planning, steps
-    from omnistvg_jax.cli import ground, process, search
+    from omnistvg_jax.cli import ground, process, review, search
     from omnistvg_jax.core import hosts, outputs, storage
     from omnistvg_jax.formats import annotations
     from omnistvg_jax.formats import workdir as workdirs
@@ -60,6 +60,10 @@ def run_ground(args: argparse.Namespace) -> None:
 
 def run_search(args: argparse.Namespace) -> None:
     search.run(args)
+
+
+def run_review(args: argparse.Namespace) -> None:
+    review.run(args)
 
 
 def run_refit(args: argparse.Namespace) -> None:

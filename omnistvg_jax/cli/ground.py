@@ -1,10 +1,12 @@
 """`omnistvg ground`, and `omnistvg refit`, which fits the zero-shot engine's weights."""
 
 import argparse
+import functools
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from omnistvg_jax.cli import process
+from omnistvg_jax.cli.arguments import OBJECT_VIDEO_FLAGS
 from omnistvg_jax.cli.prompts import TypedPrompt
 from omnistvg_jax.core import outputs
 from omnistvg_jax.core.errors import UserError
@@ -13,7 +15,7 @@ from omnistvg_jax.formats import annotations, coco, davis
 from omnistvg_jax.inference import batch, referring
 from omnistvg_jax.inference.grounder import Grounder, load_runner
 from omnistvg_jax.inference.labelling import Tracker
-from omnistvg_jax.inference.result import davis_folder
+from omnistvg_jax.inference.result import Result, davis_folder
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.language import phrases
 from omnistvg_jax.media import cutting, images
@@ -26,7 +28,7 @@ from omnistvg_jax.models.zero_shot import fit_weights
 from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import detector, scorer
 
-_OUTPUT_FILE_FLAGS = "json", "mot", "csv", "video", "clip"
+_OUTPUT_FILE_FLAGS = "json", "mot", "csv", "video", "clip", *OBJECT_VIDEO_FLAGS
 _STOPPED = "Stopped by SIGTERM. Run the same command to resume."
 _MODEL_FILES = "config.json", "assets.json", "tokenizer*.json", "checkpoints", "*model*.[bs]*"
 
@@ -48,8 +50,8 @@ def ground_video(args: argparse.Namespace) -> None:
     with error_context(str(args.source)):
         phrases.check_sentence(args.sentence)
     (video := Video.open(args.source, args.image_fps)).frames_between(args.start, args.end)
-    if args.clip:
-        cutting.check_name(args.clip)
+    for path in filter(None, map(vars(args).get, ("clip", *OBJECT_VIDEO_FLAGS))):
+        cutting.check_name(path)
     if args.coco:
         coco.check(args.coco)
     if args.davis:
@@ -66,12 +68,35 @@ def ground_video(args: argparse.Namespace) -> None:
         options["whole_video"], masks = args.whole_video or bool(args.davis), mask_tracker(args)
         result = Grounder(load(args), masks).ground(args.source, args.sentence, **options)
     print(result)
-    for flag in (*_OUTPUT_FILE_FLAGS, "coco", "davis"):
-        if flag == "clip" and args.clip and not result.span:
-            print(f"Did not write {args.clip}: there is no span to cut.")
-        elif path := getattr(args, flag):
-            for written in getattr(result, f"save_{flag}")(path) or [path]:
+    for count in result.count() if args.count else ():
+        print(f"Count of {count}")
+    _save(result, args)
+
+
+def _save(result: Result, args: argparse.Namespace) -> None:
+    result._numbered(args.keep)  # A wrong number is refused before any file is written.
+    savers: dict[str, Callable[[pathlib.Path], list[pathlib.Path] | None]] = {
+        **{name: getattr(result, f"save_{name}") for name in ("json", "mot", "csv", "video")},
+        "clip": functools.partial(result.save_clip, margin=args.margin),
+        "coco": result.save_coco,
+        "davis": result.save_davis,
+        "trails": functools.partial(result.save_trails, keep=args.keep),
+        "follow": functools.partial(result.save_following, keep=args.keep),
+        "blur_others": functools.partial(result.save_blurred, keep=args.keep, others=True),
+        "blur": functools.partial(result.save_blurred, keep=args.keep),
+    }
+    for flag, save in savers.items():
+        if not (path := getattr(args, flag)):
+            continue
+        if flag == "clip" and not result.span:
+            print(f"Did not write {path}: there is no span to cut.")
+        elif flag == "follow" and not result.objects:
+            print(f"Did not write {path}: there is no object to follow.")
+        else:
+            for written in save(path) or [path]:
                 print(f"Wrote {written}")
+    if args.blur or args.blur_others:
+        print("Watch a blurred video before you share it: what the detector misses stays visible.")
 
 
 def _to_prompt(typed: TypedPrompt, video: Video) -> Prompt:

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         results = (hit.result for hit in hits if hit.result)
         coco.write(args.coco, (frame for result in results for frame in result._coco_frames()))
     if args.clip:
-        _write_clips(hits, args.clip, digits=len(str(args.top)))
+        _write_clips(hits, args.clip, len(str(args.top)), args.margin)
     for path in filter(None, (args.csv, args.coco, args.clip)):
         _log.info("Wrote %s", path)
 
@@ -55,10 +55,10 @@ def _check_outputs(args: argparse.Namespace) -> None:
     outputs.check(targets, (args.folder / name for name in videos))
 
 
-def _write_clips(hits: list[Hit], folder: pathlib.Path, digits: int) -> None:
+def _write_clips(hits: list[Hit], folder: pathlib.Path, digits: int, margin: float) -> None:
     clips = {folder / f"{clip_name(hit, n, digits)}.mp4": hit for n, hit in enumerate(hits, 1)}
     for path, hit in clips.items():
-        hit.save_clip(path)
+        hit.save_clip(path, margin=margin)
     # The clips of an earlier search are renamed, so that they are not mistaken for these.
     for path in filter(origins.read, sorted(set(folder.glob("[0-9]*_*s.mp4")) - clips.keys())):
         outputs.back_up(path)

@@ -3,7 +3,7 @@
 import csv
 import io
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from omnistvg_jax.core import outputs
@@ -27,10 +27,12 @@ class BoxRow(NamedTuple):
     occurrence: int = 1  # The rank of its occurrence, best first.
 
 
-def write(path: pathlib.Path, rows: Iterable[BoxRow]) -> None:
+def write(
+    path: pathlib.Path, rows: Iterable[Sequence[object]], columns: Sequence[str] = BoxRow._fields
+) -> None:
     """Writes the table. Text that is not ASCII gets the byte order mark that Excel needs."""
     writer = csv.writer(table := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(BoxRow._fields)
+    writer.writerow(columns)
     writer.writerows(map(_cell, row) for row in rows)
     text = table.getvalue()
     outputs.write(path, text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))

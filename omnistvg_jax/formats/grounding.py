@@ -19,9 +19,10 @@ class Tube:
     category: str | None = None
     phrase: str | None = None
     score: float | None = None
-    # These two are not stored. `confidence` [frames] is 0 where the box is only interpolated.
+    # These three are not stored. `confidence` [frames] is 0 where the box is only interpolated.
     masks: Masks | None = None
     confidence: np.ndarray | None = None
+    number: int | None = None  # What a result calls the object, in every sentence about its video.
 
     @property
     def end(self) -> int:

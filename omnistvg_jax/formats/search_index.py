@@ -61,12 +61,12 @@ class SearchIndex:
         self._root, self._entries = root, root / storage.digest(setting)
         self._header = {"format_version": FORMAT_VERSION, "folder": str(folder.resolve())}
         # A read-only index is still searched. The videos that it lacks are indexed in memory.
-        self._is_writable = not root.exists() or os.access(root, os.W_OK)
+        self.is_writable = not root.exists() or os.access(root, os.W_OK)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other searches of the folder from doing the same work."""
-        if not self._is_writable:
+        if not self.is_writable:
             yield
             return
         self._root.mkdir(parents=True, exist_ok=True)
@@ -99,16 +99,16 @@ class SearchIndex:
 
     def journal_for(self, key: str) -> Journal:
         path = self._entries / f"{key}.journal"
-        return Journal(path) if self._is_writable else Journal.cached(str(path))
+        return Journal(path) if self.is_writable else Journal.cached(str(path))
 
     def write(self, key: str, entry: IndexEntry) -> None:
         stored = entry._replace(features=entry.features.astype(np.float16))
-        if self._is_writable:
+        if self.is_writable:
             feature_files.write(self._entries / f"{key}.npz", **stored._asdict())
         self.journal_for(key).finish()
 
     def keep_only(self, keys: Collection[str]) -> None:
         """Deletes the entries of all other videos, for every model and frame rate."""
-        for path in self._root.glob("*/*") if self._is_writable else ():
+        for path in self._root.glob("*/*") if self.is_writable else ():
             if path.stem not in keys and _OWN_FILE.fullmatch(f"{path.parent.name}/{path.name}"):
                 path.unlink()

@@ -15,6 +15,7 @@ from omnistvg_jax.core.batching import Batcher
 from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.typed import Fraction, validate
+from omnistvg_jax.inference import feature_cache
 from omnistvg_jax.inference.result import Result, build_result
 from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.inference.trained import TrainedEngine, stored_calibration
@@ -115,7 +116,9 @@ class Grounder:
         opened, prediction = self._runner.on_video(
             path, sentence, (start, end), image_fps=image_fps
         )
-        return build_result(opened, prediction, sentence, self._runner.engine.NAME)
+        engine = self._runner.engine
+        detector = engine.sources[0] if isinstance(engine, ZeroShot) else detectors.DEFAULT
+        return build_result(opened, prediction, sentence, engine.NAME, detector)
 
 
 def load_runner(
@@ -174,4 +177,6 @@ def _zero_shot(
             f"{error}\nTo do without it, pass --nouns-only, or nouns_only=True in Python. The "
             "engine then reads only the sentence's objects, and is wrong much more often."
         ) from error
-    return ZeroShot(fps, owlvit, siglip, None if nouns_only else verifiers.load(verifier))
+    smolvlm = None if nouns_only else verifiers.load(verifier)
+    attach = feature_cache.attach
+    return ZeroShot(fps, attach(owlvit), attach(siglip), attach(smolvlm))

@@ -13,6 +13,7 @@ from PIL import Image
 from omnistvg_jax.core import migrations, progress, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats.search_index import IndexEntry, SearchIndex
+from omnistvg_jax.inference import feature_cache
 from omnistvg_jax.media import ffmpeg, images, origins, sampling
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.pretrained.scorer import Scorer
@@ -22,8 +23,16 @@ _log = logging.getLogger(__name__)
 
 class Indexer:
     def __init__(
-        self, folder: pathlib.Path, index_folder: pathlib.Path, fps: float, scorer: Scorer
+        self,
+        folder: pathlib.Path,
+        index_folder: pathlib.Path,
+        fps: float,
+        scorer: Scorer,
+        *,
+        in_memory: bool = True,
     ) -> None:
+        """Without `in_memory`, entries lack their features, which `whole_entry` reads."""
+        self._in_memory = in_memory
         self._folder, self._fps, self._scorer = folder.absolute(), fps, scorer
         self._index = SearchIndex(index_folder, folder, [scorer.identity(), float(fps)])
         # These three are keyed by a video's path within the folder.
@@ -31,6 +40,8 @@ class Indexer:
         self._keys: dict[str, str] = {}
         self._entries: dict[str, IndexEntry] = {}
         self.skipped: list[str] = []  # Why the last update left files out.
+        self.unlisted: list[str] = []  # Those of the reasons that are about no known video.
+        self.left_out: dict[str, str] = {}  # The videos that it left out, each with the reason.
 
     def update(self) -> dict[str, IndexEntry]:
         """Indexes new and changed videos, and returns the entries of all readable ones.
@@ -43,12 +54,33 @@ class Indexer:
         if listing.videos != self._stats:
             self._refresh(listing.videos, prune=not listing.may_be_incomplete)
         self.skipped = listing.skipped + [e.fault for e in self._entries.values() if e.fault]
+        self.unlisted = listing.skipped
+        self.left_out = {name: e.fault for name, e in self._entries.items() if e.fault}
         if not (readable := {name: e for name, e in self._entries.items() if not e.fault}):
             raise UserError(f"No video under {self._folder} could be read.")
         if not any(entry.origin for entry in readable.values()):
             return readable
-        present = {origins.identity(name, self._stats[name][0]) for name in readable}
-        return {name: entry for name, entry in readable.items() if entry.origin not in present}
+        present = {origins.identity(name, self._stats[name][0]): name for name in readable}
+        for name, entry in readable.items():
+            if entry.origin in present:
+                self.left_out[name] = f"It was made from {present[entry.origin]}."
+        return {name: entry for name, entry in readable.items() if name not in self.left_out}
+
+    def key_of(self, name: str) -> str:
+        """Returns the digest of a video's content, as the last update found it."""
+        return self._keys[name]
+
+    def whole_entry(self, name: str) -> IndexEntry:
+        """Returns the entry of a readable video, with its features."""
+        entry = self._entries[name]
+        if found := entry if entry.features.size else self._index.read(self._keys[name]):
+            return found
+        raise UserError(f"The index of {self._folder / name} is gone. Run the command again.")
+
+    def _to_hold(self, entry: IndexEntry) -> IndexEntry:
+        if self._in_memory or not self._index.is_writable:
+            return entry
+        return IndexEntry(fault=entry.fault, origin=entry.origin)
 
     def _refresh(self, stats: dict[str, tuple[int, int, int]], prune: bool) -> None:
         changed = {name: self._key(name) for name in stats if self._stats.get(name) != stats[name]}
@@ -75,7 +107,7 @@ class Indexer:
         entry = self._index.read(key)
         # A stored error names its file, so it is out of date once the file has moved.
         is_stale = entry and entry.fault and str(self._folder / name) not in entry.fault
-        return None if is_stale else entry
+        return None if is_stale or not entry else self._to_hold(entry)
 
     def _index_videos(self, keys: dict[str, str]) -> dict[str, IndexEntry]:
         expected = {name: round(ffmpeg.duration(self._folder / name) * self._fps) for name in keys}
@@ -84,10 +116,11 @@ class Indexer:
             for name, key in keys.items():
                 count_before = bar.n
                 try:
-                    entries[name] = self._embed(Video.open(self._folder / name), key, bar)
+                    entry = self._embed(Video.open(self._folder / name), key, bar)
                 except UserError as error:
-                    entries[name] = IndexEntry(fault=str(error))
-                self._index.write(key, entries[name])
+                    entry = IndexEntry(fault=str(error))
+                self._index.write(key, entry)
+                entries[name] = self._to_hold(entry)
                 bar.total += bar.n - count_before - expected[name]
         return entries
 
@@ -102,7 +135,8 @@ class Indexer:
         def embed(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
             for frame_id, frame in zip(frame_ids.tolist(), frames, strict=True):
                 if not re.fullmatch("([0-9a-f]{4})+", str(row := journal.get(frame_id))):
-                    features = self._scorer.embed(Image.fromarray(frame)).astype(np.float16)
+                    with feature_cache.paused():  # The index itself keeps these.
+                        features = self._scorer.embed(Image.fromarray(frame)).astype(np.float16)
                     journal.add(frame_id, row := features.tobytes().hex())
                 bar.update()
                 yield np.frombuffer(bytes.fromhex(row), np.float16)

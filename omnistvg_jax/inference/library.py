@@ -19,7 +19,7 @@ from omnistvg_jax.core.typed import Fraction, validate
 from omnistvg_jax.formats import search_index
 from omnistvg_jax.formats.box_table import BoxRow
 from omnistvg_jax.formats.search_index import IndexEntry
-from omnistvg_jax.inference import exports
+from omnistvg_jax.inference import exports, feature_cache
 from omnistvg_jax.inference.grounder import DEFAULT_FPS, Grounder
 from omnistvg_jax.inference.indexing import Indexer
 from omnistvg_jax.inference.result import Result
@@ -56,11 +56,12 @@ class Hit:
     result: Result | None = None  # The objects in it, if tubes were requested.
     unsure: str = ""  # The part of the sentence that is in doubt, or empty if there is none.
 
-    def save_clip(self, path: str | os.PathLike[str]) -> None:
-        """Cuts the moment from the original, with its sound, as an mp4."""
+    def save_clip(self, path: str | os.PathLike[str], *, margin: float = cutting.MARGIN) -> None:
+        """Cuts the moment and `margin` seconds on each side from the original, with its sound."""
         outputs.check([target := pathlib.Path(path).expanduser()], [self.video])
         video = Video.open(self.video)
-        cutting.write(target, video, video.frames_between(self.start_seconds, self.end_seconds))
+        frames = video.frames_between(self.start_seconds, self.end_seconds)
+        cutting.write(target, video, cutting.with_margin(video, frames, margin))
 
 
 class Library:
@@ -96,6 +97,7 @@ class Library:
         limits.check_rate("fps", fps)
         index_folder = None if index is None else pathlib.Path(index).expanduser()
         self._index_folder = search_index.locate(self._folder, index_folder)
+        self._engine_fps = max(fps, DEFAULT_FPS)
         self._scorer_name = os.fspath(scorer or scorers.DEFAULT)
         self._detector_name = os.fspath(detector)
         self._verifier_name = None if verifier is None else os.fspath(verifier)
@@ -176,13 +178,17 @@ class Library:
     def _entries(self) -> dict[str, IndexEntry]:
         return self._indexer.update()
 
+    def _refusal(self, name: str) -> str:
+        """Returns why a video of the folder must not be shown, if it must not."""
+        return ""
+
     @functools.cached_property
     def _scorer(self) -> scorers.Scorer:
-        return scorers.Scorer(self._scorer_name)
+        return feature_cache.attach(scorers.Scorer(self._scorer_name))
 
     @functools.cached_property
     def _verifier(self) -> verifiers.Verifier | None:
-        return verifiers.load(self._verifier_name)
+        return feature_cache.attach(verifiers.load(self._verifier_name))
 
     @functools.cached_property
     def _indexer(self) -> Indexer:
@@ -190,8 +196,8 @@ class Library:
 
     @functools.cached_property
     def _engine(self) -> ZeroShot:
-        fps = max(self._fps, DEFAULT_FPS)
-        return ZeroShot(fps, detectors.Detector(self._detector_name), self._scorer, self._verifier)
+        detector = feature_cache.attach(detectors.Detector(self._detector_name))
+        return ZeroShot(self._engine_fps, detector, self._scorer, self._verifier)
 
     def _hits(
         self, name: str, entry: IndexEntry, logits: np.ndarray

@@ -8,7 +8,7 @@ import io
 import itertools
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,11 @@ from omnistvg_jax.core import optional, outputs
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import annotations, box_table, coco, davis, mot
 from omnistvg_jax.formats.grounding import Grounding, Tube
-from omnistvg_jax.inference import exports
+from omnistvg_jax.inference import blurring, exports, feature_cache, object_numbers
 from omnistvg_jax.language import phrases
-from omnistvg_jax.media import cutting, images, render
+from omnistvg_jax.media import cutting, effects, images, render
 from omnistvg_jax.media.video import Video
+from omnistvg_jax.pretrained import detector as detectors
 
 _NOTEBOOK_SECONDS = 60.0  # The longest video that is embedded in a notebook.
 _MAX_PRINTED = 5  # The number of moments or occurrences that `str` lists.
@@ -49,6 +50,19 @@ class TrackedObject:
     boxes: np.ndarray = dataclasses.field(repr=False)
     # With masks, booleans [height, width] for each of those frames, read when they are asked for.
     masks: Sequence[np.ndarray] | None = dataclasses.field(default=None, repr=False)
+    number: int = 0  # From 1. The object keeps it in other sentences about the same video.
+
+
+@dataclasses.dataclass(frozen=True)
+class Count:
+    """How many objects one phrase has, over all the occurrences."""
+
+    phrase: str
+    at_once: int  # The most in any one frame.
+    in_all: int
+
+    def __str__(self) -> str:
+        return f"{self.phrase}: {self.at_once} at once, {self.in_all} in all"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,12 +88,15 @@ class Result:
     _prediction: Grounding = dataclasses.field(repr=False)
     _phrase_positions: tuple[int, ...] = dataclasses.field(repr=False)
     occurrences: tuple[Occurrence, ...] = ()  # Best first: `span` and `objects` are the first's.
+    # The sentence as it was typed, and the detector that finds more of its objects for a blur.
+    _typed: str = dataclasses.field(default="", repr=False)
+    _detector: str = dataclasses.field(default=detectors.DEFAULT, repr=False)
 
     def __str__(self) -> str:
         lines = [f"Span: {self.span}" if self.span else "Nothing was found, so there are no tubes."]
         lines[0] += "".join(map(_doubt, self.occurrences[:1]))
         for name, o in zip(self._object_names(), self.objects, strict=True):
-            lines.append(f"  {name}: {o.span}, score {o.score:.2f}")
+            lines.append(f"  {name}: {o.span}, score {o.score:.2f}, number {o.number}")
         for start, end, score in self.moments[:_MAX_PRINTED]:
             lines.append(f"  {start:.2f} to {end:.2f} s, score {score:.2f}")
         if not self.moments:
@@ -102,9 +119,12 @@ class Result:
         with outputs.writing(self._output_path(path)) as partial, partial.open("wb") as file:
             render.write(file, self._video, self._prediction, self._searched_frames)
 
-    def save_clip(self, path: str | os.PathLike[str]) -> list[pathlib.Path]:
+    def save_clip(
+        self, path: str | os.PathLike[str], *, margin: float = cutting.MARGIN
+    ) -> list[pathlib.Path]:
         """Cuts each occurrence from the original, with its sound, and returns the files.
 
+        A clip begins `margin` seconds before its occurrence, and ends as long after it.
         The best gets the name given, such as fall.mp4, and the next ones fall.2.mp4 and so on.
         """
         if not self.span:
@@ -113,14 +133,80 @@ class Result:
         later = (best.with_suffix(f".{rank}{best.suffix}") for rank in itertools.count(2))
         targets = [best, *map(self._output_path, itertools.islice(later, count - 1))]
         for occurrence, target in zip(self.occurrences, targets, strict=True):
-            self._cut(occurrence, target)
+            self._cut(occurrence, target, margin)
         for stale in itertools.takewhile(pathlib.Path.is_file, later):
             outputs.remove_stale(stale, images.files_of(self._video.path))
         return targets
 
-    def _cut(self, occurrence: Occurrence, path: pathlib.Path) -> None:
-        span = occurrence.span
-        cutting.write(path, self._video, range(span.start_frame, span.end_frame))
+    def _cut(
+        self, occurrence: Occurrence, path: pathlib.Path, margin: float = cutting.MARGIN
+    ) -> None:
+        frames = range(occurrence.span.start_frame, occurrence.span.end_frame)
+        cutting.write(path, self._video, cutting.with_margin(self._video, frames, margin))
+
+    def count(self) -> list[Count]:
+        """Returns a count for each phrase of the sentence."""
+        named = {phrase.position: phrase.text for phrase in phrases.find_phrases(self._typed)}
+        named |= {tube.position_id: tube.phrase or "" for tube in self._prediction.all_tubes}
+        counts = []
+        for position, phrase in sorted(named.items()):
+            shown = collections.defaultdict(set)  # The frames of each object, by its number.
+            for tube in (t for t in self._prediction.all_tubes if t.position_id == position):
+                shown[tube.number].update((tube.start + np.flatnonzero(tube.present)).tolist())
+            per_frame = collections.Counter(itertools.chain(*shown.values()))
+            counts.append(Count(phrase, max(per_frame.values(), default=0), len(shown)))
+        return counts
+
+    def save_trails(self, path: str | os.PathLike[str], *, keep: Iterable[int] = ()) -> None:
+        """Writes an mp4 with the path of each object, or of those numbers, in its own colour."""
+        target, frames = self._video_path(path), self._searched_frames
+        tubes = self._numbered(keep) or self._prediction.all_tubes
+        effects.write(target, self._video, frames, effects.with_trails(self._video, frames, tubes))
+
+    def save_following(self, path: str | os.PathLike[str], *, keep: Iterable[int] = ()) -> None:
+        """Writes an mp4 that is cropped around the first object, or the one with that number."""
+        target, tubes = self._video_path(path), self._numbered(keep)
+        tubes = tubes or self._numbered(one.number for one in self.objects[:1])
+        if len({tube.number for tube in tubes}) > 1:
+            raise UserError("A crop follows one object, so give one number to keep.")
+        if not any(tube.present.any() for tube in tubes):
+            raise UserError("No object was found, so there is none to follow.")
+        frames = range(min(tube.start for tube in tubes), max(tube.end for tube in tubes))
+        effects.write(target, self._video, frames, effects.following(self._video, frames, tubes))
+
+    def save_blurred(
+        self, path: str | os.PathLike[str], *, keep: Iterable[int] = (), others: bool = False
+    ) -> None:
+        """Writes a silent mp4 in which the sentence's objects are blurred, except those to `keep`.
+
+        With `others`, everyone is blurred but those to `keep`, by default the sentence's objects.
+        Watch the video before you share it: an object that the detector misses stays visible.
+        """
+        target, frames = self._video_path(path), self._searched_frames
+        regions = self._blurred_regions(keep, others)
+        if regions.is_empty and not others:
+            raise UserError(f"Nothing was found to blur, so {target} was not written.")
+        effects.write(target, self._video, frames, effects.blurred(self._video, frames, regions.at))
+
+    def _blurred_regions(self, keep: Iterable[int], others: bool) -> blurring.Regions:
+        spared = self._numbered(keep) or self._prediction.all_tubes * others
+        detector = feature_cache.attach(detectors.Detector(self._detector))
+        inputs = self._video, self._prediction, self._typed, spared, detector
+        return blurring.Regions(*inputs, others=others)
+
+    def _numbered(self, numbers: Iterable[int]) -> tuple[Tube, ...]:
+        """Returns the tubes of the objects with those numbers."""
+        tubes = self._prediction.all_tubes
+        wanted = set(numbers) if isinstance(numbers, Iterable) else {numbers}
+        known = sorted({tube.number or 0 for tube in tubes})
+        for number in wanted.difference(known):
+            choices = f"Its objects are {', '.join(map(str, known))}" if known else "It has none"
+            raise UserError(f"The result has no object with the number {number!r}. {choices}.")
+        return tuple(tube for tube in tubes if tube.number in wanted)
+
+    def _video_path(self, path: str | os.PathLike[str]) -> pathlib.Path:
+        cutting.check_name(target := self._output_path(path))
+        return target
 
     def save_csv(self, path: str | os.PathLike[str]) -> None:
         """Writes a row for each box or, if the model gives none, for each moment."""
@@ -215,8 +301,15 @@ def davis_folder(folder: pathlib.Path, video: pathlib.Path) -> pathlib.Path:
     return folder if folder.resolve().name == name else folder / name
 
 
-def build_result(video: Video, prediction: Grounding, sentence: str, engine_name: str) -> Result:
+def build_result(
+    video: Video,
+    prediction: Grounding,
+    sentence: str,
+    engine_name: str,
+    detector: str = detectors.DEFAULT,
+) -> Result:
     """Converts an engine's prediction to the public types."""
+    prediction = object_numbers.assign(video, prediction)
 
     def span(item: Any) -> Span:
         start, end = int(item.start), int(item.end)
@@ -225,7 +318,13 @@ def build_result(video: Video, prediction: Grounding, sentence: str, engine_name
     def tracked(tube: Tube) -> TrackedObject:
         phrase, score = tube.phrase or "", tube.score or 0
         return TrackedObject(
-            phrase, tube.position_id, score, span(tube), tube.boxes_xyxy, tube.masks
+            phrase,
+            tube.position_id,
+            score,
+            span(tube),
+            tube.boxes_xyxy,
+            tube.masks,
+            tube.number or 0,
         )
 
     occurrences = tuple(
@@ -241,6 +340,8 @@ def build_result(video: Video, prediction: Grounding, sentence: str, engine_name
         moments=tuple(map(tuple, prediction.moments.tolist())),
         notes=(engine_name, *phrases.language_notes(sentence), *prediction.notes),
         occurrences=occurrences,
+        _typed=sentence,
+        _detector=detector,
         _video=video,
         _prediction=prediction,
         _phrase_positions=tuple(phrase.position for phrase in phrases.find_phrases(sentence)),

@@ -49,7 +49,12 @@ class Runner:
             encoded = self.engine.encode_video(video.part(part), limits.FRAMES)
             self._last_video = source, video, part, encoded
         _, video, part, encoded = self._last_video
+        return self.on_encoded(video, part, encoded, sentence)
 
+    def on_encoded(
+        self, video: Video, part: range, encoded: SampledFrames, sentence: str
+    ) -> tuple[Video, Grounding]:
+        """Takes the engine's encoding of a part of a video. The result is in the whole's frames."""
         prediction = self.engine.predict(encoded, sentence, self.options)
         sampled = tuple(np.unique(encoded.frame_ids).tolist())
         prediction = dataclasses.replace(prediction, sampled=sampled)

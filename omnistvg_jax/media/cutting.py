@@ -2,15 +2,17 @@
 
 import fractions
 import itertools
+import numbers
 import pathlib
 from collections.abc import Iterator
 from typing import Any
 
-from omnistvg_jax.core import outputs
+from omnistvg_jax.core import limits, outputs
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.media import ffmpeg, filters, mp4, origins
 from omnistvg_jax.media.video import Video
 
+MARGIN = 3.0  # The seconds that a clip shows before its event, and after it.
 _CRF = 18
 _MAX_DRIFT_SECONDS = 0.01  # Any longer gap in the audio is filled with silence.
 
@@ -18,6 +20,19 @@ _MAX_DRIFT_SECONDS = 0.01  # Any longer gap in the audio is filled with silence.
 def check_name(path: pathlib.Path) -> None:
     if path.suffix.lower() != ".mp4":
         raise UserError(f"A clip is an mp4 file, so {path} needs that ending.")
+
+
+def check_margin(seconds: float) -> None:
+    if not (isinstance(seconds, numbers.Real) and 0 <= seconds <= limits.SECONDS):
+        raise UserError(f"margin must be from 0 to {limits.SECONDS:,} seconds, not {seconds!r}.")
+
+
+def with_margin(video: Video, frames: range, seconds: float) -> range:
+    """Adds that much time on each side of the frames, as far as the video reaches."""
+    check_margin(seconds)
+    start, end = video.times[[frames.start, frames.stop]].tolist()
+    wider = video.frames_between(max(start - seconds, 0), end + seconds)
+    return range(min(wider.start, frames.start), max(wider.stop, frames.stop))
 
 
 def write(path: pathlib.Path, video: Video, frames: range) -> None:

@@ -29,20 +29,27 @@ def font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(_FACE, size)
 
 
+def colour(index: int) -> str:
+    """Returns a colour that both CSS and Pillow read, with neighbours far apart in hue."""
+    return f"hsl({(25 + 137 * index) % 360}, 90%, 62%)"
+
+
 def word_colours(positions: Iterable[int]) -> dict[int, str]:
-    """Returns colours that both CSS and Pillow read, with neighbours far apart in hue."""
-    named = sorted(set(positions))
-    return {position: f"hsl({(25 + 137 * n) % 360}, 90%, 62%)" for n, position in enumerate(named)}
+    return {position: colour(n) for n, position in enumerate(sorted(set(positions)))}
 
 
 def tube_names(caption: str, tubes: Sequence[Tube]) -> list[str]:
-    """Returns each tube's word. Tubes that share a word are numbered: "dog 1", "dog 2"."""
+    """Returns each tube's word. Tubes that share a word are numbered: "dog 1", "dog 2".
+
+    A tube that has a `number` of its own gets that one.
+    """
     words, totals = split_words(caption), collections.Counter(tube.position_id for tube in tubes)
     names, seen = [], collections.Counter[int]()
-    for position in (tube.position_id for tube in tubes):
+    for position, number in ((tube.position_id, tube.number) for tube in tubes):
         word = words[position][:30] if 0 <= position < len(words) else "object"
         seen[position] += 1
-        names.append(f"{singular(word)} {seen[position]}" if totals[position] > 1 else word)
+        numbered = f"{singular(word)} {number or seen[position]}"
+        names.append(numbered if totals[position] > 1 else word)
     return names
 
 

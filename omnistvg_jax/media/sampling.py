@@ -74,6 +74,19 @@ def frames_at_rate(video: Video, fps: float) -> np.ndarray:
     return np.unique(clip_center_frames(video, count, video.duration / count))
 
 
+def shared_frames_at_rate(video: Video, fps: float) -> np.ndarray:
+    """Gives a part of a video those frames of the whole that it holds, whose features they share.
+
+    A part that holds none of them gets frames of its own.
+    """
+    if video.whole and video.timing.segment:
+        first, end = video.timing.segment
+        frames = frames_at_rate(video.whole, fps)
+        if len(inside := frames[(first <= frames) & (frames < end)]):
+            return inside - first
+    return frames_at_rate(video, fps)
+
+
 def sample_jpegs(video: Video, *, rate: float, most: int, size: Sequence[int]) -> SampledFrames:
     """Samples frames uniformly and encodes them as JPEG, which is how prepared data holds them."""
     return sample(video, uniform_sampler(rate, most), lambda frames: map(jpeg.encode, frames), size)

@@ -62,7 +62,7 @@ class Video:
     matches_v1_decoding: bool = False
     is_indexed: bool = False
     bad_packets: int = 0
-    is_part: bool = False  # Whether `part` made it.
+    whole: "Video | None" = None  # The video from which `part` made it.
 
     @classmethod
     def open(
@@ -92,6 +92,10 @@ class Video:
     def times(self) -> np.ndarray:
         """The seconds at which each frame appears, and then the end."""
         return self.timing.times
+
+    @property
+    def is_part(self) -> bool:
+        return self.whole is not None
 
     @property
     def fps(self) -> float:
@@ -129,7 +133,7 @@ class Video:
         if len(frames) == self.num_frames:
             return self
         timing = self.timing.cut((frames.start, frames.stop))
-        return dataclasses.replace(self, timing=timing, is_part=True)
+        return dataclasses.replace(self, timing=timing, whole=self)
 
     def frames(
         self,

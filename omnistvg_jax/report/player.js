@@ -3,6 +3,7 @@
 // Each layer has the `name` of its checkbox, `isDashed` and `tubes`. A tube has a `label`, a
 // `colour`, and `boxes` with an entry for each of the clip's frames. `onTime` is told the seconds
 // of the frame on show. Returns the element, and a function that seeks to a time in seconds.
+// A clip from within a longer video has its `first_frame` there, and the `times` of its frames.
 function player(clip, layers, onTime) {
   const last = clip.frames.length - 1;
   const video = make("video", {
@@ -29,12 +30,12 @@ function player(clip, layers, onTime) {
   }
 
   function draw() {
-    const index = current(), seconds = clip.frames[index] / clip.source_fps;
+    const index = current(), seconds = clip.times?.[index] ?? clip.frames[index] / clip.source_fps;
     drawBoxes(canvas, layers.filter((_, n) => switches[n].checked).flatMap(({ tubes, isDashed }) =>
       tubes.filter(({ boxes }) => boxes[index])
         .map(({ boxes, label, colour }) => ({ corners: boxes[index], label, colour, isDashed }))));
     slider.value = index;
-    slider.ariaValueText = position.textContent = `${seconds.toFixed(2)} s, frame ${clip.frames[index]}`;
+    slider.ariaValueText = position.textContent = `${seconds.toFixed(2)} s, frame ${clip.frames[index] + (clip.first_frame ?? 0)}`;
     onTime(seconds);
   }
 

@@ -7,7 +7,9 @@ const searchTerms = (text) => searchable(text).split(/["“”]/)
   .flatMap((part, n) => n % 2 ? [part.trim()] : part.split(" "));
 
 // A row has `cells`, the `texts` that the search reads, `hasVideo`, and a function `details` that
-// makes the element which a click opens. The table starts in ascending order of `sortedBy`.
+// makes the element which a click opens, if any does. A function `shown` may make what is shown for
+// the cells after the first. The table starts in ascending order of `sortedBy`. Returns `open`,
+// which shows the details of the row with a given index.
 function recordTable(element, rows, sortedBy) {
   const PAGE_SIZE = 100;
   const [search, onlyVideos, count, body, more] =
@@ -16,6 +18,7 @@ function recordTable(element, rows, sortedBy) {
   const headers = [...element.querySelectorAll("th")];
   const byName = new Intl.Collator(undefined, { numeric: true }).compare;
   const entries = rows.map((row) => ({ ...row, text: row.texts.map(searchable).join("\n") }));
+  const unsorted = [...entries];
   let listed = PAGE_SIZE;
 
   // A row's elements are made once, so that its video plays on while the table changes.
@@ -30,7 +33,8 @@ function recordTable(element, rows, sortedBy) {
   function summaryLine(entry) {
     const [name, ...others] = entry.cells;
     const opener = make("button", { ariaExpanded: Boolean(entry.isOpen) }, name);
-    const shown = others.map((cell) => typeof cell == "number" ? cell.toFixed(1) : cell ?? "–");
+    const shown = entry.shown?.() ?? others.map((cell) => typeof cell == "number" ? cell.toFixed(1) : cell ?? "–");
+    if (!entry.details) return make("tr", {}, ...[name, ...shown].map((cell) => make("td", {}, cell)));
     const onclick = () => {
       opener.ariaExpanded = entry.isOpen = !entry.isOpen;
       entry.isOpen ? entry.line.after(tableRows(entry)[1]) : entry.opened.remove();
@@ -69,6 +73,16 @@ function recordTable(element, rows, sortedBy) {
   addEventListener("pageshow", () => setTimeout(() => show(listed)));
   sort(sortedBy, 1);
   const first = entries.slice(0, PAGE_SIZE).find((entry) => entry.hasVideo) ?? entries[0];
-  if (first) first.isOpen = true;
+  if (first?.details) first.isOpen = true;
   show();
+
+  function open(index) {
+    const entry = unsorted[index];
+    search.value = "";
+    show(Math.max(listed, entries.indexOf(entry) + 1));
+    if (!entry.isOpen) entry.line.click();
+    entry.line.querySelector("button").focus({ preventScroll: true });
+    entry.line.scrollIntoView({ block: "center" });
+  }
+  return { open };
 }

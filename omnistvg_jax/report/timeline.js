@@ -2,15 +2,20 @@
 
 const marked = (word, colour) => colour ? make("mark", { style: { background: colour } }, word) : word;
 
-// `rows` and `saliency` are those of a `ReportRow`. A click on a track tells `onSeek` its seconds.
+// `rows` and `saliency` are those of a `ReportRow`. A click on a track tells `onSeek` its seconds,
+// and the index of its row. The options are the `legend`, and the `format` of the axis's seconds.
 // Returns the element, and a function that moves the playhead to a time in seconds.
-function timeline(duration, rows, saliency, onSeek) {
+function timeline(duration, rows, saliency, onSeek, options = {}) {
+  const {
+    legend = "True spans are striped, and predicted ones are solid.",
+    format = (seconds) => `${+seconds.toFixed(1)} s`,
+  } = options;
   const percent = (seconds) => Math.min(100 * seconds / duration, 100);
   const bar = (className, start, end, style) => make("div", {
     className, style: { left: `${percent(start)}%`, width: `${percent(end) - percent(start)}%`, ...style } });
   const onclick = ({ clientX, currentTarget }) => {
     const { left, width } = currentTarget.getBoundingClientRect();
-    onSeek(duration * (clientX - left) / width);
+    onSeek(duration * (clientX - left) / width, tracks.slice(-rows.length).indexOf(currentTarget.parentNode));
   };
   const track = (label, note, ...parts) => make("div", { className: "timeline-row" },
     make("div", {}, label, " ", make("span", { className: "hint" }, note)),
@@ -36,9 +41,9 @@ function timeline(duration, rows, saliency, onSeek) {
     tracks.push(track(marked(label, colour), note,
       ...truth.map((span) => bar("true", ...span)), ...predicted.map((span) => bar("predicted", ...span))));
   }
-  const ticks = [0, 1, 2, 3, 4].map((n) => make("span", {}, `${+(n * duration / 4).toFixed(1)} s`));
+  const ticks = [0, 1, 2, 3, 4].map((n) => make("span", {}, format(n * duration / 4)));
   const element = make("div", { className: "timeline" }, ...tracks,
     make("div", { className: "hint axis" }, ...ticks),
-    make("p", { className: "hint" }, "True spans are striped, and predicted ones are solid."));
+    legend && make("p", { className: "hint" }, legend));
   return { element, showTime: (seconds) => element.style.setProperty("--now", `${percent(seconds)}%`) };
 }

@@ -135,7 +135,7 @@ def extract(video: Video, fps: float, detector: Detector, scorer: Scorer | None)
         )  # Sampling starts again if the file's timestamps turn out to be wrong.
         return detector.detect(map(store, frames))
 
-    frame_ids = functools.partial(sampling.frames_at_rate, fps=fps)
+    frame_ids = functools.partial(sampling.shared_frames_at_rate, fps=fps)
     sampled = sampling.sample(video, frame_ids, detect, label="Detecting")
     breaks = shots.find_shot_boundaries(sampled.video)
     return VideoFeatures(sampled.video, sampled.frame_ids, sampled.per_frame, jpegs, breaks, scorer)
