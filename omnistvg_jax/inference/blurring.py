@@ -24,10 +24,10 @@ from omnistvg_jax.pretrained.detector import Detector
 _FPS = 2.0  # The engine's default, so that its features serve.
 _RELATIVE_SCORE = 0.15  # A detection counts from this fraction of its noun's best in the frame...
 _SCORE_RANGE = 0.02, 0.04  # ...within these bounds.
-_MARGIN = 0.15  # Added on each side of a box, as a fraction of the square root of its area.
+_MARGIN = 0.25  # Added on each side of a box, as a fraction of the square root of its area.
 _DRIFT = 1.0  # Added to that for each second since the object was seen, as it may have moved.
 _HELD_SECONDS = 1.0  # For this long before and after a tube shows its object, it is blurred too.
-_SAME_IOU = 0.5  # From this overlap, a detection is of a spared object.
+_SAME_IOU = 0.5  # From this overlap, a detection is of a tube's object.
 _PART_INSIDE = 0.8  # A weak detection that lies this far inside a spared object is a part of it.
 _PART_SCORE = 0.5  # Weak is below this fraction of the score of that object's own detection.
 
@@ -101,9 +101,11 @@ class Regions:
                 np.zeros(len(patches.keys), bool),
             )
             for noun, scores in zip(self._counts, expit(patches.logits(texts)).T, strict=True):
-                if not self._has_all(noun, frame):
-                    least = np.clip(_RELATIVE_SCORE * scores.max(), *_SCORE_RANGE)
-                    kept |= (scores >= least) & ~self._is_spared(xyxy, scores, frame)
+                is_found = scores >= np.clip(_RELATIVE_SCORE * scores.max(), *_SCORE_RANGE)
+                if self._has_all(noun, frame):  # The rest are others, which are not to be blurred.
+                    own = np.reshape([t.boxes_at(np.array([frame])) for t in self._tubes], (-1, 4))
+                    is_found &= (boxes.iou(xyxy[:, None], own) >= _SAME_IOU).any(1)
+                kept |= is_found & ~self._is_spared(xyxy, scores, frame)
             yield xyxy[kept]
 
     def _has_all(self, noun: str, frame: int) -> bool:

@@ -16,7 +16,7 @@ from omnistvg_jax.ops import boxes, linking
 _TRAIL_SECONDS = 10.0
 _CROP_SCALE = 1.3  # The crop's size, in that of the object at its largest.
 _CROP_SMOOTHING_SECONDS = 0.3
-_BLUR_CELLS = 6  # A blurred region keeps this many colours along its longer side.
+_BLUR_CELLS = 4  # A blurred region keeps this many colours along its longer side.
 _CRF = 20
 
 
@@ -42,7 +42,7 @@ def with_trails(video: Video, frames: range, tubes: Sequence[Tube]) -> Iterator[
     width = max(round(max(video.width, video.height) / 320), 1)
     font = render.font(max(7 * width, 12))
     for frame, image in _images(video, frames):
-        pen, first = ImageDraw.Draw(image), video.frame_at(video.times[frame] - _TRAIL_SECONDS)
+        pen, first = ImageDraw.Draw(image), int(video.frame_at(video.times[frame] - _TRAIL_SECONDS))
         for tube in (tube for tube in tubes if tube.start <= frame and first < tube.end):
             colour, past = (
                 render.colour(tube.number or 0),

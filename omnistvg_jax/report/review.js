@@ -79,7 +79,7 @@ function eventRow(event) {
 
 function videoRow({ video, skipped, seconds }) {
   const own = byVideo.get(video) ?? [];
-  const status = skipped ? `Not checked: ${skipped}` : own.length ? "" : `Checked all ${clock(seconds)}, and found no event.`;
+  const status = skipped ? `Not checked: ${skipped}` : own.length ? "" : `Checked all ${clock(Math.round(seconds))}, and found no event.`;
   const spans = (sentence, answer) =>
     own.filter((event) => event.sentence == sentence && event.answer == answer).map((event) => event.seconds);
   const openNearest = (time, row) => {

@@ -91,7 +91,7 @@ def write_tables(out: pathlib.Path, videos: Sequence[ReviewedVideo]) -> None:
         if video.skipped:  # A count of 0 would say that it has no event.
             return video.video, video.status, None, None, None, video.skipped
         counts = len(video.events), sum(bool(event.unsure) for event in video.events)
-        return video.video, video.status, *counts, clock(video.seconds), ""
+        return video.video, video.status, *counts, clock(round(video.seconds)), ""
 
     rows = (event_row(event) for video in videos for event in video.events)
     box_table.write(out / EVENTS_FILE, rows, _EVENT_COLUMNS + _EVENT_COLUMNS_IN_SECONDS)

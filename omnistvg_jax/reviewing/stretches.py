@@ -35,7 +35,7 @@ def divide(still_runs: Iterable[range], seconds: np.ndarray) -> Iterator[Stretch
         if end - start >= _MIN_STILL_SECONDS:
             start += _CONTEXT_SECONDS * (run.start > 0)
             end -= _CONTEXT_SECONDS * (run.stop < len(is_still))
-            is_still[slice(*seconds.searchsorted([start, end]))] = True
+            is_still[seconds.searchsorted(start) : seconds.searchsorted(end, "right") - 1] = True
     changes = [0, *(np.flatnonzero(np.diff(is_still)) + 1).tolist(), len(is_still)]
     for first, stop in itertools.pairwise(changes):
         still = bool(is_still[first])

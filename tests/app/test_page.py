@@ -19,8 +19,9 @@ from omnistvg_jax.inference.runner import Runner
 from omnistvg_jax.media import mp4, sampling
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.engine import Engine
+from omnistvg_jax.models.zero_shot.engine import ZeroShot
 from omnistvg_jax.pretrained import scorer
-from tests import helpers, painted, videos
+from tests import footage, helpers, painted, videos
 
 MARKUP = "<img src=x> & ${alert(1)} {{value}}"
 
@@ -165,7 +166,7 @@ def test_a_result_is_explained_played_and_downloaded_until_another_video_comes(p
         saved[download.value.suggested_filename] = pathlib.Path(download.value.path())
     endings = "_boxes.mp4", "_clip.mp4", "_clip.2.mp4", ".csv", ".json", "_coco.zip", "_mot.zip"
     assert list(saved) == [f"park{ending}" for ending in endings]
-    assert Video.open(saved["park_clip.mp4"]).num_frames == 10
+    assert Video.open(saved["park_clip.mp4"]).num_frames == 10 + 30
     assert "annotations.json" in zipfile.ZipFile(saved["park_coco.zip"]).namelist()
     assert len(saved["park.csv"].read_text().splitlines()) == 41
 
@@ -400,3 +401,22 @@ def test_objects_are_labelled_by_clicks_alone(page, squares, engine):
     cat, dog = downloaded_tubes(page)
     assert (cat["position_id"], dog["position_id"], dog["temp"]) == (1, 4, [0, 40])
     assert dog["bbox"][2] == pytest.approx([2, 18, 14, 30], abs=1) and not engine.encoded
+
+
+def test_the_folder_is_reviewed_without_what_lies_outside_it(page, monkeypatch):
+    engine = ZeroShot(2, painted.Detector(""), footage.Scorer(""), painted.Verifier(""))
+    monkeypatch.setattr(ZeroShot, "identity", lambda _: "painted")
+    monkeypatch.setattr(views.ServedLibrary, "_engine", engine)
+    page.get_by_role("tab", name="Review the folder").click()
+    page.get_by_label("The events to list").fill("a red square\n\na blue square")
+    page.get_by_role("button", name="List every event").click()
+    expect(page.locator("#reviewing")).to_contain_text("Skipped: 2. Events: 1,")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="review.zip").click()
+    with zipfile.ZipFile(download.value.path()) as archive:
+        assert "It is a link to somewhere outside" in archive.read("videos.csv").decode()
+        assert sum(name.endswith(".mp4") for name in archive.namelist()) == 1
+    page.goto(page.get_by_role("link", name="Open the review").evaluate("link => link.href"))
+    expect(page.locator("#events .row")).to_contain_text("<b>&.mp4")
+    clip = page.get_by_role("link", name="The clip").evaluate("link => link.href")
+    assert page.evaluate("url => fetch(url).then((reply) => reply.status)", clip) == 200

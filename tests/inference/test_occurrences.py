@@ -46,7 +46,10 @@ def test_the_tables_and_tracks_have_them_all(result_of, tmp_path):
 
 
 def test_each_gets_a_clip_and_none_is_left_from_an_earlier_answer(result_of, tmp_path):
-    clips = result_of((0, 5, 0.4), (20, 30, 0.9), (33, 36, 0.1)).save_clip(tmp_path / "c.mp4")
+    result = result_of((0, 5, 0.4), (20, 30, 0.9), (33, 36, 0.1))
+    clips = result.save_clip(tmp_path / "c.mp4")
+    assert [Video.open(path).num_frames for path in clips] == [40, 35, 37]
+    clips = result.save_clip(tmp_path / "c.mp4", margin=0)
     lengths = {path.name: Video.open(path).num_frames for path in clips}
     assert lengths == {"c.mp4": 10, "c.2.mp4": 5, "c.3.mp4": 3}
     clips[2].write_text("mine")

@@ -117,11 +117,8 @@ def test_the_command_prints_json_and_writes_a_table_and_clips(folder, tmp_path, 
     assert [(row["phrase"], row["frame"]) for row in rows] == [
         ("'" + sentence, frame) for frame in ("20", "10", "50")
     ]
-    assert [Video.open(path).num_frames for path in sorted(tmp_path.glob("clips/*"))] == [
-        10,
-        20,
-        10,
-    ]
+    clips = sorted(tmp_path.glob("clips/*"))
+    assert [Video.open(path).num_frames for path in clips] == [20 + 10, 10 + 20 + 30, 30 + 10 + 20]
     assert cli.main(["search", str(folder), "red", "--top=1"]) == 0
     assert capsys.readouterr().out.splitlines()[-1].split()[-3:-1] == ["2.00", "3.00"]
 

@@ -185,7 +185,7 @@ def test_a_clip_a_table_and_a_coco_folder_hold_the_result(preloaded, long_video,
     path, sentence = long_video / "videos/long.mp4", "the red squares glow"
     names = {"json": "a.json", "clip": "a.mp4", "csv": "a.csv", "coco": "set"}
     flags = [f"--{flag}={tmp_path / name}" for flag, name in names.items()]
-    asked = "--start=0:02.5", "--end=7", "--threshold=0"
+    asked = "--start=0:02.5", "--end=7", "--threshold=0", "--margin=0"
     assert cli.main(["ground", str(path), sentence, *asked, *flags]) == 0
     found = annotations.read_predictions(tmp_path / "a.json")["long.mp4"]
     assert 20 <= found.start < found.end <= 56
