@@ -5,6 +5,7 @@ import argparse
 import tabulate
 
 from omnistvg_jax.cli import process
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.inference.library import Library
 from omnistvg_jax.reviewing import api
 
@@ -27,3 +28,5 @@ def run(args: argparse.Namespace) -> None:
         print(f"And {len(events) - _MAX_PRINTED} more.")
     print(review)
     print(f"Wrote {review.page}, with events.csv, videos.csv and the clips beside it.")
+    if all(video.skipped for video in review.videos):
+        raise UserError("No video could be checked. videos.csv says why.")

@@ -21,6 +21,10 @@ from omnistvg_jax.pretrained.scorer import Scorer
 _log = logging.getLogger(__name__)
 
 
+class _ModelError(Exception):
+    """The scorer's weights cannot be read, which must not be stored as the fault of a video."""
+
+
 class Indexer:
     def __init__(
         self,
@@ -117,12 +121,21 @@ class Indexer:
                 count_before = bar.n
                 try:
                     entry = self._embed(Video.open(self._folder / name), key, bar)
+                except _ModelError as error:
+                    raise UserError(str(error)) from error
                 except UserError as error:
                     entry = IndexEntry(fault=str(error))
                 self._index.write(key, entry)
                 entries[name] = self._to_hold(entry)
                 bar.total += bar.n - count_before - expected[name]
         return entries
+
+    def _embed_frame(self, frame: np.ndarray) -> np.ndarray:
+        try:
+            with feature_cache.paused():  # The index itself keeps these.
+                return self._scorer.embed(Image.fromarray(frame)).astype(np.float16)
+        except UserError as error:
+            raise _ModelError(error) from error
 
     def _embed(self, video: Video, key: str, bar: tqdm.tqdm) -> IndexEntry:
         """Embeds the sampled frames. A journal of them lets an interrupted video resume."""
@@ -135,9 +148,7 @@ class Indexer:
         def embed(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
             for frame_id, frame in zip(frame_ids.tolist(), frames, strict=True):
                 if not re.fullmatch("([0-9a-f]{4})+", str(row := journal.get(frame_id))):
-                    with feature_cache.paused():  # The index itself keeps these.
-                        features = self._scorer.embed(Image.fromarray(frame)).astype(np.float16)
-                    journal.add(frame_id, row := features.tobytes().hex())
+                    journal.add(frame_id, row := self._embed_frame(frame).tobytes().hex())
                 bar.update()
                 yield np.frombuffer(bytes.fromhex(row), np.float16)
 

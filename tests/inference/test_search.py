@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnistvg_jax import Library, cli
+from omnistvg_jax import Library, UserError, cli
 from omnistvg_jax.media import ffmpeg
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.zero_shot import spans
@@ -224,6 +224,16 @@ def test_a_lack_of_memory_is_not_remembered_as_damage(folder, monkeypatch, capsy
         patch.setattr(ffmpeg.Reader, "clock_may_jump", False)
         assert cli.main(["search", str(folder), "red"]) == 1
     assert "not enough memory" in capsys.readouterr().err
+    assert found(Library(folder), folder) == BEST
+
+
+def test_damaged_weights_are_not_remembered_as_damage_of_the_videos(folder, monkeypatch):
+    def refuse(model, picture):
+        raise UserError("The weights are damaged.")
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="weights are damaged"):
+        patch.setattr(helpers.Redness, "embed", refuse)
+        found(Library(folder), folder)
     assert found(Library(folder), folder) == BEST
 
 
