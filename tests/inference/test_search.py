@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnistvg_jax import Library, cli
+from omnistvg_jax import Library, UserError, cli
 from omnistvg_jax.media import ffmpeg
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.zero_shot import spans
@@ -117,11 +117,8 @@ def test_the_command_prints_json_and_writes_a_table_and_clips(folder, tmp_path, 
     assert [(row["phrase"], row["frame"]) for row in rows] == [
         ("'" + sentence, frame) for frame in ("20", "10", "50")
     ]
-    assert [Video.open(path).num_frames for path in sorted(tmp_path.glob("clips/*"))] == [
-        10,
-        20,
-        10,
-    ]
+    clips = sorted(tmp_path.glob("clips/*"))
+    assert [Video.open(path).num_frames for path in clips] == [20 + 10, 10 + 20 + 30, 30 + 10 + 20]
     assert cli.main(["search", str(folder), "red", "--top=1"]) == 0
     assert capsys.readouterr().out.splitlines()[-1].split()[-3:-1] == ["2.00", "3.00"]
 
@@ -227,6 +224,16 @@ def test_a_lack_of_memory_is_not_remembered_as_damage(folder, monkeypatch, capsy
         patch.setattr(ffmpeg.Reader, "clock_may_jump", False)
         assert cli.main(["search", str(folder), "red"]) == 1
     assert "not enough memory" in capsys.readouterr().err
+    assert found(Library(folder), folder) == BEST
+
+
+def test_damaged_weights_are_not_remembered_as_damage_of_the_videos(folder, monkeypatch):
+    def refuse(model, picture):
+        raise UserError("The weights are damaged.")
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="weights are damaged"):
+        patch.setattr(helpers.Redness, "embed", refuse)
+        found(Library(folder), folder)
     assert found(Library(folder), folder) == BEST
 
 
