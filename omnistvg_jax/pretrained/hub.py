@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import pathlib
 import threading
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,7 @@ from omnistvg_jax.core import hub_files, optional, storage
 from omnistvg_jax.core.arrays import stack
 from omnistvg_jax.core.batching import Batcher
 from omnistvg_jax.core.devices import Devices
-from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core.errors import UserError, first_line
 from omnistvg_jax.formats import weight_files
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.attention import BlockSpec
@@ -36,22 +37,31 @@ def identity(source: str, *, dated: bool = True) -> str:
     return storage.fingerprint_files([weight_files.locate(source)], dated=dated)
 
 
-def read_config(source: str, *model_types: str) -> Any:
-    """Returns the transformers config of a model, which must be of one of those types."""
-    transformers = optional.require("transformers", "A pretrained encoder")
+def read_fields(source: str, *model_types: str) -> dict[str, Any]:
+    """Returns the config.json of a model, which must be of one of those types."""
     try:
-        folder = hub_files.folder(source, "config.json")
-        # `AutoConfig.from_pretrained` would warn of defaults that the model does not use.
-        fields, _ = transformers.PretrainedConfig.get_config_dict(folder)
-        if not (model_type := fields.get("model_type")):
+        folder = pathlib.Path(hub_files.folder(source, "config.json"))
+        fields = json.loads((folder / "config.json").read_bytes())
+        if not (isinstance(fields, dict) and (model_type := fields.get("model_type"))):
             raise ValueError("it has no config.json that names a model_type.")
-        if model_type in model_types:
-            return transformers.AutoConfig.for_model(**fields)
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load {source!r} as a Hugging Face name or folder: {str(error).splitlines()[0]}"
         ) from error
-    raise UserError(f"{source} is a {model_type} model, not {' or '.join(model_types)}.")
+    if model_type not in model_types:
+        raise UserError(f"{source} is a {model_type} model, not {' or '.join(model_types)}.")
+    return fields
+
+
+def read_config(source: str, *model_types: str) -> Any:
+    """Returns that file as a transformers config, with the defaults of the fields that it omits."""
+    fields = read_fields(source, *model_types)
+    transformers = optional.require("transformers", "A pretrained encoder")
+    try:
+        # `AutoConfig.from_pretrained` would warn of defaults that the model does not use.
+        return transformers.AutoConfig.for_model(**fields)
+    except ValueError as error:
+        raise UserError(f"Cannot read the config of {source!r}: {first_line(error)}.") from error
 
 
 def text_tower(config: Any) -> clip.TextTower:
