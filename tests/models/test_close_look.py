@@ -61,7 +61,7 @@ def test_objects_keep_their_tubes(case, detected, tmp_path, monkeypatch):
     centres = [[160 + offset, LEVEL], [160 - offset, LEVEL + 4]]
     truth = film(path := tmp_path / "a.mp4", np.array(centres), stripes)
     assert mean_ious(path, truth).min() > 0.7
-    monkeypatch.setattr(occurrences.OccurrenceSearch, "_relink", lambda *_: False)
+    monkeypatch.setattr(occurrences.OccurrenceSearch, "relink", lambda *_: False)
     assert mean_ious(path, truth).min() < 0.3
 
 
