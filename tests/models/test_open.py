@@ -18,6 +18,7 @@ from omnistvg_jax.formats import annotations, weight_files
 from omnistvg_jax.media import mp4
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.models.open import proposals
+from omnistvg_jax.models.zero_shot.occurrences import OccurrenceSearch
 from omnistvg_jax.networks.structs import Corrections
 from omnistvg_jax.ops import matching
 from omnistvg_jax.pipelines import sources
@@ -119,8 +120,9 @@ def test_untrained_it_is_the_engine(source, trained, tmp_path):
 
 @pytest.mark.slow
 def test_untrained_it_has_the_engines_notes_and_occurrences_in_windows_too(
-    source, trained, tmp_path
+    source, trained, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(OccurrenceSearch, "relink", lambda *_: False)  # It has no verifier.
     engine, several = Grounder.load(), 0
     model = Grounder.load(trained[2], overrides={"data.max_frames": 4})
     for key, truth in list(annotations.read_annotations(source / "annos/test.json").items())[:3]:

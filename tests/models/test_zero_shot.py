@@ -144,7 +144,10 @@ def check_stored_candidates(grounder, twins):
         assert (ours.start, ours.end) == (expected.start, expected.end)
         for actual, tube in zip(ours.tubes, expected.tubes, strict=True):
             assert (actual.score, actual.position_id) == (tube.score, tube.position_id)
-            # The engine's boxes in the frames that it added for a close look are not stored.
+            if engine._verifier:
+                np.testing.assert_allclose(actual.boxes_xyxy, tube.boxes_xyxy, atol=0.011)
+                continue
+            # Without a verifier, the boxes in the frames of a close look are not stored.
             frames = video.frame_ids[tube.boxes_at(video.frame_ids).any(1)]
             between = linking.interpolate(frames, tube.boxes_at(frames), tube.start, tube.end)
             np.testing.assert_allclose(actual.boxes_xyxy, between, atol=0.011)
@@ -172,10 +175,13 @@ def test_one_of_a_row_is_chosen_by_its_place(grounder, row, sentence, x, subject
     assert len(found) == (2 if "square" in sentence and not subject else 1)
 
 
-def test_what_is_not_there_is_named_beside_what_is(grounder, row):
+def test_what_is_not_there_is_named(grounder, row):
     result = grounder.ground(row, "a blue square and a giraffe")
-    assert [found.phrase for found in result.objects] == ["a blue square"]
+    assert result.span is None
     assert 'Not found: "a giraffe"' in str(result) and "Read as: " in str(result)
+    unverified = Grounder.load(fps=1, verifier="none").ground(row, "a blue square and a giraffe")
+    assert [found.phrase for found in unverified.objects] == ["a blue square"]
+    assert 'Not found: "a giraffe"' in str(unverified)
     assert grounder.ground(row, "a blue square", threshold=1).span is None
     assert len(grounder.ground(row, "a giraffe", threshold=0).objects) == 1
     [forced] = grounder.ground(row, "a giraffe", subject=True).objects
@@ -239,7 +245,8 @@ def test_a_search_grounds_its_hits_and_nothing_else(grounder, tmp_path, monkeypa
     flags = "--top=1", "--json", f"--coco={tmp_path / 'set'}", f"--csv={tmp_path / 'a.csv'}"
     assert cli.main(["search", str(folder), "a blue square", *flags]) == 0
     [hit] = json.loads(capsys.readouterr().out)
-    assert hit["video"] == str(folder / "b.mp4") and len(detected) == 2
+    # The check looks at the four frames around the best one, and the tubes at the hit's two.
+    assert hit["video"] == str(folder / "b.mp4") and len(detected) == 4 + 2
     assert (hit["start_seconds"], hit["end_seconds"]) == pytest.approx((3, 5))
     [found] = hit["objects"]
     assert found["start_frame"] == 30 and found["boxes"][0] == pytest.approx(

@@ -31,12 +31,11 @@ def test_packed_questions_get_the_odds_that_transformers_gives_each(smolvlm):
     values = torch.tensor(pixels / 127.5 - 1, dtype=torch.float32).permute(2, 0, 1)[None, None]
     yes, no = (tokenize.encode(words) for words in (" Yes yes", " No no"))
     with torch.inference_mode():
-        features = model.model.get_image_features(values, return_dict=True).pooler_output
         for question, odds in zip(QUESTIONS, ours, strict=True):
             prompt = f"<|im_start|>User:{image}{question}<end_of_utterance>\nAssistant:"
             inputs = tokenize(prompt, return_tensors="pt")
-            logits = model(**inputs, image_hidden_states=features).logits[0, -1]
+            logits = model(**inputs, pixel_values=values).logits[0, -1]
             assert odds == pytest.approx(
-                logits[yes].logsumexp(0) - logits[no].logsumexp(0), abs=0.02
+                float(logits[yes].logsumexp(0) - logits[no].logsumexp(0)), abs=0.02
             )
     assert ours[0] > 0 > ours[1]

@@ -22,6 +22,7 @@ from omnistvg_jax.models.zero_shot.detection import PROMPT, PhraseDetections
 from omnistvg_jax.models.zero_shot.engine import ZeroShot, check_mentions
 from omnistvg_jax.models.zero_shot.occurrences import OccurrenceSearch, TrackedOccurrence
 from omnistvg_jax.models.zero_shot.tracking import Detections, Track
+from omnistvg_jax.models.zero_shot.verification import VerifiedSearch
 from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
 from omnistvg_jax.models.zero_shot.weights import TrackFeatures
 from omnistvg_jax.pretrained import detector, hub, scorer, verifier
@@ -63,6 +64,8 @@ class Proposer(Preprocessor):
 
     def build_query(self, video: Any, sentence: str, options: DecodeOptions) -> Candidates:
         search = self.engine.search(video, sentence, options)
+        # Runs from 0.1.0, which have no verifier, learned to correct tracks with no close look.
+        search = dataclasses.replace(search, looks_closer=isinstance(search, VerifiedSearch))
         (occurrences, verdict), parsed = verdicts.run(search), search.sentence
         best = occurrences[0] if occurrences else None
         tracks = candidate_tracks.collect(search, best, self._data.candidates)

@@ -43,6 +43,7 @@ class OccurrenceSearch:
     phrases: list[PhraseDetections]  # One per mention; in subject mode, only for the first two.
     subject_only: bool
     threshold: float  # The probability of presence below which an object is not found.
+    looks_closer: bool = dataclasses.field(default=True, kw_only=True)
 
     def run(self) -> list[TrackedOccurrence]:
         """Narrows the video by visibility, then action, then motion. Returns the best first."""
@@ -127,6 +128,8 @@ class OccurrenceSearch:
 
     def relink(self, tracks: PhraseTracks, timesteps: range) -> bool:
         """Takes a close look at the selected tracks, and tells whether any was in doubt."""
+        if not self.looks_closer:
+            return False
         look = CloseLook(self.phrases, timesteps)
         for index, scored in tracks.items():
             if relinked := look.relink(self.phrases[index], [one.track for one in scored]):
