@@ -10,7 +10,7 @@ def silence_libraries() -> None:
     for name in ("absl", "gcsfs"):
         logging.getLogger(name).addFilter(_is_new_error)
     logging.getLogger("asyncio").addFilter(_is_not_abandoned_task)
-    sys.unraisablehook = _ignore_closed_event_loop
+    sys.unraisablehook = _ignore_abandoned_tasks
 
 
 def _is_new_error(record: logging.LogRecord) -> bool:
@@ -23,6 +23,10 @@ def _is_not_abandoned_task(record: logging.LogRecord) -> bool:
     return not any(text in str(record.msg) for text in ("never retrieved", "Task was destroyed"))
 
 
-def _ignore_closed_event_loop(unraisable: "sys.UnraisableHookArgs") -> None:
-    if str(unraisable.exc_value) != "Event loop is closed":
+def _ignore_abandoned_tasks(unraisable: "sys.UnraisableHookArgs") -> None:
+    """When such a task is collected, it finds its loop closed or takes its end for a failure."""
+    error = unraisable.exc_value
+    while error and not isinstance(error, GeneratorExit) and str(error) != "Event loop is closed":
+        error = error.__cause__
+    if not error:
         _default_unraisable_hook(unraisable)
