@@ -9,7 +9,7 @@ import lemminflect
 
 from omnistvg_jax.language import lexicon, words
 from omnistvg_jax.language.grammar import Tag
-from omnistvg_jax.language.phrases import NounChunk
+from omnistvg_jax.language.phrases import NounChunk, Phrase
 from omnistvg_jax.language.tagger import Token
 
 _LINKS = "before", "after", "then", "while", "until"
@@ -34,6 +34,10 @@ class Claim:
     position: int = 0  # Of its first word.
     last_position: int = 0  # That of an action's last word, which may end the verb's object.
     at_no_time: bool = False  # "Does not fall" denies it throughout, and "is not running" for now.
+
+    def covers(self, phrase: Phrase) -> bool:
+        """Tells whether an object is part of this action, as "a bike" is in "rides a bike"."""
+        return self.position < phrase.position <= self.last_position
 
     def __str__(self) -> str:
         return "not " * self.negated + " or ".join(self.predicates)

@@ -36,6 +36,8 @@ class Mention:
     ordinal: int = 1  # Counted from the first of those places.
     motions: tuple[str, ...] = ()  # Values of `words.MOTIONS`, or of `words.PLACES` as headings.
     relation: str = ""  # To the next mention: a value of `words.RELATIONS`, or "with".
+    link: str = ""  # The user's words for that relation, such as "next to".
+    touches: bool = False  # Whether they say that the two touch, as "on" and "holds" do.
     clothes: tuple[str, ...] = ()
     is_described: bool = False  # Whether any words after its phrase describe it.
     has_alternative: bool = False  # Whether "or" joins it to the next mention.
@@ -69,9 +71,7 @@ class ParsedSentence:
     verified: bool = False  # Whether the engine checks the claims.
 
     def is_acted_on(self, index: int) -> bool:
-        """Tells whether a mention is part of an action, as "a bike" is in "rides a bike"."""
-        position = self.mentions[index].phrase.position
-        return any(claim.position < position <= claim.last_position for claim in self.claims)
+        return any(claim.covers(self.mentions[index].phrase) for claim in self.claims)
 
     def is_listed(self, index: int) -> bool:
         """Tells whether only "and" or commas join a mention to the subject."""
@@ -265,6 +265,7 @@ def _add_attributes(
     tail = [token for token in segment if token.position > chunk.tokens[-1].position]
     relation, link = ("", None) if last or _ends_in_separator(segment) else _relation(tail)
     places: list[str] = []
+    linking = tail[tail.index(link) :] if link else tail[-1:] * bool(relation)
     motions, heading = [], False
     for index, token in enumerate(segment):
         before, after = (
@@ -299,6 +300,8 @@ def _add_attributes(
         ordinal=ordinals[0] if ordinals else 1,
         motions=tuple(dict.fromkeys(motions)),
         relation=relation,
+        link=" ".join(_texts(linking)),
+        touches=relation == "with" and _says_contact(tail),
         is_described=any(token.tag not in _SEPARATORS for token in tail),
     )
 
@@ -322,6 +325,11 @@ def _relation(tail: list[Token]) -> tuple[str, Token | None]:
         if token.word in words.RELATIONS and (tail[-1].word in needs if needs else not is_side):
             return words.RELATIONS[token.word], token
     return "with", None
+
+
+def _says_contact(tail: list[Token]) -> bool:
+    before, last = ["", "", *(token.lemma("VERB") for token in tail)][-2:]
+    return last in words.CONTACTS and before not in words.NO_CONTACT
 
 
 def _motion(token: Token) -> str | None:

@@ -114,6 +114,9 @@ CLOTHES = _words(
 COLOURS = _words("black blue brown gray green grey orange pink purple red white yellow")
 
 
+DISTINCT_COLOURS = tuple(sorted(COLOURS - {"grey"}))
+
+
 def _lexicon(**groups: str) -> dict[str, str]:
     return {word: meaning for meaning, listed in groups.items() for word in listed.split()}
 
@@ -142,6 +145,10 @@ RELATIONS = _lexicon(
     near="next beside besides by near nearest nearer closest closer close alongside between",
     far="far farthest furthest farther further",
 )
+# These say that two objects touch. Verbs are listed by their lemma.
+CONTACTS = _words("on onto in inside hold carry ride")
+# After these verbs, "on" and "in" say no such thing.
+NO_CONTACT = _words("turn switch look stare peer focus")
 # Words for a motion that a track can show. Verbs are listed by their lemma.
 MOTIONS = _lexicon(
     moving="move walk run drive jump bounce roll slide fly swim race jog stroll",

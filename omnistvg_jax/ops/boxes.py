@@ -31,6 +31,11 @@ def iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Any:
     return overlap / union
 
 
+def share_inside(a_xyxy: Boxes, b_xyxy: Boxes) -> Any:
+    """Returns the fraction of the first box's area that lies in the second."""
+    return _overlap_and_union(a_xyxy, b_xyxy)[0] / _area(*_halves(a_xyxy))
+
+
 def generalized_iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Any:
     """Returns the IoU minus the fraction of the enclosing box that neither box covers."""
     xp = a_xyxy.__array_namespace__()

@@ -19,7 +19,8 @@ from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.reviewing.stretches import EXAMINED_SECONDS, Stretch
 
 _SCREENED_FRAMES = 2  # Of a stretch with movement, one from each half. A still stretch gets one.
-_SCREENING_FRACTION = 1 / 3  # One frame is weak evidence, so it needs this much of the threshold.
+# One frame of a movement is weak evidence, so it needs only this much of the threshold.
+_SCREENING_FRACTION = 1 / 3
 _ORDER_SECONDS = 10.0  # "A, then B" may lie across two stretches, so each is widened by this much.
 
 
@@ -51,7 +52,8 @@ class StretchChecker:
         parsed = parser.parse_sentence(sentence, verified=True)
         likeliest = list(self._likeliest_frames(stretch, parsed))
         if stretch.is_still or not self._thorough:
-            question, least = _one_frame_form(sentence, parsed), self._screening_threshold
+            question = _one_frame_form(sentence, parsed)
+            least = self._threshold * (1 if stretch.is_still else _SCREENING_FRACTION)
             if not any(self._ground(range(n, n + 1), question, least) for n in likeliest):
                 return []
         if stretch.is_still:
@@ -63,10 +65,6 @@ class StretchChecker:
         part = cutting.with_margin(self._video, frames, _ORDER_SECONDS * bool(parsed.order))
         found = self._ground(part, sentence, self._threshold)
         return [Finding(one, part, range(one.start, one.end), is_still=False) for one in found]
-
-    @property
-    def _screening_threshold(self) -> float:
-        return _SCREENING_FRACTION * self._threshold
 
     def _likeliest_frames(self, stretch: Stretch, parsed: parser.ParsedSentence) -> Iterator[int]:
         """Yields the frames that the index scores highest, each moved to a sampled one."""

@@ -9,7 +9,7 @@ import numpy as np
 
 _MIN_STILL_SECONDS = 10.0
 # This much of a still picture goes to the movement beside it. It shows how that began and ended.
-_CONTEXT_SECONDS = 3.0
+_CONTEXT_SECONDS = 1.5
 _MAX_SECONDS = {False: 20.0, True: 300.0}  # The length of a stretch, by whether it is still.
 EXAMINED_SECONDS = 3.0  # The part of a still stretch that is grounded, and stands for all of it.
 

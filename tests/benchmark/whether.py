@@ -35,7 +35,19 @@ from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 
 GARMENTS = "helmet", "scarf", "hat", "dress", "sunglasses", "suit", "skirt", "vest"
 COLOURS = "black", "blue", "green", "orange", "purple", "red", "white", "yellow"
-NOISE = 0.08  # The assumed share of wrong labels: "a table" is often true of a photograph.
+NOISE = 0.04  # The assumed share of wrong labels: "a table" is often true of a photograph.
+# Most people do these, and most photographs show these, so none makes a sentence false.
+USUAL = {"standing", "sitting", "looking", "holding", "facing", "showing"}
+USUAL |= {"table", "plate", "head", "hand", "arm", "chair", "building", "tree", "wall", "glass"}
+# Model-labelled parts of a first frame that show nobody.
+EMPTY_PARTS = {
+    "s1_adl10": [(0, 0, 0.38, 1), (0.6, 0, 1, 1)],
+    "s1_fall15": [(0, 0, 0.4, 1), (0, 0, 1, 0.22)],
+    "s2_adl23": [(0.5, 0, 1, 1), (0, 0.66, 1, 1), (0, 0, 0.3, 1)],
+    "s2_fall12": [(0.55, 0, 1, 1), (0.5, 0.2, 0.9, 0.7)],
+    "s2_fall13": [(0.72, 0, 1, 1)],
+    "s2_fall14": [(0, 0, 0.45, 1), (0.66, 0, 1, 1), (0, 0.66, 1, 1)],
+}
 FITTED = "object", "colour", "worn", "action"
 
 
@@ -73,14 +85,17 @@ def photo_cases(data, part, count, scratch):
     said = collections.defaultdict(str)
     for record in records:
         said[record.video] += f" {record.caption.lower()}"
-    actions = [c for p in parsed for c in p.claims if c.kind == "action" and is_of_person(p, c)]
-    nouns = [m.noun for p in parsed for m in p.mentions if m.noun and not lexicon.is_person(m.noun)]
+    actions = [claim for one in parsed for claim in one.claims if is_plain_action(one, claim)]
+    subjects = collections.Counter(mention.noun for one in parsed for mention in one.mentions[:1])
+    vague = {"", "one", "thing", "piece", "part", "half", "side", *words.COLOURS, *words.CLOTHES}
+    nouns = [n for n in subjects if subjects[n] > 3 and n not in vague and not lexicon.is_person(n)]
     done = collections.defaultdict(set)
     for record, sentence in zip(records, parsed, strict=True):
         path, caption = data / "referring/videos" / record.video, record.caption
 
         def unsaid(choices, record=record):
-            return rng.choice([x for x in choices if x.split()[0][:4] not in said[record.video]])
+            rare = [text for text in choices if text.split()[0] not in USUAL]
+            return rng.choice([x for x in rare if x.split()[0][:4] not in said[record.video]])
 
         def wanted(kind, record=record):
             is_wanted = len(done[kind]) < count and record.video not in done[kind]
@@ -91,7 +106,7 @@ def photo_cases(data, part, count, scratch):
         for claim in claims:
             name = sentence.mentions[0].noun
             is_action = claim.kind == "action"
-            if not name or (is_action and not is_of_person(sentence, claim)):
+            if not name or (is_action and not is_plain_action(sentence, claim)):
                 continue
             if not wanted(claim.kind):
                 continue
@@ -109,7 +124,7 @@ def photo_cases(data, part, count, scratch):
             for truth, text in (True, true), (False, false):
                 kind = "action" if is_action else "attribute"
                 yield Case(path, kind, truth, form.format(name, text), changed=text.split()[-1])
-        things = [m.noun for m in sentence.mentions if m.noun and not lexicon.is_person(m.noun)]
+        things = [m.noun for m in sentence.mentions if m.noun in nouns]
         if things and things[-1] != sentence.mentions[0].noun and wanted("near"):
             yield Case(path, "object", True, f"a {things[-1]}")
             yield Case(path, "object", False, f"a {unsaid(nouns)}")
@@ -117,10 +132,42 @@ def photo_cases(data, part, count, scratch):
             path = cut_in_half(path, record.tubes[0].boxes_xyxy[0], scratch)
             yield Case(path, "object", True, f"a {things[0]}")
             yield Case(path, "object", False, f"a {unsaid(nouns)}")
+        elif lexicon.is_person(sentence.mentions[0].noun if sentence.mentions else "") and wanted(
+            "person"
+        ):
+            box = record.tubes[0].boxes_xyxy[0]
+            yield Case(darken(cut_in_half(path, box, scratch), scratch), "object", True, "a person")
 
 
-def is_of_person(sentence, claim):
-    return lexicon.is_person(sentence.mentions[claim.mention].noun)
+def is_plain_action(sentence, claim):
+    """Keeps a person's action that is short and was typed as a participle, and so is read well."""
+    verb, *rest = claim.predicates[0].split()
+    is_plain = verb.endswith("ing") and verb in sentence.caption.split() and len(rest) < 6
+    is_person = lexicon.is_person(sentence.mentions[claim.mention].noun)
+    return claim.kind == "action" and is_plain and is_person
+
+
+def darken(path, folder):
+    """Makes a picture as dim and noisy as a cheap camera's at night."""
+    pixels = np.asarray(Image.open(path).convert("RGB"))
+    noise = np.random.default_rng(0).normal(0, 4, (*pixels.shape[:2], 1))
+    Image.fromarray((0.3 * pixels + noise).clip(0, 255).astype(np.uint8)).save(
+        target := folder / f"dark {path.stem}.png"
+    )
+    return target
+
+
+def empty_cases(data, part, scratch):
+    """Yields the sides of the videos' frames that hold nobody, by day and by night."""
+    for path in sorted(data.glob("actions/videos/*")):
+        if part == "tune" and path.stem in EMPTY_PARTS:
+            [rgb] = Video.open(path).frames([0])
+            image = Image.fromarray(rgb)
+            for number, xyxy in enumerate(EMPTY_PARTS[path.stem]):
+                target = scratch / f"{path.stem} {number}.png"
+                image.crop(tuple(xyxy * np.tile(image.size, 2))).save(target)
+                for picture in target, darken(target, scratch):
+                    yield Case(picture, "object", False, "a person")
 
 
 def cut_in_half(path, xyxy, folder):
@@ -136,7 +183,9 @@ def run(args):
     options = DecodeOptions(threshold=1e-6 if args.part == "tune" else None)
     with tempfile.TemporaryDirectory() as scratch, args.output.open("w") as file:
         photos = photo_cases(args.data, args.part, args.count, pathlib.Path(scratch))
-        cases = video_cases(args.data, args.part) if args.footage == "videos" else photos
+        empty = empty_cases(args.data, args.part, pathlib.Path(scratch))
+        cases = video_cases(args.data, args.part) if args.footage == "videos" else [*photos, *empty]
+        cases = [case for case in cases if not args.kinds or case.kind in args.kinds]
         for case in sorted(cases, key=lambda case: case.path):
             if last[0] != case.path:
                 video = Video.open(case.path)
@@ -162,6 +211,8 @@ def examples(rows):
         claims = [check for check in found if check.kind in ("colour", "worn", "action")]
         if row["kind"] == "object":
             yield found[0], row["truth"]
+        elif any(check.kind == "relation" and check.logit < 0 for check in found):
+            continue
         elif row["kind"] in ("action", "attribute") and (row["truth"] or len(claims) == 1):
             yield from ((check, row["truth"]) for check in claims)
 
@@ -174,6 +225,8 @@ def fit(args):
         kinds = (kind, "detected") if kind == "object" else (kind,)
         totals = collections.Counter(truth for check, truth in found if check.kind in kinds)
         rows = [(check.features, truth) for check, truth in found if check.kind == kind]
+        if len({truth for _, truth in rows}) < 2:
+            continue
         x = np.array([[*(features.get(name, 0) for name in names), 1] for features, _ in rows])
         signs = np.array([1 if truth else -1 for _, truth in rows])
         shares = np.array([totals.total() / 2 / totals[truth] for _, truth in rows])
@@ -183,7 +236,7 @@ def fit(args):
                 NOISE + (1 - 2 * NOISE) * expit(signs * (x @ w))
             )
 
-        bounds = [(None, 0) if name == "animal" else (0, None) for name in names] + [(None, None)]
+        bounds = [(None if name == "person" else 0, None) for name in names] + [(None, None)]
         weights = optimize.minimize(loss, np.zeros(x.shape[1]), bounds=bounds).x
         tables[kind] = dict(zip([*names, "bias"], weights.round(3).tolist(), strict=True))
         print(kind, len(rows), tables[kind])
@@ -230,6 +283,7 @@ def main():
     command.add_argument("footage", choices=("videos", "photos"))
     command.add_argument("output", type=pathlib.Path)
     command.add_argument("--count", type=int, default=60)
+    command.add_argument("--kinds", nargs="+")
     for function, flag in (fit, "--output"), (score, "--plot"):
         (command := commands.add_parser(function.__name__)).set_defaults(run=function)
         command.add_argument("files", nargs="+", type=pathlib.Path)

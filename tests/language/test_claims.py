@@ -75,3 +75,19 @@ WORDS = (
 def test_every_claim_is_about_a_mention(words, subject):
     parsed = parse_sentence(" ".join(words), subject=subject, verified=True)
     assert all(claim.mention < len(parsed.mentions) for claim in parsed.claims)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "touches"),
+    [
+        ("a cat sleeps on a sofa", True),
+        ("a man is holding a cup", True),
+        ("a person turns on a lamp", False),
+        ("a woman looks in a mirror", False),
+        ("a dog chases a ball", False),
+        ("a dog next to a bench", False),
+    ],
+)
+def test_only_some_words_say_that_two_objects_touch(sentence, touches):
+    first, _ = parse_sentence(sentence, verified=True).mentions
+    assert first.touches == touches

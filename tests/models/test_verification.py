@@ -181,6 +181,25 @@ def test_a_number_counts_the_objects_that_are_in_view_together(tmp_path):
     assert ground(draw(in_turn, "...   ", "   ..."), "two red circles").span is None
 
 
+def two_circles(path, blue_x):
+    image = Image.new("RGB", (640, 128), (150, 150, 150))
+    for x, colour in (300, "red"), (blue_x, "blue"):
+        ImageDraw.Draw(image).ellipse((x - 30, 34, x + 30, 94), tuple(scenes.COLOURS[colour]))
+    image.save(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("link", "true_x", "false_x"),
+    [("left of", 500, 100), ("right of", 100, 500), ("next to", 375, 600), ("on", 340, 375)],
+)
+def test_a_relation_is_checked_and_named_if_it_fails(tmp_path, link, true_x, false_x):
+    sentence = f"a red circle {link} a blue circle"
+    assert len(ground(two_circles(tmp_path / "a.png", true_x), sentence).objects) == 2
+    result = ground(two_circles(tmp_path / "b.png", false_x), sentence)
+    assert result.span is None and f'Not found: "{link} a blue circle"' in str(result)
+
+
 def test_a_sentence_about_an_absence_is_refused(story):
     with pytest.raises(ValueError, match="Ask for the opposite"):
         ground(story, "nobody falls")

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit, logit, softmax
 
 from omnistvg_jax.formats.grounding import FrameOccurrence, Grounding
-from omnistvg_jax.language.phrases import Phrase, is_understood
+from omnistvg_jax.language.phrases import Phrase
 from omnistvg_jax.language.words import split_words
 from omnistvg_jax.models.open.candidates import Candidates, EngineVerdict
 from omnistvg_jax.models.zero_shot import spans, timeline
@@ -17,6 +17,7 @@ from omnistvg_jax.models.zero_shot.occurrences import scale_score
 from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.timeline import SampledTube
 from omnistvg_jax.models.zero_shot.tracking import Detections
+from omnistvg_jax.models.zero_shot.verification import rejection_note
 from omnistvg_jax.ops import boxes
 
 # The logits that stand for the engine's decisions, and that a correction has to overcome.
@@ -203,10 +204,7 @@ class CandidateDecoder:
         if verdict.first and self._chance(verdict.first.logit) < self._threshold:
             verdict = verdict.first
         part, chance = self._doubtful_part(verdict), self._chance(verdict.logit)
-        is_unknown = any(p.text == part and not is_understood(p) for p in self._candidates.phrases)
-        start = "Not understood" if is_unknown else "Not found"
-        ending = "; this is the most like it." if answer.tubes else "."
-        return f'{start}: "{part}" (a chance of {chance:.2f}){ending}'
+        return rejection_note(self._candidates.phrases, part, chance, is_shown=bool(answer.tubes))
 
 
 def _judged(occurrence: FrameOccurrence, chance: float, doubtful_part: str) -> FrameOccurrence:

@@ -47,9 +47,16 @@ class Proposer(Preprocessor):
         """Returns all that the candidates depend on, besides the video and the sentence."""
         data = self._data
         models = [hub.identity(source, dated=False) for source in (data.detector, data.scorer)]
-        identity = [models, weights.tables(), data.fps, data.candidates]
+        tables = dict(weights.tables())
+        detailed = tables.pop(weights.DETAILED)
+        identity = [models, tables, data.fps, data.candidates]
         if data.verifier != verifier.NONE:
-            identity += [hub.identity(data.verifier, dated=False), checks.tables(), FORMAT_VERSION]
+            identity += [
+                hub.identity(data.verifier, dated=False),
+                checks.tables(),
+                detailed,
+                FORMAT_VERSION,
+            ]
         return identity
 
     def check_sentence(self, sentence: str, options: DecodeOptions) -> None:

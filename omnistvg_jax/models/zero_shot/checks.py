@@ -17,8 +17,9 @@ from omnistvg_jax.core import storage
 from omnistvg_jax.language import lexicon, words
 from omnistvg_jax.language.claims import Claim
 from omnistvg_jax.language.parser import Mention
-from omnistvg_jax.models.zero_shot import motion, selection, tracking
+from omnistvg_jax.models.zero_shot import motion, tracking
 from omnistvg_jax.models.zero_shot.detection import PROMPT, PhraseDetections, key_frames
+from omnistvg_jax.models.zero_shot.selection import ScoredTrack
 from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.tracking import Detections, Track
 from omnistvg_jax.models.zero_shot.video_features import VideoFeatures
@@ -27,7 +28,6 @@ from omnistvg_jax.pretrained.verifier import Verifier
 
 _INSTRUCTION = " Answer yes or no."
 _WHOLE_FRAME = np.array([0.5, 0.5, 1, 1])
-_COLOURS = sorted(words.COLOURS - {"grey"})
 
 
 @functools.cache
@@ -69,10 +69,8 @@ def object_name(mention: Mention) -> str:
 
 def _separate(cxcywh: np.ndarray) -> int:
     """Counts the boxes that do not lie mostly inside a larger one."""
-    cxcywh = cxcywh[np.argsort(-cxcywh[:, 2:].prod(1))]
-    xyxy, areas = boxes.to_xyxy(cxcywh), cxcywh[:, 2:].prod(1)
-    ious = boxes.iou(xyxy[:, None], xyxy)
-    shares = ious / (1 + ious) * (areas[:, None] + areas) / areas  # Of each column's box.
+    xyxy = boxes.to_xyxy(cxcywh[np.argsort(-cxcywh[:, 2:].prod(1))])
+    shares = boxes.share_inside(xyxy, xyxy[:, None])
     return int((np.triu(shares, 1).max(0) < THRESHOLDS.part_overlap).sum())
 
 
@@ -81,17 +79,18 @@ class Checker:
     video: VideoFeatures
     verifier: Verifier
 
-    def presence(self, phrase: PhraseDetections, track: Track) -> Check:
+    def presence(self, mention: Mention, one: ScoredTrack) -> Check:
         """Checks that a track shows the named kind of object, asking only if that is in doubt."""
-        mention = phrase.mention
-        features = {k: float(x[0]) for k, x in selection.presence_features(phrase, track).items()}
+        features = {"detector": float(logit(np.clip(one.presence, 1e-6, 1 - 1e-6)))}
         check = Check(mention.phrase.text, "detected", features)
         if check.logit > THRESHOLDS.sure_detection_logit:
             return check
-        best, question = track[[track.scores.argmax()]], f"Is there a {object_name(mention)}?"
-        view = self._surroundings(best.boxes_cxcywh[0])
-        [answer] = self._ask(self.video.crop(best.timesteps[0], view), [question])
-        return Check(check.part, "object", features | {"verifier": answer})
+        best, name = one.track[[one.track.scores.argmax()]], object_name(mention)
+        view = self._surroundings(best, THRESHOLDS.context_scale)
+        image = self.video.crop(best.timesteps[0], _WHOLE_FRAME if view[2:].prod() > 0.5 else view)
+        [answer] = self._ask(image, [f"Is there a {name}?"])
+        features |= {"verifier": answer, "person": float(name == "person")}
+        return Check(check.part, "object", features)
 
     def count(self, mention: Mention, tracks: Sequence[Track]) -> list[Check]:
         """Checks a stated number of objects, unless some frame shows that many of the tracks."""
@@ -141,7 +140,13 @@ class Checker:
     ) -> dict[str, float]:
         """Returns the features of the claim's likeliest alternative in one frame."""
         image = self.video.crop(one.timesteps[0], one.boxes_cxcywh[0] if view is None else view)
-        name, [crop] = object_name(phrase.mention), self.video.crop_embeddings(one)
+        assert self.video.scorer
+        [crop] = (
+            self.video.scorer.embed_all([image])
+            if view is not None
+            else self.video.crop_embeddings(one)
+        )
+        name = object_name(phrase.mention)
         alternatives = (
             dict(self._features(claim.kind, name, predicate, image, crop))
             for predicate in claim.predicates
@@ -159,12 +164,11 @@ class Checker:
         # The verifier tends to agree if it sees the verb's object, so it is asked without it too.
         asked = list(dict.fromkeys([predicate, predicate.split()[0]][: 1 + (kind == "action")]))
         answers = self._ask(image, [f"Is the {name} {text}?" for text in asked])
-        yield "verifier", answers[0]
+        yield "verifier", min(answers)
         yield "scorer", likeness(predicate) - likeness("")
-        if kind == "action":
-            yield "verb", answers[-1]
-        elif named := [word for word in predicate.split() if word in words.COLOURS]:
-            others = set(_COLOURS) - {word.replace("grey", "gray") for word in named}
+        named = [word for word in predicate.split() if word in words.COLOURS]
+        if named and kind != "action":
+            others = set(words.DISTINCT_COLOURS) - {word.replace("grey", "gray") for word in named}
             rivals = [likeness(predicate.replace(named[0], colour)) for colour in sorted(others)]
             yield "rivals", likeness(predicate) - float(np.logaddexp.reduce(rivals))
 
@@ -174,17 +178,17 @@ class Checker:
 
     def _view_of_action(self, phrase: PhraseDetections, one: Detections) -> np.ndarray:
         """Shows an object's surroundings, unless they hold another of its kind."""
-        box, around = one.boxes_cxcywh[0], self._surroundings(one.boxes_cxcywh[0])
+        box, around = one.boxes_cxcywh[0], self._surroundings(one, THRESHOLDS.action_scale)
         found = phrase.in_frame(one.timesteps[0])
         others = found.boxes_cxcywh[found.scores >= THRESHOLDS.rival_score * one.scores[0]]
         is_apart = boxes.iou(boxes.to_xyxy(others), boxes.to_xyxy(box)) < THRESHOLDS.clear_iou
         is_inside = (np.abs(others[:, :2] - around[:2]) < around[2:] / 2).all(1)
         return box if (is_apart & is_inside).any() else around
 
-    def _surroundings(self, cxcywh: np.ndarray) -> np.ndarray:
-        """Returns a square around a box, or the whole frame if that square fills half of it."""
-        pixels = np.array([self.video.video.width, self.video.video.height])
-        side = max(THRESHOLDS.context_scale * (cxcywh[2:] * pixels).max(), pixels.min() / 3)
+    def _surroundings(self, one: Detections, scale: float) -> np.ndarray:
+        """Returns a square around a detection, as far as the frame has room for it."""
+        [cxcywh], video = one.boxes_cxcywh, self.video.video
+        pixels = np.array([video.width, video.height])
+        side = max(scale * (cxcywh[2:] * pixels).max(), pixels.min() / 3)
         size = (side / pixels).clip(max=1)
-        centre = cxcywh[:2].clip(size / 2, 1 - size / 2)
-        return _WHOLE_FRAME if size.prod() > 0.5 else np.hstack([centre, size])
+        return np.hstack([cxcywh[:2].clip(size / 2, 1 - size / 2), size])

@@ -131,7 +131,7 @@ class PhraseDetections:
     def detector_logits(self, track: Track, texts: Sequence[str]) -> np.ndarray:
         """Returns the detector's mean logit for each text, over the track's key frames."""
         embeddings = self.detector.embed_texts(texts)
-        rows = [self._patches(n).logits(embeddings)[patch] for n, patch in key_frames(track).ids()]
+        rows = [self.patches(n).logits(embeddings)[patch] for n, patch in key_frames(track).ids()]
         return np.mean(rows, 0)
 
     def embed_crops(self, track: Track) -> np.ndarray:
@@ -145,14 +145,14 @@ class PhraseDetections:
         assert self.video.scorer
         return np.array([self.video.scorer.logits(crops, text).mean() for text in texts])
 
-    def _patches(self, timestep: int) -> Patches:
+    def patches(self, timestep: int) -> Patches:
         return self.video.per_frame[timestep : timestep + 1][0]
 
     def _best_logits(self, timestep: int) -> np.ndarray | None:
         return None if self.best_logits is None else self.best_logits[timestep : timestep + 1][0]
 
     def _detect(self, timestep: int) -> Detections:
-        return self._all_patches(self._patches(timestep), timestep, self._best_logits(timestep))
+        return self._all_patches(self.patches(timestep), timestep, self._best_logits(timestep))
 
     def _all_patches(self, patches: Patches, time: int, best: np.ndarray | None) -> Detections:
         scores = self.scores(logits := self.logits(patches))
@@ -182,7 +182,7 @@ class PhraseDetections:
         return found, keys / np.linalg.norm(keys, axis=1, keepdims=True)
 
     def _tracker_input(self, timestep: int) -> tuple[float, Detections, np.ndarray]:
-        candidates = self.candidates(self._patches(timestep), timestep, self._best_logits(timestep))
+        candidates = self.candidates(self.patches(timestep), timestep, self._best_logits(timestep))
         return self.video.seconds[timestep], *candidates
 
 

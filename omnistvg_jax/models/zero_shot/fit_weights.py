@@ -92,7 +92,12 @@ def _collect_examples(
             tracks = phrase.tracks(timesteps)
             box_features = track_features.box_features(phrase, tracks, timesteps, reference)
             shortlist = selection.shortlist(phrase, tracks, timesteps, reference)
-            stages = {"shortlist": (tracks, box_features), "choice": shortlist}
+            detailed = selection.shortlist(phrase, tracks, timesteps, reference, detailed=True)
+            stages = {
+                "shortlist": (tracks, box_features),
+                "choice": shortlist,
+                weights.DETAILED: detailed,
+            }
             for table, (ranked, features) in stages.items():
                 ious = np.array([_viou(track, record, video.frame_ids) for track in ranked])
                 examples[table].append(_Example(features, ious >= 0.5))

@@ -9,6 +9,7 @@ from scipy.special import expit, log_expit, logit, softmax
 from omnistvg_jax.core import progress
 from omnistvg_jax.language import words
 from omnistvg_jax.models.zero_shot import track_features, tracking, weights
+from omnistvg_jax.models.zero_shot.detailed_features import DESCRIBING, detailed_features
 from omnistvg_jax.models.zero_shot.detection import PROMPT, QUERY, PhraseDetections, key_frames
 from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.track_features import OPPOSITES, ReferenceObject
@@ -17,6 +18,7 @@ from omnistvg_jax.models.zero_shot.weights import TrackFeatures
 
 # Some of the features that measure what the sentence says about an object beyond its noun.
 _DESCRIPTION_FEATURES = {*OPPOSITES, "middle", "ordinal", "motion", "relation", "crop_query"}
+_DESCRIPTION_FEATURES |= DESCRIBING
 
 
 class ScoredTrack(NamedTuple):
@@ -59,16 +61,19 @@ def shortlist(
     timesteps: range,
     reference: ReferenceObject | None,
     extra: int = 0,
+    *,
+    detailed: bool = False,
 ) -> tuple[list[Track], TrackFeatures]:
     """Crops the likeliest tracks, and returns them with their box and crop features."""
     features = track_features.box_features(phrase, tracks, timesteps, reference)
     seconds = phrase.video.seconds[timesteps[-1]] - phrase.video.seconds[timesteps[0]]
-    size = THRESHOLDS.shortlist_size + int(seconds) + extra
+    size = THRESHOLDS.shortlist_size + int(seconds) + extra + detailed
     order = np.argsort(-weights.logits("shortlist", features))[:size]
-    tracks = [tracks[index] for index in order]
-    crops = map(phrase.embed_crops, progress.without_bar(tracks, "Ranking tracks"))
+    best = [tracks[index] for index in order]
+    crops = map(phrase.embed_crops, progress.without_bar(best, "Ranking tracks"))
     features = {name: values[order] for name, values in features.items()}
-    return tracks, features | track_features.crop_features(phrase, crops)
+    features |= track_features.crop_features(phrase, crops)
+    return best, features | (detailed_features(phrase, best, features, tracks) if detailed else {})
 
 
 def _reorder(
@@ -96,6 +101,8 @@ def select(
     reference: ReferenceObject | None,
     count: int | None,
     claims_logit: Callable[[Track], float] | None = None,
+    *,
+    detailed: bool = False,
 ) -> list[ScoredTrack]:
     """Returns at most `count` tracks or, if that is None, all that fit the phrase.
 
@@ -109,10 +116,11 @@ def select(
     if tracks and phrase.video.scorer and needs_ranking:
         extra = (count or len(tracks)) - 1
         tracks = tracking.merge_tracks(tracks, len(tracks)) if count else tracks
-        tracks, features = shortlist(phrase, tracks, timesteps, reference, extra)
-        probabilities = weights.probabilities("choice", features)
+        tracks, features = shortlist(phrase, tracks, timesteps, reference, extra, detailed=detailed)
+        table = weights.DETAILED if detailed else "choice"
+        probabilities = weights.probabilities(table, features)
         order = np.argsort(-probabilities)
-        fit = weights.logits("choice", features, _DESCRIPTION_FEATURES)
+        fit = weights.logits(table, features, _DESCRIPTION_FEATURES)
         if claims_logit and count:
             order = _reorder(order, np.log(probabilities), tracks, claims_logit, count)
         minimum = (fit[order[:count]].min() if count else fit.max()) - THRESHOLDS.logit_margin

@@ -105,16 +105,12 @@ class Thresholds:
     event_seconds: float = 10.0  # Three in four events of Charades-STA are no longer than this.
     faint_score: float = 0.1  # The fraction of the peak score at which a seen object stays in view.
     missed_seconds: float = 3.0  # For this long, an object may be missed without ending a span.
-    continued_iou: float = (
-        0.3  # The overlap with a track's last box at which a faint one adds to it.
-    )
+    continued_iou: float = 0.3  # A faint box that overlaps a track's last one this much adds to it.
 
     # Verification.
-    least_chance: float = 0.2  # The default chance below which a sentence is not found.
+    least_chance: float = 0.25  # The default chance below which a sentence is not found.
     sure_chance: float = 0.6  # Below this, an answer is marked as unsure.
-    sure_detection_logit: float = (
-        2.5  # Above this, the verifier is not asked if an object is there.
-    )
+    sure_detection_logit: float = 2.5  # Above this, the verifier is not asked about an object.
     clear_logit: float = 1.5  # An answer with these log odds needs no further frame.
     clear_answer: float = 0.7  # The verifier's own log odds at which it clearly says yes.
     part_overlap: float = 0.7  # A box with this share inside another may be a part of that object.
@@ -122,6 +118,9 @@ class Thresholds:
     questioned_tracks: int = 3  # The most that are tried for each object, the likeliest first.
     claims_weight: float = 1.0  # That of a track's log chance of fitting the claims, in its rank.
     context_scale: float = 2.0  # The side of an object's surroundings, in its longer side.
+    action_scale: float = 1.15  # The same for the view in which an action is checked.
+    touching_share: float = 0.2  # Two boxes touch if this much of one lies in the other.
+    near_gap: float = 0.75  # Boxes are near with a gap of this many times their size, not twice it.
     member_margin: float = 1.5  # How far a doubtful member's logit may be below the best member's.
     brevity_cost: float = 0.2  # The part of its chance that an occurrence of one frame loses.
 

@@ -97,7 +97,7 @@ class Timing:
         def is_shown(claim: Claim) -> bool:
             phrase = self.phrases[claim.mention]
             answers = self.checker.action(claim, phrase, phrase.best_in(timestep)).features
-            return min(answers["verifier"], answers["verb"]) > THRESHOLDS.clear_answer
+            return answers["verifier"] > THRESHOLDS.clear_answer
 
         return all(not claim.negated and is_shown(claim) for claim in claims)
 

@@ -35,7 +35,7 @@ def box_features(
     """Returns the features that come from the detector's logits and boxes, and need no crop."""
     mention, floor = phrase.mention, THRESHOLDS.probability_floor
     logits = np.array([track.logits.mean(0) for track in tracks])
-    coordinates = [_place_coordinates(track.boxes_cxcywh) for track in tracks]
+    coordinates = [place_coordinates(track.boxes_cxcywh) for track in tracks]
     means = {place: np.array([c[place].mean() for c in coordinates]) for place in coordinates[0]}
     features = dict(zip(PROMPT_NAMES, logits.T, strict=True)) | {
         "size": means["big"],
@@ -69,7 +69,7 @@ def crop_features(phrase: PhraseDetections, crops: Iterable[np.ndarray]) -> Trac
     return {"crop_noun": noun, "crop_query": query - noun, "crop_description": description - query}
 
 
-def _place_coordinates(cxcywh: np.ndarray) -> dict[str, np.ndarray]:
+def place_coordinates(cxcywh: np.ndarray) -> dict[str, np.ndarray]:
     """Returns how far each box lies towards each of `words.PLACES`, roughly centred on 0."""
     x, y, width, height = cxcywh.T
     size = np.log(width * height) / 4 + 0.5
@@ -130,5 +130,5 @@ def _relation_scores(relation: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.exp(-distance / THRESHOLDS.near_distance)
     if relation == "far":
         return distance.clip(max=1)
-    lead = _place_coordinates(a[:, 0])[relation][:, None] - _place_coordinates(b)[relation]
+    lead = place_coordinates(a[:, 0])[relation][:, None] - place_coordinates(b)[relation]
     return expit(lead / THRESHOLDS.side_temperature) * np.exp(-distance / THRESHOLDS.side_distance)

@@ -9,8 +9,8 @@ from scipy.special import expit, logit
 
 from omnistvg_jax.formats.grounding import Tube
 from omnistvg_jax.language.claims import Claim
-from omnistvg_jax.language.phrases import is_understood
-from omnistvg_jax.models.zero_shot import selection, spans, timeline
+from omnistvg_jax.language.phrases import Phrase, is_understood
+from omnistvg_jax.models.zero_shot import relations, selection, spans, timeline
 from omnistvg_jax.models.zero_shot.checks import Check, Checker, joint_logit
 from omnistvg_jax.models.zero_shot.occurrences import (
     OccurrenceSearch,
@@ -20,7 +20,7 @@ from omnistvg_jax.models.zero_shot.occurrences import (
 from omnistvg_jax.models.zero_shot.selection import ScoredTrack
 from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
 from omnistvg_jax.models.zero_shot.timing import Candidate, Timing
-from omnistvg_jax.models.zero_shot.tracking import Track
+from omnistvg_jax.models.zero_shot.tracking import Detections, Track
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,14 @@ class Verdict:
     @property
     def weakest(self) -> str:
         return min(self.checks, key=lambda check: check.logit).part
+
+
+def rejection_note(phrases: Sequence[Phrase], part: str, chance: float, *, is_shown: bool) -> str:
+    """Names the part of a sentence that failed. The likeliest object may be shown even so."""
+    is_unknown = any(phrase.text == part and not is_understood(phrase) for phrase in phrases)
+    start = "Not understood" if is_unknown else "Not found"
+    ending = "; this is the most like it." if is_shown else "."
+    return f'{start}: "{part}" (a chance of {chance:.2f}){ending}'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +73,7 @@ class VerifiedSearch(OccurrenceSearch):
     def missing_object_notes(self, tubes: Sequence[Tube]) -> Iterator[str]:
         phrases = [mention.phrase for mention in self.sentence.mentions]
         if self.verdicts and (best := self.verdicts[0]).chance < self.threshold:
-            unknown = [p.text for p in phrases if not is_understood(p)]
-            verdict = "Not understood" if best.weakest in unknown else "Not found"
-            ending = "; this is the most like it." if self.subject_only else "."
-            yield f'{verdict}: "{best.weakest}" (a chance of {best.chance:.2f}){ending}'
+            yield rejection_note(phrases, best.weakest, best.chance, is_shown=self.subject_only)
         elif not self.subject_only:
             yield from timeline.missing_object_notes(phrases, tubes)
 
@@ -77,13 +82,13 @@ class VerifiedSearch(OccurrenceSearch):
         listed = [
             phrase
             for index, phrase in enumerate(self.phrases[: 1 if self.subject_only else None])
-            if index == 0
-            or (
-                self.sentence.is_listed(index)
-                and selection.presence(phrase, phrase.best_detections()) >= THRESHOLDS.presence
-            )
+            if index == 0 or (self.sentence.is_listed(index) and self.is_detected(index))
         ]
         return spans.bridged_spans(self.video, listed)
+
+    def is_detected(self, index: int) -> bool:
+        phrase = self.phrases[index]
+        return selection.presence(phrase, phrase.best_detections()) >= THRESHOLDS.presence
 
 
 class _Trial:
@@ -151,30 +156,35 @@ class _Trial:
             return joint_logit(self._check(claim, track) for claim in claims)
 
         scored = selection.select(
-            phrase, free, self._tracked, reference, count, fit if claims else None
+            phrase, free, self._tracked, reference, count, fit if claims else None, detailed=True
         )
         members = [self._member(index, one, claims) for one in self._worth_checking(scored, count)]
+        kept = self._judge(index, members, count)
+        if count == 1:
+            return [one._replace(track=phrase.continued(one.track, self._tracked)) for one in kept]
+        return kept
+
+    def _judge(
+        self, index: int, members: list[tuple[ScoredTrack, list[Check]]], count: int | None
+    ) -> list[ScoredTrack]:
+        """Records the checks that stand for a phrase, and returns the members that get a tube."""
+        search, phrase = self._search, self._search.phrases[index]
         if not members:
             absent = Check(phrase.mention.phrase.text, "untracked", {})
             self._checks[index] = [absent] * (not self._sentence.is_acted_on(index))
             return []
         best = max((checks for _, checks in members), key=joint_logit)
         least = min(0, joint_logit(best) - THRESHOLDS.member_margin)
-        kept = [(one, checks) for one, checks in members if joint_logit(checks) >= least]
-        tracks = [one.track for one, _ in kept]
+        kept = [one for one, checks in members if joint_logit(checks) >= least]
         self._checks[index] = [*best]
         if count and count > 1:
-            self._checks[index] += self._checker.count(phrase.mention, tracks)
+            self._checks[index] += self._checker.count(phrase.mention, [one.track for one in kept])
         is_absent = joint_logit(best) < logit(search.threshold)
-        if self._sentence.is_acted_on(index):  # The action's own check covers its object.
-            self._checks[index] = [check for check in self._checks[index] if check.kind == "colour"]
-        if is_absent and not search.subject_only and len(search.phrases) > 1:
-            return []
-        if count == 1:
-            return [
-                one._replace(track=phrase.continued(one.track, self._tracked)) for one, _ in kept
-            ]
-        return [one for one, _ in kept]
+        if self._sentence.is_acted_on(index):
+            # The action's own check covers its object, which is often too small to be detected.
+            weak = Check(best[0].part, "acted_on", {"presence": best[0].logit})
+            self._checks[index] = [weak, *(check for check in best if check.kind == "colour")]
+        return [] if is_absent and not search.subject_only and len(search.phrases) > 1 else kept
 
     def _worth_checking(self, scored: list[ScoredTrack], count: int | None) -> list[ScoredTrack]:
         """Where the sentence gives no number, a doubtful track counts only if there is no other."""
@@ -184,24 +194,37 @@ class _Trial:
     def _member(
         self, index: int, one: ScoredTrack, claims: Sequence[Claim]
     ) -> tuple[ScoredTrack, list[Check]]:
-        checks = [self._checker.presence(self._search.phrases[index], one.track)]
+        checks = [self._checker.presence(self._sentence.mentions[index], one)]
         presence = float(expit(checks[0].logit))
         if self._search.subject_only or presence >= self._search.threshold:
             checks += [self._check(claim, one.track) for claim in claims]
             if not any(claim.kind == "action" for claim in claims):
                 checks += self._checker.motion(self._sentence.mentions[index], one.track)
+            checks += self._relation(one.track, claims) if index == 0 else []
         score = presence if one.score == one.presence else min(one.score, presence)
         return ScoredTrack(one.track, presence, score), checks
+
+    def _relation(self, track: Track, claims: Sequence[Claim]) -> list[Check]:
+        """Checks the subject's relation to the next object, if the detector is sure of that one."""
+        mention, search = self._sentence.mentions[0], self._search
+        if not (relations.is_checked(mention) and search.is_detected(1)):
+            return []
+        acting = [claim for claim in claims if claim.covers(self._sentence.mentions[1].phrase)]
+        frames = self._frames_for(acting[0], track) if acting else track
+        return relations.check(mention, frames, search.phrases[1])
 
     def _check(self, claim: Claim, track: Track) -> Check:
         phrase = self._search.phrases[claim.mention]
         if claim.kind != "action":
             return self._checker.attribute(claim, phrase, track)
-        place = dict(self._candidate.places).get(claim, self._candidate.span)
-        track = phrase.continued(track, self._tracked)
+        return self._checker.action(claim, phrase, self._frames_for(claim, track))
+
+    def _frames_for(self, action: Claim, track: Track) -> Detections:
+        """Returns the few detections in which to look for an action, the likeliest first."""
+        place = dict(self._candidate.places).get(action, self._candidate.span)
+        track = self._search.phrases[action.mention].continued(track, self._tracked)
         distances = np.maximum(place.start - track.timesteps, track.timesteps - place[-1]).clip(0)
         inside = track[distances == distances.min()]
-        if claim.negated and not claim.at_no_time:  # It must not happen in the middle of the span.
-            return self._checker.action(claim, phrase, inside[[len(inside) // 2]])
-        rows = self._timing.likeliest(claim, inside.timesteps)
-        return self._checker.action(claim, phrase, inside[rows])
+        if action.negated and not action.at_no_time:  # It must not happen in the span's middle.
+            return inside[[len(inside) // 2]]
+        return inside[self._timing.likeliest(action, inside.timesteps)]

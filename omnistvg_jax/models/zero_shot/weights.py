@@ -1,7 +1,8 @@
-"""The three linear models in `weights.json`, which `omnistvg refit` writes.
+"""The four linear models in `weights.json`, which `omnistvg refit` writes.
 
 "shortlist" ranks a phrase's tracks before any is cropped, "choice" ranks the shortlist with the
 features of its crops, and "presence" tells whether a track shows the named kind of object at all.
+"detailed_choice" takes the place of "choice" in an engine that has a verifier.
 """
 
 import functools
@@ -14,6 +15,7 @@ from scipy.special import softmax
 from omnistvg_jax.core import storage
 
 FORMAT_VERSION = 1
+DETAILED = "detailed_choice"
 TrackFeatures = dict[str, np.ndarray]  # Each has one value per track. A missing one counts as 0.
 Table = dict[str, float]  # A weight per feature, and under "none" the logit of no track.
 
