@@ -176,7 +176,7 @@ def _actions(tokens: list[Token], objects: Sequence[NounChunk]) -> Iterator[Clai
         rest = _complement(tokens[at + 1 : stop])
         # Without an object, "turns" is a motion, and "left" and "close" are places.
         needs_object = verb.lemma("VERB") == "turn" or verb.word in words.PLACES
-        has_object = any(token.tag == Tag.HEAD for token in rest)
+        has_object = any(token.tag == Tag.HEAD for token in rest) and rest[0].word != "of"
         if verb.lemma("VERB") in _UNSEEN or is_purpose or (needs_object and not has_object):
             continue
         is_direct = bool(rest) and rest[0].tag in (Tag.DETERMINER, Tag.MODIFIER, Tag.HEAD)

@@ -20,16 +20,17 @@ def is_checked(mention: Mention) -> bool:
 
 def check(mention: Mention, subject: Detections, other: PhraseDetections) -> list[Check]:
     """Takes the best fit in any of the subject's frames, to any candidate for the other object."""
-    fits = []
+    video, fits = other.video.video, []
+    scale = np.tile([video.width, video.height], 2) / max(video.width, video.height)
     for timestep, box in zip(subject.timesteps.tolist(), subject.boxes_cxcywh, strict=True):
         found = other.in_frame(timestep).boxes_cxcywh
         differs = boxes.iou(boxes.to_xyxy(found), boxes.to_xyxy(box)) < THRESHOLDS.same_object_iou
-        fits += list(fit(mention, box, found[differs]))
+        fits += list(_fit(mention, box * scale, found[differs] * scale))
     part = f"{mention.link} {other.mention.phrase.text}"
     return [Check(part, "relation", {"fit": float(max(fits))})] if fits else []
 
 
-def fit(mention: Mention, cxcywh: np.ndarray, others: np.ndarray) -> np.ndarray:
+def _fit(mention: Mention, cxcywh: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Returns a value from 0 to 1 for each of the other boxes [N, 4]."""
     if mention.touches:
         a, b = boxes.to_xyxy(cxcywh), boxes.to_xyxy(others)

@@ -112,7 +112,7 @@ class Thresholds:
     sure_chance: float = 0.6  # Below this, an answer is marked as unsure.
     sure_detection_logit: float = 2.5  # Above this, the verifier is not asked about an object.
     clear_logit: float = 1.5  # An answer with these log odds needs no further frame.
-    clear_answer: float = 0.7  # The verifier's own log odds at which it clearly says yes.
+    clear_answer: float = 0.3  # The verifier's own log odds at which it clearly says yes.
     part_overlap: float = 0.7  # A box with this share inside another may be a part of that object.
     questioned_frames: int = 3  # The most for an action. An attribute gets one less.
     questioned_tracks: int = 3  # The most that are tried for each object, the likeliest first.

@@ -42,7 +42,10 @@ class Timing:
         actions = [claim for claim in claims if claim.kind == "action"]
         nowhere = tuple((claim, self.visible) for claim in actions if claim.at_no_time)
         timed = [claim for claim in actions if not claim.at_no_time]
-        if len(self.visible) == 1 or not timed:
+        subject = self.sentence.mentions[0]
+        # A whole frame does not show when several small objects move, and no one crop does.
+        is_moving_group = subject.phrase.count != 1 and "moving" in subject.motions
+        if len(self.visible) == 1 or not timed or (is_moving_group and len(timed) == 1):
             yield Candidate(self.visible)
         elif (
             (order := self.sentence.order)

@@ -174,7 +174,7 @@ class _Trial:
             self._checks[index] = [absent] * (not self._sentence.is_acted_on(index))
             return []
         best = max((checks for _, checks in members), key=joint_logit)
-        least = min(0, joint_logit(best) - THRESHOLDS.member_margin)
+        least = min(logit(THRESHOLDS.least_chance), joint_logit(best) - THRESHOLDS.member_margin)
         kept = [one for one, checks in members if joint_logit(checks) >= least]
         self._checks[index] = [*best]
         if count and count > 1:
