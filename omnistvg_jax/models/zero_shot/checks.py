@@ -139,14 +139,10 @@ class Checker:
         self, claim: Claim, phrase: PhraseDetections, one: Detections, view: np.ndarray | None
     ) -> dict[str, float]:
         """Returns the features of the claim's likeliest alternative in one frame."""
-        image = self.video.crop(one.timesteps[0], one.boxes_cxcywh[0] if view is None else view)
-        assert self.video.scorer
-        [crop] = (
-            self.video.scorer.embed_all([image])
-            if view is not None
-            else self.video.crop_embeddings(one)
-        )
-        name = object_name(phrase.mention)
+        video, name = self.video, object_name(phrase.mention)
+        assert video.scorer
+        image = video.crop(one.timesteps[0], one.boxes_cxcywh[0] if view is None else view)
+        [crop] = video.crop_embeddings(one) if view is None else video.scorer.embed_all([image])
         alternatives = (
             dict(self._features(claim.kind, name, predicate, image, crop))
             for predicate in claim.predicates

@@ -155,8 +155,11 @@ class _Trial:
         def fit(track: Track) -> float:
             return joint_logit(self._check(claim, track) for claim in claims)
 
+        # The linear model ranks by colours and clothes as well as the verifier does. But where the
+        # chosen track may fail its check, another must get a chance.
+        is_judged = any(c.negated or c.kind == "action" or not search.subject_only for c in claims)
         scored = selection.select(
-            phrase, free, self._tracked, reference, count, fit if claims else None, detailed=True
+            phrase, free, self._tracked, reference, count, fit if is_judged else None, detailed=True
         )
         members = [self._member(index, one, claims) for one in self._worth_checking(scored, count)]
         kept = self._judge(index, members, count)
