@@ -134,6 +134,9 @@ class Redness:
     def embed(self, picture):
         return np.asarray(picture).mean((0, 1)) / 255
 
+    def embed_all(self, pictures):
+        return map(self.embed, pictures)
+
     def logits(self, embeddings, said):
         return embeddings @ [10, -10, 0] - 5
 

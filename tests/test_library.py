@@ -40,7 +40,8 @@ def test_importing_and_grounding_leave_the_process_alone(run, shapes, tmp_path):
     assert (tmp_path / "a.mp4").exists()
 
 
-def test_so_does_the_zero_shot_engine(siglip, shapes, tmp_path):
+def test_so_does_the_zero_shot_engine(siglip, shapes, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     arguments = "", shapes / "videos/test-00000.mp4", tmp_path / "a.mp4"
     subprocess.run([sys.executable, __file__, *arguments], check=True)
 

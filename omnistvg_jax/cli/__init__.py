@@ -1,5 +1,6 @@
 """The `omnistvg` command. Only this package changes the environment, logging and hooks."""
 
+import gc
 import io
 import logging
 import os
@@ -11,8 +12,13 @@ from omnistvg_jax.cli import arguments, commands, platforms, quiet
 from omnistvg_jax.core import xla_workarounds
 from omnistvg_jax.core.errors import TerminatedError, UserError
 
+# Importing and tracing make millions of objects that stay. By default, Python would look for
+# garbage among them after every few hundred.
+_OBJECTS_PER_COLLECTION = 200_000
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Hides its warning about PyTorch.
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"

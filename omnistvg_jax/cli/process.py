@@ -21,6 +21,7 @@ from omnistvg_jax.core.errors import TerminatedError
 
 _TRAINING_COMMANDS = "train", "sweep", "doctor"
 _CACHE_BYTES = 4 * 2**30
+_MIN_CACHED_SECONDS = 0.2  # JAX's own second would leave out the text towers.
 # M_TRIM_THRESHOLD: never. M_MMAP_MAX: none. M_ARENA_MAX: one, as only the main arena obeys those.
 _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
 
@@ -70,6 +71,8 @@ def _enable_compilation_cache() -> None:
     # cuDNN's attention puts an address in the program, which would give every run another key.
     if "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY" not in os.environ:
         jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", _MIN_CACHED_SECONDS)
     if jax.distributed.is_initialized():  # See `use_workdir_compilation_cache`.
         return
     if jax.config.values["jax_compilation_cache_dir"] is None:

@@ -9,8 +9,6 @@ import contextlib
 import contextvars
 import hashlib
 import itertools
-import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -19,14 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import omnistvg_jax
-from omnistvg_jax.core import storage
-from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.core import cache_folders, storage
 from omnistvg_jax.formats.feature_store import FeatureStore
 from omnistvg_jax.pretrained import hub
 
 SIZE_VARIABLE = "OMNISTVG_FEATURE_CACHE_GB"
 _DEFAULT_GB = 10.0
 Model = TypeVar("Model")
+_Compute = Callable[[Iterable[Any]], Iterator[Any]]
 is_paused = contextvars.ContextVar("is_paused", default=False)
 
 
@@ -41,47 +39,37 @@ def paused() -> Iterator[None]:
 
 
 def attach(model: Model) -> Model:
-    """Puts the cache in front of each tower of a detector, a scorer or a verifier."""
+    """Gives the cache to each tower of a detector, a scorer or a verifier."""
     fields = vars(model) if model else {}
     towers = {name: tower for name, tower in fields.items() if isinstance(tower, hub.Tower)}
-    if (max_bytes := _max_bytes()) and towers:
+    if (max_bytes := cache_folders.size_limit(SIZE_VARIABLE, _DEFAULT_GB)) and towers:
         store = FeatureStore(storage.cache_dir("features"), max_bytes)
         arithmetic = jax.default_backend(), repr(hub.low_precision_options())
         identity = omnistvg_jax.__version__, hub.identity(fields["source"]), *arithmetic
         for name, tower in towers.items():
-            setattr(model, name, CachedTower(tower, store, [*identity, name]))
+            tower.cache = _OutputCache(store, [*identity, name])
     return model
 
 
-def _max_bytes() -> int:
-    text = os.environ.get(SIZE_VARIABLE) or _DEFAULT_GB
-    with contextlib.suppress(ValueError):
-        if 0 <= (size := float(text) * 1e9) < math.inf:
-            return round(size)
-    raise UserError(f"{SIZE_VARIABLE} must be a number of gigabytes, or 0 for none, not {text!r}.")
+class _OutputCache:
+    """A `hub.OutputCache` for a tower that returns an array or a tuple of arrays."""
 
+    def __init__(self, store: FeatureStore, identity: object) -> None:
+        self._store, self._identity = store, storage.digest(identity)
 
-class CachedTower:
-    """Is called like a `hub.Tower` that returns an array or a tuple of arrays."""
-
-    def __init__(
-        self, tower: Callable[..., Iterator[Any]], store: FeatureStore, identity: object
-    ) -> None:
-        self._tower, self._store, self._identity = tower, store, storage.digest(identity)
-
-    def __call__(self, examples: Iterable[Any], per_device: int = 1) -> Iterator[Any]:
+    def __call__(self, compute: _Compute, examples: Iterable[Any]) -> Iterator[Any]:
         if is_paused.get():
-            yield from self._tower(examples, per_device)
+            yield from compute(examples)
             return
         keyed = ((self._key(example), example) for example in examples)
         found = ((key, example, self._store.read(key)) for key, example in keyed)
         for is_new, run in itertools.groupby(found, lambda entry: entry[2] is None):
             if is_new:  # A run is streamed, so that decoding and computing still overlap.
-                yield from self._compute(run, per_device)
+                yield from self._compute(compute, run)
             else:
                 yield from (_unpack(stored or []) for _, _, stored in run)
 
-    def _compute(self, run: Iterable[tuple[str, Any, Any]], per_device: int) -> Iterator[Any]:
+    def _compute(self, compute: _Compute, run: Iterable[tuple[str, Any, Any]]) -> Iterator[Any]:
         waiting = collections.deque[str]()
 
         def examples() -> Iterator[Any]:
@@ -89,7 +77,7 @@ class CachedTower:
                 waiting.append(key)
                 yield example
 
-        for outputs in self._tower(examples(), per_device):
+        for outputs in compute(examples()):
             self._store.write(waiting.popleft(), _pack(outputs))
             yield outputs
 

@@ -1,10 +1,11 @@
 """Keeps a folder's search index, on disk and in memory, up to date with its videos."""
 
+import collections
 import contextvars
 import logging
 import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tqdm
@@ -130,27 +131,53 @@ class Indexer:
                 bar.total += bar.n - count_before - expected[name]
         return entries
 
-    def _embed_frame(self, frame: np.ndarray) -> np.ndarray:
+    def _embed_frames(
+        self, frames: Iterator[tuple[int, np.ndarray]], done: Callable[[int, np.ndarray], None]
+    ) -> None:
+        """Streams numbered frames through the scorer, and passes each embedding to `done`."""
+        waiting, video_errors = collections.deque[int](), []
+
+        def pictures() -> Iterator[Image.Image]:
+            try:
+                for frame_id, frame in frames:
+                    waiting.append(frame_id)
+                    yield Image.fromarray(frame)
+            except UserError as error:
+                video_errors.append(error)
+                raise
+
         try:
             with feature_cache.paused():  # The index itself keeps these.
-                return self._scorer.embed(Image.fromarray(frame)).astype(np.float16)
+                for embedding in self._scorer.embed_all(pictures()):
+                    done(waiting.popleft(), embedding.astype(np.float16))
         except UserError as error:
+            if video_errors:
+                raise
             raise _ModelError(error) from error
 
     def _embed(self, video: Video, key: str, bar: tqdm.tqdm) -> IndexEntry:
         """Embeds the sampled frames. A journal of them lets an interrupted video resume."""
-        journal, frame_ids = self._index.journal_for(key), np.zeros(0)
+        journal, frame_ids = self._index.journal_for(key), np.zeros(0, int)
 
         def choose(video: Video) -> np.ndarray:
             nonlocal frame_ids
             return (frame_ids := sampling.frames_at_rate(video, self._fps))
 
         def embed(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-            for frame_id, frame in zip(frame_ids.tolist(), frames, strict=True):
-                if not re.fullmatch("([0-9a-f]{4})+", str(row := journal.get(frame_id))):
-                    journal.add(frame_id, row := self._embed_frame(frame).tobytes().hex())
-                bar.update()
-                yield np.frombuffer(bytes.fromhex(row), np.float16)
+            rows = {frame_id: str(journal.get(frame_id)) for frame_id in frame_ids.tolist()}
+
+            def missing() -> Iterator[tuple[int, np.ndarray]]:
+                for frame_id, frame in zip(rows, frames, strict=True):
+                    if not re.fullmatch("([0-9a-f]{4})+", rows[frame_id]):
+                        yield frame_id, frame
+                    bar.update()
+
+            def done(frame_id: int, embedding: np.ndarray) -> None:
+                rows[frame_id] = embedding.tobytes().hex()
+                journal.add(frame_id, rows[frame_id])
+
+            self._embed_frames(missing(), done)
+            return (np.frombuffer(bytes.fromhex(row), np.float16) for row in rows.values())
 
         # The empty context has no progress observer, so the app shows only the folder's progress.
         size = (self._scorer.side,) * 2

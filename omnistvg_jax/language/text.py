@@ -1,32 +1,61 @@
 """Tokenizers. A run stores its tokenizer as JSON, so that evaluation downloads nothing."""
 
 import json
+import pathlib
 from collections.abc import Iterable
 
 from omnistvg_jax.core import hub_files, optional
 from omnistvg_jax.core.errors import UserError, first_line
 
 _EXTRA_FILES = "config.json", "tokenizer_config.json", "special_tokens_map.json", "merges.txt"
+_FILES = "tokenizer.json", "vocab.json", "vocab.txt"
+_CLIP_START, _CLIP_END = "<|startoftext|>", "<|endoftext|>"
+_CLIP_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 
 
-def download_tokenizer(name: str, config: object = None) -> str:
-    """Returns the tokenizer of a hub model or a folder as JSON. Its `config` may be given."""
+def download_tokenizer(name: str) -> str:
+    """Returns the tokenizer of any hub model or folder as JSON, by way of transformers."""
     transformers = optional.require("transformers", "A pretrained tokenizer")
     try:
-        folder = hub_files.folder(
-            name, "tokenizer.json", "vocab.json", "vocab.txt", beside=_EXTRA_FILES
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False
-        )
+        folder = hub_files.folder(name, *_FILES, beside=_EXTRA_FILES)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         return tokenizer.backend_tokenizer.to_str()
     except (OSError, ValueError, ImportError, AttributeError) as error:
-        advice = (
-            "" if config else " Set --config.model.tokenizer to a hub name, a folder or 'words'."
-        )
         raise UserError(
-            f"Cannot load the tokenizer {name!r}: {first_line(error)}.{advice}"
+            f"Cannot load the tokenizer {name!r}: {first_line(error)}. Set "
+            "--config.model.tokenizer to a hub name, a folder or 'words'."
         ) from error
+
+
+def read_tokenizer(name: str, *, owlvit: bool = False) -> str:
+    """Returns a model's tokenizer.json. Unlike transformers, this does not import PyTorch.
+
+    The published OWL-ViT has no such file, so with `owlvit` it is made from the vocabulary.
+    """
+    try:
+        folder = pathlib.Path(hub_files.folder(name, *_FILES, beside=_EXTRA_FILES))
+        if owlvit and not (folder / "tokenizer.json").exists():
+            return _owlvit_tokenizer(folder)
+        return (folder / "tokenizer.json").read_text("utf-8")
+    except MemoryError:
+        raise
+    except Exception as error:  # The tokenizers library raises no narrower exception.
+        raise UserError(f"Cannot load the tokenizer {name!r}: {first_line(error)}.") from error
+
+
+def _owlvit_tokenizer(folder: pathlib.Path) -> str:
+    """Builds CLIP's byte-pair encoding, with "!" as the padding."""
+    tokenizers = optional.require("tokenizers", "Reading sentences")
+    files = str(folder / "vocab.json"), str(folder / "merges.txt")
+    pairs = tokenizers.models.BPE.from_file(*files, unk_token=_CLIP_END, end_of_word_suffix="</w>")
+    tokenizer, steps = tokenizers.Tokenizer(pairs), tokenizers.pre_tokenizers
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    words = steps.Split(tokenizers.Regex(_CLIP_WORDS), "removed", invert=True)
+    tokenizer.pre_tokenizer = steps.Sequence([words, steps.ByteLevel(add_prefix_space=False)])
+    tokenizer.add_special_tokens(["!", _CLIP_START, _CLIP_END])
+    ends = ((token, tokenizer.token_to_id(token)) for token in (_CLIP_END, _CLIP_START))
+    tokenizer.post_processor = tokenizers.processors.RobertaProcessing(*ends)
+    return tokenizer.to_str()
 
 
 def fit_tokenizer(sentences: Iterable[str]) -> str:

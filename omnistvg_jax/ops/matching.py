@@ -7,9 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+from etils import epy
 from jax.experimental.buffer_callback import buffer_callback
 from scipy.optimize import linear_sum_assignment
+
+with epy.lazy_imports():  # Only training needs it.
+    import optax
 
 # Maps costs [B, ..., Q, N] and a target mask [B, ..., N] to each target's query [B, ..., N].
 Matcher = Callable[[jax.Array, jax.Array], jax.Array]

@@ -2,10 +2,10 @@
 
 import functools
 import itertools
-import json
 import pathlib
+import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -13,17 +13,22 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from omnistvg_jax.core import hub_files, optional, storage
+import omnistvg_jax
+from omnistvg_jax.core import storage
 from omnistvg_jax.core.arrays import stack
 from omnistvg_jax.core.batching import Batcher
 from omnistvg_jax.core.devices import Devices
-from omnistvg_jax.core.errors import UserError, first_line
-from omnistvg_jax.formats import weight_files
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.formats import mapped_weights, weight_files
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.attention import BlockSpec
 from omnistvg_jax.networks.backbones import clip
 from omnistvg_jax.pretrained import convert
 from omnistvg_jax.pretrained.layouts import Layout
+
+# Maps a function from examples to their outputs, and some examples, to those examples' outputs.
+OutputCache = Callable[[Callable[[Iterable[Any]], Iterator[Any]], Iterable[Any]], Iterator[Any]]
+_IMAGES_PER_ACCELERATOR = 16
 
 
 def canonical_name(source: str) -> str:
@@ -37,31 +42,13 @@ def identity(source: str, *, dated: bool = True) -> str:
     return storage.fingerprint_files([weight_files.locate(source)], dated=dated)
 
 
-def read_fields(source: str, *model_types: str) -> dict[str, Any]:
-    """Returns the config.json of a model, which must be of one of those types."""
-    try:
-        folder = pathlib.Path(hub_files.folder(source, "config.json"))
-        fields = json.loads((folder / "config.json").read_bytes())
-        if not (isinstance(fields, dict) and (model_type := fields.get("model_type"))):
-            raise ValueError("it has no config.json that names a model_type.")
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot load {source!r} as a Hugging Face name or folder: {str(error).splitlines()[0]}"
-        ) from error
-    if model_type not in model_types:
-        raise UserError(f"{source} is a {model_type} model, not {' or '.join(model_types)}.")
-    return fields
+def local_devices() -> Devices:
+    return Devices(jax.local_devices())
 
 
-def read_config(source: str, *model_types: str) -> Any:
-    """Returns that file as a transformers config, with the defaults of the fields that it omits."""
-    fields = read_fields(source, *model_types)
-    transformers = optional.require("transformers", "A pretrained encoder")
-    try:
-        # `AutoConfig.from_pretrained` would warn of defaults that the model does not use.
-        return transformers.AutoConfig.for_model(**fields)
-    except ValueError as error:
-        raise UserError(f"Cannot read the config of {source!r}: {first_line(error)}.") from error
+def images_per_device() -> int:
+    """An accelerator needs a batch to be busy. On a CPU, a batch is no faster than one image."""
+    return 1 if jax.default_backend() == "cpu" else _IMAGES_PER_ACCELERATOR
 
 
 def text_tower(config: Any) -> clip.TextTower:
@@ -95,8 +82,10 @@ def _tower_spec(config: Any, positions: int, **options: Any) -> clip.TowerSpec:
 class Tower:
     """A Flax module with published weights, which a `Batcher` runs on one device or several.
 
-    The weights are downloaded at once, but are read only when the tower is first used.
+    The weights are downloaded at once, but are read only when the tower first has to compute.
     """
+
+    cache: OutputCache | None = None  # If it is set, it decides which examples are computed.
 
     def __init__(
         self,
@@ -108,39 +97,63 @@ class Tower:
         part: str = "",
         devices: Devices | None = None,
     ) -> None:
-        """`example` is one unbatched input, or a tuple. `part` is the module's path in `layout`."""
+        """`example` is one unbatched input, or a tuple. `part` is the module's path in `layout`.
+
+        Without `devices`, each call runs on the calling thread's `jax.default_device`.
+        """
 
         def apply(params: Any, inputs: Any) -> Any:
             return module.apply({"params": params}, *jax.tree.leaves(inputs))
 
-        def load() -> Any:
-            params = _read_params(module, file, layout, example, part, source)
-            return jax.device_put(params, used.replicated)
+        @functools.cache
+        def load(used: tuple[Any, ...]) -> Any:
+            inputs = jax.tree.leaves(stack([example], 1))
+            params = read_params(module, source, layout, inputs, part=part)
+            return jax.device_put(params, Devices(used).replicated)
 
-        file, used = weight_files.locate(source), devices or Devices(jax.local_devices()[:1])
-        self._params, self._loading = functools.cache(load), threading.Lock()
-        self._batcher = functools.cache(lambda per_device: Batcher(apply, per_device, used))
+        weight_files.locate(source)
+        self._devices, self._params, self._loading = devices, load, threading.Lock()
+        self._batcher = functools.cache(lambda size, used: Batcher(apply, size, Devices(used)))
 
     def __call__(self, examples: Iterable[Any], per_device: int = 1) -> Iterator[Any]:
         """Yields the outputs for each example, in order. The examples must have the same shape."""
+        compute = functools.partial(self._compute, per_device=per_device)
+        return self.cache(compute, examples) if self.cache else compute(examples)
+
+    def _compute(self, examples: Iterable[Any], per_device: int) -> Iterator[Any]:
         for first in (numbered := enumerate(examples)):  # With no example, nothing is loaded.
+            used = tuple(self._devices.all) if self._devices else (_default_device(),)
             with self._loading:
-                params = self._params()
-            results = self._batcher(per_device)(params, itertools.chain([first], numbered))
+                params, batcher = self._params(used), self._batcher(per_device, used)
+            results = batcher(params, itertools.chain([first], numbered))
             yield from (outputs for _, outputs in results)
 
 
-def _read_params(
-    module: nn.Module, file: pathlib.Path, layout: Layout, example: Any, part: str, source: str
+def _default_device() -> Any:
+    chosen = jax.default_device.value  # A device, the name of a platform, or None.
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def read_params(
+    module: nn.Module, source: str, layout: Layout, inputs: Iterable[Any], *, part: str = ""
 ) -> Any:
-    inputs = jax.tree.leaves(stack([example], 1))
-    shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
-    expected = traverse_util.flatten_dict({part: shapes} if part else shapes, sep="/")
-    tensors = weight_files.read(file, lambda name: convert.is_needed(name, layout, expected))
+    """Returns the module's parameters for those inputs. They are converted only the first time."""
+    file = weight_files.locate(source)
     spec = getattr(getattr(module, "vision", module), "spec", None)
     # These kernels are cast once, rather than in every call.
     halved = ["layer_*/kernel", "vision/layer_*/kernel"]
-    halved *= bool(spec and spec.block.matmul_dtype == jnp.bfloat16)
-    flat = convert.convert(tensors, layout, expected, source, bfloat16=halved).params
+    halved *= bool(spec and hasattr(spec, "block") and spec.block.matmul_dtype == jnp.bfloat16)
+
+    def converted() -> Any:
+        shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
+        expected = traverse_util.flatten_dict({part: shapes} if part else shapes, sep="/")
+        tensors = weight_files.read(file, lambda name: convert.is_needed(name, layout, expected))
+        return convert.convert(tensors, layout, expected, source, bfloat16=halved).params
+
+    # The first part of the key stands for the weights, and the rest for how they are converted.
+    files = [str(file.resolve()), storage.fingerprint_files([file])]
+    code = omnistvg_jax.__version__, storage.sha256(pathlib.Path(convert.__file__))
+    network = re.sub(" at 0x[0-9a-f]+", "", repr(module))  # Without its functions' addresses.
+    flat = mapped_weights.cached([files, code, network, repr(layout), part, halved], converted)
     params = traverse_util.unflatten_dict(flat, sep="/")
     return params[part] if part else params

@@ -7,19 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from PIL import Image
 
 from omnistvg_jax.core import xla_workarounds
 from omnistvg_jax.core.errors import UserError
-from omnistvg_jax.formats import weight_files
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.sam import decoder, hiera, memory
 from omnistvg_jax.networks.sam.decoder import Decoded
 from omnistvg_jax.networks.sam.hiera import Features
 from omnistvg_jax.networks.sam.memory import MemoryBank
 from omnistvg_jax.networks.sam.model import Sam
-from omnistvg_jax.pretrained import convert, hub, layouts
+from omnistvg_jax.pretrained import hub, layouts, model_configs
 
 DEFAULT = "facebook/sam2.1-hiera-tiny"
 TRAINED_SIDE = 1024
@@ -30,7 +28,7 @@ Step = tuple[Decoded, MemoryBank]  # One object's mask in a frame, and its memor
 class Segmenter:
     def __init__(self, source: str = DEFAULT, side: int = TRAINED_SIDE) -> None:
         """Frames are resized to a square of `side` pixels."""
-        self.source, self.side, config = source, side, hub.read_config(source, "sam2_video")
+        self.source, self.side, config = source, side, model_configs.read(source, "sam2_video")
         if not config.enable_occlusion_spatial_embedding:
             raise UserError(f"{source} is a SAM 2.0, whose memory differs. Name a SAM 2.1.")
         low_precision = precision.use_cpu_bfloat16() or precision.resolve_dtype("auto") != "float32"
@@ -42,11 +40,7 @@ class Segmenter:
             jnp.zeros(1, jnp.int32),
         )
         inputs = np.zeros((side, side, 3), np.uint8), self._empty
-        shapes = jax.eval_shape(model.init, jax.random.key(0), *inputs)["params"]
-        tensors = weight_files.read(weight_files.locate(source))
-        expected = traverse_util.flatten_dict(shapes, sep="/")
-        flat = convert.convert(tensors, layouts.SAM, expected, source).params
-        params = jax.device_put({"params": traverse_util.unflatten_dict(flat, sep="/")})
+        params = jax.device_put({"params": hub.read_params(model, source, layouts.SAM, inputs)})
         options = xla_workarounds.compiler_options(jax.default_backend())
 
         def compiled(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,12 +9,12 @@ from omnistvg_jax.core.arrays import pad
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.language import text
 from omnistvg_jax.networks.backbones import roberta
-from omnistvg_jax.pretrained import hub, layouts
+from omnistvg_jax.pretrained import hub, layouts, model_configs
 
 
 class SentenceEncoder:
     def __init__(self, source: str) -> None:
-        config, ids = hub.read_config(source, "clip", "roberta"), np.zeros(1, np.int32)
+        config, ids = model_configs.read(source, "clip", "roberta"), np.zeros(1, np.int32)
         self._source, self._tokenize = source, text.Tokenizer(text.download_tokenizer(source))
         self._is_causal = config.model_type == "clip"  # Then padding needs no mask.
         if self._is_causal:

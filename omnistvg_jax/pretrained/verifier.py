@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import pathlib
-import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,13 +9,12 @@ import numpy as np
 from PIL import Image
 from scipy.special import logsumexp
 
-from omnistvg_jax.core import hub_files
 from omnistvg_jax.core.arrays import pad
-from omnistvg_jax.core.errors import UserError, first_line
+from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.language import text
 from omnistvg_jax.networks import smolvlm
 from omnistvg_jax.networks.attention import BlockSpec
-from omnistvg_jax.pretrained import hub, layouts
+from omnistvg_jax.pretrained import hub, layouts, model_configs
 
 DEFAULT = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 NONE = "none"  # The name that asks for no verifier.
@@ -27,25 +24,17 @@ _ANSWERS = " Yes", " yes", " No", " no"
 # The tokens for questions in one forward pass. One length is compiled, and more take more passes.
 _QUESTION_TOKENS = 48
 _CACHED_IMAGES = 64
-# The defaults in transformers of the fields that the published configs omit.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "vision_config": {
-        **{"hidden_size": 1152, "num_attention_heads": 16, "intermediate_size": 3072},
-        **{"num_hidden_layers": 12, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6},
-    },
-    "text_config": {"num_attention_heads": 32, "num_key_value_heads": None, "rms_norm_eps": 1e-6},
-}
 
 
 class Verifier:
     def __init__(self, source: str = DEFAULT) -> None:
-        self.source, config = source, _read_config(source)
+        self.source, config = source, model_configs.read(source, "smolvlm")
         vision, width = hub.vision_tower(config, low_precision=True), config.text_config.hidden_size
         self._size = (config.vision_config.image_size,) * 2
         encoder = smolvlm.ImageEncoder(vision, config.scale_factor, width)
         self._images = hub.Tower(encoder, source, layouts.SMOLVLM, np.zeros((*self._size, 3), "B"))
 
-        self._tokenize = text.Tokenizer(_read_tokenizer(source), cased=True)
+        self._tokenize = text.Tokenizer(text.read_tokenizer(source), cased=True)
         count = vision.spec.positions // config.scale_factor**2
         self._start = self._tokenize.verbatim(_START.format("<image>" * count))
         self._end = self._tokenize.verbatim(_END)
@@ -110,30 +99,11 @@ def _fill_passes(questions: list[list[int]]) -> Iterator[list[list[int]]]:
         yield group
 
 
-def _read_config(source: str) -> Any:
-    """Reads the file itself, because transformers' class for it takes seconds to import PyTorch."""
-    fields = hub.read_fields(source, "smolvlm")
-    parts = {
-        name: types.SimpleNamespace(**defaults | fields.get(name, {}))
-        for name, defaults in _DEFAULTS.items()
-    }
-    return types.SimpleNamespace(**fields | parts)
-
-
-def _read_tokenizer(source: str) -> str:
-    try:
-        return pathlib.Path(hub_files.folder(source, "tokenizer.json"), "tokenizer.json").read_text(
-            "utf-8"
-        )
-    except OSError as error:
-        raise UserError(f"Cannot load the tokenizer {source!r}: {first_line(error)}.") from error
-
-
 def _llama_spec(config: Any) -> smolvlm.LlamaSpec:
     sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
     return smolvlm.LlamaSpec(
         BlockSpec(*sizes, **hub.low_precision_options()),
-        config.num_key_value_heads or config.num_attention_heads,
+        getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
         config.num_hidden_layers,
         config.vocab_size,
         config.rms_norm_eps,

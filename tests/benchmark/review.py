@@ -28,7 +28,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from omnistvg_jax import Grounder, Library, review
 from omnistvg_jax.cli import process
-from omnistvg_jax.core import xla_workarounds
+from omnistvg_jax.core import storage, xla_workarounds
 from omnistvg_jax.formats import annotations
 from omnistvg_jax.inference.indexing import Indexer
 from omnistvg_jax.media import cutting, mp4, render
@@ -205,13 +205,18 @@ def main():
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--splits", nargs="+", default=["train", "test"])
     args = parser.parse_args()
-    # The weights and the compiled programs stay where they are.
+    # The weights, their conversions and the compiled programs stay where they are.
     cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "omnistvg_jax"))
     xla_workarounds.set_xla_flags()
     process.start(argparse.Namespace(command="review"))
+    converted = storage.cache_dir("converted")
     os.environ["XDG_CACHE_HOME"] = str(args.work.absolute() / f"cache-{args.what}")
+    if not storage.cache_dir().exists():
+        storage.cache_dir().mkdir(parents=True)
+        converted.mkdir(parents=True, exist_ok=True)
+        storage.cache_dir("converted").symlink_to(converted)
     globals()[f"measure_{args.what}"](args)
 
 

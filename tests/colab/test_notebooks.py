@@ -29,7 +29,10 @@ def upload():
 
 
 @pytest.fixture
-def execute(tmp_path, monkeypatch):
+def execute(tmp_path, monkeypatch, request):
+    # On simulated devices, the real frozen models would spend time on a batch's padding.
+    devices = 1 if "siglip" in request.fixturenames else 2
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", str(devices))
     programs = helpers.environment_without_us(tmp_path / "env")
     (colab := tmp_path / "modules/google/colab").mkdir(parents=True)
     (colab / "files.py").write_text(FILES)
@@ -54,7 +57,7 @@ def execute(tmp_path, monkeypatch):
                 cell.source += "".join(f"\n{key} = {value!r}" for key, value in parameters.items())
         nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
         shown = str([cell.get("outputs") for cell in notebook.cells])
-        assert "Device: 2 x cpu" in shown
+        assert f"Device: {devices} x cpu" in shown
         return shown
 
     return run

@@ -11,7 +11,7 @@ from omnistvg_jax.core import hub_files, storage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.formats import weight_files as files
 from omnistvg_jax.language import text
-from omnistvg_jax.pretrained import hub
+from omnistvg_jax.pretrained import model_configs
 from omnistvg_jax.pretrained.scorer import Scorer
 
 torch = pytest.importorskip("torch")
@@ -124,13 +124,13 @@ def test_any_cached_model_needs_no_hub_and_a_broken_download_is_named(served, mo
     with pytest.raises(UserError, match="is a SigLIP 1"):
         Scorer("someone/model")
     served.asked.clear()
-    assert hub.read_config("someone/model", "siglip") and not served.asked
+    assert model_configs.read("someone/model", "siglip") and not served.asked
 
     def broken(*_, **__):
         raise Exception("The peer closed the connection")  # As the hub's Xet client does.
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", broken)
-    for load in (hub.read_config, text.download_tokenizer, files.locate):
+    for load in (model_configs.read, text.download_tokenizer, files.locate):
         with pytest.raises(UserError, match="peer closed"):
             load("someone/other")
 

@@ -20,7 +20,7 @@ class Halving(hub.Tower):
     def __init__(self, computed):
         self._computed = computed
 
-    def __call__(self, examples, per_device=1):
+    def _compute(self, examples, per_device):
         for example in examples:
             self._computed.append(int(example[0]))
             yield (example / 2).astype(jnp.bfloat16), example

@@ -9,7 +9,7 @@ from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.media.video import Video
 from omnistvg_jax.networks import precision
 from omnistvg_jax.networks.backbones.clip import ClipImageEncoder
-from omnistvg_jax.pretrained import hub, layouts
+from omnistvg_jax.pretrained import hub, layouts, model_configs
 from omnistvg_jax.pretrained.clips import ClipEncoder
 from omnistvg_jax.pretrained.detector import Detector
 from omnistvg_jax.pretrained.scorer import Scorer
@@ -47,7 +47,7 @@ def test_clips_images_and_sentences_on_random_weights(clip, frame):
 
 
 def test_a_tower_gives_the_same_outputs_in_order_on_several_devices(clip):
-    config = hub.read_config(str(clip), "clip")
+    config = model_configs.read(str(clip), "clip")
     module = ClipImageEncoder(hub.vision_tower(config), config.projection_dim)
     images = np.random.default_rng(0).integers(256, size=(5, 32, 32, 3), dtype=np.uint8)
     one, several = (

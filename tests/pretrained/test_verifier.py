@@ -16,7 +16,8 @@ QUESTIONS = (
 
 
 @pytest.mark.slow
-def test_packed_questions_get_the_odds_that_transformers_gives_each(smolvlm):
+def test_packed_questions_get_the_odds_that_transformers_gives_each(smolvlm, monkeypatch):
+    monkeypatch.setenv("OMNISTVG_WEIGHT_CACHE_GB", "0")  # No other test reads them in float32.
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     y, x = np.indices((512, 512))
     pixels = np.stack([x // 2, y // 2, np.full_like(x, 200)], -1).astype(np.uint8)

@@ -1,15 +1,16 @@
 """The features of a video that do not depend on the sentence."""
 
+import collections
 import dataclasses
 import functools
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
 
-from omnistvg_jax.core import progress
+from omnistvg_jax.core import progress, threads
 from omnistvg_jax.core.disk_list import DiskBackedList
 from omnistvg_jax.media import jpeg, sampling, shots
 from omnistvg_jax.media.video import Video
@@ -88,14 +89,16 @@ class VideoFeatures(sampling.SampledFrames):
     def detect_in(self, frames: Sequence[int], detector: Detector) -> None:
         """Runs the detector on further frames, which must be in increasing order."""
         new = [frame for frame in frames if frame not in self._extra_rows]
-        for frame, rgb in zip(
-            progress.bar(new, "Looking closer", leave=False, unit="frame") if new else (),
-            self.video.frames(new),
-            strict=False,
-        ):
-            [patches] = detector.detect([rgb])
+        if not new:
+            return
+        rgbs = progress.bar(
+            self.video.frames(new), "Looking closer", total=len(new), leave=False, unit="frame"
+        )
+        jpegs = collections.deque[bytes]()
+        detections = detector.detect(_keeping_jpegs(rgbs, jpegs.append))
+        for frame, patches in zip(new, detections, strict=False):
             self._extra_rows[frame] = len(self._extra)
-            self._extra.append((patches, _to_jpeg(rgb)))
+            self._extra.append((patches, jpegs.popleft()))
 
     def detections_at(self, frame: int) -> tuple[Patches, Image.Image]:
         """Takes the number of a sampled frame, or of one that `detect_in` was given."""
@@ -120,20 +123,23 @@ def _to_jpeg(frame: np.ndarray) -> bytes:
     return jpeg.encode(np.asarray(image))
 
 
+def _keeping_jpegs(
+    frames: Iterable[np.ndarray], keep: Callable[[bytes], None]
+) -> Iterator[np.ndarray]:
+    """Yields the frames, each after passing its JPEG to `keep`."""
+    for frame, content in threads.map_ahead(lambda frame: (frame, _to_jpeg(frame)), frames):
+        keep(content)
+        yield frame
+
+
 def extract(video: Video, fps: float, detector: Detector, scorer: Scorer | None) -> VideoFeatures:
     """Runs the detector on `fps` frames a second, and keeps those frames for cropping."""
     jpegs: DiskBackedList[bytes] = DiskBackedList()
 
-    def store(frame: np.ndarray) -> np.ndarray:
-        jpegs.append(_to_jpeg(frame))
-        return frame
-
     def detect(frames: Iterator[np.ndarray]) -> Iterator[Patches]:
         nonlocal jpegs
-        jpegs = (
-            DiskBackedList()
-        )  # Sampling starts again if the file's timestamps turn out to be wrong.
-        return detector.detect(map(store, frames))
+        jpegs = DiskBackedList()  # Sampling starts again if the timestamps turn out to be wrong.
+        return detector.detect(_keeping_jpegs(frames, jpegs.append))
 
     frame_ids = functools.partial(sampling.shared_frames_at_rate, fps=fps)
     sampled = sampling.sample(video, frame_ids, detect, label="Detecting")
