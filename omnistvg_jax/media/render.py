@@ -5,9 +5,8 @@ import pathlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-import matplotlib
 import numpy as np
-from matplotlib import ft2font
+from etils import epy
 from PIL import Image, ImageDraw, ImageFont
 
 from omnistvg_jax.core import progress
@@ -17,16 +16,23 @@ from omnistvg_jax.language.words import split_words
 from omnistvg_jax.media import mp4, origins
 from omnistvg_jax.media.video import Video
 
+with epy.lazy_imports():  # Most commands draw nothing.
+    import matplotlib
+    from matplotlib import ft2font
+
 _SIDE_RANGE = 480, 960  # The frame is scaled so that its longer side is in this range.
 _MARGIN, _LINE, _BAR = 10, 24, 10  # Pixels: the margin, a line of text and the timeline's bar.
 _MAX_LINES = 4
 _MASK_OPACITY = 110  # Of 255.
 _BACKGROUND = 24, 24, 28
-_FACE = pathlib.Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
+
+
+def _font_file() -> pathlib.Path:
+    return pathlib.Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 
 
 def font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(_FACE, size)
+    return ImageFont.truetype(_font_file(), size)
 
 
 def colour(index: int) -> str:
@@ -68,7 +74,8 @@ class Painter:
         scale = float(np.clip(longer, *_SIDE_RANGE)) / longer
         self._size = [2 * max(round(side * scale / 2), 1) for side in (video.width, video.height)]
         self._width = max(self._size[0], _SIDE_RANGE[0] // 2)
-        self._font, self._small, self._face = font(17), font(13), ft2font.FT2Font(str(_FACE))
+        self._font, self._small = font(17), font(13)
+        self._face = ft2font.FT2Font(str(_font_file()))
         whole = FrameOccurrence(grounding.start, grounding.end, 1, grounding.tubes)
         self._occurrences = grounding.occurrences or (whole,)
         self._tubes = [
