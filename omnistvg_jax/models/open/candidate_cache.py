@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import pathlib
+import queue
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,9 @@ class CandidateCache:
     def __init__(self, data: CandidateDataConfig) -> None:
         self._data, self._folder = data, builder.local_dir(data) / "omnistvg_candidates"
         self.devices = jax.local_devices()
+        self._idle = queue.SimpleQueue[Any]()
+        for device in self.devices:
+            self._idle.put(device)
         self._proposer = Proposer(data, Devices(self.devices))
         self.identity = [FORMAT_VERSION, self._proposer.identity(), data.max_frames]
 
@@ -52,7 +56,13 @@ class CandidateCache:
             return self._proposer.encode_video(opened, self._data.max_frames)
 
         def propose(sentence: str) -> bytes:
-            return self._proposer.build_query(encoded(), sentence, options).to_bytes()
+            # Frames go to all devices. The verifier takes one image at a time, so it gets its own.
+            device = self._idle.get()
+            try:
+                with jax.default_device(device):
+                    return self._proposer.build_query(encoded(), sentence, options).to_bytes()
+            finally:
+                self._idle.put(device)
 
         results: dict[str, Candidates | UserError] = {}
         for sentence in dict.fromkeys(sentences):
