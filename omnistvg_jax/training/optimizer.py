@@ -175,7 +175,7 @@ class Optimizer:
         config, parts = self.config, {path: part_of(path) for path in params}
         # Biases and normalisation scales are too small for LAMB's trust ratio to let them move.
         layerwise = {path: config.name == "lamb" and x.ndim > 1 for path, x in params.items()}
-        rates = {part: optax.scale(-self.learning_rate(part, step)) for part in set(parts.values())}
+        rates = {part: optax.scale(-self.learning_rate(part, step)) for part in by_part(params)}
         optimizer = optax.chain(
             optax.scale_by_adam(*self.betas),
             optax.add_decayed_weights(config.weight_decay),
