@@ -21,7 +21,8 @@ from omnistvg_jax.core.errors import TerminatedError
 
 _TRAINING_COMMANDS = "train", "sweep", "doctor"
 _CACHE_BYTES = 4 * 2**30
-_MIN_CACHED_SECONDS = 0.2  # JAX's own second would leave out the text towers.
+# JAX's own second would leave out the text towers, and the dozens of random initialisers.
+_MIN_CACHED_SECONDS = 0.03
 # M_TRIM_THRESHOLD: never. M_MMAP_MAX: none. M_ARENA_MAX: one, as only the main arena obeys those.
 _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
 

@@ -1,4 +1,8 @@
-"""Disables XLA's YNNPACK fusion of reductions, which gives wrong sums on a CPU (jax#39103)."""
+"""Works around two faults of older versions of XLA on a CPU.
+
+Its YNNPACK fusion of reductions gives wrong sums (jax#39103). It also drops optimisation barriers
+before it fuses, which makes `ops.fusion.computed_once` do nothing.
+"""
 
 import importlib.metadata
 import os
@@ -11,10 +15,12 @@ _SAFE_FUSIONS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDU
 
 def compiler_options(platform: str) -> dict[str, object]:
     """Returns the `compiler_options` with which to `jax.jit` a model for that platform."""
-    return {_OPTION: _SAFE_FUSIONS} if platform == "cpu" and _IS_AFFECTED else {}
+    if platform != "cpu" or not _IS_AFFECTED:
+        return {}
+    return {_OPTION: _SAFE_FUSIONS, "xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 def set_xla_flags() -> None:
-    """Applies the workaround to the whole process. Call it before any device is used."""
+    """Applies the first workaround to the whole process. Call it before any device is used."""
     if _IS_AFFECTED and _OPTION not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} --{_OPTION}=-reduce".strip()

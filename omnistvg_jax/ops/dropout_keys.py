@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
+from omnistvg_jax.ops import fusion
+
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
@@ -28,6 +30,8 @@ def _mix(x: jax.Array) -> jax.Array:
 
 
 def _fold_in(key: jax.Array, data: jax.Array | int) -> jax.Array:
+    # Flax folds in a constant for each layer, which would make each layer's kernels different.
+    key, data = fusion.computed_once((key, data))
     words = key[:2]
     words = _mix(words + _mix(words[::-1] ^ data) + np.array([1, 2], np.uint32) * _GOLDEN_RATIO)
     return jnp.concatenate([words, key[2:]])
@@ -46,7 +50,7 @@ def _hash(key: jax.Array, shape: Sequence[int], start: jax.Array | int = 0) -> j
 
 def _bits(key: jax.Array, width: int, shape: Sequence[int]) -> jax.Array:
     assert width <= 32
-    rows, *others = shape or (0,)
+    key, (rows, *others) = fusion.computed_once(key), shape or (0,)
     per_video = np.uint32(rows) // key[3] * np.uint32(math.prod(others) % 2**32)
     return _hash(key, shape, key[2] * per_video).astype(f"uint{width}")
 

@@ -11,11 +11,14 @@ from etils import epy
 from jax.experimental.buffer_callback import buffer_callback
 from scipy.optimize import linear_sum_assignment
 
+from omnistvg_jax.ops import named_callback
+
 with epy.lazy_imports():  # Only training needs it.
     import optax
 
 # Maps costs [B, ..., Q, N] and a target mask [B, ..., N] to each target's query [B, ..., N].
 Matcher = Callable[[jax.Array, jax.Array], jax.Array]
+_HANDLER = "omnistvg_match"
 
 
 def match_on_host(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
@@ -25,12 +28,15 @@ def match_on_host(cost: jax.Array, target_mask: jax.Array) -> jax.Array:
     def in_place(_: object, output: Any, *arguments: Any) -> None:
         np.asarray(output)[...] = _solve(*map(np.asarray, arguments))
 
+    def by_name(cost: jax.Array, target_mask: jax.Array) -> Any:
+        return jax.ffi.ffi_call(_HANDLER, result)(jnp.float32(cost), target_mask.astype(bool))
+
     # `pure_callback` has large arguments copied by another of the CPU's threads. That never
     # happens if all of them are in a callback, as on a machine with one core.
     return jax.lax.platform_dependent(
         _finite(cost),
         target_mask,
-        cpu=buffer_callback(in_place, result),
+        cpu=by_name if named_callback.IS_NEEDED else buffer_callback(in_place, result),
         default=functools.partial(jax.pure_callback, _solve, result),
     )
 
@@ -65,3 +71,7 @@ def _solve(cost: Any, target_mask: Any) -> np.ndarray:
         rows, columns = linear_sum_assignment(costs[problem][:, targets])
         queries[problem, targets[columns]] = rows
     return queries.reshape(target_mask.shape)
+
+
+if named_callback.IS_NEEDED:
+    named_callback.register(_HANDLER, lambda cost, target_mask: _solve(cost, target_mask))

@@ -67,6 +67,7 @@ class MemorySearch:
                 raise UserError(refusal)
         gib = self.required_bytes(best) / 2**30, self.capacity / 2**30
         _log.info("Chose %s, which needs %.3g of each device's %.3g GiB.", best, *gib)
+        self.candidate(best).step.start_compiling_update()
         return best
 
     def best(self) -> MemoryStrategy:

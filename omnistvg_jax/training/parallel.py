@@ -96,6 +96,10 @@ class TrainStep:
         other._seed = ~self._seed  # A config's seed is below 2**31, so no run has this one.
         return other
 
+    def start_compiling_update(self) -> None:
+        """Lets the update compile while the weights are initialised or read."""
+        self._compiled_update = self._compiled_update or self._compile_update()
+
     def is_finite(self, state: TrainState, frozen: Params, microbatches: Iterable[Batch]) -> bool:
         """Tells whether the step would be applied, and changes nothing."""
         total = self.gradients(state.params, frozen | state.model_state, state.step, microbatches)

@@ -65,6 +65,15 @@ def test_no_other_buckets_pad_less(lengths, most):
     assert padded(chosen) == min(padded([*sizes, max(lengths)]) for sizes in others)
 
 
+def test_an_error_in_the_host_matcher_stops_the_program(monkeypatch):
+    def fail(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(matching, "_solve", fail)
+    with pytest.raises(Exception, match="no room"):
+        np.asarray(jax.jit(matching.match_on_host)(np.eye(2), np.ones(2, bool)))
+
+
 ON_ONE_CORE = """
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])

@@ -25,6 +25,8 @@ def search(monkeypatch):
     compiled, model = [], tasks.for_config(settings.load("omnitube")).model
 
     class FakeCandidate:
+        step = types.SimpleNamespace(start_compiling_update=lambda: None)
+
         def __init__(self, model, optimizer, hardware, strategy, frames):
             self.strategy, self.videos_per_device = strategy, -(-4 // strategy.accumulate)
             self.resident_bytes = 4800 // strategy.fsdp
