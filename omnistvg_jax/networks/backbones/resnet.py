@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.networks.layers import convolve, flat_matmul
-from omnistvg_jax.ops import fusion
+from omnistvg_jax.ops.fusion import computed_once
 
 
 class FrozenNorm(nn.Module):
@@ -62,7 +62,7 @@ class Bottleneck(nn.Module):
         y = conv(4 * self.width, 1, initial_scale=self.residual_scale, name="conv3")(y)
         if x.shape != y.shape:
             x = conv(4 * self.width, 1, self.stride, name="shortcut")(x)
-        return fusion.computed_once(nn.relu(x + y))
+        return computed_once(nn.relu(x + y))
 
 
 class ResNet(nn.Module):

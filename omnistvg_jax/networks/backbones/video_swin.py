@@ -16,6 +16,7 @@ import numpy as np
 
 from omnistvg_jax.networks.attention import Attention, BlockSpec
 from omnistvg_jax.networks.layers import dense, layer_norm
+from omnistvg_jax.ops.fusion import computed_once
 
 _AXES = (1, 2, 3)
 
@@ -66,11 +67,11 @@ class SwinBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, frame_mask: jax.Array) -> jax.Array:
         width = x.shape[-1]
-        x += self._attend(layer_norm(self.dtype, "norm1")(x), frame_mask)
+        x = computed_once(x + self._attend(layer_norm(self.dtype, "norm1")(x), frame_mask))
         y = dense(4 * width, dtype=self.dtype, name="hidden")(layer_norm(self.dtype, "norm2")(x))
         # A GPU fuses the approximate GELU into the matmul. Its error is below that of bfloat16.
         y = nn.gelu(y, approximate=self.fused)
-        return x + dense(width, dtype=self.dtype, name="output")(y)
+        return computed_once(x + dense(width, dtype=self.dtype, name="output")(y))
 
     @nn.nowrap
     def _attend(self, x: jax.Array, frame_mask: jax.Array) -> jax.Array:
@@ -88,6 +89,7 @@ class SwinBlock(nn.Module):
         # For a shrunken window the reference takes the corner of the full index, and so do we.
         count = math.prod(window)
         bias = table.T[:, _relative_index(self.window)[:count, :count]]
+        tokens, groups, bias = computed_once((tokens, groups, bias))
         spec = BlockSpec(width, self.heads, 0, dtype=self.dtype, fused=self.fused)
         attention = Attention(spec, name="attention")
         y = attention(tokens, tokens, tokens, bias=bias, groups=groups[..., 0])
