@@ -43,8 +43,13 @@ class EvaluationJob:
     # The `--config` fields that were given, which the report repeats in its commands.
     overrides: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
-    def score(self) -> tuple[Split, dict[str, Any], Evaluation]:
-        """Returns the scored split, the metadata for metrics.json and the scores, unwritten."""
+    def score(
+        self, predictor: SplitPredictor | None = None
+    ) -> tuple[Split, dict[str, Any], Evaluation]:
+        """Returns the scored split, the metadata for metrics.json and the scores, unwritten.
+
+        A `predictor` for the same model and `long_videos` saves compiling another.
+        """
         workdir, task, devices = self.workdir, self.task, Devices()
         long_videos = self.long_videos or task.LONG_VIDEOS
         with hosts.synchronized():
@@ -69,7 +74,7 @@ class EvaluationJob:
                 "source": versions.model_source_digest(),
             }
         inputs = split.with_swapped_sentences() if self.swap else split
-        predict = SplitPredictor(task, devices, long_videos)
+        predict = predictor or SplitPredictor(task, devices, long_videos)
         evaluation = task.evaluate(split, predict(params, inputs, calibration, resume=True))
         metadata |= {"metric": evaluation.metric} if evaluation.metric else {}
         return split, metadata, evaluation

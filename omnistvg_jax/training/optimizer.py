@@ -45,6 +45,7 @@ class Optimizer:
     batch_size: int
     # Muon, or `config.code.optimizer`. It maps a learning rate to the optimiser of one part.
     factory: Callable[[Any], optax.GradientTransformation] | None = None
+    rate_factor: jax.Array | None = None  # Replaces the config's, as an input of the program.
 
     @classmethod
     def from_recipe(cls, recipe: Recipe, steps: int, batch_size: int) -> Self:
@@ -95,10 +96,11 @@ class Optimizer:
         """Warms up linearly, follows the schedule and cools down linearly. `step` counts from 0."""
         config, cooldown_steps = self.config, self.config.cooldown * self.steps
         scale = self._batch_ratio ** _SCALING_POWERS[config.scaling]
-        peak = scale * config.rate_factor * config.part_rates.get(part, config.learning_rate)
+        peak = scale * config.part_rates.get(part, config.learning_rate)
+        factor = config.rate_factor if self.rate_factor is None else self.rate_factor
         warmup = optax.linear_schedule(1 / (self.warmup_steps + 1), 1.0, self.warmup_steps)
         cooldown = optax.linear_schedule(1.0, 0.0, cooldown_steps, self.steps - cooldown_steps)
-        return jnp.asarray(warmup(step) * self._decay(part, peak)(step) * cooldown(step))
+        return jnp.asarray(warmup(step) * self._decay(part, peak)(step) * cooldown(step) * factor)
 
     def init(self, params: Params) -> OptimizerState:
         """Returns the state at step 0. Adam's is in NumPy, so that nothing is compiled for it."""

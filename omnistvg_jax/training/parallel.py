@@ -47,6 +47,7 @@ class TrainStep:
         config = model.config
         self._model, self._batch_size, self._accumulate = model, optimizer.batch_size, accumulate
         self._devices, self._seed = devices, np.uint32(config.seed)
+        self._rate_factor = np.float32(optimizer.config.rate_factor)
         self._pmap = config.parallel.mode == "pmap"
         self._matcher = matcher or matching.MATCHERS[config.matcher]
         trained, self._frozen = devices.abstract(states.shapes(model))
@@ -84,11 +85,16 @@ class TrainStep:
         if on_gradients:
             on_gradients(total.gradients)
         update, state = self._compiled_update.result(), state.replace(model_state={})
-        state, scalars, applied = update(state, total.gradients, total.terms["loss"])
+        loss = total.terms["loss"]
+        state, scalars, applied = update(state, total.gradients, loss, self._rate_factor)
         if sums := total.model_state:
             old = {path: frozen[path] for path in sums}
             state = state.replace(model_state=self._update_state(old, sums, total.videos, applied))
         return state, StepMetrics(total.terms | scalars, applied, total.nonfinite)
+
+    def start_run(self, seed: int, rate_factor: float) -> None:
+        """Lets another run use the compiled programs, of which these two are inputs."""
+        self._seed, self._rate_factor = np.uint32(seed), np.float32(rate_factor)
 
     def with_other_dropout(self) -> Self:
         """Returns a step that shares the compiled programs, and draws independent masks."""
@@ -190,7 +196,7 @@ class TrainStep:
         """Compiles in another thread, while Python traces the gradients."""
         executor = concurrent.futures.ThreadPoolExecutor(1)
         loss = self._devices.abstract(np.float32(0))
-        traced = self._update.trace(self._state, self._state.params, loss)
+        traced = self._update.trace(self._state, self._state.params, loss, self._rate_factor)
         compiled = executor.submit(traced.lower().compile)
         executor.shutdown(wait=False)
         return compiled

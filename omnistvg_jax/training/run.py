@@ -31,8 +31,10 @@ from omnistvg_jax.training import (
     workdir_lock,
 )
 from omnistvg_jax.training.forking import Fork, check_resumes_fork
+from omnistvg_jax.training.goal import Goal
 from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.reuse import SharedPrograms
 from omnistvg_jax.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -50,6 +52,8 @@ class TrainOptions:
     fork: str | None = None  # The checkpoint of another run, from which a new workdir goes on.
     overfit: bool = False
     profile: int | None = None  # The first step to trace, or 0 for the default one.
+    goal: Goal | None = None
+    programs: SharedPrograms = dataclasses.field(default_factory=SharedPrograms)
 
 
 def train(config: ConfigDict, workdir: Workdir, options: TrainOptions) -> Task:
@@ -128,7 +132,8 @@ def _build_trainer(
             stored = provenance.save_start(workdir, record, stored, code, start)
             workdir.write(config, task.model.assets.nonempty_fields())
     changed_at = max(hosts.gather(stored.changed_at if stored else -1))
-    return Trainer(task, workdir, loader, val, settings.auto_fields(config), changed_at, fork)
+    others = settings.auto_fields(config), changed_at, options.programs, fork, options.goal
+    return Trainer(task, workdir, loader, val, *others)
 
 
 def _check_steps(

@@ -134,9 +134,15 @@ def _is_float(array: jax.Array) -> bool:
 
 
 def update(
-    state: TrainState, gradients: Params, loss: jax.Array, *, optimizer: Optimizer
+    state: TrainState,
+    gradients: Params,
+    loss: jax.Array,
+    rate_factor: jax.Array | None = None,
+    *,
+    optimizer: Optimizer,
 ) -> tuple[TrainState, Scalars, jax.Array]:
     """Also tells whether the loss and gradients were finite. If not, only the step count moves."""
+    optimizer = dataclasses.replace(optimizer, rate_factor=rate_factor)
     norms, step = gradient_norms(gradients), state.step
     norm = jnp.where(jnp.isfinite(loss), norms["gradient_norm"], jnp.nan)
     params, moments = optimizer.update(state.params, gradients, state.optimizer, step, norm)

@@ -1,6 +1,7 @@
 """The training loop, with its validation, logging and checkpoints."""
 
 import contextlib
+import functools
 import logging
 import math
 import shlex
@@ -24,15 +25,18 @@ from omnistvg_jax.training import initial_weights
 from omnistvg_jax.training import state as states
 from omnistvg_jax.training.best_checkpoint import BestCheckpoint
 from omnistvg_jax.training.forking import Fork
+from omnistvg_jax.training.goal import Goal
 from omnistvg_jax.training.loader import Loader
 from omnistvg_jax.training.logs import MetricWriter
-from omnistvg_jax.training.memory import Hardware, MemoryStrategy
+from omnistvg_jax.training.memory import Hardware, MemoryStrategy, StepCandidate
 from omnistvg_jax.training.memory_search import MemorySearch
 from omnistvg_jax.training.meter import NonFiniteError, RunningTotals, TrainingMeter
 from omnistvg_jax.training.nonfinite import StepRunner
 from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.predictor import SplitPredictor
 from omnistvg_jax.training.profiler import Profiler
 from omnistvg_jax.training.replay import save_failure
+from omnistvg_jax.training.reuse import SharedPrograms
 from omnistvg_jax.training.signals import SignalMonitor
 from omnistvg_jax.training.step_statistics import StepStatistics
 from omnistvg_jax.training.validation import Validator, Weights
@@ -51,7 +55,9 @@ class Trainer:
         val: Split | None,
         auto_fields: Collection[str],
         changed_at: int,
+        programs: SharedPrograms,
         fork: Fork | None = None,
+        goal: Goal | None = None,
     ) -> None:
         """`auto_fields` are the config fields that are "auto", which the memory search chooses.
 
@@ -64,6 +70,8 @@ class Trainer:
         self._auto_fields, self._changed_at, self._fork = auto_fields, changed_at, fork
         self._steps = task.config.train.count_steps(len(loader.split.summaries))
         self._optimizer = Optimizer.from_recipe(task.config, self._steps, loader.sampler.batch_size)
+        self._programs, self._goal = programs, goal
+        self._steps = min(self._steps, goal.last_step) if goal else self._steps
         self._is_writer, self._data_digest = disks.is_writer(workdir.path), loader.split.digest()
         self._totals, self._best = RunningTotals(), BestCheckpoint()
         self._calibration: Calibration | None = None
@@ -72,6 +80,10 @@ class Trainer:
         """Trains to the last step, resuming from the latest readable checkpoint if there is one."""
         path, saved_steps = self._workdir.path, Checkpoints(self._workdir.checkpoints).steps()
         is_finished = max(saved_steps, default=0) >= self._steps
+        # Flax traces the network to find its variables, and the model caches that in `init`.
+        vars(self._model)["init"] = self._programs.get(
+            "init", self._model, lambda: self._model.init
+        )
         self._build_step(search=not is_finished)
         step = self._restore() if saved_steps or self._fork else self._initialize()
         if is_finished and step < self._steps:  # The last checkpoint was corrupt.
@@ -80,7 +92,7 @@ class Trainer:
         keep = self._config.train.keep_checkpoints
         self._checkpoints = CheckpointWriter(self._workdir.checkpoints, self._changed_at, keep)
         with contextlib.closing(self._checkpoints):
-            if step >= self._steps:
+            if step >= self._steps or self._has_met_goal():
                 _log.info("%s has already reached step %d.", path, step)
                 return
             millions = (optax.tree.size(x) / 1e6 for x in (self._state.params, self._frozen))
@@ -116,9 +128,8 @@ class Trainer:
         check_lock: Callable[[], None],
     ) -> int:
         """Runs the steps after `first` until the end or a signal, and returns the last one."""
-        config, loader = self._config.train, self._loader
+        config, loader, indices = self._config.train, self._loader, self._indices
         meter = TrainingMeter(self._totals, loader.sampler, self._config, self._steps)
-        indices = self._devices.local_indices(config.batch_size, self._accumulate)
         run_step = StepRunner(
             self._train_step, loader, self._devices, indices, self._frozen, self._save_failure
         )
@@ -137,27 +148,45 @@ class Trainer:
                     _log.info(estimate)
                 bar.update()
                 is_last, is_best = step == self._steps, False
-                validates = is_last or config.validates_after(step)
+                validates = is_last or (self._goal or config).validates_after(step)
                 logs = is_last or (validates and self._val) or step % config.log_every == 0
                 scalars: dict[str, Any] = meter.take_means() if logs else {}
                 if validates:
                     scores, is_best = self._validate(step, writer)
                     scalars |= scores
+                    is_last = is_last or self._has_met_goal()
                 if logs:
                     bar.set_postfix(loss=f"{scalars.get('loss', math.nan):.3f}", refresh=False)
                     writer.write(step, scalars)
                     meter.restart_clock()
                 self._checkpoints.check()
                 stop, is_due = monitor.poll()
-                if is_last or is_best or stop or is_due or config.saves_after(step):
+                keeps_best = is_best and not self._goal
+                if is_last or keeps_best or stop or is_due or config.saves_after(step):
                     self._save(step, writer, check_lock)
                     monitor.restart_clock()
-                if stop:
+                if stop or is_last:
                     break
         return step
 
+    def _has_met_goal(self) -> bool:
+        return bool(self._goal and self._best.best and self._best.best["score"] >= self._goal.score)
+
     def _build_step(self, *, search: bool) -> None:
         """Builds the training step. With `search`, it first finds how to fit it into memory."""
+        config, shared = self._config, functools.partial(self._programs.get, model=self._model)
+        name = f"step, with auto {sorted(self._auto_fields) if search else []}"
+        candidate = shared(name, build=lambda: self._choose_step(search))
+        self._devices, self._train_step = candidate.devices, candidate.step
+        self._train_step.start_run(config.seed, config.optimizer.rate_factor)
+        self._accumulate = candidate.strategy.accumulate
+        self._indices = self._devices.local_indices(config.train.batch_size, self._accumulate)
+        predictor = shared(
+            f"predictor of {name}", build=lambda: SplitPredictor(self.task, self._devices)
+        )
+        self._validator = Validator(self.task, self._train_step, predictor, self._indices)
+
+    def _choose_step(self, search: bool) -> StepCandidate:
         config, loader = self._config, self._loader
         hardware, longest = Hardware.detect(), (loader.sampler.buckets[-1], loader.longest())
         fewest = loader.sampler.min_microbatches(len(hardware.devices))
@@ -167,9 +196,7 @@ class Trainer:
         strategy = MemoryStrategy.from_config(config)
         if search and self._auto_fields:
             strategy = memory.choose(self._workdir.path / "memory.json", self._is_writer)
-        candidate, self._accumulate = memory.candidate(strategy), strategy.accumulate
-        self._devices, self._train_step = candidate.devices, candidate.step
-        self._validator = Validator(self.task, candidate.step, self._devices, self._accumulate)
+        return memory.candidate(strategy)
 
     def _warn_of_waste(self) -> None:
         sampler, warmup = self._loader.sampler, self._optimizer.warmup_steps
@@ -179,8 +206,8 @@ class Trainer:
                 "train.accumulate or train.group_size pads less.",
                 100 * share,
             )
-        if warmup >= self._steps:
-            _log.warning("The warm-up takes %.0f steps, and the run has %d.", warmup, self._steps)
+        if warmup >= (steps := self._optimizer.steps):
+            _log.warning("The warm-up takes %.0f steps, and the run has %d.", warmup, steps)
 
     def _initialize(self) -> int:
         """Creates the state of a new run, and returns its step, 0."""
@@ -255,9 +282,10 @@ class Trainer:
             writer.write_images(step, validator.drawings(weights, train, None, calibration))
             return {}, False
         predictions, self._calibration = validator.predict(weights, val)
-        writer.write_images(step, validator.drawings(weights, val, predictions, None))
         evaluation = self.task.evaluate(val, predictions)
-        score = evaluation.headline[self._config.train.best_by]
+        score = (scores := evaluation.headline)[self._config.train.best_by]
         is_best = self._best.update(step, score, self.task.scores_by_record(evaluation))
-        scores = evaluation.headline | validator.losses(weights, val)
+        if not self._goal:
+            writer.write_images(step, validator.drawings(weights, val, predictions, None))
+            scores = scores | validator.losses(weights, val)
         return {f"val/{name}": value for name, value in scores.items()}, is_best

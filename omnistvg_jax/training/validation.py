@@ -11,7 +11,6 @@ import numpy as np
 
 from omnistvg_jax.core import hosts
 from omnistvg_jax.core.arrays import Params
-from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.formats.grounding import Grounding
 from omnistvg_jax.models.calibration import Calibration
 from omnistvg_jax.pipelines.splits import Split
@@ -35,11 +34,11 @@ class Weights:
 
 class Validator:
     def __init__(
-        self, task: Task, train_step: TrainStep, devices: Devices, accumulate: int
+        self, task: Task, train_step: TrainStep, predictor: SplitPredictor, indices: np.ndarray
     ) -> None:
+        """`indices`, [microbatches, rows], are this host's part of a batch of `train_step`."""
         self._task, self._train_step = task, train_step
-        self._predictor = SplitPredictor(task, devices)
-        self._indices = devices.local_indices(task.config.train.batch_size, accumulate)
+        self._predictor, self._indices = predictor, indices
 
     def predict(
         self, weights: Weights, split: Split
