@@ -350,6 +350,27 @@ def _parser() -> argparse.ArgumentParser:
     flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
     _add_host_flags(flag)
 
+    flag = command_with_config(
+        "scaling", "Find the critical batch size, and each batch's best rate."
+    )
+    flag("--workdir", "the folder of the runs and the page; default: runs/CONFIG_VARIANT_scaling")
+    numbers = functools.partial(flag, nargs="+", type=_integer(1, 65536), metavar="N")
+    numbers("--batches", "default: the config's batch size, times 1, 2, 4, 8 and 16")
+    target = "the validation score in train.best_by; default: 0.9 of what the config's run reaches"
+    flag("--target", target, type=_float(-1e9, 1e9), metavar="SCORE")
+    budget = "the most examples that a run sees; default: four times as many as the config's run"
+    flag("--budget", budget, type=_integer(1, 10**9), metavar="N")
+    flag("--rates", "the most rates for each batch", type=_integer(1, 100), default=6, metavar="N")
+    flag("--rate-ratio", "between neighbouring rates", type=_float(1.1, 10), default=2.0)
+    case = {"nargs": "+", "action": "append", "default": [], "metavar": ("NAME", "FIELD=VALUE")}
+    flag("--case", "repeat the experiment with these overrides", **case)
+    seeds = "tune the rate with the first, and repeat the best with the others"
+    flag("--seeds", seeds, nargs="+", type=_integer(0, 2**31 - 1))
+    flag("--points", "validations for each doubling of the steps", type=_integer(1, 100), default=4)
+    numbers("--devices", "give advice for so many devices", default=[1, 8, 64])
+    flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
+    _add_host_flags(flag)
+
     flag = command("reproduce", "Train and score each row of a paper's table.", overrides=True)
     flag("table", "omnistvg-3 to omnistvg-8, or rgtr-1 to rgtr-10")
     flag("--variant", "of each row's config, such as small; default: the paper's", default="")

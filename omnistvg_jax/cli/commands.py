@@ -29,6 +29,7 @@ with epy.lazy_imports():  # Each command imports only the libraries that it uses
     from omnistvg_jax.pipelines.checks import scoring
     from omnistvg_jax.pipelines.synthetic import shapes
     from omnistvg_jax.report import check, comparison, paper_table, run_scores, sheet
+    from omnistvg_jax.report import scaling as scaling_report
     from omnistvg_jax.report import sweep as sweep_report
     from omnistvg_jax.tasks import published
     from omnistvg_jax.training import (
@@ -39,6 +40,7 @@ with epy.lazy_imports():  # Each command imports only the libraries that it uses
         reports,
         reproduce,
         run,
+        scaling,
         sweep,
     )
 
@@ -48,6 +50,22 @@ def _load_config(args: argparse.Namespace) -> Any:
     if args.command != "train":  # `train` checks later, once it has read a resumed run's config.
         registry.check_fields(config)
     return config
+
+
+def _workdir_path(args: argparse.Namespace, suffix: str) -> Any:
+    location, _, variant = args.config.partition(":")
+    name = "_".join(filter(None, [pathlib.Path(location).stem, variant, suffix]))
+    return storage.to_path(args.workdir or f"runs/{name}")
+
+
+def _case_overrides(*pairs: str) -> dict[str, str]:
+    if bad := [pair for pair in pairs if "=" not in pair]:
+        raise UserError(f"--case takes a name and then FIELD=VALUE pairs, not {bad[0]!r}.")
+    return dict(pair.removeprefix("config.").split("=", 1) for pair in pairs)
+
+
+def _case_axes(args: argparse.Namespace) -> list[Any]:
+    return [[(name, _case_overrides(*pairs)) for name, *pairs in args.case]] if args.case else []
 
 
 def _print_result(args: argparse.Namespace, content: Any, text: str) -> None:
@@ -119,10 +137,8 @@ def run_doctor(args: argparse.Namespace) -> None:
 def run_train(args: argparse.Namespace) -> None:
     process.start(args)
     config = _load_config(args)
-    location, _, variant = args.config.partition(":")
-    name = "_".join(filter(None, [pathlib.Path(location).stem, variant, "overfit" * args.overfit]))
     with hosts.synchronized():
-        workdir = workdirs.Workdir(storage.to_path(args.workdir or f"runs/{name}"))
+        workdir = workdirs.Workdir(_workdir_path(args, "overfit" * args.overfit))
     process.use_workdir_compilation_cache(workdir.path)
     options = args.wandb, args.accept_changes, args.words, args.fork, args.overfit, args.profile
     task = run.train(config, workdir, run.TrainOptions(*options))
@@ -204,16 +220,11 @@ def run_export(args: argparse.Namespace) -> None:
 
 
 def run_sweep(args: argparse.Namespace) -> None:
-    def overrides(*pairs: str) -> dict[str, str]:
-        if bad := [pair for pair in pairs if "=" not in pair]:
-            raise UserError(f"--case takes a name and then FIELD=VALUE pairs, not {bad[0]!r}.")
-        return dict(pair.removeprefix("config.").split("=", 1) for pair in pairs)
-
-    axes = [[(name, overrides(*pairs)) for name, *pairs in args.case]] if args.case else []
+    axes = _case_axes(args)
     for field, *values in args.vary:
         if not values:
             raise UserError(f"--vary {field} needs values, as in --vary train.batch_size 8 16 32.")
-        axes.append([(f"{field}={value}", overrides(f"{field}={value}")) for value in values])
+        axes.append([(f"{field}={value}", _case_overrides(f"{field}={value}")) for value in values])
     process.start(args)
     with hosts.synchronized():
         folder = storage.to_path(args.workdir)
@@ -223,6 +234,21 @@ def run_sweep(args: argparse.Namespace) -> None:
     if hosts.is_first():
         print(sweep_report.table(runs))
         print(f"Table: {folder / 'sweep.csv'}\nPlot: {folder / 'sweep.png'}")
+
+
+def run_scaling(args: argparse.Namespace) -> None:
+    search = args.batches, args.target, args.budget, args.rates, args.rate_ratio, args.points
+    options = scaling.ScalingOptions(args.config, *search, args.devices, args.wandb)
+    process.start(args)
+    with hosts.synchronized():
+        folder = _workdir_path(args, "scaling")
+        configs = sweep.plan(args.config, args.overrides, _case_axes(args), args.seeds)
+        experiment = scaling.Experiment(configs, folder, options)
+    process.use_workdir_compilation_cache(folder)
+    results = experiment.run()
+    if hosts.is_first():
+        print(scaling_report.format_text(results))
+        print(f"Page: {folder / 'scaling.html'}")
 
 
 def run_reproduce(args: argparse.Namespace) -> None:

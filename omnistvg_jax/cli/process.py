@@ -19,7 +19,7 @@ from omnistvg_jax.cli import clusters, platforms
 from omnistvg_jax.core import devices, disks, storage
 from omnistvg_jax.core.errors import TerminatedError
 
-_TRAINING_COMMANDS = "train", "sweep", "doctor"
+_TRAINING_COMMANDS = "train", "sweep", "scaling", "doctor"
 _CACHE_BYTES = 4 * 2**30
 # M_TRIM_THRESHOLD: never. M_MMAP_MAX: none. M_ARENA_MAX: one, as only the main arena obeys those.
 _MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}

@@ -25,6 +25,8 @@ class SweepRun:
     trained: dict[str, Any]  # From metrics.json.
     status: Literal["finished", "diverged", "failed"] = "finished"
     error: str = ""
+    # The noise scale's two parts and "videos_per_second" in the run's second half, and "devices".
+    averages: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def final(self) -> dict[str, Any]:

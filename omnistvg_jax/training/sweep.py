@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import logging
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from ml_collections import ConfigDict
 
 from omnistvg_jax import settings, tasks
 from omnistvg_jax.core import code_copies, hosts, storage
+from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.core.errors import TerminatedError, UserError, first_line
 from omnistvg_jax.formats.workdir import Workdir
 from omnistvg_jax.models import registry
@@ -22,13 +24,21 @@ from omnistvg_jax.report.history import read_history
 from omnistvg_jax.report.sweep import SweepRun
 from omnistvg_jax.training import workdir_lock
 from omnistvg_jax.training.evaluation import EvaluationJob
+from omnistvg_jax.training.goal import Goal
 from omnistvg_jax.training.meter import NonFiniteError
 from omnistvg_jax.training.optimizer import Optimizer
+from omnistvg_jax.training.predictor import SplitPredictor
 from omnistvg_jax.training.run import OtherRunError, TrainOptions, train
-from omnistvg_jax.training.sweep_results import RunKey, SweepResults
+from omnistvg_jax.training.step_statistics import SQUARED_GRADIENT, VARIANCE
+from omnistvg_jax.training.sweep_results import PlannedRun, RunKey, StoredResult, SweepResults
 
 _log = logging.getLogger(__name__)
 _MAX_RUNS = 1000
+_SUMMARIZED: dict[str, Callable[[list[float]], float]] = {
+    VARIANCE: statistics.mean,
+    SQUARED_GRADIENT: statistics.mean,
+    "videos_per_second": statistics.median,
+}
 T = TypeVar("T")
 Axis = list[tuple[str, dict[str, str]]]  # The name and the overrides of each alternative.
 Configs = dict[RunKey, ConfigDict]
@@ -63,34 +73,54 @@ def run(configs: Configs, folder: storage.Path, points: int, wandb: str | None) 
     Returns:
         The results so far of all processes, including those of failed runs.
     """
-    results = SweepResults(folder, configs, points)
-    at_start = _on_first_host(lambda: {key: x.time for key in configs if (x := results.read(key))})
-    for number, (key, config) in enumerate(configs.items(), 1):
-        _log.info("Run %d of %d: %s, seed %d", number, len(configs), *key)
-        with _claim(results.workdir(key)) as is_ours:
-            if not is_ours:
-                _log.info("Another process has claimed it.")
-                continue
-            stored = _on_first_host(functools.partial(results.read, key))
-            if stored and stored.time != at_start.get(key):
-                _log.info("Another process has run it.")
-                continue
-            # A divergence would only happen again, but any other failure may have been mended.
-            done_with = stored.inputs if stored and stored.run.status != "failed" else None
-            attempt = _Attempt(key, config, results.workdir(key))
-            outcome = attempt.run(points, wandb, done_with)
-            with hosts.synchronized():
-                if outcome and hosts.is_first():
-                    results.save(outcome, attempt.inputs)
-                    results.write_table()
-        if outcome and outcome.status != "finished":
-            gc.collect()  # The traceback's cycles would keep the run's arrays on the devices.
-    runs = _on_first_host(results.write_table)
+    runner = Runner(results := SweepResults(folder), wandb)
+    planned = [PlannedRun(key, config, points) for key, config in configs.items()]
+    at_start = on_first_host(lambda: {p.key: x.time for p in planned if (x := results.read(p))})
+    write_table = functools.partial(on_first_host, lambda: results.write_table(planned))
+    for number, one in enumerate(planned, 1):
+        _log.info("Run %d of %d: %s, seed %d", number, len(configs), *one.key)
+        stored = runner.run(one, known_time=at_start.get(one.key, 0.0))
+        if stored and stored.time != at_start.get(one.key):
+            write_table()
+    runs = write_table()
     if len(runs) < len(configs):
         _log.info("Runs that other processes are still training: %d.", len(configs) - len(runs))
     elif all(run.status != "finished" for run in runs):
         raise UserError(f"No run of the sweep finished. The first, {runs[0].case}: {runs[0].error}")
     return runs
+
+
+class Runner:
+    """Trains runs one after another, in a folder that other processes may share."""
+
+    def __init__(self, results: SweepResults, wandb: str | None) -> None:
+        self._results, self._options = results, TrainOptions(wandb)
+
+    def run(self, planned: PlannedRun, known_time: float | None = None) -> StoredResult | None:
+        """Returns the run's result, or None if another process is training it.
+
+        With `known_time`, a result of any other time is taken as another process's, and is kept
+        even if it is a failure.
+        """
+        results, workdir = self._results, self._results.workdir(planned.key)
+        read = functools.partial(on_first_host, lambda: results.read(planned))
+        with _claim(workdir) as is_ours:
+            if not is_ours:
+                _log.info("Another process has claimed it.")
+                return None
+            if (stored := read()) and known_time not in (None, stored.time):
+                _log.info("Another process has run it.")
+                return stored
+            # A divergence would only happen again, but any other failure may have been mended.
+            done_with = stored.inputs if stored and stored.run.status != "failed" else None
+            attempt = _Attempt(planned.key, planned.config, workdir)
+            outcome = attempt.run(planned.validations, self._options, done_with)
+            with hosts.synchronized():
+                if outcome and hosts.is_first():
+                    results.save(planned, outcome, attempt.inputs)
+        if outcome and outcome.status != "finished":
+            gc.collect()  # The traceback's cycles would keep the run's arrays on the devices.
+        return read() if outcome or attempt.inputs == done_with else None
 
 
 @dataclasses.dataclass
@@ -100,15 +130,19 @@ class _Attempt:
     workdir: Workdir
     inputs: str = ""  # The digest of the data and the user's code, once they have been opened.
 
-    def run(self, points: int, wandb: str | None, done_with: str | None) -> SweepRun | None:
+    def run(
+        self, validations: int | Goal, options: TrainOptions, done_with: str | None
+    ) -> SweepRun | None:
         """Returns None if `inputs` turn out to equal `done_with`, or the workdir is in use."""
         try:
             steps = self._open_inputs()
             if self.inputs == done_with:
                 _log.info("It already has its result.")
                 return None
-            self.config.train.eval_every = -(-steps // points)
-            return self._train_and_score(wandb)
+            if isinstance(validations, Goal):
+                return self._train_and_score(dataclasses.replace(options, goal=validations))
+            self.config.train.eval_every = -(-steps // validations)
+            return self._train_and_score(options)
         except NonFiniteError as error:
             _log.warning("The run has diverged: %s", error)
             return self._result({}, {}, status="diverged", error=first_line(error))
@@ -137,20 +171,30 @@ class _Attempt:
         self.inputs = hosts.gather(digest)[0]
         return task.config.train.count_steps(len(splits["train"].summaries))
 
-    def _train_and_score(self, wandb: str | None) -> SweepRun:
+    def _train_and_score(self, options: TrainOptions) -> SweepRun:
         """Ends the run with the swapped-sentence control."""
-        task = train(self.config, self.workdir, TrainOptions(wandb))
+        task = train(self.config, self.workdir, options)
         job = EvaluationJob(self.workdir, task, "val", "latest", swap=True, long_videos="thin")
-        _, metadata, control = job.score()
+        predictor = options.programs.get(
+            "control", task.model, lambda: SplitPredictor(task, Devices())
+        )
+        _, metadata, control = job.score(predictor)
         return self._result(control.headline, metadata["trained"])
 
     def _result(self, swapped: dict[str, Any], trained: dict[str, Any], **failure: Any) -> SweepRun:
         metric, curve = self.config.train.best_by, {}
-        for row in read_history(self.workdir.path):
+        for row in (history := read_history(self.workdir.path)):
             if f"val/{metric}" in row:
                 examples = int(row["step"]) * self.config.train.batch_size
                 curve[examples] = {name: row.get(f"val/{name}") for name in swapped or [metric]}
-        return SweepRun(*self.key, metric, curve, swapped, trained, **failure)
+        # The first steps compile, and their gradients can be a hundred times the later ones.
+        late = [row for row in history if 2 * row["step"] > history[-1]["step"]]
+        logged = {name: [row[name] for row in late if name in row] for name in _SUMMARIZED}
+        means = {
+            name: float(_SUMMARIZED[name](values)) for name, values in logged.items() if values
+        }
+        means["devices"] = jax.device_count()
+        return SweepRun(*self.key, metric, curve, swapped, trained, averages=means, **failure)
 
 
 @contextlib.contextmanager
@@ -164,10 +208,10 @@ def _claim(workdir: Workdir) -> Iterator[bool]:
                 return True
             return False
 
-        yield _on_first_host(acquire)
+        yield on_first_host(acquire)
 
 
-def _on_first_host(function: Callable[[], T]) -> T:
+def on_first_host(function: Callable[[], T]) -> T:
     """Returns the result on every host, since hosts need not share a disk."""
     with hosts.synchronized():
         result: Any = function() if hosts.is_first() else None

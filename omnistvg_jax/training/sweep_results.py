@@ -1,9 +1,10 @@
 """The results of a sweep's runs, each in its own workdir, so that processes can share the sweep."""
 
+import contextlib
 import dataclasses
 import time
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 
 from ml_collections import ConfigDict
 
@@ -14,6 +15,7 @@ from omnistvg_jax.core.typed import Record
 from omnistvg_jax.formats.workdir import Workdir, comparable
 from omnistvg_jax.report import sweep
 from omnistvg_jax.training import workdir_lock
+from omnistvg_jax.training.goal import Goal
 
 FORMAT_VERSION = 1
 RunKey = tuple[str, int]  # The name of a combination of overrides, and the seed.
@@ -25,48 +27,58 @@ _MACHINE_FIELDS = "parallel.*", "matcher", "data.prepared_dir", *settings.AUTO_D
 
 class StoredResult(Record):
     run: sweep.SweepRun
-    config: str  # A digest of the config and of the number of validations.
+    config: str  # A digest of the config, and of the number of validations or the goal.
     inputs: str  # A digest of the data and of the user's code.
     time: float
 
 
+class PlannedRun:
+    def __init__(self, key: RunKey, config: ConfigDict, validations: int | Goal) -> None:
+        """`validations` is their number, unless a goal decides when they come."""
+        self.key, self.config, self.validations = key, config, validations
+        # Training completes the config in place, so the digest is taken now.
+        fields = [
+            x for x in sorted(comparable(config).items()) if not matches(x[0], _MACHINE_FIELDS)
+        ]
+        when = vars(validations) if isinstance(validations, Goal) else validations
+        self.digest = storage.digest([when, fields])
+
+
 class SweepResults:
-    def __init__(
-        self, folder: storage.Path, configs: Mapping[RunKey, ConfigDict], points: int
-    ) -> None:
-        self._folder = folder
-        self._digests = {key: _digest(config, points) for key, config in configs.items()}
+    def __init__(self, folder: storage.Path) -> None:
+        self.folder = folder
 
     def workdir(self, key: RunKey) -> Workdir:
         case, seed = key
-        return Workdir(self._folder / urllib.parse.quote(case, safe="=,") / f"seed={seed}")
+        return Workdir(self.folder / urllib.parse.quote(case, safe="=,") / f"seed={seed}")
 
-    def read(self, key: RunKey) -> StoredResult | None:
+    def read(self, planned: PlannedRun) -> StoredResult | None:
         """Returns the run's result, unless it has none or that of another config."""
-        if not (path := self.workdir(key).path / _FILE_NAME).exists():
+        if not (path := self.workdir(planned.key).path / _FILE_NAME).exists():
             return None
         result = StoredResult.read(storage.read_object(path, FORMAT_VERSION), str(path))
-        return result if result.config == self._digests[key] else None
+        return result if result.config == planned.digest else None
 
-    def save(self, run: sweep.SweepRun, inputs: str) -> None:
-        key = run.case, run.seed
-        result = StoredResult(run=run, config=self._digests[key], inputs=inputs, time=time.time())
+    def save(self, planned: PlannedRun, run: sweep.SweepRun, inputs: str) -> None:
+        result = StoredResult(run=run, config=planned.digest, inputs=inputs, time=time.time())
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(result)}
-        storage.write_json(self.workdir(key).path / _FILE_NAME, content)
+        storage.write_json(self.workdir(planned.key).path / _FILE_NAME, content)
 
-    def write_table(self) -> list[sweep.SweepRun]:
+    def write_table(self, plan: Iterable[PlannedRun]) -> list[sweep.SweepRun]:
         """Writes the table and the plot of every process's results, and returns those results."""
-        while True:  # Without the lock, an older table could replace a newer one.
-            try:
-                with workdir_lock.hold(self._folder, ".table.json"):
-                    runs = [result.run for key in self._digests if (result := self.read(key))]
-                    if runs:
-                        sweep.write(self._folder, runs)
-                    return runs
-            except workdir_lock.LockedError:
-                time.sleep(_RETRY_SECONDS)
+        with self.summarizing():
+            if runs := [result.run for planned in plan if (result := self.read(planned))]:
+                sweep.write(self.folder, runs)
+            return runs
 
-
-def _digest(config: ConfigDict, points: int) -> str:
-    fields = sorted(comparable(config).items())
-    return storage.digest([points, [x for x in fields if not matches(x[0], _MACHINE_FIELDS)]])
+    @contextlib.contextmanager
+    def summarizing(self) -> Iterator[None]:
+        """Waits for a lock, without which an older summary could replace a newer one."""
+        with contextlib.ExitStack() as stack:
+            while True:
+                try:
+                    stack.enter_context(workdir_lock.hold(self.folder, ".table.json"))
+                    break
+                except workdir_lock.LockedError:
+                    time.sleep(_RETRY_SECONDS)
+            yield
