@@ -154,6 +154,7 @@ def paper() -> ConfigDict:
             },
             "train": {
                 "batch_size": 32,
+                "double_batch_at": (),
                 "group_size": 32,
                 "accumulate": auto(),
                 "epochs": 90,

@@ -117,6 +117,7 @@ def qvhighlights() -> ConfigDict:
             },
             "train": {
                 "batch_size": 32,
+                "double_batch_at": (),
                 "group_size": 32,
                 "accumulate": auto(),
                 "epochs": 200,

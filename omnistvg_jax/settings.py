@@ -146,7 +146,7 @@ def _parse(name: str, text: str, current: Any) -> Any:
         if isinstance(value, str):
             example = current or ("text/*",)
             raise UserError(f'--config.{name} must be a tuple such as "{example}", not {text!r}.')
-        kind = tuple[type(current[0]) if current else str, ...]  # type: ignore[misc]
+        kind = tuple[type(current[0]) if current else Any, ...]  # type: ignore[misc]
     return typed.validate(f"--config.{name}", value, kind)
 
 

@@ -138,6 +138,7 @@ def upgrade_compared_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     upgraded: dict[str, Any] = {f"optimizer.{n}": x for n, x in _ADDED_TO_OPTIMIZER.items()}
     upgraded |= fields
     if batch_size := upgraded.get("train.batch_size"):
+        upgraded.setdefault("train.double_batch_at", ())
         upgraded.setdefault("train.group_size", _GROUP_SIZE if batch_size <= _GROUP_SIZE else 0)
         if steps := upgraded.pop("train.eval_every", 0):
             upgraded["train.eval_examples"] = steps * batch_size

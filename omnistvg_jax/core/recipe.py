@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
+from omnistvg_jax.core import batch_stages
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.typed import BelowOne, Count, Fraction, Positive, Record, Weight, Width
 
 PATH_FIELDS = "source", "features", "prepared_dir"  # The fields of `DataConfig` that hold paths.
+_MAX_BATCH_SIZE = 65536
 Size = Annotated[int, Field(ge=1, le=4096)]
 Scaling = Literal["none", "linear", "sqrt"]  # With the batch size over `base_batch_size`.
 OptionalCount = Annotated[int, Field(ge=0, le=10**12)]  # 0 turns the field off.
@@ -141,7 +143,8 @@ class OptimizerConfig(Record):
 
 
 class TrainConfig(Record):
-    batch_size: Annotated[int, Field(ge=1, le=65536)]
+    batch_size: Annotated[int, Field(ge=1, le=_MAX_BATCH_SIZE)]
+    double_batch_at: tuple[Count, ...] = ()  # Numbers of examples seen.
     group_size: OptionalCount = 0  # The most videos that are drawn together, with one length.
     accumulate: Count
     epochs: Annotated[int, Field(ge=1, le=100_000)]
@@ -167,14 +170,32 @@ class TrainConfig(Record):
                 f"config.train.accumulate must be from 1 to {self.batch_size}, the batch size, "
                 f"not {self.accumulate}."
             )
+        if self.batch_size << len(self.double_batch_at) > _MAX_BATCH_SIZE:
+            raise UserError(
+                f"config.train.double_batch_at doubles the batch of {self.batch_size} "
+                f"{len(self.double_batch_at)} times, which is beyond {_MAX_BATCH_SIZE}."
+            )
         for name in ("eval", "checkpoint"):
             if not (getattr(self, f"{name}_every") or getattr(self, f"{name}_examples")):
                 raise UserError(
                     f"config.train.{name}_every and train.{name}_examples are both 0. Set one."
                 )
 
+    @property
+    def stages(self) -> list[batch_stages.Stage]:
+        return batch_stages.doubling(self.batch_size, self.double_batch_at)
+
+    def stage_after(self, steps: int) -> batch_stages.Stage:
+        """Returns the stage of the next step."""
+        return [stage for stage in self.stages if stage.first_step <= steps][-1]
+
+    def examples_after(self, steps: int) -> int:
+        return self.stage_after(steps).examples_after(steps)
+
     def count_steps(self, videos: int) -> int:
-        return self.steps or max(-int(-self.epochs * videos // self.batch_size), self.min_steps)
+        examples = self.epochs * videos
+        last = [stage for stage in self.stages if stage.first_example <= examples][-1]
+        return self.steps or max(last.steps_for(examples), self.min_steps)
 
     def validates_after(self, step: int) -> bool:
         return self._ends_interval(step, self.eval_every, self.eval_examples)
@@ -184,7 +205,9 @@ class TrainConfig(Record):
 
     def _ends_interval(self, step: int, steps: int, examples: int) -> bool:
         """Tells whether `step`, counted from 1, reaches or passes a multiple of the interval."""
-        return step * self.batch_size % (steps * self.batch_size or examples) < self.batch_size
+        if steps:
+            return step % steps == 0
+        return self.examples_after(step) // examples > self.examples_after(step - 1) // examples
 
 
 class InferenceConfig(Record):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from omnistvg_jax.core.batch_stages import Stage
 from omnistvg_jax.ops import buckets
 from omnistvg_jax.pipelines.records import RecordSummary
 
@@ -84,8 +85,11 @@ class BatchSampler(Sampler):
         fill_buckets: bool,
         seed: int,
         group_size: int = 0,
+        stage: Stage | None = None,
     ) -> None:
-        self.batch_size, self.seed, self._fill_buckets = batch_size, seed, fill_buckets
+        """If the batch grows, `batch_size` is its first size. The steps must be of `stage`."""
+        self._stage = stage or Stage(batch_size)
+        self.batch_size, self.seed, self._fill_buckets = self._stage.batch_size, seed, fill_buckets
         self._summaries, self._sample_window = summaries, sample_window
         self._group_size = min(group_size or batch_size, batch_size)
         self._pool_groups = min(_POOL_GROUPS, max(len(summaries) // self._group_size, 1))
@@ -108,8 +112,9 @@ class BatchSampler(Sampler):
         return min(max(groups_per_device, 1), _MAX_MICROBATCHES) if self.mixes_lengths else 1
 
     def padding_share(self, accumulate: int = 1) -> float:
-        """Returns the fraction of the first epoch's frames that are padding."""
-        steps = range(-(-len(self._summaries) // self.batch_size))
+        """Returns the fraction of the frames that are padding, over one epoch."""
+        first = self._stage.first_step
+        steps = range(first, first + -(-len(self._summaries) // self.batch_size))
         real = sum(draw.crop.length for step in steps for draw in self.draws(step))
         return 1 - real / sum(int(self.padded_frames(step, accumulate).sum()) for step in steps)
 
@@ -135,7 +140,7 @@ class BatchSampler(Sampler):
         return draws
 
     def _sample_step(self, step: int) -> list[Draw]:
-        positions = range(step * self.batch_size, (step + 1) * self.batch_size)
+        positions = range(self._stage.examples_after(step), self._stage.examples_after(step + 1))
         indices = (divmod(n, self._pool_groups * self._group_size) for n in positions)
         return sorted((self._pool(pool)[index] for pool, index in indices), key=lambda x: x.frames)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from omnistvg_jax.core import user_code
 from omnistvg_jax.core.arrays import Batch, stack
+from omnistvg_jax.core.batch_stages import Stage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.ops import buckets
 from omnistvg_jax.pipelines.splits import Split
@@ -20,8 +21,14 @@ from omnistvg_jax.training.batch_sampler import BatchSampler, OrderedSampler
 
 
 class Loader:
-    def __init__(self, task: Task, split: Split, sampler: OrderedSampler | None = None) -> None:
-        """By default the videos are shuffled and cropped in time, as for training."""
+    def __init__(
+        self,
+        task: Task,
+        split: Split,
+        sampler: OrderedSampler | None = None,
+        stage: Stage | None = None,
+    ) -> None:
+        """By default the videos are shuffled and cropped in time, as in training's first stage."""
         self._task, self.split, config = task, split, task.config
         self.tokens = buckets.round_up(task.model.max_tokens(split))
         self._augment = user_code.bind(config, "augment")
@@ -33,6 +40,7 @@ class Loader:
             fill_buckets=config.data.fill_buckets,
             seed=config.seed,
             group_size=config.train.group_size,
+            stage=stage,
         )
 
     def batches(

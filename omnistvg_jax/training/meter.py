@@ -88,6 +88,8 @@ class TrainingMeter:
         means |= {name: float(np.mean(values)) for name, values in totals.statistics.items()}
         if VARIANCE in means and (averages := totals.noise_averages)[SQUARED_GRADIENT] > 0:
             means["noise/scale"] = averages[VARIANCE] / averages[SQUARED_GRADIENT]
+        if self._config.train.double_batch_at:
+            means["batch_size"] = self._sampler.batch_size
         totals.sums, totals.maxima, totals.statistics, totals.summed_steps = {}, {}, {}, 0
         return means | {
             "skipped_steps": totals.skipped_steps,
@@ -111,7 +113,10 @@ class TrainingMeter:
         ahead = range(step, self._steps)[: math.ceil(_VIDEOS_AHEAD / self._sampler.batch_size)]
         mean_frames = np.mean([self._sampler.microbatch_frames(n, accumulate) for n in ahead])
         seconds = timed_seconds / timed_frames * mean_frames
-        left = datetime.timedelta(seconds=round(seconds * (self._steps - step)))
+        seen, total = map(self._config.train.examples_after, (step, self._steps))
+        left = datetime.timedelta(
+            seconds=round(seconds * (total - seen) / self._sampler.batch_size)
+        )
         end = f"{(datetime.datetime.now() + left).astimezone():%Y-%m-%d %H:%M %Z}"
         return f"At {seconds:.3g} s a step, training ends in {left}, at about {end}."
 
@@ -138,11 +143,12 @@ class TrainingMeter:
                 f"{step}. The videos: {_listed(v for s in totals.streak for v in s)}. Check them, "
                 "or train with a lower optimizer.learning_rate."
             )
-        lost = totals.dropped_videos + size * totals.skipped_steps
-        limit = self._config.data.max_skipped
-        if lost > limit * size * max(step, min(_GRACE_STEPS, self._steps)):
+        seen, limit = self._config.train.examples_after(step), self._config.data.max_skipped
+        # If the batch grows, a skipped step counts as one of the mean size.
+        lost = totals.dropped_videos + seen * totals.skipped_steps // step
+        if lost > limit * max(seen, size * min(_GRACE_STEPS, self._steps)):
             raise NonFiniteError(
-                f"Up to step {step}, {lost} of {size * step} examples were left out because "
+                f"Up to step {step}, {lost} of {seen} examples were left out because "
                 f"{cause} was not finite. That is more than the fraction data.max_skipped={limit}. "
                 f"The videos: {_listed(self._bad_videos)}."
             )

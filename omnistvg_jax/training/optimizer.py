@@ -14,6 +14,7 @@ import optax
 
 from omnistvg_jax.core import user_code
 from omnistvg_jax.core.arrays import Params, matches
+from omnistvg_jax.core.batch_stages import Stage
 from omnistvg_jax.core.errors import UserError
 from omnistvg_jax.core.recipe import OptimizerConfig, Recipe
 
@@ -41,11 +42,14 @@ def by_part(params: Params) -> dict[str, Params]:
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     config: OptimizerConfig
-    steps: int
+    steps: int  # If the batch grows, this and the warm-up count steps of the first batch size.
     batch_size: int
     # Muon, or `config.code.optimizer`. It maps a learning rate to the optimiser of one part.
     factory: Callable[[Any], optax.GradientTransformation] | None = None
     rate_factor: jax.Array | None = None  # Replaces the config's, as an input of the program.
+    # `batch_size` over the run's first. Step n is then at `growth * n + offset` in the schedule.
+    growth: int = 1
+    offset: int = 0
 
     @classmethod
     def from_recipe(cls, recipe: Recipe, steps: int, batch_size: int) -> Self:
@@ -77,6 +81,12 @@ class Optimizer:
             return dataclasses.replace(optimizer, factory=optimizer._muon)
         return optimizer
 
+    def for_stage(self, stage: Stage) -> Self:
+        """Follows the schedule by the examples seen. The betas stay, as Adam's correction needs."""
+        first = self._first_batch_size
+        growth, offset = stage.batch_size // first, stage.examples_after(0) // first
+        return dataclasses.replace(self, batch_size=stage.batch_size, growth=growth, offset=offset)
+
     @property
     def betas(self) -> tuple[float, float]:
         """A scaled beta averages over as many examples as it does at the base batch size."""
@@ -89,13 +99,14 @@ class Optimizer:
     @property
     def warmup_steps(self) -> float:
         config = self.config
-        unscaled = config.warmup_examples / self.batch_size or config.warmup * self.steps
+        unscaled = config.warmup_examples / self._first_batch_size or config.warmup * self.steps
         return unscaled * self._batch_ratio ** _SCALING_POWERS[config.warmup_scaling]
 
     def learning_rate(self, part: str, step: jax.Array) -> jax.Array:
         """Warms up linearly, follows the schedule and cools down linearly. `step` counts from 0."""
         config, cooldown_steps = self.config, self.config.cooldown * self.steps
-        scale = self._batch_ratio ** _SCALING_POWERS[config.scaling]
+        step = self.growth * step + self.offset
+        scale = (self.growth * self._batch_ratio) ** _SCALING_POWERS[config.scaling]
         peak = scale * config.part_rates.get(part, config.learning_rate)
         factor = config.rate_factor if self.rate_factor is None else self.rate_factor
         warmup = optax.linear_schedule(1 / (self.warmup_steps + 1), 1.0, self.warmup_steps)
@@ -141,8 +152,12 @@ class Optimizer:
         return 1 - jnp.minimum(decay, (1 + step) / (10 + step))
 
     @property
+    def _first_batch_size(self) -> int:
+        return self.batch_size // self.growth
+
+    @property
     def _batch_ratio(self) -> float:
-        return self.batch_size / self.config.base_batch_size
+        return self._first_batch_size / self.config.base_batch_size
 
     def _muon(self, learning_rate: Any) -> optax.GradientTransformation:
         (beta1, beta2), weight_decay = self.betas, self.config.weight_decay

@@ -68,6 +68,8 @@ class Experiment:
         for case, task in self._tasks.items():
             if task.config.train.best_by != self._metric:
                 raise UserError("The cases have one target, so they need the same train.best_by.")
+            if task.config.train.double_batch_at:
+                raise UserError("Each run here has one batch size, so unset train.double_batch_at.")
             if not task.config.optimizer.learning_rate * task.config.optimizer.rate_factor:
                 raise UserError("optimizer.learning_rate and rate_factor must be above 0.")
             for batch_size in self._batches:

@@ -182,10 +182,11 @@ class _Attempt:
         return self._result(control.headline, metadata["trained"])
 
     def _result(self, swapped: dict[str, Any], trained: dict[str, Any], **failure: Any) -> SweepRun:
-        metric, curve = self.config.train.best_by, {}
+        train = tasks.for_config(self.config).config.train
+        metric, curve = train.best_by, {}
         for row in (history := read_history(self.workdir.path)):
             if f"val/{metric}" in row:
-                examples = int(row["step"]) * self.config.train.batch_size
+                examples = train.examples_after(int(row["step"]))
                 curve[examples] = {name: row.get(f"val/{name}") for name in swapped or [metric]}
         # The first steps compile, and their gradients can be a hundred times the later ones.
         late = [row for row in history if 2 * row["step"] > history[-1]["step"]]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -69,7 +70,9 @@ class Trainer:
         self._workdir, self._loader, self._val = workdir, loader, val
         self._auto_fields, self._changed_at, self._fork = auto_fields, changed_at, fork
         self._steps = task.config.train.count_steps(len(loader.split.summaries))
-        self._optimizer = Optimizer.from_recipe(task.config, self._steps, loader.sampler.batch_size)
+        self._stage = first = task.config.train.stages[0]
+        scheduled = task.config.train.examples_after(self._steps) // first.batch_size
+        self._optimizer = Optimizer.from_recipe(task.config, scheduled, first.batch_size)
         self._programs, self._goal = programs, goal
         self._steps = min(self._steps, goal.last_step) if goal else self._steps
         self._is_writer, self._data_digest = disks.is_writer(workdir.path), loader.split.digest()
@@ -81,13 +84,13 @@ class Trainer:
         path, saved_steps = self._workdir.path, Checkpoints(self._workdir.checkpoints).steps()
         is_finished = max(saved_steps, default=0) >= self._steps
         # Flax traces the network to find its variables, and the model caches that in `init`.
-        vars(self._model)["init"] = self._programs.get(
-            "init", self._model, lambda: self._model.init
-        )
-        self._build_step(search=not is_finished)
+        model = self._model
+        vars(model)["init"] = self._programs.get("init", model, lambda: model.init)
+        latest = self._fork.step if self._fork else max(saved_steps, default=0)
+        self._build_step(latest, search=not is_finished)
         step = self._restore() if saved_steps or self._fork else self._initialize()
         if is_finished and step < self._steps:  # The last checkpoint was corrupt.
-            self._build_step(search=True)
+            self._build_step(step, search=True)
             step = self._restore()
         keep = self._config.train.keep_checkpoints
         self._checkpoints = CheckpointWriter(self._workdir.checkpoints, self._changed_at, keep)
@@ -112,7 +115,10 @@ class Trainer:
                 monitor = SignalMonitor(self._config.train.checkpoint_minutes)
                 profiler = Profiler(writer.events_folder, profile, range(step + 1, self._steps + 1))
                 with monitor.catching(), profiler, self._suggesting_a_fork():
-                    step = self._train(step, writer, monitor, profiler, check_lock)
+                    has_ended = False
+                    while not has_ended:
+                        self._grow_batch(step)
+                        step, has_ended = self._train(step, writer, monitor, profiler, check_lock)
                     self._checkpoints.finish()
                 if number := monitor.poll()[0]:
                     cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
@@ -126,20 +132,24 @@ class Trainer:
         monitor: SignalMonitor,
         profiler: Profiler,
         check_lock: Callable[[], None],
-    ) -> int:
-        """Runs the steps after `first` until the end or a signal, and returns the last one."""
+    ) -> tuple[int, bool]:
+        """Runs the steps after `first` until the batch grows, the run ends or a signal comes.
+
+        Returns the last step, and whether training stops there.
+        """
         config, loader, indices = self._config.train, self._loader, self._indices
+        end = min([self._steps, *(x.first_step for x in config.stages if x.first_step > first)])
         meter = TrainingMeter(self._totals, loader.sampler, self._config, self._steps)
         run_step = StepRunner(
             self._train_step, loader, self._devices, indices, self._frozen, self._save_failure
         )
-        statistics = StepStatistics(run_step, config.batch_size, config.statistics_every)
+        statistics = StepStatistics(run_step, self._stage.batch_size, config.statistics_every)
         options = {"total": self._steps, "initial": first, "disable": not hosts.is_first()}
         with (
-            contextlib.closing(loader.batches(first, self._steps, indices)) as batches,
+            contextlib.closing(loader.batches(first, end, indices)) as batches,
             progress.bar(None, "Training", unit="step", **options) as bar,
         ):
-            for step in range(first + 1, self._steps + 1):
+            for step in range(first + 1, end + 1):
                 with profiler.step(step):
                     self._state, result, measured = statistics.run(self._state, step - 1, batches)
                 meter.add(step, result, measured)
@@ -166,25 +176,40 @@ class Trainer:
                     self._save(step, writer, check_lock)
                     monitor.restart_clock()
                 if stop or is_last:
-                    break
-        return step
+                    return step, True
+        return end, False
+
+    def _grow_batch(self, step: int) -> None:
+        """Builds the next stage's step if it is due, which may shard the arrays in another way."""
+        if (stage := self._config.train.stage_after(step)) != self._stage:
+            _log.info("From step %d, the batch size is %d.", step + 1, stage.batch_size)
+            self._build_step(step, search=True)
+            arrays = self._state, self._frozen
+            self._state, self._frozen = jax.device_put(arrays, self._devices.shardings(arrays))
+            self._warn_of_waste()
 
     def _has_met_goal(self) -> bool:
         return bool(self._goal and self._best.best and self._best.best["score"] >= self._goal.score)
 
-    def _build_step(self, *, search: bool) -> None:
-        """Builds the training step. With `search`, it first finds how to fit it into memory."""
+    def _build_step(self, step: int, *, search: bool) -> None:
+        """Builds the step that follows `step`. With `search`, it first finds how to fit it in."""
         config, shared = self._config, functools.partial(self._programs.get, model=self._model)
-        name = f"step, with auto {sorted(self._auto_fields) if search else []}"
+        if (stage := config.train.stage_after(step)) != self._stage:
+            self._stage, self._optimizer = stage, self._optimizer.for_stage(stage)
+            self._loader = Loader(self.task, self._loader.split, stage=stage)
+        name = f"{stage} with auto {sorted(self._auto_fields) if search else []}"
         candidate = shared(name, build=lambda: self._choose_step(search))
         self._devices, self._train_step = candidate.devices, candidate.step
         self._train_step.start_run(config.seed, config.optimizer.rate_factor)
         self._accumulate = candidate.strategy.accumulate
-        self._indices = self._devices.local_indices(config.train.batch_size, self._accumulate)
+        self._indices = self._devices.local_indices(stage.batch_size, self._accumulate)
         predictor = shared(
-            f"predictor of {name}", build=lambda: SplitPredictor(self.task, self._devices)
+            f"predictor with fsdp={candidate.strategy.fsdp}",
+            build=lambda: SplitPredictor(self.task, self._devices),
         )
-        self._validator = Validator(self.task, self._train_step, predictor, self._indices)
+        self._validator = Validator(
+            self.task, self._train_step, predictor, self._indices, stage.batch_size
+        )
 
     def _choose_step(self, search: bool) -> StepCandidate:
         config, loader = self._config, self._loader

@@ -34,11 +34,16 @@ class Weights:
 
 class Validator:
     def __init__(
-        self, task: Task, train_step: TrainStep, predictor: SplitPredictor, indices: np.ndarray
+        self,
+        task: Task,
+        train_step: TrainStep,
+        predictor: SplitPredictor,
+        indices: np.ndarray,
+        size: int,
     ) -> None:
-        """`indices`, [microbatches, rows], are this host's part of a batch of `train_step`."""
+        """`indices`, [microbatches, rows], are this host's part of the `size` videos of a step."""
         self._task, self._train_step = task, train_step
-        self._predictor, self._indices = predictor, indices
+        self._predictor, self._indices, self._size = predictor, indices, size
 
     def predict(
         self, weights: Weights, split: Split
@@ -56,7 +61,7 @@ class Validator:
 
     def losses(self, weights: Weights, split: Split) -> dict[str, float | None]:
         """Returns the mean of each loss term over the split, without augmentation or dropout."""
-        task, size = self._task, self._task.config.train.batch_size
+        task, size = self._task, self._size
         if not (labelled := [s for s in split.summaries if task.has_labels(split.subset([s]))]):
             return {}
         sampler = OrderedSampler(labelled, size, task.config.data.buckets)

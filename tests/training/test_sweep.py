@@ -84,7 +84,7 @@ def test_two_processes_claim_each_run_once(shapes, tmp_path, monkeypatch):
     """The second starts and ends while the first is in its second run."""
     arguments, trained = command(shapes, tmp_path, "--seeds", "0", "1", "2", "3"), []
 
-    def train_and_score(attempt, wandb):
+    def train_and_score(attempt, options):
         trained.append(seed := attempt.config.seed)
         if seed == 1:
             assert cli.main([*arguments, "--config.train.accumulate=3"]) == 0
