@@ -45,6 +45,8 @@ def test_overrides_keep_the_field_type(name, text, value):
         ("optimizer.frozen", "text/*,motion/*", "must be a tuple"),
         ("optimizer.schedule", "cos", "schedule must be 'by_part', 'constant', 'cosine' or"),
         ("optimizer.cooldown", "100", "cooldown must be less than or equal to 1"),
+        ("train.double_batch_at", "100,0", "double_batch_at must be greater than or equal to 1"),
+        ("train.double_batch_at", "9," * 12, "doubles the batch of 32 12 times"),
         ("train.eval_examples", "0", "eval_every and train.eval_examples are both 0"),
     ],
 )

@@ -45,6 +45,7 @@ class Sampler(abc.ABC):
     batch_size: int
     buckets: list[int]
     seed: int
+    first_step = 0
 
     @abc.abstractmethod
     def draws(self, step: int) -> Sequence[Draw]:
@@ -89,6 +90,7 @@ class BatchSampler(Sampler):
     ) -> None:
         """If the batch grows, `batch_size` is its first size. The steps must be of `stage`."""
         self._stage = stage or Stage(batch_size)
+        self.first_step = self._stage.first_step
         self.batch_size, self.seed, self._fill_buckets = self._stage.batch_size, seed, fill_buckets
         self._summaries, self._sample_window = summaries, sample_window
         self._group_size = min(group_size or batch_size, batch_size)
@@ -113,8 +115,8 @@ class BatchSampler(Sampler):
 
     def padding_share(self, accumulate: int = 1) -> float:
         """Returns the fraction of the frames that are padding, over one epoch."""
-        first = self._stage.first_step
-        steps = range(first, first + -(-len(self._summaries) // self.batch_size))
+        count = -(-len(self._summaries) // self.batch_size)
+        steps = range(self.first_step, self.first_step + count)
         real = sum(draw.crop.length for step in steps for draw in self.draws(step))
         return 1 - real / sum(int(self.padded_frames(step, accumulate).sum()) for step in steps)
 

@@ -74,7 +74,7 @@ class Loader:
 
     def longest(self) -> Batch:
         """Returns a batch of one video, padded to the longest bucket."""
-        return stack([self.example(0, 0, self.sampler.buckets[-1])], 1)
+        return stack([self.example(self.sampler.first_step, 0, self.sampler.buckets[-1])], 1)
 
     def example(self, step: int, index: int, frames: int) -> Batch:
         """Returns one video of a step, padded to `frames` and without a batch axis."""

@@ -47,6 +47,7 @@ _log = logging.getLogger(__name__)
 
 class Trainer:
     _state: states.TrainState  # `_initialize` or `_restore` sets it, and each step replaces it.
+    _frozen: Params
 
     def __init__(
         self,

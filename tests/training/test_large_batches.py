@@ -1,7 +1,9 @@
 """Changing the batch size changes nothing else, and runs of different lengths compare."""
 
+import signal
 import types
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -11,8 +13,10 @@ from omnistvg_jax.core.devices import Devices
 from omnistvg_jax.report.history import read_history
 from omnistvg_jax.training.batch_sampler import BatchSampler
 from omnistvg_jax.training.loader import Loader
+from omnistvg_jax.training.optimizer import Optimizer
 from tests import helpers
 from tests.training import runs
+from tests.training.test_resuming import after_each_step, saved_arrays
 
 MIXED = {"augment.temporal_crop": 1, "data.buckets": 2, "train.group_size": 2}
 
@@ -117,3 +121,52 @@ def test_a_cool_down_from_a_checkpoint_gives_the_run_of_that_length(shapes, tmp_
     assert cooled["learning_rate"] == pytest.approx(1e-3 * np.mean([1, 0.8, 0.6, 0.4, 0.2]))
     for name in "loss", "val/loss":
         assert cooled[name] == pytest.approx(short[name], rel=1e-6)
+
+
+def growing(**fields):
+    """A batch of 32 that doubles after 4 steps, and twice more after another 2."""
+    fields = {"train.double_batch_at": (100, 200, 200), "train.epochs": 1} | fields
+    return tasks.for_config(settings.load_config("omnitube", fields)).config
+
+
+def test_a_growing_batch_sees_the_examples_of_a_fixed_one_in_their_order():
+    train = growing(**{"train.eval_examples": 250}).train
+    assert [train.examples_after(n) for n in range(9)] == [0, 32, 64, 96, 128, 192, 256, 512, 768]
+    assert [train.count_steps(videos) for videos in (128, 129, 256, 257)] == [4, 5, 6, 7]
+    assert list(filter(train.validates_after, range(1, 9))) == [6, 7, 8]
+    fixed = papers_sampler(32)
+    expected = {x.position: x.crop.summary.key for step in range(24) for x in fixed.draws(step)}
+    samplers = {stage: papers_sampler(32, stage=stage) for stage in train.stages}
+    for step in range(8):
+        draws = samplers[train.stage_after(step)].draws(step)
+        positions = range(train.examples_after(step), train.examples_after(step + 1))
+        assert {x.position: x.crop.summary.key for x in draws} == {
+            n: expected[n] for n in positions
+        }
+
+
+def test_the_schedule_of_a_growing_batch_follows_the_examples():
+    fields = {"optimizer.schedule": "cosine", "optimizer.scaling": "sqrt"}
+    recipe = growing(
+        **fields, **{"optimizer.warmup_examples": 160, "optimizer.scaled_betas": "both"}
+    )
+    first = Optimizer.from_recipe(recipe, 24, 32)
+    for step, same_examples, factor in (4, 4, 2**0.5), (5, 6, 2**0.5), (7, 16, 8**0.5):
+        grown = first.for_stage(recipe.train.stage_after(step))
+        expected = factor * float(first.learning_rate("encoder", np.int32(same_examples)))
+        assert grown.learning_rate("encoder", np.int32(step)) == pytest.approx(expected, rel=1e-6)
+        assert grown.betas == (0.9, 0.999)
+
+
+def test_a_run_whose_batch_grows_resumes_in_any_stage(shapes, tmp_path, monkeypatch):
+    fields = {"train.double_batch_at": "5,", "train.steps": 4, "train.log_every": 1}
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    assert cli.main(runs.train_command(shapes, whole, **fields)) == 0
+    assert [row["batch_size"] for row in read_history(whole)] == [3, 3, 6, 6]
+    after_each_step(
+        monkeypatch, lambda step: step in (1, 3) and signal.raise_signal(signal.SIGTERM)
+    )
+    command = runs.train_command(shapes, parts, **fields)
+    assert [cli.main(command) for _ in range(3)] == [143, 143, 0]
+    chex.assert_trees_all_equal(saved_arrays(parts), saved_arrays(whole))
+    assert helpers.losses(parts) == helpers.losses(whole)
