@@ -1,4 +1,4 @@
-"""Lists the kernels that a compiled GPU program launches, by parsing its HLO text."""
+"""Lists a compiled program's GPU kernels and its collectives, by parsing its HLO text."""
 
 import math
 import re
@@ -14,6 +14,7 @@ _NAME = re.compile(r"%([\w.-]+)")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
 _FREE |= {"opt-barrier", "add-dependency", "async-done", "copy-done"}
 _CONTROL = {"while", "conditional", "call", "async-start"}
+_COLLECTIVE = re.compile(r"all-(reduce|gather|to-all)|reduce-scatter|collective-permute")
 
 
 class Kernel(NamedTuple):
@@ -44,6 +45,25 @@ def parse_kernels(program: str) -> list[Kernel]:
 
     [entry] = (name for is_entry, name, _ in found if is_entry)
     return list(walk(entry, 1, "", False))
+
+
+def collective_names(program: str) -> list[str]:
+    return [row[1] for row in _INSTRUCTION.finditer(program) if _COLLECTIVE.match(row[3])]
+
+
+def count_ring_passes(program: str, shards: int) -> tuple[int, int]:
+    """Returns the passes round a ring that the collectives need, and the bytes in all of them.
+
+    An all-reduce is two passes. The result of a reduce-scatter is one of so many `shards`.
+    """
+    passes = size = 0
+    for row in _INSTRUCTION.finditer(program):
+        # An asynchronous collective counts where it ends, because its start also lists its input.
+        if _COLLECTIVE.fullmatch(kind := row[3].removesuffix("-done")):
+            times = 2 if kind == "all-reduce" else 1
+            passes += times
+            size += times * _bytes(row[2]) * (shards if kind == "reduce-scatter" else 1)
+    return passes, size
 
 
 def _bytes(arrays: str) -> int:

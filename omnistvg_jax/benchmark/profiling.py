@@ -4,7 +4,7 @@ import collections
 import math
 import pathlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -58,9 +58,17 @@ def _terms_in_each_output(equation: Any) -> float:
     return 0
 
 
-def time_shares(trace: pathlib.Path, program: str, parts: Collection[str]) -> dict[str, float]:
-    """Reads the newest profiler trace under `trace`; `program` is the gradients' HLO text."""
-    scopes = dict(_INSTRUCTION.findall(program))
+def time_shares(
+    trace: pathlib.Path,
+    program: str,
+    parts: Collection[str],
+    named: Mapping[str, str] | None = None,
+) -> dict[str, float]:
+    """Reads the newest profiler trace under `trace`; `program` is the gradients' HLO text.
+
+    `named` assigns instructions to parts, whatever their scope.
+    """
+    scopes = {**dict(_INSTRUCTION.findall(program)), **(named or {})}
     profile = jax.profiler.ProfileData.from_file(str(max(trace.rglob("*.xplane.pb"))))
     nanoseconds: dict[str, float] = collections.defaultdict(float)
     for plane in profile.planes:

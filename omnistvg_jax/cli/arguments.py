@@ -42,6 +42,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("--config fields need a --config")
     if args.command == "ground":
         _check_ground(parser, args)
+    if args.command == "scaling" and args.throughput:
+        for name in ("batches", "target", "budget", "case", "seeds", "wandb"):
+            if getattr(args, name) not in (None, []):
+                parser.error(f"--throughput trains no run, so --{name} has no use")
     if args.command == "app" and args.index and not args.folder:
         parser.error("--index is for --folder")
     if args.command == "export" and bool(args.workdir) == bool(args.config):
@@ -368,6 +372,10 @@ def _parser() -> argparse.ArgumentParser:
     flag("--seeds", seeds, nargs="+", type=_integer(0, 2**31 - 1))
     flag("--points", "validations for each doubling of the steps", type=_integer(1, 100), default=4)
     numbers("--devices", "give advice for so many devices", default=[1, 8, 64])
+    speed = "instead, time the training step on more and more devices, and predict it for 8 to 256"
+    flag("--throughput", speed, action="store_true")
+    link = "between two chips, in the prediction of --throughput"
+    flag("--bandwidth", link, type=_float(0.001, 1e6), default=25.0, metavar="GB/S")
     flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
     _add_host_flags(flag)
 

@@ -18,7 +18,14 @@ from omnistvg_jax.core.errors import UserError
 with epy.lazy_imports():  # Each command imports only the libraries that it uses.
     from omnistvg_jax import settings, tasks
     from omnistvg_jax.app import server, sessions, views
-    from omnistvg_jax.benchmark import doctor, pipeline, planning, steps
+    from omnistvg_jax.benchmark import (
+        doctor,
+        pipeline,
+        planning,
+        steps,
+        throughput,
+        throughput_report,
+    )
     from omnistvg_jax.cli import ground, process, review, search
     from omnistvg_jax.core import hosts, outputs, storage
     from omnistvg_jax.formats import annotations
@@ -236,7 +243,20 @@ def run_sweep(args: argparse.Namespace) -> None:
         print(f"Table: {folder / 'sweep.csv'}\nPlot: {folder / 'sweep.png'}")
 
 
+def _measure_throughput(args: argparse.Namespace) -> None:
+    process.start(args)
+    with hosts.synchronized():
+        config, folder = _load_config(args), _workdir_path(args, "scaling")
+    process.use_workdir_compilation_cache(folder)
+    measured = throughput.measure(tasks.for_config(config), settings.auto_fields(config), folder)
+    if hosts.is_first():
+        print(throughput_report.write(folder / "throughput.json", measured, args.bandwidth))
+
+
 def run_scaling(args: argparse.Namespace) -> None:
+    if args.throughput:
+        _measure_throughput(args)
+        return
     search = args.batches, args.target, args.budget, args.rates, args.rate_ratio, args.points
     options = scaling.ScalingOptions(args.config, *search, args.devices, args.wandb)
     process.start(args)
