@@ -144,9 +144,9 @@ class CaseResult:
         if not (usable and (line := scaling_fit.fit_step_seconds(seconds))):
             return None
         fixed, each = line
-        hours = [
-            x.steps * (fixed + each * math.ceil(x.batch_size / devices)) / 3600 for x in usable
-        ]
+        # A device may be no faster with fewer examples than it had in any run.
+        examples = [max(math.ceil(x.batch_size / devices), min(seconds)) for x in usable]
+        hours = [x.steps * (fixed + each * n) / 3600 for x, n in zip(usable, examples, strict=True)]
         return next(
             Advice(devices, batch.batch_size, batch.best.rate_factor, batch.rate, own)
             for batch, own in zip(usable, hours, strict=True)

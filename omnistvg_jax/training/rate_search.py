@@ -25,7 +25,7 @@ class RateSearch:
         while exponent is not None and len(tried) < self.max_rates:
             # A run that needs more steps than the best so far cannot win, so it stops there.
             best_steps = result.best.steps if tried else None
-            last_step = max(math.ceil(best_steps), 1) if best_steps is not None else steps
+            last_step = steps if best_steps is None else max(math.ceil(best_steps - 1e-9), 1)
             if not (run := get(self.ratio**exponent, self.seeds[0], last_step)):
                 return dataclasses.replace(result, is_complete=False)
             tried[exponent] = run
@@ -33,9 +33,8 @@ class RateSearch:
             if run.run.status == "failed":  # It says nothing about the rate.
                 return result
             best = min(tried, key=lambda n: tried[n].rank)
-            neighbours = (
-                [best - 1] if tried[best].run.status == "diverged" else [best + 1, best - 1]
-            )
+            # The lower rate comes first, as the square-root rule is too high for a large batch.
+            neighbours = [best - 1] + [best + 1] * (tried[best].run.status != "diverged")
             exponent = next((n for n in neighbours if n not in tried), None)
         if result.best.steps is None:
             return result
