@@ -98,15 +98,10 @@ def _device_counts() -> list[int]:
 
 
 def _with_batch_size(task: Task, size: int) -> Task:
-    config = task.config
-    fields: dict[str, Any] = {
-        "accumulate": min(config.train.accumulate, size),
-        "double_batch_at": (),
-    }
-    train = dataclasses.replace(config.train, batch_size=size, **fields)
-    return type(task)(
-        dataclasses.replace(task.model, config=dataclasses.replace(config, train=train))
-    )
+    train, accumulate = task.config.train, min(task.config.train.accumulate, size)
+    train = dataclasses.replace(train, batch_size=size, accumulate=accumulate, double_batch_at=())
+    config = dataclasses.replace(task.config, train=train)
+    return type(task)(dataclasses.replace(task.model, config=config))
 
 
 class _Trial:

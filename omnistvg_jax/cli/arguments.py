@@ -366,6 +366,8 @@ def _parser() -> argparse.ArgumentParser:
     flag("--budget", budget, type=_integer(1, 10**9), metavar="N")
     flag("--rates", "the most rates for each batch", type=_integer(1, 100), default=6, metavar="N")
     flag("--rate-ratio", "between neighbouring rates", type=_float(1.1, 10), default=2.0)
+    start = "the search starts at the rate times (batch / optimizer.base_batch_size) ** P"
+    flag("--start-power", start, type=_float(0, 1), default=0.5, metavar="P")
     case = {"nargs": "+", "action": "append", "default": [], "metavar": ("NAME", "FIELD=VALUE")}
     flag("--case", "repeat the experiment with these overrides", **case)
     seeds = "tune the rate with the first, and repeat the best with the others"

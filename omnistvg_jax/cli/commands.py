@@ -257,8 +257,9 @@ def run_scaling(args: argparse.Namespace) -> None:
     if args.throughput:
         _measure_throughput(args)
         return
-    search = args.batches, args.target, args.budget, args.rates, args.rate_ratio, args.points
-    options = scaling.ScalingOptions(args.config, *search, args.devices, args.wandb)
+    goal = args.batches, args.target, args.budget
+    search = args.rates, args.rate_ratio, args.start_power, args.points
+    options = scaling.ScalingOptions(args.config, *goal, *search, args.devices, args.wandb)
     process.start(args)
     with hosts.synchronized():
         folder = _workdir_path(args, "scaling")

@@ -40,6 +40,7 @@ class ScalingOptions:
     budget: int | None  # The most examples that a run sees.
     max_rates: int
     rate_ratio: float
+    start_power: float
     points: int
     device_counts: Sequence[int]
     wandb: str | None
@@ -121,7 +122,7 @@ class Experiment:
             stored = get(PlannedRun(key, self._config(case, seed, batch_size, factor), goal))
             return RateRun(batch_size, factor, target, stored.run) if stored else None
 
-        guess = math.sqrt(batch_size / optimizer.base_batch_size)
+        guess = (batch_size / optimizer.base_batch_size) ** self._options.start_power
         empty = BatchResult(batch_size, optimizer.learning_rate, ())
         return self._search.run(empty, guess, self._steps(case, batch_size), get_run)
 

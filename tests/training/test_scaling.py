@@ -68,6 +68,12 @@ def test_the_experiment_finds_the_known_rates_and_critical_batch(shapes, tmp_pat
     assert capsys.readouterr().out == printed and [call[0] for call in trained] == [128]
 
 
+def test_the_search_can_start_from_the_configs_rate(shapes, tmp_path, trained):
+    flags = "--batches", 64, "--target", 50, "--budget", 6400, "--start-power", 0
+    assert cli.main(command(shapes, tmp_path, *flags)) == 0
+    assert [call[1] for call in trained] == [1, 0.5, 2]
+
+
 def test_the_default_target_comes_from_the_configs_own_run(shapes, tmp_path, trained, capsys):
     assert (
         cli.main(command(shapes, tmp_path, "--batches", 16, "--rates", 1, train__batch_size=16))
