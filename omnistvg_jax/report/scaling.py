@@ -112,6 +112,8 @@ def _describe_fit(case: CaseResult) -> str:
         return f"These batch sizes do not locate the critical one (95% interval: {interval})."
     is_inside = case.measured[0].batch_size <= fit.size <= case.measured[-1].batch_size
     caveat = "" if is_inside else " That is outside the measured batch sizes."
+    if len(case.measured) == scaling_fit.MIN_BATCH_SIZES:
+        caveat += " With so few batch sizes, the interval may be narrow by chance."
     return f"The critical batch size is {_size(fit.size)} (95% interval: {interval}).{caveat}"
 
 
