@@ -5,6 +5,7 @@
 qvhighlights (default), charades, tacos   the paper's settings
 small    the paper's layers and losses, narrower, for a few thousand sentences of your own
 custom   a shallow model for such data, with additions that are not in the paper
+large_batch   `custom` at batch 256, with Muon
 demo, demo_paper   `custom` and `small` on generated features, with no downloads
 """
 
@@ -33,10 +34,8 @@ DECODER_LOSS = {
 
 
 def get_config(variant: str = "qvhighlights") -> ConfigDict:
-    variants = {
-        f.__name__: f for f in (qvhighlights, charades, tacos, small, custom, demo, demo_paper)
-    }
-    return choose_variant(variants, variant)
+    variants = qvhighlights, charades, tacos, small, custom, large_batch, demo, demo_paper
+    return choose_variant({f.__name__: f for f in variants}, variant)
 
 
 def qvhighlights() -> ConfigDict:
@@ -180,6 +179,15 @@ def custom() -> ConfigDict:
     del config.optimizer.part_rates.saliency, config.optimizer.part_rates.gru
     config.optimizer.weight_decay = 0.2
     config.train.update(epochs=20, eval_examples=6400)
+    return config
+
+
+def large_batch() -> ConfigDict:
+    """docs/critical_batch.md compares this optimiser with AdamW."""
+    config = custom()
+    config.optimizer.update(name="muon", scaled_betas="beta2", warmup_scaling="sqrt")
+    config.optimizer.rate_factor = 4.0
+    config.train.batch_size = 256
     return config
 
 
