@@ -42,6 +42,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("--config fields need a --config")
     if args.command == "ground":
         _check_ground(parser, args)
+    if args.command == "scaling" and args.throughput:
+        for name in ("batches", "target", "budget", "case", "seeds", "wandb"):
+            if getattr(args, name) not in (None, []):
+                parser.error(f"--throughput trains no run, so --{name} has no use")
     if args.command == "app" and args.index and not args.folder:
         parser.error("--index is for --folder")
     if args.command == "export" and bool(args.workdir) == bool(args.config):
@@ -347,6 +351,33 @@ def _parser() -> argparse.ArgumentParser:
     list_flag("--case", "try these overrides together", metavar=("NAME", "FIELD=VALUE"))
     flag("--seeds", "default: the config's", nargs="+", type=_integer(0, 2**31 - 1))
     flag("--points", "validations in each run", type=_integer(1, 1000), default=5)
+    flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
+    _add_host_flags(flag)
+
+    flag = command_with_config(
+        "scaling", "Find the critical batch size, and each batch's best rate."
+    )
+    flag("--workdir", "the folder of the runs and the page; default: runs/CONFIG_VARIANT_scaling")
+    numbers = functools.partial(flag, nargs="+", type=_integer(1, 65536), metavar="N")
+    numbers("--batches", "default: the config's batch size, times 1, 2, 4, 8 and 16")
+    target = "the validation score in train.best_by; default: 0.9 of what the config's run reaches"
+    flag("--target", target, type=_float(-1e9, 1e9), metavar="SCORE")
+    budget = "the most examples that a run sees; default: four times as many as the config's run"
+    flag("--budget", budget, type=_integer(1, 10**9), metavar="N")
+    flag("--rates", "the most rates for each batch", type=_integer(1, 100), default=6, metavar="N")
+    flag("--rate-ratio", "between neighbouring rates", type=_float(1.1, 10), default=2.0)
+    start = "the search starts at the rate times (batch / optimizer.base_batch_size) ** P"
+    flag("--start-power", start, type=_float(0, 1), default=0.5, metavar="P")
+    case = {"nargs": "+", "action": "append", "default": [], "metavar": ("NAME", "FIELD=VALUE")}
+    flag("--case", "repeat the experiment with these overrides", **case)
+    seeds = "tune the rate with the first, and repeat the best with the others"
+    flag("--seeds", seeds, nargs="+", type=_integer(0, 2**31 - 1))
+    flag("--points", "validations for each doubling of the steps", type=_integer(1, 100), default=4)
+    numbers("--devices", "give advice for so many devices", default=[1, 8, 64])
+    speed = "instead, time the training step on more and more devices, and predict it for 8 to 256"
+    flag("--throughput", speed, action="store_true")
+    link = "between two chips, in the prediction of --throughput"
+    flag("--bandwidth", link, type=_float(0.001, 1e6), default=25.0, metavar="GB/S")
     flag("--wandb", _WANDB, metavar="[TEAM/]PROJECT")
     _add_host_flags(flag)
 

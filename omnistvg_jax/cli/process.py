@@ -19,7 +19,7 @@ from omnistvg_jax.cli import clusters, platforms
 from omnistvg_jax.core import devices, disks, storage
 from omnistvg_jax.core.errors import TerminatedError
 
-_TRAINING_COMMANDS = "train", "sweep", "doctor"
+_TRAINING_COMMANDS = "train", "sweep", "scaling", "doctor"
 _CACHE_BYTES = 4 * 2**30
 # JAX's own second would leave out the text towers, and the dozens of random initialisers.
 _MIN_CACHED_SECONDS = 0.03
