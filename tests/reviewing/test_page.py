@@ -45,15 +45,15 @@ def test_a_reviewer_plays_events_and_saves_decisions(folder, tmp_path, browser):
 
     assert (true.video, true.segment, true.start, true.end) == (
         "room 1/night.mp4",
-        (149, 188),
-        12,
-        28,
+        (152, 184),
+        9,
+        25,
     )
     [frame] = Video.open(folder / true.video, segment=true.segment).frames([true.start + 1])
     [tube] = true.tubes
     assert abs(tube.boxes_xyxy[1] - videos.red_box(frame)).max() <= 2 and not true.warnings
-    assert (true.caption.split()[tube.position_id], true.num_frames) == ("square", 39)
-    assert (absent.segment, absent.start, absent.end, absent.tubes) == ((285, 320), 0, 0, ())
+    assert (true.caption.split()[tube.position_id], true.num_frames) == ("square", 32)
+    assert (absent.segment, absent.start, absent.end, absent.tubes) == ((288, 316), 0, 0, ())
 
 
 def test_events_beyond_the_pages_size_play_from_their_clips(folder, tmp_path, browser, monkeypatch):

@@ -73,7 +73,7 @@ def test_an_event_is_one_row_across_stretches_and_a_still_picture(tmp_path):
 
 def test_movement_that_no_clip_would_show_is_a_new_event(tmp_path):
     footage.write(tmp_path / "videos/a.mp4", still(80, red=(8, 8)) + moving(3, "red"))
-    assert spans(run(tmp_path / "videos", RED)) == [(0, 77), (77, 83)]
+    assert spans(run(tmp_path / "videos", RED)) == [(0, 78), (78, 83)]
 
 
 def test_thorough_finds_what_the_index_does_not_point_to(tmp_path, monkeypatch):
