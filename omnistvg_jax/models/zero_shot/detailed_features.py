@@ -87,8 +87,11 @@ def _standard_places(
 
 
 def _colour(phrase: PhraseDetections, crops: Sequence[np.ndarray]) -> TrackFeatures:
-    """Returns the log probability of the first colour that is named, among all the colours."""
-    mention, said = phrase.mention, phrase.mention.description.replace("grey", "gray").split()
+    """Returns the log probability of the object's own first colour, among all the colours."""
+    mention = phrase.mention
+    # The description of a subject goes on into the next object, whose colour is not its own.
+    own = " ".join([mention.query, *mention.clothes]) if mention.relation else mention.description
+    said = own.lower().replace("grey", "gray").split()
     if not (named := [word for word in said if word in words.COLOURS]):
         return {}
     noun = "shirt" if lexicon.is_person(mention.noun) or _is_garment(mention) else "object"
