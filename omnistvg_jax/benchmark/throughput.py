@@ -86,8 +86,8 @@ def measure(task: Task, auto_fields: Collection[str], folder: storage.Path) -> T
     )
     device = jax.devices()[0]
     is_simulated = device.platform == "cpu" and jax.local_device_count() > 1
-    series = ([timings[key] for key in keys] for keys in (strong, weak))
-    return Throughput(device.device_kind, is_simulated, next(series), next(series), costs)
+    strong_timings, weak_timings = ([timings[key] for key in keys] for keys in (strong, weak))
+    return Throughput(device.device_kind, is_simulated, strong_timings, weak_timings, costs)
 
 
 def _device_counts() -> list[int]:

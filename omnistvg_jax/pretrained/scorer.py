@@ -39,9 +39,6 @@ class Scorer:
     def identity(self) -> str:
         return hub.identity(self.source, dated=False)
 
-    def embed(self, image: Image.Image) -> np.ndarray:
-        return next(self.embed_all([image]))
-
     def embed_all(self, images: Iterable[Image.Image]) -> Iterator[np.ndarray]:
         """Yields a unit vector [D] for each image."""
         squares = threads.map_ahead(self._resize, map(_decoded, images))

@@ -104,7 +104,7 @@ def test_siglip_on_the_real_weights(siglip, frame, monkeypatch):
     expected = reference(input_ids=ids, **prepare(frame, return_tensors="pt"))
     for tolerance in each_precision(monkeypatch):
         scorer = Scorer(siglip)
-        embedding = scorer.embed(Image.fromarray(frame))
+        [embedding] = scorer.embed_all([Image.fromarray(frame)])
         logits = [scorer.logits(embedding, text.upper()) for text in texts]
         assert helpers.relative_error(embedding, expected.image_embeds[0].numpy()) < tolerance
         np.testing.assert_allclose(logits, expected.logits_per_image[0], atol=10 * tolerance)

@@ -35,12 +35,15 @@ _WORN_FLOOR = 0.02
 
 
 def detailed_features(
-    phrase: PhraseDetections, tracks: Sequence[Track], basic: TrackFeatures, every: Sequence[Track]
+    phrase: PhraseDetections,
+    tracks: Sequence[Track],
+    crops: Sequence[np.ndarray],
+    basic: TrackFeatures,
+    every: Sequence[Track],
 ) -> TrackFeatures:
-    """Takes the shortlist with its basic features, and every track of the phrase."""
+    """Takes the shortlist with its crops and basic features, and every track of the phrase."""
     mention, size = phrase.mention, basic["size"].clip(*_SIZE_RANGE)
     is_person, is_garment = lexicon.is_person(mention.noun), _is_garment(mention)
-    crops = list(map(phrase.embed_crops, tracks))
     return {
         "size": size,
         "size_squared": size**2,

@@ -7,11 +7,11 @@ from omnistvg_jax.language.parser import Mention
 from omnistvg_jax.models.zero_shot.checks import Check
 from omnistvg_jax.models.zero_shot.detection import PhraseDetections
 from omnistvg_jax.models.zero_shot.thresholds import THRESHOLDS
+from omnistvg_jax.models.zero_shot.track_features import place_coordinates
 from omnistvg_jax.models.zero_shot.tracking import Detections
 from omnistvg_jax.ops import boxes
 
-# The axis of each side, and its direction. Boxes do not show which object is in front.
-_SIDES = {"left": (0, -1), "right": (0, 1), "top": (1, -1), "bottom": (1, 1)}
+_SIDES = "left", "right", "top", "bottom"  # Boxes do not show which object is in front.
 
 
 def is_checked(mention: Mention) -> bool:
@@ -36,9 +36,9 @@ def _fit(mention: Mention, cxcywh: np.ndarray, others: np.ndarray) -> np.ndarray
         a, b = boxes.to_xyxy(cxcywh), boxes.to_xyxy(others)
         shared = np.maximum(boxes.share_inside(a, b), boxes.share_inside(b, a))
         return (shared / THRESHOLDS.touching_share).clip(max=1)
-    offsets, sizes = cxcywh[:2] - others[:, :2], (cxcywh[2:] + others[:, 2:]) / 2
     if mention.relation == "near":
+        offsets, sizes = cxcywh[:2] - others[:, :2], (cxcywh[2:] + others[:, 2:]) / 2
         gaps = np.linalg.norm((np.abs(offsets) - sizes).clip(min=0), axis=1) / sizes.max(1)
         return (2 - gaps / THRESHOLDS.near_gap).clip(0, 1)
-    axis, direction = _SIDES[mention.relation]
-    return expit(direction * offsets[:, axis] / THRESHOLDS.side_temperature)
+    own, theirs = (place_coordinates(x)[mention.relation] for x in (cxcywh[None], others))
+    return expit((own - theirs) / THRESHOLDS.side_temperature)

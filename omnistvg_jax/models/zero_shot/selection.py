@@ -70,10 +70,12 @@ def shortlist(
     size = THRESHOLDS.shortlist_size + int(seconds) + extra + detailed
     order = np.argsort(-weights.logits("shortlist", features))[:size]
     best = [tracks[index] for index in order]
-    crops = map(phrase.embed_crops, progress.without_bar(best, "Ranking tracks"))
+    crops = list(map(phrase.embed_crops, progress.without_bar(best, "Ranking tracks")))
     features = {name: values[order] for name, values in features.items()}
     features |= track_features.crop_features(phrase, crops)
-    return best, features | (detailed_features(phrase, best, features, tracks) if detailed else {})
+    if detailed:
+        features |= detailed_features(phrase, best, crops, features, tracks)
+    return best, features
 
 
 def _reorder(
