@@ -297,7 +297,7 @@ def run_plan(args: argparse.Namespace) -> None:
 
 
 def run_bench(args: argparse.Namespace) -> None:
-    process.configure_malloc()
+    process.configure_cpu(trains=True)
     task = tasks.for_config(_load_config(args))
     if args.pipeline:
         results = pipeline.measure(task)

@@ -23,13 +23,14 @@ _TRAINING_COMMANDS = "train", "sweep", "scaling", "doctor"
 _CACHE_BYTES = 4 * 2**30
 # JAX's own second would leave out the text towers, and the dozens of random initialisers.
 _MIN_CACHED_SECONDS = 0.03
-# M_TRIM_THRESHOLD: never. M_MMAP_MAX: none. M_ARENA_MAX: one, as only the main arena obeys those.
-_MALLOC_OPTIONS = {-1: -1, -4: 0, -8: 1}
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8  # From glibc's malloc.h.
+_THREAD_HEAP_BYTES = 2**26
+_LLVM_LEVEL = "--xla_backend_optimization_level"
 
 
 def start(args: argparse.Namespace) -> None:
     """Sets up the process for a command that runs a model. Call it before any use of a device."""
-    configure_malloc()
+    configure_cpu(trains=args.command in _TRAINING_COMMANDS)
     if args.command in _TRAINING_COMMANDS and "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(devices.GPU_MEMORY_FRACTION))
     if "coordinator" in args:
@@ -99,17 +100,33 @@ def use_workdir_compilation_cache(workdir: storage.Path) -> None:
     compilation_cache.reset_cache()
 
 
-def configure_malloc() -> None:
-    """Keeps glibc from returning freed memory to Linux, on a machine without accelerators.
+def configure_cpu(*, trains: bool) -> None:
+    """Tunes a machine without accelerators. This works only before JAX starts its threads."""
+    if not platforms.is_cpu_only():
+        return
+    if trains and _LLVM_LEVEL not in (flags := os.environ.get("XLA_FLAGS", "")):
+        # Libraries do the matrix products, so a training step gains nothing from a higher level.
+        os.environ["XLA_FLAGS"] = f"{flags} {_LLVM_LEVEL}=1".strip()
+    if platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory(trains)
+
+
+def _keep_freed_memory(trains: bool) -> None:
+    """Keeps glibc from returning freed memory to Linux.
 
     XLA frees its buffers after each use, and mapping and zeroing those pages again can take as
-    long as the arithmetic. This works only before JAX starts its threads.
+    long as the arithmetic. Only the main thread's arena can keep large blocks. Inference therefore
+    puts all threads in that arena. Training runs its programs on the main thread instead, since
+    the threads of the compiler and the loader would wait for one arena's lock.
     """
-    if platform.libc_ver()[0] != "glibc" or not platforms.is_cpu_only():
-        return
     libc = ctypes.CDLL(None)
-    for option, value in _MALLOC_OPTIONS.items():
-        libc.mallopt(option, value)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    if trains:
+        libc.mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+    else:
+        libc.mallopt(_M_ARENA_MAX, 1)
     # Request huge pages for a large untouched block, which stays in the heap once it is freed.
     libc.malloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(psutil.virtual_memory().total // 2)
     if block := libc.malloc(size):

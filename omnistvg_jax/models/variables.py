@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -21,6 +21,7 @@ from jax.interpreters import partial_eval
 
 from omnistvg_jax.core.arrays import ATTENTION, Params
 from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.models import host_initialisers
 
 _LOSSES = ("losses", "loss", "aux_losses", "aux_loss")  # The collections that losses are sown in.
 _METRICS = "metrics"
@@ -79,27 +80,18 @@ class Initializer:
             return network.init(key, inputs, mutable=mutable)
 
         self._inputs = inputs
-        self._traced, self._tree = jax.make_jaxpr(init, return_shape=True)(_key(0), inputs)
-        self.shapes = _flatten(self._tree)
+        self._traced, tree = jax.make_jaxpr(init, return_shape=True)(_key(0), inputs)
+        self.shapes, (leaves, structure) = _flatten(tree), jax.tree.flatten(tree)
+        self._outputs = _flatten(jax.tree.unflatten(structure, range(len(leaves))))
 
-    def __call__(self, seed: int) -> Params:
-        """Runs the initialisers one by one, without the forward pass.
-
-        `jax.jit(network.init)` gives the same values, but compiles a generator for each parameter,
-        where this compiles one for each shape.
-        """
-        needed = [not _is_sown(path) for path, _ in jax.tree.leaves_with_path(self._tree)]
+    def __call__(self, seed: int, without: Collection[str] = ()) -> Params:
+        """Gives the values of `jax.jit(network.init)`, without compiling it or running it whole."""
+        wanted = {index: path for path, index in self._outputs.items() if path not in without}
+        needed = [index in wanted for index in range(len(self._traced.out_avals))]
         initialisers, _ = partial_eval.dce_jaxpr(self._traced.jaxpr, needed, instantiate=True)
         arguments = jax.tree.leaves((_key(seed), self._inputs))
-        values = iter(jax.core.eval_jaxpr(initialisers, self._traced.consts, *arguments))
-        leaves = [jnp.asarray(next(values)) if is_needed else None for is_needed in needed]
-        return _flatten(jax.tree.unflatten(jax.tree.structure(self._tree), leaves))
-
-
-def _is_sown(path: tuple[Any, ...]) -> bool:
-    """`sow` appends to a tuple, unless a loss or a metric gives it a `reduce_fn`."""
-    in_tuple = any(isinstance(key, jax.tree_util.SequenceKey) for key in path)
-    return in_tuple or path[0].key in (*_LOSSES, _METRICS)
+        values = host_initialisers.evaluate(initialisers, self._traced.consts, arguments)
+        return {wanted[i]: jax.device_put(x) for i, x in zip(sorted(wanted), values, strict=True)}
 
 
 def _key(seed: int) -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.models import variables
 from omnistvg_jax.training.step import Gathered, Objective, Scalars
 
 _FLAGS = "nonfinite"  # The collection in which each module's call is flagged.
@@ -31,7 +32,8 @@ def find_nonfinite(objective: Objective, params: Params, gathered: Gathered) -> 
             outputs.extend([] if module.path else [result])
         return result
 
-    with nn.intercept_methods(flag_call):
+    # Recording attention makes identical layers be traced one by one.
+    with nn.intercept_methods(flag_call), variables.recording(attention=True):
         terms, recorded = objective.loss_terms(params, objective.gather_from(gathered))
 
     sown = {(c, *p.split("/")): x for c, own in recorded.sown.items() for p, x in own.items()}

@@ -34,7 +34,8 @@ def load(model: Model, devices: Devices) -> Params:
         download_pretrained(model)
     # We initialise on the CPU, so that no accelerator ever holds more than its shards.
     with hosts.synchronized(), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        params = model.init(config.seed) | _checked(model.pretrained(), model.shapes, inherited)
+        params = _checked(model.pretrained(), model.shapes, inherited)
+        params = model.init(config.seed, without={*params, *inherited}) | params
     return devices.put({p: x for p, x in params.items() if p not in inherited}) | inherited
 
 

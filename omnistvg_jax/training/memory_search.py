@@ -57,6 +57,10 @@ class MemorySearch:
         stored = storage.read_object(path, FORMAT_VERSION) if path.exists() else {}
         measured = stored.get("measured", {}) if stored.get("for") == key else {}
         self._measured = dict(max(hosts.gather(measured), key=len))
+        first = self.candidate(self._fastest())
+        if not self._measured:
+            _ = first.traced  # The two programs then compile at once, with Python idle.
+        first.step.start_compiling_update()
         best = self.best()
         refusal = "" if self.fits(best) else self.advice(best)
         with hosts.synchronized():
@@ -67,13 +71,12 @@ class MemorySearch:
                 raise UserError(refusal)
         gib = self.required_bytes(best) / 2**30, self.capacity / 2**30
         _log.info("Chose %s, which needs %.3g of each device's %.3g GiB.", best, *gib)
-        self.candidate(best).step.start_compiling_update()
+        self.candidate(best).step.start_compiling_update(first.step)
         return best
 
     def best(self) -> MemoryStrategy:
         """Returns the fastest strategy that fits or, if none does, the one that needs least."""
-        configured = MemoryStrategy.from_config(self._model.config)
-        fastest = self._with_videos(configured, self._optimizer.batch_size)
+        fastest = self._fastest()
         one_video = self._with_videos(fastest, 1)
         is_promising = one_video != fastest and self._may_fit(fastest)
         if is_promising and self.required_bytes(fastest) <= self._target:
@@ -120,6 +123,10 @@ class MemorySearch:
 
     def fits(self, strategy: MemoryStrategy) -> bool:
         return self.required_bytes(strategy) <= self.capacity
+
+    def _fastest(self) -> MemoryStrategy:
+        configured = MemoryStrategy.from_config(self._model.config)
+        return self._with_videos(configured, self._optimizer.batch_size)
 
     def _cache_key(self) -> dict[str, object]:
         """Returns everything that the measurements depend on."""

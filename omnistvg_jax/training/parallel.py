@@ -102,8 +102,10 @@ class TrainStep:
         other._seed = ~self._seed  # A config's seed is below 2**31, so no run has this one.
         return other
 
-    def start_compiling_update(self) -> None:
-        """Lets the update compile while the weights are initialised or read."""
+    def start_compiling_update(self, earlier: Self | None = None) -> None:
+        """Lets the update compile beside other work. `earlier` has it, if it has the same mesh."""
+        if earlier and earlier._devices.mesh == self._devices.mesh:
+            self._compiled_update = earlier._compiled_update
         self._compiled_update = self._compiled_update or self._compile_update()
 
     def is_finite(self, state: TrainState, frozen: Params, microbatches: Iterable[Batch]) -> bool:

@@ -49,9 +49,10 @@ from omnistvg_jax.core.devices import Devices
 
 def compile_programs(_, model, *, frames, **__):
     def timed(name, make):
-        start = time.process_time()
+        start, cpu = time.monotonic(), time.process_time()
         make()
-        print(f"  {name}: {time.process_time() - start:.1f} CPU-seconds", flush=True)
+        seconds, cpu = time.monotonic() - start, time.process_time() - cpu
+        print(f"  {name}: {cpu:.1f} CPU-seconds, {seconds:.1f} s", flush=True)
 
     devices, rng = Devices(), np.random.default_rng(0)
     timed("the shapes of the weights", lambda: model.shapes)

@@ -25,7 +25,8 @@ def search(monkeypatch):
     compiled, model = [], tasks.for_config(settings.load("omnitube")).model
 
     class FakeCandidate:
-        step = types.SimpleNamespace(start_compiling_update=lambda: None)
+        step = types.SimpleNamespace(start_compiling_update=lambda *_: None)
+        traced = None
 
         def __init__(self, model, optimizer, hardware, strategy, frames):
             self.strategy, self.videos_per_device = strategy, -(-4 // strategy.accumulate)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from omnistvg_jax.networks.layers import convolve, flat_matmul
+from omnistvg_jax.networks.repetition import traced_once
 from omnistvg_jax.ops.fusion import computed_once
 
 
@@ -80,7 +81,7 @@ class ResNet(nn.Module):
         x = nn.max_pool(nn.relu(x), (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         # Frozen norms cannot adapt, so random weights need scaled-down residual branches.
         residual_scale = sum(self.depths) ** -0.5
-        block_type = nn.remat(Bottleneck) if self.remat else Bottleneck
+        block_type = traced_once(self, nn.remat(Bottleneck) if self.remat else Bottleneck)
         for stage, depth in enumerate(self.depths):
             for block in range(depth):
                 stride = 2 if stage > 0 and block == 0 else 1

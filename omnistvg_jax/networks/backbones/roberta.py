@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from omnistvg_jax.networks.attention import BlockSpec, EncoderLayer
 from omnistvg_jax.networks.layers import layer_norm
+from omnistvg_jax.networks.repetition import traced_once
 
 MAX_TOKENS = 512
 _FIRST_POSITION = 2  # RoBERTa counts positions on from its padding token's id.
@@ -38,7 +39,8 @@ class Roberta(nn.Module):
         x = nn.Dropout(self.dropout, deterministic=not train)(layer_norm(x.dtype, "norm")(x))
         gelu = functools.partial(nn.gelu, approximate=False)
         spec = BlockSpec(self.width, self.heads, 4 * self.width, self.dropout, gelu)
+        layer_type = traced_once(self, EncoderLayer)
         for index in range(self.layers):
-            layer = EncoderLayer(spec, drop_hidden=False, name=f"layer_{index}")
+            layer = layer_type(spec, drop_hidden=False, name=f"layer_{index}")
             x = layer(x, 0.0, mask, train=train)
         return x

@@ -16,6 +16,7 @@ import numpy as np
 
 from omnistvg_jax.networks.attention import Attention, BlockSpec
 from omnistvg_jax.networks.layers import dense, layer_norm
+from omnistvg_jax.networks.repetition import traced_once
 from omnistvg_jax.ops.fusion import computed_once
 
 _AXES = (1, 2, 3)
@@ -128,7 +129,7 @@ class VideoSwin(nn.Module):
         patch = self.patch, self.patch
         embed = nn.Conv(self.width, patch, patch, "VALID", dtype=self.dtype, name="patches")
         x = layer_norm(self.dtype, "patch_norm")(embed(_pad_to_multiple(video, (1, *patch))))
-        block_type = nn.remat(SwinBlock) if self.remat else SwinBlock
+        block_type = traced_once(self, nn.remat(SwinBlock) if self.remat else SwinBlock)
         for stage, (depth, heads) in enumerate(zip(self.depths, self.heads, strict=True)):
             if stage > 0:
                 x = PatchMerging(self.dtype, name=f"merge{stage - 1}")(x)

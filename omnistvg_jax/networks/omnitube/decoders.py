@@ -12,6 +12,7 @@ from omnistvg_jax.networks.layers import layer_norm
 from omnistvg_jax.networks.mlp import MLP
 from omnistvg_jax.networks.omnitube.config import OmniTubeNetworkConfig
 from omnistvg_jax.networks.omnitube.encoder import Tokens
+from omnistvg_jax.networks.repetition import traced_once
 
 
 class DecoderLayer(nn.Module):
@@ -84,12 +85,12 @@ class SpatialDecoder(nn.Module):
             return (state := norm(x)), nn.sigmoid(logits + box_head(state))
 
         outputs: list[jax.Array] = []
-        anchors = [anchors_cxcywh]
+        anchors, layer_type = [anchors_cxcywh], traced_once(self, DecoderLayer)
         for index in range(self.config.decoder_layers):
             if outputs:
                 anchors.append(jax.lax.stop_gradient(refine(x, anchors[-1])[1]))
             position = anchor_code(positions.coordinate_code(anchors[-1], width // 2))
-            layer = DecoderLayer(self.spec, *blocks, name=f"layer_{index}")
+            layer = layer_type(self.spec, *blocks, name=f"layer_{index}")
             outputs.append(x := layer(x, position, memory, frame_mask, train=train))
         # The head runs again on all layers at once, so that its gradient is computed only once.
         stacked = refine(jnp.stack(outputs, 1), jnp.stack(anchors, 1))
@@ -115,11 +116,11 @@ class TemporalDecoder(nn.Module):
         batch, frames = frame_mask.shape
         x = jnp.broadcast_to(content[:, None, None], (batch, frames, 1, self.spec.width))
         position = positions.time_code(frames, self.spec.width)[:, None]
-        config, states = self.config, []
+        config, states, layer_type = self.config, [], traced_once(self, DecoderLayer)
         has_boundaries = config.temporal_decoder == "boundaries"
         layers = config.decoder_layers if has_boundaries else config.layers_before_regions
         for index in range(layers):
-            layer = DecoderLayer(self.spec, False, config.temporal_attention, name=f"layer_{index}")
+            layer = layer_type(self.spec, False, config.temporal_attention, name=f"layer_{index}")
             x = layer(x, position, memory, frame_mask, train=train)
             states.append(x[:, :, 0])
         stacked = layer_norm(self.spec.dtype, "norm")(jnp.stack(states, axis=1))

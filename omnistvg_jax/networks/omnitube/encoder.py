@@ -8,6 +8,7 @@ from flax import struct
 
 from omnistvg_jax.networks import positions
 from omnistvg_jax.networks.attention import BlockSpec, EncoderLayer
+from omnistvg_jax.networks.repetition import traced_once
 from omnistvg_jax.networks.structs import TubeInputs
 from omnistvg_jax.ops import augment
 
@@ -88,8 +89,9 @@ class MultimodalEncoder(nn.Module):
             return layer(x, tokens.position, tokens.mask, train=train)
 
         x, apply = tokens.features, nn.remat(encode) if self.remat else encode
+        layer_type = traced_once(self, EncoderLayer)
         for index in range(self.layers):
-            x = apply(EncoderLayer(self.spec, name=f"layer_{index}"), x)
+            x = apply(layer_type(self.spec, name=f"layer_{index}"), x)
         ends = np.cumsum([len(part.position) for part in typed])
         pieces = jnp.split(x, ends, axis=2)[:-1]
         return {
