@@ -82,6 +82,7 @@ def measure(task: Task, auto_fields: Collection[str], folder: storage.Path) -> T
         save_seconds=written,
         checkpoint_steps=config.train.checkpoint_every,
         checkpoint_examples=config.train.checkpoint_examples,
+        may_skip_saves=config.train.may_skip_saves,
         traffic={key[0]: timings[key].traffic for key in weak if key[0] > 1},
     )
     device = jax.devices()[0]
@@ -164,13 +165,7 @@ class _Trial:
                 if is_writer:
                     epath.Path(folder).rmtree(missing_ok=True)
 
-        state = self._state
-        items = {
-            "params": state.params,
-            "ema": state.ema,
-            "frozen": self._frozen,
-            **state.optimizer,
-        }
+        items = states.checkpoint_items(self._state, self._frozen)
         remove()
         with contextlib.closing(CheckpointWriter(folder)) as writer:
             for step in (1, 2):  # The first also starts Orbax's threads.

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
+from omnistvg_jax.training.signals import MAX_SAVING_SHARE
+
 CHIPS = 8, 16, 32, 64, 128, 256
 CHIPS_PER_HOST = 8
 HOP_SECONDS = 5e-6  # The latency between two neighbours of a ring.
@@ -28,6 +30,7 @@ class StepCosts:
     save_seconds: float  # and how long it takes to be written.
     checkpoint_steps: int  # The interval in steps, or 0 if it is `checkpoint_examples`.
     checkpoint_examples: int
+    may_skip_saves: bool
     traffic: Mapping[int, Traffic]  # By the number of devices, which is at least two.
 
 
@@ -55,7 +58,9 @@ def predict(costs: StepCosts, chips: int, bytes_per_second: float) -> Prediction
     between = costs.checkpoint_steps or max(costs.checkpoint_examples / batch_size, 1)
     # A save waits for the one before it to be written.
     waiting = costs.save_seconds / between - busy - lost["input"]
-    lost["checkpoints"] = max(costs.save_blocks_seconds / between, waiting)
+    saving = max(costs.save_blocks_seconds / between, waiting)
+    limit = (busy + lost["input"]) * MAX_SAVING_SHARE / (1 - MAX_SAVING_SHARE)
+    lost["checkpoints"] = min(saving, limit) if costs.may_skip_saves else saving
     seconds = costs.step_seconds + sum(lost.values())
     return Prediction(chips, batch_size, seconds, costs.step_seconds / seconds, lost)
 

@@ -15,8 +15,8 @@ _POOR_EFFICIENCY = 0.8
 _REMEDIES = {
     "collectives": "Give each chip more examples in a microbatch.",
     "matching": "Set matcher=device.",
-    "input": "Give each host more cores, or fewer chips.",
-    "checkpoints": "Raise train.checkpoint_examples; train.checkpoint_minutes still applies.",
+    "input": "Give each chip more cores and, on GPUs, a process of its own.",
+    "checkpoints": "Save less often; train.checkpoint_minutes still applies.",
 }
 
 

@@ -203,6 +203,11 @@ class TrainConfig(Record):
     def saves_after(self, step: int) -> bool:
         return self._ends_interval(step, self.checkpoint_every, self.checkpoint_examples)
 
+    @property
+    def may_skip_saves(self) -> bool:
+        """A run that names the steps to save at, or keeps all checkpoints, gets every one."""
+        return bool(self.keep_checkpoints and not self.checkpoint_every)
+
     def _ends_interval(self, step: int, steps: int, examples: int) -> bool:
         """Tells whether `step`, counted from 1, reaches or passes a multiple of the interval."""
         if steps:

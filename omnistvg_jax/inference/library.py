@@ -231,6 +231,8 @@ def _until_they_fail(checked: Iterable[Hit | None], top: int) -> list[Hit]:
     failures = 0
     for hit in progress.without_bar(checked, "Checking moments"):
         hits, failures = ([*hits, hit], 0) if hit else (hits, failures + 1)
+        if hit:  # Each check takes seconds, so this tells the user before the search has ended.
+            _log.info("Found at %.1f s of %s.", hit.start_seconds, hit.video)
         if len(hits) == top or failures == _PATIENCE:
             break
     return hits

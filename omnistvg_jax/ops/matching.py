@@ -66,7 +66,11 @@ def _solve(cost: Any, target_mask: Any) -> np.ndarray:
     costs = np.asarray(cost).reshape(-1, *cost.shape[-2:])
     masks = np.asarray(target_mask).reshape(-1, cost.shape[-1])
     queries = np.full(masks.shape, -1, np.int32)
-    for problem in np.flatnonzero(masks.any(-1)):
+    counts = masks.sum(-1)
+    # A lone target takes its cheapest query. Most sentences have one moment, so this saves calls.
+    problems, lone = np.nonzero(masks & (counts == 1)[:, None])
+    queries[problems, lone] = costs[problems, :, lone].argmin(-1)
+    for problem in np.flatnonzero(counts > 1):
         targets = masks[problem].nonzero()[0]
         rows, columns = linear_sum_assignment(costs[problem][:, targets])
         queries[problem, targets[columns]] = rows

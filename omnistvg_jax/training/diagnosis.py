@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from omnistvg_jax.core.arrays import Params
+from omnistvg_jax.core.arrays import ATTENTION, Params
 from omnistvg_jax.models import variables
 from omnistvg_jax.training.step import Gathered, Objective, Scalars
 
@@ -36,6 +36,7 @@ def find_nonfinite(objective: Objective, params: Params, gathered: Gathered) -> 
     with nn.intercept_methods(flag_call), variables.recording(attention=True):
         terms, recorded = objective.loss_terms(params, objective.gather_from(gathered))
 
+    recorded.sown.pop(ATTENTION, None)
     sown = {(c, *p.split("/")): x for c, own in recorded.sown.items() for p, x in own.items()}
 
     def term_gradient(name: str) -> Any:

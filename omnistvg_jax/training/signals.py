@@ -5,18 +5,33 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jax.experimental import multihost_utils
+
+MAX_SAVING_SHARE = 0.05  # Of the time, for the checkpoints that may be skipped.
+
+
+class Status(NamedTuple):
+    signal: int  # One that any host has received, or 0.
+    is_save_due: bool  # By the clock.
+    can_afford_save: bool
 
 
 class SignalMonitor:
     def __init__(self, checkpoint_minutes: float) -> None:
         self._interval, self._signal = 60 * checkpoint_minutes, 0
-        self.restart_clock()
+        self._next_save, self._affordable_at = time.monotonic() + self._interval, 0.0
 
-    def restart_clock(self) -> None:
-        self._next_save = time.monotonic() + self._interval
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Times a save, from which the next one is counted."""
+        start = time.monotonic()
+        yield
+        end = time.monotonic()
+        self._next_save = end + self._interval
+        self._affordable_at = start + (end - start) / MAX_SAVING_SHARE
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
@@ -29,11 +44,13 @@ class SignalMonitor:
                         stack.callback(signal.signal, number, previous or signal.SIG_DFL)
             yield
 
-    def poll(self) -> tuple[int, bool]:
-        """Returns the signal that any host has received, or 0, and whether a checkpoint is due."""
-        local = np.array([self._signal, time.monotonic() >= self._next_save], np.int32)
-        number, is_due = multihost_utils.process_allgather(local).max(axis=0).tolist()
-        return number, bool(is_due)
+    def poll(self) -> Status:
+        now = time.monotonic()
+        local = np.array(
+            [self._signal, now >= self._next_save, now < self._affordable_at], np.int32
+        )
+        number, is_due, is_early = multihost_utils.process_allgather(local).max(axis=0).tolist()
+        return Status(number, bool(is_due), not is_early)
 
     def _handle(self, number: int, _: object) -> None:
         if number == self._signal == signal.SIGINT:  # A second Ctrl-C does not wait for the step.

@@ -71,6 +71,11 @@ def start(params: Params, optimizer: Optimizer, devices: Devices) -> TrainState:
     return TrainState(devices.put(np.int32(0)), params, ema, optimizer_state)
 
 
+def checkpoint_items(state: TrainState, frozen: Params) -> dict[str, Params]:
+    trained = {"params": state.params, "ema": state.ema, **state.optimizer}
+    return trained | {"frozen": frozen | state.model_state}
+
+
 def shapes(model: Model) -> tuple[Params, Params]:
     """Returns the shapes of the trained and the frozen parameters."""
     return split_frozen(model.shapes, model)

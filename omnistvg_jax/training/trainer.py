@@ -121,7 +121,7 @@ class Trainer:
                         self._grow_batch(step)
                         step, has_ended = self._train(step, writer, monitor, profiler, check_lock)
                     self._checkpoints.finish()
-                if number := monitor.poll()[0]:
+                if number := monitor.poll().signal:
                     cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
                     message = f"Saved step {step} on {cause}. Run the same command to resume."
                     raise TerminatedError(message, number)
@@ -171,11 +171,12 @@ class Trainer:
                     writer.write(step, scalars)
                     meter.restart_clock()
                 self._checkpoints.check()
-                stop, is_due = monitor.poll()
+                stop, is_due, can_afford = monitor.poll()
+                is_due |= config.saves_after(step) and (can_afford or not config.may_skip_saves)
                 keeps_best = is_best and not self._goal
-                if is_last or keeps_best or stop or is_due or config.saves_after(step):
-                    self._save(step, writer, check_lock)
-                    monitor.restart_clock()
+                if is_last or keeps_best or stop or is_due:
+                    with monitor.saving():
+                        self._save(step, writer, check_lock)
                 if stop or is_last:
                     return step, True
         return end, False
@@ -270,9 +271,8 @@ class Trainer:
         with hosts.synchronized():
             check_lock()
         writer.flush()
-        state, calibration = self._state, self._calibration and asdict(self._calibration)
-        items = {"params": state.params, "ema": state.ema, **state.optimizer}
-        items["frozen"] = self._frozen | state.model_state
+        items = states.checkpoint_items(self._state, self._frozen)
+        calibration = self._calibration and asdict(self._calibration)
         # "tally" is the stored name of the running totals.
         metadata = {"data": self._data_digest, "tally": asdict(self._totals), **asdict(self._best)}
         self._checkpoints.save(step, items, metadata | {"calibration": calibration})

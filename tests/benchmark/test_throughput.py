@@ -26,6 +26,7 @@ COSTS = StepCosts(
     save_seconds=1.0,
     checkpoint_steps=0,
     checkpoint_examples=6400,
+    may_skip_saves=False,
     traffic={2: Traffic(2, 10**8 + 2 * 10**6), 4: Traffic(2, 10**8 + 4 * 10**6)},
 )
 
@@ -45,6 +46,8 @@ def test_the_prediction_for_a_case_worked_by_hand():
     assert predict(slow_loader, 16, 1e10).step_seconds == pytest.approx(8 * 4 * 0.01 + 0.005)
     slow_disk = dataclasses.replace(COSTS, save_seconds=70)
     assert predict(slow_disk, 16, 1e10).step_seconds == pytest.approx(70 / 100)
+    skipping = predict(dataclasses.replace(slow_disk, may_skip_saves=True), 16, 1e10)
+    assert skipping.lost_seconds["checkpoints"] == pytest.approx(0.05 * skipping.step_seconds)
 
 
 def test_throughput_is_measured_on_one_and_two_devices(shapes, tmp_path, capsys):

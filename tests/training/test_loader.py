@@ -1,4 +1,5 @@
 import collections
+import itertools
 import types
 
 import chex
@@ -7,6 +8,9 @@ import numpy as np
 import pytest
 
 from omnistvg_jax import settings, tasks
+from omnistvg_jax.core.arrays import Batch, stack
+from omnistvg_jax.core.errors import UserError
+from omnistvg_jax.pipelines import row_cache
 from omnistvg_jax.training.batch_sampler import BatchSampler
 from omnistvg_jax.training.loader import Loader
 from tests import helpers
@@ -80,3 +84,44 @@ def test_the_papers_recipe_pads_under_15_percent_of_frames_at_lengths_like_bostv
             first, last = crop.summary.span
             assert 0 <= crop.window.start <= first and last < crop.window.stop
             assert crop.window.stop <= crop.summary.length and crop.length <= frames
+
+
+def test_threads_fill_a_microbatch_with_the_examples_in_order(config, monkeypatch):
+    monkeypatch.setattr(Loader, "_threads", 2)  # One reads three rows, and the other two.
+    config.train.batch_size = 10
+    split = helpers.open_split(config, "train")
+    loader = Loader(tasks.for_config(config).fitted(split), split)
+    indices = np.arange(10, dtype=np.int32).reshape(2, 5)
+    found = list(loader.batches(1, 3, indices))
+    for batch, (step, rows) in zip(found, itertools.product((1, 2), indices), strict=True):
+        frames = batch.inputs.frame_mask.shape[1]
+        expected = stack([loader.example(step, index, frames) for index in rows], 5)
+        chex.assert_trees_all_equal(batch, expected, strict=True)
+
+
+def test_examples_of_different_shapes_are_refused_and_not_broadcast(config, monkeypatch):
+    split = helpers.open_split(config, "train")
+    loader = Loader(tasks.for_config(config).fitted(split), split)
+    monkeypatch.setattr(
+        loader, "example", lambda _, n, __: Batch(np.ones(2 - n), None, np.int32(n))
+    )
+    with pytest.raises(UserError, match="to the same shapes"):
+        next(loader.batches(0, 1, np.array([[0, 1]], np.int32)))
+
+
+def test_small_rows_are_read_once_while_they_fit_and_cannot_be_changed(monkeypatch):
+    monkeypatch.setattr(row_cache, "_MAX_BYTES", 100)
+    monkeypatch.setattr(row_cache, "_MAX_ROW_BYTES", 50)
+    reads = collections.Counter()
+
+    class Rows:
+        def __getitem__(self, index):
+            reads[index] += 1
+            return {"values": np.zeros([60, 40, 40, 40][index], np.uint8)}
+
+    rows = row_cache.CachedRows(Rows())
+    for index in [0, 1, 2, 3] * 3:
+        values = rows[index]["values"]
+        assert not values.any()
+        values += 1
+    assert reads == {0: 3, 1: 1, 2: 1, 3: 3}

@@ -1,5 +1,6 @@
 """A step that is not finite is explained, saved and replayed, and a run is forked past it."""
 
+import itertools
 import json
 import shlex
 import shutil
@@ -15,6 +16,7 @@ from omnistvg_jax import cli
 from omnistvg_jax.core.arrays import Batch
 from omnistvg_jax.formats.checkpoints import Checkpoints
 from omnistvg_jax.models import variables
+from omnistvg_jax.networks.repetition import traced_once
 from omnistvg_jax.report.history import read_history
 from omnistvg_jax.training import diagnosis, replay
 from omnistvg_jax.training.step import Objective, gradient_norms
@@ -125,7 +127,34 @@ def root_of_zero(x):
     ],
 )
 def test_the_origin_is_found(in_network, in_loss, said):
-    network, inputs = Chain(in_network), np.ones((2, 2), np.float32)
+    shapes = {f"{n}/Dense_0/kernel": np.ones((2, 2)) for n in ("first", "middle", "last")}
+    shapes |= {path.replace("kernel", "bias"): np.ones(2) for path in shapes}
+    assert said in explained(Chain(in_network), helpers.noise_like(shapes), in_loss)
+
+
+def test_the_origin_is_found_among_layers_that_share_a_trace():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return Stage(jnp.log, name="late")(Stage(name="early")(x))
+
+    class Stack(nn.Module):
+        @nn.compact
+        def __call__(self, x, *, train):
+            layer_type = traced_once(self, Layer)
+            for name in "cba":
+                x = layer_type(name=name)(x)
+            return x
+
+    params = {}
+    for layer, stage in itertools.product("abc", ("early", "late")):
+        params[f"{layer}/{stage}/Dense_0/kernel"] = np.zeros((2, 2))
+        params[f"{layer}/{stage}/Dense_0/bias"] = np.full(2, -1.0 if layer == "b" else 1.0)
+    assert "not finite is b/late." in explained(Stack(), params, abs)
+
+
+def explained(network, params, in_loss):
+    inputs = np.ones((2, 2), np.float32)
 
     class Model:
         def loss(self, params, batch, key, matcher, gather):
@@ -139,9 +168,7 @@ def test_the_origin_is_found(in_network, in_loss, said):
         norms = gradient_norms(objective.gradients(params, []).gradients)
         return diagnosis.find_nonfinite(objective, params, []), norms
 
-    shapes = {f"{n}/Dense_0/kernel": np.ones((2, 2)) for n in ("first", "middle", "last")}
-    shapes |= {path.replace("kernel", "bias"): np.ones(2) for path in shapes}
-    assert said in diagnosis.explain(*run(helpers.noise_like(shapes)))
+    return diagnosis.explain(*run(params))
 
 
 def test_a_fork_goes_on_as_the_run_did_unless_its_rate_is_changed(

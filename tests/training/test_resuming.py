@@ -167,3 +167,25 @@ def test_with_no_readable_checkpoint_nothing_is_moved(linear_run, shapes, tmp_pa
     assert cli.main(runs.train_command(shapes, workdir)) == 1
     assert "No checkpoint is readable" in capsys.readouterr().err
     assert sorted((workdir / "checkpoints").iterdir()) == before
+
+
+@pytest.mark.parametrize(("keep", "expected"), [(9, [4, 24, 40]), (0, list(range(4, 41, 4)))])
+def test_slow_saves_are_skipped_unless_all_are_kept(shapes, tmp_path, monkeypatch, keep, expected):
+    """A step takes a second and a save 0.9, which is 5% of 18."""
+    clock = types.SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+
+    def taking(seconds, method):
+        def timed(*arguments):
+            clock.now += seconds
+            return method(*arguments)
+
+        return timed
+
+    monkeypatch.setattr(signals, "time", clock)
+    monkeypatch.setattr(meter.TrainingMeter, "add", taking(1, meter.TrainingMeter.add))
+    monkeypatch.setattr(CheckpointWriter, "save", taking(0.9, CheckpointWriter.save))
+    fields = {"train.checkpoint_every": 0, "train.checkpoint_examples": 8, "train.batch_size": 2}
+    fields |= {"train.keep_checkpoints": keep, "train.eval_every": 40}
+    assert cli.main(runs.train_command(shapes, tmp_path, **fields)) == 0
+    assert runs.saved_steps(tmp_path) == expected
