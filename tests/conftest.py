@@ -30,10 +30,14 @@ os.environ.update(
     OMNISTVG_DISTRIBUTED="0",
     OMNISTVG_WEIGHTS_MIRROR="file:///nowhere",  # No request is made for such an address.
 )
+# The commands would add such flags halfway through, and they are part of the cache's keys.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_backend_extra_options=xla_cpu_disable_loop_unrolling"
+)
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would be fatal.
-    os.environ["XLA_FLAGS"] = (
-        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
-        "--xla_cpu_experimental_ynn_fusion_type=-reduce"  # As a command sets it.
+    os.environ["XLA_FLAGS"] += (
+        " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_cpu_experimental_ynn_fusion_type=-reduce"
     )
 
 import filelock

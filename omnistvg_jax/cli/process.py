@@ -16,7 +16,7 @@ import psutil
 from jax.experimental.compilation_cache import compilation_cache
 
 from omnistvg_jax.cli import clusters, platforms
-from omnistvg_jax.core import devices, disks, storage
+from omnistvg_jax.core import devices, disks, storage, xla_workarounds
 from omnistvg_jax.core.errors import TerminatedError
 
 _TRAINING_COMMANDS = "train", "sweep", "scaling", "doctor"
@@ -25,12 +25,17 @@ _CACHE_BYTES = 4 * 2**30
 _MIN_CACHED_SECONDS = 0.03
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8  # From glibc's malloc.h.
 _THREAD_HEAP_BYTES = 2**26
-_LLVM_LEVEL = "--xla_backend_optimization_level"
+# Libraries do the matrix products, so a training step gains little from LLVM's costlier passes.
+_QUICK_COMPILATION = {
+    "xla_backend_optimization_level": "1",
+    "xla_backend_extra_options": "xla_cpu_disable_loop_unrolling",
+}
 
 
 def start(args: argparse.Namespace) -> None:
     """Sets up the process for a command that runs a model. Call it before any use of a device."""
-    configure_cpu(trains=args.command in _TRAINING_COMMANDS)
+    # With other flags, `eval` would not find the programs that `train` has cached.
+    configure_cpu(trains=args.command in (*_TRAINING_COMMANDS, "eval"))
     if args.command in _TRAINING_COMMANDS and "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(devices.GPU_MEMORY_FRACTION))
     if "coordinator" in args:
@@ -104,9 +109,8 @@ def configure_cpu(*, trains: bool) -> None:
     """Tunes a machine without accelerators. This works only before JAX starts its threads."""
     if not platforms.is_cpu_only():
         return
-    if trains and _LLVM_LEVEL not in (flags := os.environ.get("XLA_FLAGS", "")):
-        # Libraries do the matrix products, so a training step gains nothing from a higher level.
-        os.environ["XLA_FLAGS"] = f"{flags} {_LLVM_LEVEL}=1".strip()
+    for option, value in _QUICK_COMPILATION.items() if trains else ():
+        xla_workarounds.set_default_flag(option, value)
     if platform.libc_ver()[0] == "glibc":
         _keep_freed_memory(trains)
 

@@ -22,5 +22,11 @@ def compiler_options(platform: str) -> dict[str, object]:
 
 def set_xla_flags() -> None:
     """Applies the first workaround to the whole process. Call it before any device is used."""
-    if _IS_AFFECTED and _OPTION not in (flags := os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = f"{flags} --{_OPTION}=-reduce".strip()
+    if _IS_AFFECTED:
+        set_default_flag(_OPTION, "-reduce")
+
+
+def set_default_flag(option: str, value: str) -> None:
+    """Adds an option to `XLA_FLAGS`, unless the user has given it."""
+    if option not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} --{option}={value}".strip()
