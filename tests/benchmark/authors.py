@@ -32,7 +32,7 @@ def ours(args):
     from omnistvg_jax.core import xla_workarounds
 
     xla_workarounds.set_xla_flags()
-    process.start(argparse.Namespace(command="bench"))
+    process.start(argparse.Namespace(command="train"))
     model = tasks.for_config(load_config("omnitube")).model
     bench = steps.StepBenchmark(model, frames=args.frames, videos_per_device=1)
     batch = bench._step.put(bench._batch)

@@ -21,6 +21,7 @@ import time
 
 SENTENCES = "a person sits on a bed", "a person falls down", "a person walks", "a person lies down"
 COMMAND = "from omnistvg_jax import cli; sys.exit(cli.main())"
+IMPORTS = "import av, omnistvg_jax.cli, omnistvg_jax.training.run"
 UNTIL_FIRST_STEP = """
 import os
 from omnistvg_jax import cli
@@ -82,6 +83,8 @@ def run(label, checkout, cache, code, *words):
     user_cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
     variables = {"HF_HOME": user_cache / "huggingface", **os.environ, "PYTHONPATH": checkout}
     variables |= {"XDG_CACHE_HOME": cache, "TFDS_DATA_DIR": cache / "tfds"}
+    # An installed package has its bytecode, whatever this environment's settings are.
+    variables |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache.parent / "pyc"}
     cache.mkdir(parents=True, exist_ok=True)
     with (log := cache / "output.txt").open("w") as file:
         start, command = time.monotonic(), [sys.executable, "-c", code, *words]
@@ -98,7 +101,8 @@ def run(label, checkout, cache, code, *words):
 
 
 def measure_demo(args, checkout, cache):
-    shutil.rmtree(cache, ignore_errors=True)
+    run("bytecode", checkout, cache, args.prelude + IMPORTS)
+    shutil.rmtree(cache)
     for name in "cold", "warm":
         words = "train", "--config=omnitube:demo", f"--workdir={cache / name}"
         run(name, checkout, cache, args.prelude + UNTIL_FIRST_STEP, *words)
@@ -119,6 +123,8 @@ def measure_search(args, checkout, cache):
         run("a search with no verifier", checkout, cache, *command, sentence, *unchecked)
     if has_verifier and args.checked:
         run("converting and compiling", checkout, cache, *command, SENTENCES[0], "--top=1")
+        shutil.rmtree(cache / "omnistvg_jax/features")
+        run("a checked search for one hit", checkout, cache, *command, SENTENCES[1], "--top=1")
         shutil.rmtree(cache / "omnistvg_jax/features")
         for label in "a checked search", "the same again":
             run(label, checkout, cache, *command, SENTENCES[1])
