@@ -16,7 +16,7 @@ _CONFIDENCE = 0.95
 class CriticalBatch:
     """The curve `steps = min_steps * (1 + size / batch)` of McCandlish et al. (2018)."""
 
-    size: float | None  # None if the best curve is flat, or falls as perfect scaling does.
+    size: float | None  # None if the best curve is flat or scales perfectly, or if any size fits.
     min_steps: float | None
     low: float | None  # The ends of the 95% interval, or None where the data sets no bound.
     high: float | None
@@ -40,6 +40,7 @@ def fit_critical_batch(steps: Mapping[int, float]) -> CriticalBatch | None:
         float(sizes[index]) if 0 < index < _GRID_POINTS - 1 else None
         for index in (best, accepted[0], accepted[-1])
     )
+    size = size if low or high else None
     return CriticalBatch(size, size and float(np.exp(log_min_steps[best].mean())), low, high)
 
 

@@ -42,6 +42,8 @@ def test_batches_on_one_side_of_the_critical_one_give_only_a_bound():
     flat = fit_critical_batch({16: 99, 64: 101, 256: 99, 1024: 102})
     assert flat.size is None is flat.low and flat.high < 16
     assert fit_critical_batch({16: 100, 64: 50}) is None
+    noisy = fit_critical_batch({256: 24.8, 512: 28.9, 1024: 18.9})
+    assert noisy.size is noisy.low is noisy.high is None
 
 
 def test_the_steps_are_interpolated_at_the_first_crossing():
