@@ -4,8 +4,6 @@
 every step. XLA inlines these calls, so the step runs as if each layer had been traced.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -13,11 +11,10 @@ import flax.linen as nn
 from omnistvg_jax.core.arrays import ATTENTION
 
 
-def traced_once(parent: nn.Module, layer_type: Any) -> Callable[..., Any]:
-    """Returns a constructor whose layers share a trace if their fields and input shapes agree."""
-    if parent.is_initializing():  # `nn.jit` would change the values that a seed gives.
+def traced_once(parent: nn.Module, layer_type: Any, *, has_dropout: bool = False) -> Any:
+    """Returns a class whose layers share a trace if their fields and input shapes agree."""
+    # `nn.jit` derives other random keys, which would change a seed's weights and a run's masks.
+    is_random = has_dropout or parent.is_initializing()
+    if is_random or parent.is_mutable_collection(ATTENTION):  # An inspection sees every call.
         return layer_type
-    jitted = functools.partial(nn.jit, layer_type, static_argnames="train")
-    if parent.is_mutable_collection(ATTENTION):  # Whoever inspects the network sees every call.
-        return lambda *fields, **named: jitted()(*fields, **named)
-    return jitted()
+    return nn.jit(layer_type, static_argnames="train")

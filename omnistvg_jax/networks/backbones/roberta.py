@@ -39,7 +39,7 @@ class Roberta(nn.Module):
         x = nn.Dropout(self.dropout, deterministic=not train)(layer_norm(x.dtype, "norm")(x))
         gelu = functools.partial(nn.gelu, approximate=False)
         spec = BlockSpec(self.width, self.heads, 4 * self.width, self.dropout, gelu)
-        layer_type = traced_once(self, EncoderLayer)
+        layer_type = traced_once(self, EncoderLayer, has_dropout=train and self.dropout > 0)
         for index in range(self.layers):
             layer = layer_type(spec, drop_hidden=False, name=f"layer_{index}")
             x = layer(x, 0.0, mask, train=train)

@@ -85,7 +85,8 @@ class SpatialDecoder(nn.Module):
             return (state := norm(x)), nn.sigmoid(logits + box_head(state))
 
         outputs: list[jax.Array] = []
-        anchors, layer_type = [anchors_cxcywh], traced_once(self, DecoderLayer)
+        anchors = [anchors_cxcywh]
+        layer_type = traced_once(self, DecoderLayer, has_dropout=train and self.spec.dropout > 0)
         for index in range(self.config.decoder_layers):
             if outputs:
                 anchors.append(jax.lax.stop_gradient(refine(x, anchors[-1])[1]))
@@ -116,7 +117,8 @@ class TemporalDecoder(nn.Module):
         batch, frames = frame_mask.shape
         x = jnp.broadcast_to(content[:, None, None], (batch, frames, 1, self.spec.width))
         position = positions.time_code(frames, self.spec.width)[:, None]
-        config, states, layer_type = self.config, [], traced_once(self, DecoderLayer)
+        config, states = self.config, []
+        layer_type = traced_once(self, DecoderLayer, has_dropout=train and self.spec.dropout > 0)
         has_boundaries = config.temporal_decoder == "boundaries"
         layers = config.decoder_layers if has_boundaries else config.layers_before_regions
         for index in range(layers):

@@ -89,7 +89,7 @@ class MultimodalEncoder(nn.Module):
             return layer(x, tokens.position, tokens.mask, train=train)
 
         x, apply = tokens.features, nn.remat(encode) if self.remat else encode
-        layer_type = traced_once(self, EncoderLayer)
+        layer_type = traced_once(self, EncoderLayer, has_dropout=train and self.spec.dropout > 0)
         for index in range(self.layers):
             x = apply(layer_type(self.spec, name=f"layer_{index}"), x)
         ends = np.cumsum([len(part.position) for part in typed])
