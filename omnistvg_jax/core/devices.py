@@ -14,7 +14,7 @@ from omnistvg_jax.core.errors import UserError
 
 GPU_MEMORY_FRACTION = 0.9  # What JAX may allocate when training. Its own default is 0.75.
 # Smaller arrays, such as biases, are replicated, because gathering them would cost more.
-MIN_SHARDED_SIZE = 1024
+_MIN_SHARDED_SIZE = 1024
 
 
 class Devices:
@@ -80,7 +80,7 @@ class Devices:
 
     def _sharding(self, array: Any) -> NamedSharding:
         divisible = [axis for axis, size in enumerate(array.shape) if size % self._fsdp == 0]
-        if self._fsdp == 1 or array.size < MIN_SHARDED_SIZE or not divisible:
+        if self._fsdp == 1 or array.size < _MIN_SHARDED_SIZE or not divisible:
             return self.replicated
         longest = max(divisible, key=array.shape.__getitem__)
         return NamedSharding(self.mesh, PartitionSpec(*[None] * longest, "fsdp"))

@@ -8,7 +8,6 @@ import optax
 from flax import struct
 
 from omnistvg_jax.core.arrays import Batch, Gather, Params
-from omnistvg_jax.core.devices import MIN_SHARDED_SIZE
 from omnistvg_jax.models import variables
 from omnistvg_jax.models.base import Model
 from omnistvg_jax.ops import dropout_keys
@@ -159,15 +158,8 @@ def update(
 
 def gradient_norms(gradients: Params) -> Scalars:
     """Returns the norm of each part's gradient and of the whole, before clipping."""
-    norms = {f"gradient_norm/{part}": _norm(x) for part, x in by_part(gradients).items()}
+    norms = {f"gradient_norm/{part}": optax.tree.norm(x) for part, x in by_part(gradients).items()}
     return norms | {"gradient_norm": optax.tree.norm(norms)}
-
-
-def _norm(arrays: Params) -> jax.Array:
-    """Joins the small arrays first, which saves kernels. No mesh shards those."""
-    small = [x.ravel() for x in arrays.values() if x.size < MIN_SHARDED_SIZE]
-    large = [x for x in arrays.values() if x.size >= MIN_SHARDED_SIZE]
-    return optax.tree.norm([*large, jnp.concatenate(small)] if small else large)
 
 
 def update_model_state(old: Params, sums: Params, videos: jax.Array, applied: jax.Array) -> Params:
