@@ -39,6 +39,7 @@ _VERBS = {
 }
 _COUNTS = {2: "two", 3: "three"}
 _MAX_NAMED_SHAPES = 4
+_MAX_THREADS = 4  # Drawing holds Python's lock, so further threads would only wait for it.
 
 
 def generate(
@@ -46,7 +47,7 @@ def generate(
 ) -> None:
     """Writes `videos[split]` videos of one of `scenes.SETS`. The annotations are written last."""
     splits, journal = {}, Journal.beside(folder / "videos")
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
         for split, count in videos.items():
             write = functools.partial(_write_video, folder, journal, seed, name, split)
             written = pool.map(write, range(count))
