@@ -1,7 +1,8 @@
 PYTHON ?= python3
 NEWEST ?= python3.14
 # What a new Python or JAX is likeliest to break. `NEWEST_TESTS=tests` runs all the quick tests.
-NEWEST_TESTS ?= tests/test_library.py tests/models/test_rgtr.py tests/formats/test_weight_files.py
+NEWEST_TESTS ?= tests/test_library.py tests/models/test_rgtr.py tests/formats/test_weight_files.py \
+	tests/models/test_initial_values.py
 INSTALL = -m pip install --quiet --no-compile
 PYTEST = -m pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 

@@ -17,6 +17,7 @@ _DRAW_SIZE = 2**16
 _SAMPLERS: dict[str, Any] = {
     "_normal": jax.random.normal,
     "_truncated_normal": jax.random.truncated_normal,
+    "_uniform": lambda key, low, high, shape: jax.random.uniform(key, shape, np.float32, low, high),
 }
 
 
@@ -42,6 +43,9 @@ def _without_compiling(equation: Any, inputs: list[Any]) -> list[np.ndarray] | N
     if sampler and not any(map(np.ndim, inputs)) and jax.random.key_impl(inputs[0]) == "rbg":
         drawn = np.asarray(sampler(*inputs, shape=(_DRAW_SIZE,)))
         return [drawn[: output.size].reshape(output.shape).copy()]
+    if name == "erf_inv":  # Newer versions of JAX apply it to a uniform draw, for a normal one.
+        inverted = np.asarray(jax.lax.erf_inv(np.resize(inputs[0], _DRAW_SIZE)))
+        return [inverted[: output.size].reshape(output.shape).copy()]
     if name == "mul":
         return [np.multiply(*map(np.asarray, inputs), dtype=np.float32)]
     if name == "broadcast_in_dim" and not np.ndim(inputs[0]):

@@ -27,7 +27,7 @@ class Parameters(nn.Module):
 
 
 def test_small_and_large_arrays_get_the_values_that_flax_draws():
-    network = Parameters(tuple(INITIALISERS), ((3, 7), (257, 257)))
+    network = Parameters(tuple(INITIALISERS), ((3, 7), (2, 33_000)))
     expected = jax.jit(network.init)(jax.random.key(5, impl="rbg"), np.ones(1))["params"]
     init = variables.Initializer(network, np.ones(1))
     chex.assert_trees_all_close(init(5), expected, atol=1e-6)
@@ -37,9 +37,9 @@ def test_small_and_large_arrays_get_the_values_that_flax_draws():
 
 def test_small_arrays_of_new_shapes_compile_nothing(caplog):
     def initialise(*shapes):
-        variables.Initializer(Parameters(("truncated", "normal", "constant"), shapes), np.ones(1))(
-            0
-        )
+        variables.Initializer(
+            Parameters(("truncated", "normal", "uniform", "constant"), shapes), np.ones(1)
+        )(0)
 
     initialise((2, 3))
     with jax.log_compiles():
