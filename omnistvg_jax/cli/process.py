@@ -21,7 +21,7 @@ from omnistvg_jax.core.errors import TerminatedError
 
 _TRAINING_COMMANDS = "train", "sweep", "scaling", "doctor"
 _CACHE_BYTES = 4 * 2**30
-# JAX's own second would leave out the text towers, and the dozens of random initialisers.
+# JAX's own second would leave out the text towers, and the random initialisers.
 _MIN_CACHED_SECONDS = 0.03
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8  # From glibc's malloc.h.
 _THREAD_HEAP_BYTES = 2**26

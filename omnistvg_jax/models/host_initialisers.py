@@ -41,16 +41,18 @@ def _without_compiling(equation: Any, inputs: list[Any]) -> list[np.ndarray] | N
         return None
     sampler = _SAMPLERS.get(equation.params.get("name"))
     if sampler and not any(map(np.ndim, inputs)) and jax.random.key_impl(inputs[0]) == "rbg":
-        drawn = np.asarray(sampler(*inputs, shape=(_DRAW_SIZE,)))
-        return [drawn[: output.size].reshape(output.shape).copy()]
+        return [_first_values(sampler(*inputs, shape=(_DRAW_SIZE,)), output)]
     if name == "erf_inv":  # Newer versions of JAX apply it to a uniform draw, for a normal one.
-        inverted = np.asarray(jax.lax.erf_inv(np.resize(inputs[0], _DRAW_SIZE)))
-        return [inverted[: output.size].reshape(output.shape).copy()]
+        return [_first_values(jax.lax.erf_inv(np.resize(inputs[0], _DRAW_SIZE)), output)]
     if name == "mul":
         return [np.multiply(*map(np.asarray, inputs), dtype=np.float32)]
     if name == "broadcast_in_dim" and not np.ndim(inputs[0]):
         return [np.full(output.shape, inputs[0], np.float32)]
     return None
+
+
+def _first_values(flat: jax.Array, like: Any) -> np.ndarray:
+    return np.asarray(flat)[: like.size].reshape(like.shape).copy()
 
 
 def _with_jax(jaxpr: core.Jaxpr, equation: Any, inputs: list[Any]) -> list[Any]:

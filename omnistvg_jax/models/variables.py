@@ -81,8 +81,8 @@ class Initializer:
 
         self._inputs = inputs
         self._traced, tree = jax.make_jaxpr(init, return_shape=True)(_key(0), inputs)
-        self.shapes, (leaves, structure) = _flatten(tree), jax.tree.flatten(tree)
-        self._outputs = _flatten(jax.tree.unflatten(structure, range(len(leaves))))
+        self.shapes, numbers = _flatten(tree), itertools.count()
+        self._outputs = _flatten(jax.tree.map(lambda _: next(numbers), tree))  # In the jaxpr.
 
     def __call__(self, seed: int, without: Collection[str] = ()) -> Params:
         """Gives the values of `jax.jit(network.init)`, without compiling it or running it whole."""

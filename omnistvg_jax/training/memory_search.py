@@ -60,7 +60,7 @@ class MemorySearch:
         first = self.candidate(self._fastest())
         if not self._measured:
             _ = first.traced  # The two programs then compile at once, with Python idle.
-        first.step.start_compiling_update()
+            first.step.start_compiling_update()
         best = self.best()
         refusal = "" if self.fits(best) else self.advice(best)
         with hosts.synchronized():
